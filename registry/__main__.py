@@ -1,0 +1,3 @@
+from registry._commands.cli import main
+
+raise SystemExit(main())

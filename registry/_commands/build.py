@@ -1,0 +1,105 @@
+"""Render and compile the built-in kernels, and link them into one library."""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from registry.codegen import aot, fingerprint, toolchain
+from registry.codegen.expression import digest
+from registry.codegen.spec import Spec
+from registry.core import settings
+from registry.core.dtypes import DType
+from registry.core.errors import MissError, NoCompilerError, RegistryError
+from registry.core.keys import Isa, Place
+from registry.dispatch import table
+from registry.runtime.gpu import gpu_names
+
+
+def default_places() -> list[Place]:
+    """CUDA too, when the machine has both a GPU and nvcc."""
+    try:
+        toolchain.find_compiler(Place.cuda)
+    except NoCompilerError:
+        return [Place.cpu]
+    return list(Place) if gpu_names() else [Place.cpu]
+
+
+def select(
+    ops: Sequence[str] = (),
+    places: Sequence[Place] = (Place.cpu,),
+    dtypes: Sequence[DType] = (),
+    isas: Sequence[Isa] = (),
+) -> list[Spec]:
+    """An empty choice of ops, dtypes or ISAs means all of them."""
+    if foreign := set(isas) - set(toolchain.ISAS):
+        known = ", ".join(toolchain.ISAS)
+        raise MissError(f"cannot build for ISA {foreign.pop()} here; choose from {known}")
+    targets: list[tuple[Place, Isa | None]] = [
+        (place, isa)
+        for place in dict.fromkeys(places)
+        for isa in (dict.fromkeys(isas or toolchain.ISAS) if place == Place.cpu else [None])
+    ]
+    specs = [
+        spec
+        for op in dict.fromkeys(map(table.find, ops or table.builtins()))
+        for dtype in op._definition.dtypes
+        if dtype in dtypes or not dtypes
+        for place, isa in targets
+        for spec in op._definition.specs(dtype, place, isa)
+    ]
+    if not specs:
+        raise MissError("none of those ops has any of those dtypes; see `registry list`")
+    return specs
+
+
+def _chosen(words: list[str], parse: Callable[[str], Any]) -> list[Any]:
+    return [parse(part) for word in words for part in word.split(",") if part]
+
+
+def _build(options: argparse.Namespace) -> tuple[int, int]:
+    """Returns how many kernels there are, and how many had to be compiled."""
+    places = _chosen(options.places, Place) or default_places()
+    choice = (
+        _chosen(options.ops, str),
+        places,
+        _chosen(options.dtypes, DType),
+        _chosen(options.isas, Isa),
+    )
+    compilers = [toolchain.find_compiler(place).identity for place in (Place.cpu, *places)]
+    stamp = digest(fingerprint.of_package(), repr(choice), *compilers)
+    folder = options.output.absolute()
+    if manifest := aot.current_build(folder, stamp):
+        return len(manifest.kernels), 0
+    specs = select(*choice)
+    return len(specs), aot.build(specs, folder, options.jobs, stamp)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="build.py", description=__doc__)
+    for name, default in (
+        ("ops", "all"),
+        ("places", "cpu, and cuda if there is a GPU and nvcc"),
+        ("dtypes", "all"),
+        ("isas", ", ".join(toolchain.ISAS)),
+    ):
+        text = f"separated by spaces or commas (default: {default})"
+        parser.add_argument(f"--{name}", nargs="+", action="extend", default=[], help=text)
+    parser.add_argument("--jobs", "-j", type=int, help="compilers at once (default: one a core)")
+    parser.add_argument(
+        "--output", type=Path, default=settings.GENERATED, help="the folder (default: generated/)"
+    )
+    options = parser.parse_args(argv)
+    if options.jobs is not None and options.jobs < 1:
+        parser.error("--jobs must be 1 or more")
+    started = time.perf_counter()
+    try:
+        count, compiled = _build(options)
+    except (RegistryError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    seconds = time.perf_counter() - started
+    print(f"{count} kernels in {options.output}: {compiled} compiled, {seconds:.1f} s")
+    return 0

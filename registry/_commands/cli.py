@@ -1,0 +1,116 @@
+"""Look at the registry's ops, their generated code, and this machine."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from registry.codegen import fingerprint, toolchain
+from registry.codegen.render import render
+from registry.core import settings
+from registry.core.dtypes import DType
+from registry.core.errors import MissError, NoCompilerError, RegistryError
+from registry.core.keys import Isa, Place
+from registry.dispatch import table
+from registry.dispatch.lookup import served_dtypes, spec_for
+from registry.runtime.cpu import hardware_isas, usable_isas
+from registry.runtime.gpu import gpu_names
+from registry.runtime.native import built, native
+
+
+def _columns(rows: Sequence[tuple[str, str]]) -> None:
+    width = max(len(left) for left, _ in rows)
+    for left, right in rows:
+        print(f"{left:{width}}  {right}")
+
+
+def _list(_: argparse.Namespace) -> None:
+    rows = []
+    for op in table.all_ops():
+        names = [name for name in op.__signature__.parameters if name not in ("out", "stream")]
+        rows.append((f"{op.name}({', '.join(names)})", " ".join(served_dtypes(op._current()))))
+    _columns(rows)
+
+
+def _show(options: argparse.Namespace) -> None:
+    """Any key can be shown, whether or not this machine can run it."""
+    definition, place = table.find(options.op)._current(), Place(options.place)
+    isa = Isa(options.isa) if options.isa else usable_isas()[-1] if place == Place.cpu else None
+    if isa and place != Place.cpu:
+        raise MissError(f"there is no {place} kernel for ISA {isa}; leave --isa out")
+    dtype = DType(options.dtype or next(iter(served_dtypes(definition)), DType.float32))
+    spec = spec_for(definition, place, dtype, isa)
+    print(f"// symbol: {spec.symbol}\n{render(spec)}", end="")
+
+
+def _compiler(place: Place) -> str:
+    try:
+        compiler = toolchain.find_compiler(place)
+    except NoCompilerError as error:
+        return f"none: {error}"
+    lines = compiler.version.splitlines() or [""]
+    version = next((line for line in lines if "release" in line), lines[0])
+    return f"{' '.join(compiler.command)} ({version})"
+
+
+def _prebuilt() -> str:
+    manifest = built()
+    if manifest is None:
+        return "none; run `python build.py`"
+    if manifest.generator != fingerprint.of_generator():
+        return "out of date; run `python build.py`"
+    places = sorted({entry["place"] for entry in manifest.kernels.values()})
+    return f"{len(manifest.kernels)} kernels ({', '.join(places)}) in {settings.GENERATED}"
+
+
+def _info(_: argparse.Namespace) -> None:
+    cached = list(settings.cache_dir().glob("*/*.so"))
+    megabytes = sum(path.stat().st_size for path in cached) / 1e6
+    _columns(
+        [
+            ("ISA", f"{usable_isas()[-1]} (the CPU has {', '.join(hardware_isas())})"),
+            ("threads", str(native().threads())),
+            ("C compiler", _compiler(Place.cpu)),
+            ("nvcc", _compiler(Place.cuda)),
+            (
+                "compiling",
+                "on first use" if settings.may_compile() else "off (REGISTRY_NO_COMPILE)",
+            ),
+            ("GPU", ", ".join(gpu_names()) or "none"),
+            ("prebuilt", _prebuilt()),
+            ("cache", f"{settings.cache_dir()} ({len(cached)} libraries, {megabytes:.1f} MB)"),
+        ]
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="registry", description=__doc__)
+    parser.set_defaults(module=[])
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    listing = commands.add_parser("list", help="the ops and their dtypes")
+    listing.set_defaults(run=_list)
+    show = commands.add_parser("show", help="a kernel's symbol and source")
+    show.set_defaults(run=_show)
+    show.add_argument("op", metavar="OP")
+    show.add_argument("--place", default="cpu", help="cpu (the default) or cuda")
+    show.add_argument("--dtype", help="default: the op's first, usually float32")
+    show.add_argument("--isa", help="default: the best that this CPU has")
+    for command in (listing, show):
+        command.add_argument(
+            "--module", action="append", default=[], help="import this module's ops"
+        )
+    commands.add_parser("info", help="ISA, compilers, GPU and cache").set_defaults(run=_info)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        for name in options.module:
+            sys.path.insert(0, "")
+            importlib.import_module(name)
+        options.run(options)
+    except (RegistryError, ModuleNotFoundError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0

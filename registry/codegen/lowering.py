@@ -1,0 +1,218 @@
+"""From NumPy's types and operations to the vocabulary in templates/include.
+
+Integers narrower than 32 bits are widened, and wrapped after each step that can overflow, unless a
+whole CPU formula fits in bytes. A bool becomes a mask as wide as the values that it came from.
+"""
+
+from dataclasses import dataclass
+
+from registry.codegen.expression import Builder, Node, Port, Program
+from registry.core.keys import Place
+
+_BYTES = {"i8", "u8", "bool"}
+_NARROW = {"i8", "u8", "i16", "u16"}
+_COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
+_BITWISE = {"and": "&", "or": "|", "xor": "^"}
+_ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_WIDE_ONLY = {"quotient", "power", "left_shift", "right_shift"}
+_OVERFLOWS = {"add", "subtract", "multiply", "negative", "not", "left_shift", "power", "convert"}
+#: Their CPU form takes a `kr_rare *`.
+_RARE = {"sin", "cos", "tan", "fmod"}
+#: Vector instructions in each function of kr/math, roughly, in float32.
+_MATH_COSTS = {
+    "fmod": 16,
+    **dict.fromkeys(("exp", "exp2", "expm1", "expit", "tanh", "cosh", "hypot"), 20),
+    **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"), 26),
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "sinh", "erf", "ndtr"), 32),
+    **dict.fromkeys(("arcsinh", "arccosh", "arctanh", "cbrt"), 50),
+    "power": 80,
+}
+
+
+@dataclass(frozen=True)
+class Body:
+    """A program in the vocabulary's terms, and what the source must include to compile it."""
+
+    inputs: tuple[Port, ...]
+    scalars: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[int, ...]
+    lane_bytes: int
+    reals: tuple[tuple[int, bool], ...]  # each width of float in use, and whether it needs math
+    has_integers: bool
+    has_rare: bool
+    cost: int
+
+
+def _bits(code: str) -> int:
+    return int(code[1:])
+
+
+def _mask_of(code: str) -> str:
+    return f"m{_bits(code)}"
+
+
+class _Lowering(Builder):
+    def __init__(self, program: Program, place: Place) -> None:
+        super().__init__()
+        self.program, self.on_cpu = program, place == Place.cpu
+        types = {each.type for each in (*program.inputs, *program.outputs)}
+        types |= {node.type for node in program.nodes}
+        ops = {node.op for node in program.nodes}
+        self.in_bytes = self.on_cpu and types <= _BYTES and not ops & _WIDE_ONLY
+        self.lowered: list[int] = []
+        for node in program.nodes:
+            self.lowered.append(self.lower(node))
+
+    def register(self, code: str) -> str:
+        code = "u8" if code == "bool" else code
+        return "i32" if code in _NARROW and not self.in_bytes else code
+
+    def port(self, port: Port) -> Port:
+        stored = "u8" if port.type == "bool" else port.type
+        return Port(port.name, stored, self.register(port.register))
+
+    def type(self, index: int) -> str:
+        return self.nodes[index].type
+
+    def constant(self, code: str, number: float) -> int:
+        return self.add("constant", code, value=number)
+
+    def call(self, name: str, code: str, *args: int) -> int:
+        """A function that is named for its last operand's type."""
+        op = "call_rare" if name in _RARE and self.on_cpu else "call"
+        return self.add(op, code, *args, value=f"{name}_{self.type(args[-1])}")
+
+    def nonzero(self, x: int) -> int:
+        code = self.type(x)
+        return self.add("compare", _mask_of(code), x, self.constant(code, 0), value="!=")
+
+    def resized(self, mask: int, code: str) -> int:
+        if self.type(mask) == code or not self.on_cpu:
+            return mask
+        return self.add("call", code, mask, value=f"i{_bits(code)}_from_i{_bits(self.type(mask))}")
+
+    def select(self, mask: int, yes: int, no: int) -> int:
+        code = self.type(yes)
+        return self.call("select", code, self.resized(mask, _mask_of(code)), yes, no)
+
+    def convert(self, x: int, to: str) -> int:
+        start = self.type(x)
+        if start[0] == "m":
+            return self.select(x, self.constant(to, 1), self.constant(to, 0))
+        if start == to:
+            return x
+        integers = "f" not in (start[0], to[0])
+        if not self.on_cpu or (integers and _bits(start) == _bits(to)):
+            return self.add("retype", to, x)
+        if integers:  # signedness changes while the width stays
+            via = "i64" if "u64" in (start, to) else "i32" if to == "u32" else None
+        else:
+            via = {
+                ("u32", "f64"): "i64",
+                ("f32", "u32"): "i64",
+                ("f64", "u32"): "i64",
+                ("f32", "i64"): "f64",
+                ("f32", "u64"): "f64",
+            }.get((start, to))
+        if via:
+            return self.convert(self.convert(x, via), to)
+        return self.call(f"{to}_from", to, x)
+
+    def wrapped(self, x: int, code: str) -> int:
+        if code not in _NARROW or self.in_bytes:
+            return x
+        if code[0] == "u":
+            return self.add(
+                "infix", "i32", x, self.constant("i32", 2 ** _bits(code) - 1), value="&"
+            )
+        spare = self.constant("i32", 32 - _bits(code))
+        return self.call("right_shift", "i32", self.call("left_shift", "i32", x, spare), spare)
+
+    def quotient(self, a: int, b: int, code: str) -> int:
+        """No ISA divides integer vectors, but a float that holds both exactly truncates right."""
+        register = self.type(a)
+        if self.on_cpu and _bits(code) < 64:
+            real = "f64" if _bits(code) == 32 else "f32"
+            a, b = self.convert(a, real), self.convert(b, real)
+        return self.convert(self.add("infix", self.type(a), a, b, value="/"), register)
+
+    def lower(self, node: Node) -> int:
+        args = [self.lowered[arg] for arg in node.args]
+        if node.op in ("input", "scalar", "constant"):
+            leaf = self.add(node.op, self.register(node.type), value=node.value)
+            return self.nonzero(leaf) if node.type == "bool" else leaf
+        if node.type == "bool":
+            return self.logic(node.op, args)
+        result = self.arithmetic(node, args)
+        return self.wrapped(result, node.type) if node.op in _OVERFLOWS else result
+
+    def logic(self, op: str, args: list[int]) -> int:
+        code = f"m{max(_bits(self.type(arg)) for arg in args)}"
+        if op == "convert":
+            return self.nonzero(args[0])
+        if op in _COMPARISONS:
+            return self.add("compare", code, *args, value=_COMPARISONS[op])
+        if op == "signbit":
+            return self.call(op, code, *args)
+        masks = [self.resized(arg, code) for arg in args]
+        if op == "not":
+            return self.add("call", code, *masks, value="not")
+        if op == "select":
+            yes = self.logic("and", masks[:2])
+            return self.logic(
+                "or", [yes, self.logic("and", [self.logic("not", masks[:1]), masks[2]])]
+            )
+        return self.add("infix", code, *masks, value=_BITWISE[op])
+
+    def arithmetic(self, node: Node, args: list[int]) -> int:
+        op, code = node.op, self.register(node.type)
+        if op == "convert":
+            return self.convert(args[0], code)
+        if op == "select":
+            return self.select(*args)
+        if op == "quotient":
+            return self.quotient(args[0], args[1], node.type)
+        if op in _BITWISE or (op in _ARITHMETIC and code[0] == "f"):
+            return self.add("infix", code, *args, value=(_BITWISE | _ARITHMETIC)[op])
+        if op == "negative" and code[0] != "f":
+            return self.call("subtract", code, self.constant(code, 0), *args)
+        if op in ("negative", "not"):
+            return self.add("prefix", code, *args, value="-" if op == "negative" else "~")
+        return self.call(op, code, *args)
+
+
+def _cost(node: Node) -> int:
+    if node.op in _MATH_COSTS:
+        return _MATH_COSTS[node.op] * (3 if node.type == "f64" else 2) // 2
+    if node.op in ("input", "scalar", "constant"):
+        return 0
+    return {"divide": 6, "sqrt": 8, "quotient": 40 if node.type[1:] == "64" else 10}.get(node.op, 1)
+
+
+def lower(program: Program, place: Place) -> Body:
+    lowering = _Lowering(program, place)
+    outputs = [lowering.port(port) for port in program.outputs]
+    roots = [
+        lowering.convert(lowering.lowered[result], port.register)
+        for result, port in zip(program.results, outputs, strict=True)
+    ]
+    if program.summed:  # terms are not rounded to a half
+        outputs[-1] = outputs[-1]._replace(type=outputs[-1].register)
+    nodes, results = lowering.needed_for(roots)
+    inputs = tuple(map(lowering.port, program.inputs))
+    types = {node.type for node in nodes} | {port.register for port in inputs}
+    with_math = {node.type for node in program.nodes if node.op in _MATH_COSTS}
+    return Body(
+        inputs,
+        tuple(map(lowering.port, program.scalars)),
+        tuple(outputs),
+        nodes,
+        results,
+        lane_bytes=max(map(_bits, types)) // 8,
+        reals=tuple((_bits(code), code in with_math) for code in ("f32", "f64") if code in types),
+        has_integers=any(node.op == "call" and node.type[0] in "iu" for node in nodes),
+        has_rare=any(node.op == "call_rare" for node in nodes),
+        cost=sum(map(_cost, program.nodes)),
+    )

@@ -1,0 +1,31 @@
+"""Everything that determines one kernel's source."""
+
+from dataclasses import dataclass
+
+from registry.codegen.expression import Program, identifier
+from registry.core.dtypes import CODES
+from registry.core.keys import Key, Place
+
+
+@dataclass(frozen=True)
+class Spec:
+    """`tags` tell apart the programs under one key: options, or the digest of a user's formula."""
+
+    key: Key
+    program: Program
+    tags: tuple[str, ...] = ()
+
+    @property
+    def symbol(self) -> str:
+        """kr_{op}__{place}_{dtype}_{layout}[_{isa}][_from_{inputs}][_to_{outputs}][_{tag}...]"""
+        key = self.key
+        code = CODES[key.dtype]
+        parts = [key.place, code, key.layout, key.isa]
+        for word, ports in (("from", self.program.inputs), ("to", self.program.outputs)):
+            if any(port.type != code for port in ports):
+                parts += [word, *(port.type for port in ports[:8])]
+        return f"kr_{identifier(key.op)}__{'_'.join(filter(None, [*parts, *self.tags]))}"
+
+    @property
+    def file_name(self) -> str:
+        return self.symbol + (".cu" if self.key.place == Place.cuda else ".c")

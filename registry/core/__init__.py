@@ -1,0 +1,1 @@
+"""Keys, dtypes, errors and settings: the words that the rest of the package shares."""

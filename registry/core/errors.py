@@ -1,0 +1,53 @@
+"""Every error is a RegistryError, and also the built-in that a NumPy user would catch."""
+
+
+class RegistryError(Exception):
+    """The base of every error that the registry raises."""
+
+
+class ArgumentError(RegistryError, ValueError):
+    """A wrong shape, value or setting."""
+
+
+class SignatureError(RegistryError, TypeError):
+    """Arguments that do not fit an op's parameters, or a function that cannot be an op."""
+
+
+class DTypeError(RegistryError, TypeError):
+    """A dtype that an op or one of its steps does not take."""
+
+
+class OutputTypeError(DTypeError, ValueError):
+    """An `out` of the wrong kind. NumPy raises either built-in, depending on the function."""
+
+
+class RangeError(RegistryError, OverflowError, ValueError):
+    """A Python number that does not fit the dtype it meets."""
+
+
+class OutOfMemoryError(RegistryError, MemoryError):
+    """An output or scratch buffer that could not be allocated."""
+
+
+class MissError(RegistryError, LookupError):
+    """No kernel has this key."""
+
+
+class UnknownNameError(MissError, ValueError, TypeError):
+    """Something that names no place, dtype, layout or ISA."""
+
+
+class TraceError(RegistryError, TypeError):
+    """A formula that cannot become a kernel."""
+
+
+class BuildError(RegistryError, RuntimeError):
+    """A compile, link or load that failed."""
+
+
+class NoCompilerError(BuildError, LookupError):
+    """A kernel must be compiled, and that is impossible or forbidden."""
+
+
+class LaunchError(RegistryError, RuntimeError):
+    """A kernel returned a failure."""

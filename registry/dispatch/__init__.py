@@ -1,0 +1,1 @@
+"""Ops, kernels, lookup, and the binding of arguments."""

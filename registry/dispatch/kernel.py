@@ -1,0 +1,55 @@
+"""One key's compiled code."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from registry.codegen.spec import Spec
+from registry.core.keys import Key
+from registry.dispatch.engine import BoundCall, Engine
+from registry.dispatch.op import Op
+from registry.runtime import loader
+
+
+class Kernel:
+    """What `lookup` returns. It takes its op's arguments, and refuses those of another key.
+
+    `symbol`, `source` and `library` describe the code for default options and inputs of the key's
+    dtype. Other options, or inputs that only promote to that dtype, run a sibling of it; a bound
+    call's `symbol` names the one that it runs.
+    """
+
+    def __init__(self, op: Op, spec: Spec) -> None:
+        self._op, self._spec, self._library = op, spec, loader.load(spec).library
+        self._engine = Engine(op._definition, spec.key.place, spec.key.isa, spec.key.dtype)
+        self.__signature__: inspect.Signature = op.__signature__
+
+    @property
+    def key(self) -> Key:
+        return self._spec.key
+
+    @property
+    def symbol(self) -> str:
+        """The name that the library exports."""
+        return self._spec.symbol
+
+    @property
+    def source(self) -> str:
+        """The generated C or CUDA."""
+        from registry.codegen.render import render
+
+        return render(self._spec)
+
+    @property
+    def library(self) -> Path:
+        return self._library
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._op._call(self._engine, args, kwargs)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> BoundCall:
+        """Check the arguments once, and return a call that neither checks nor allocates."""
+        return self._op._bind(self._engine, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.key}>"

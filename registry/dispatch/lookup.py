@@ -1,0 +1,78 @@
+"""From a name and a key to a Kernel. A miss says which part missed, and what there is."""
+
+from registry.codegen.spec import Spec
+from registry.core import settings
+from registry.core.dtypes import AnyDType, DType, as_dtype
+from registry.core.errors import DTypeError, MissError, RangeError
+from registry.core.keys import Isa, Key, Layout, Place
+from registry.dispatch import table
+from registry.dispatch.definition import Definition
+from registry.dispatch.kernel import Kernel
+from registry.dispatch.op import Op
+from registry.runtime import loader
+from registry.runtime.cpu import hardware_isas, usable_isas
+
+
+def lookup(
+    name: str | Op,
+    place: Place | str = Place.cpu,
+    dtype: AnyDType = DType.float32,
+    layout: Layout | str = Layout.plain,
+    isa: Isa | str | None = None,
+) -> Kernel:
+    """The kernel for a key, compiled now if it is neither prebuilt nor cached.
+
+    `isa=None` is the best that the CPU has, under REGISTRY_ISA. Nothing else falls back.
+    """
+    op, place, dtype = table.find(name), Place(place), as_dtype(dtype)
+    if Layout(layout) != Layout.plain:
+        raise MissError(f"{op.name} has no kernel for layout {layout}; its only layout is plain")
+    isa = _choose_isa(place, None if isa is None else Isa(isa))
+    definition = op._current()
+    if (place, dtype, isa) not in op._kernels:
+        op._kernels[place, dtype, isa] = Kernel(op, spec_for(definition, place, dtype, isa))
+    kernel: Kernel = op._kernels[place, dtype, isa]
+    return kernel
+
+
+def kernels(name: str | Op) -> list[Key]:
+    """The keys that `lookup` can serve on this machine. Nothing is compiled to find out."""
+    definition = table.find(name)._current()
+    targets = [*((Place.cpu, isa) for isa in usable_isas()), (Place.cuda, None)]
+    dtypes = served_dtypes(definition)
+    specs = [spec_for(definition, place, dtype, isa) for place, isa in targets for dtype in dtypes]
+    return [spec.key for spec in specs if loader.is_available(spec)]
+
+
+def spec_for(definition: Definition, place: Place, dtype: DType, isa: Isa | None) -> Spec:
+    reason = ""
+    if dtype in definition.dtypes:
+        try:
+            return next(definition.specs(dtype, place, isa))
+        except (DTypeError, RangeError) as error:
+            reason = f"\n{error}"
+    others = ", ".join(served_dtypes(definition)) or "none when all its inputs share one"
+    raise MissError(f"{definition.name} has no kernel for dtype {dtype}; it has {others}{reason}")
+
+
+def served_dtypes(definition: Definition) -> list[DType]:
+    def traces(dtype: DType) -> bool:
+        try:
+            return bool(next(definition.specs(dtype, Place.cpu, Isa.baseline)))
+        except (DTypeError, RangeError):
+            return False
+
+    return list(filter(traces, definition.dtypes))
+
+
+def _choose_isa(place: Place, wanted: Isa | None) -> Isa | None:
+    if place != Place.cpu:
+        if wanted:
+            raise MissError(f"there is no {place} kernel for ISA {wanted}; leave isa out")
+        return None
+    usable = usable_isas()
+    if wanted and wanted not in usable:
+        capped = wanted in hardware_isas()
+        why = f"REGISTRY_ISA caps it at {settings.isa_cap()}" if capped else "this CPU lacks it"
+        raise MissError(f"there is no kernel for ISA {wanted}: {why}; use {', '.join(usable)}")
+    return wanted or usable[-1]

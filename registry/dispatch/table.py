@@ -1,0 +1,49 @@
+"""The table of ops, by name."""
+
+import difflib
+
+from registry.core.errors import MissError, SignatureError
+from registry.dispatch.op import Op, Transform
+
+_ops: dict[str, Op] = {}
+
+
+def register(op: Op) -> None:
+    """A user's op replaces an earlier one of its name, which keeps the formula that it had."""
+    earlier = _ops.get(op.name)
+    if earlier and earlier._definition.builtin:
+        raise SignatureError(f"{op.name} is already a built-in op; choose another name")
+    if isinstance(earlier, Transform):
+        earlier._freeze()
+    _ops[op.name] = op
+
+
+def builtins() -> dict[str, Op]:
+    return {name: op for name, op in sorted(_ops.items()) if op._definition.builtin}
+
+
+def all_ops() -> list[Op]:
+    return [op for _, op in sorted(_ops.items())]
+
+
+def find(op: Op | str) -> Op:
+    """An exact name, else the only op whose name ends that way."""
+    if isinstance(op, Op):
+        return op
+    if not isinstance(op, str):
+        raise SignatureError(f"expected an op or its name, not {op!r}; see registry.transform")
+    if op in _ops:
+        return _ops[op]
+    names = sorted(_ops)
+    matches = [name for name in names if name.endswith(f".{op}")]
+    if len(matches) == 1:
+        return _ops[matches[0]]
+    if matches:
+        raise MissError(f"the op name {op!r} is ambiguous; use one of {', '.join(matches)}")
+    close = difflib.get_close_matches(op, {name.rpartition(".")[2] for name in names})
+    hint = (
+        f"did you mean {' or '.join(close)}?" if close else f"the ops are {', '.join(builtins())}."
+    )
+    raise MissError(
+        f"there is no op {op!r}; {hint} Your own ops exist once their module is imported"
+    )

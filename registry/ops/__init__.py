@@ -1,0 +1,12 @@
+"""The built-in ops. Each also takes `out=` and `stream=`."""
+
+import importlib as _importlib
+import pkgutil as _pkgutil
+
+from registry.dispatch import table as _table
+
+for _module in _pkgutil.iter_modules(__path__):
+    _importlib.import_module(f"{__name__}.{_module.name}")
+
+globals().update(_table.builtins())
+__all__ = list(_table.builtins())

@@ -1,0 +1,115 @@
+"""Arithmetic, elementary functions and casts."""
+
+from typing import Any
+
+import numpy as np
+
+from registry.codegen.functions import limits
+from registry.codegen.operands import Scalar, Value
+from registry.core.dtypes import FLOATS, NUMBERS, AnyDType, DType, as_dtype, numpy_type
+from registry.dispatch.declare import builtin
+from registry.ops import _special
+
+
+@builtin(DType, arrays=2)
+def add(x: Any, y: Any) -> Any:
+    """x + y."""
+    return x + y
+
+
+@builtin(NUMBERS, arrays=2)
+def subtract(x: Any, y: Any) -> Any:
+    """x - y."""
+    return x - y
+
+
+@builtin(DType, arrays=2)
+def multiply(x: Any, y: Any) -> Any:
+    """x * y."""
+    return x * y
+
+
+@builtin(DType, arrays=2)
+def divide(x: Any, y: Any) -> Any:
+    """x / y. Integers give float64."""
+    return x / y
+
+
+@builtin(NUMBERS, arrays=2)
+def floor_divide(x: Any, y: Any) -> Any:
+    """x // y. An integer divided by zero gives 0."""
+    return x // y
+
+
+@builtin(NUMBERS, arrays=2, special=(2, 3, 0.5, -0.5, -1, -2))
+def power(x: Any, y: Any) -> Any:
+    """x ** y. An integer to a negative integer power is an error."""
+    return x**y
+
+
+@builtin(DType, arrays=2)
+def maximum(x: Any, y: Any) -> Any:
+    """The larger of x and y, or NaN if either is NaN."""
+    return np.maximum(x, y)
+
+
+@builtin(DType, arrays=2)
+def minimum(x: Any, y: Any) -> Any:
+    """The smaller of x and y, or NaN if either is NaN."""
+    return np.minimum(x, y)
+
+
+@builtin(DType)
+def abs(x: Any) -> Any:
+    """The absolute value."""
+    return np.abs(x)
+
+
+@builtin(NUMBERS)
+def negative(x: Any) -> Any:
+    """-x."""
+    return -x
+
+
+@builtin(FLOATS)
+def sqrt(x: Any) -> Any:
+    """The square root."""
+    return np.sqrt(x)
+
+
+@builtin(FLOATS)
+def exp(x: Any) -> Any:
+    """e ** x."""
+    return np.exp(x)
+
+
+@builtin(FLOATS)
+def log(x: Any) -> Any:
+    """The natural logarithm."""
+    return np.log(x)
+
+
+@builtin(FLOATS)
+def erf(x: Any) -> Any:
+    """The error function."""
+    return _special.erf(x)
+
+
+@builtin(DType, variants=[{"dtype": dtype} for dtype in DType])
+def cast(x: Any, dtype: AnyDType) -> Any:
+    """x converted to `dtype`, as by `astype`."""
+    return x.astype(numpy_type(as_dtype(dtype)))
+
+
+@builtin(NUMBERS)
+def clip(x: Any, min: float | None = None, max: float | None = None) -> Any:
+    """x limited to [min, max]. Either bound may be None."""
+    if isinstance(x, Value):  # a missing bound is passed as the dtype's limit, to the same kernel
+        low, high = limits(x.dtype)
+        min = _bound(x, low, "min") if min is None else min
+        max = _bound(x, high, "max") if max is None else max
+    return np.clip(x, min, max)
+
+
+def _bound(x: Value, limit: float, label: str) -> Any:
+    return Scalar(x.recording, lambda _: limit, type(limit), label)

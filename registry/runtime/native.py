@@ -1,0 +1,50 @@
+"""The native runtime (templates/runtime): argument reading, tiling and the thread pool."""
+
+import importlib.util
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from registry.codegen import cache as disk_cache
+from registry.codegen import fingerprint, toolchain
+from registry.codegen.manifest import RUNTIME_MODULE, Manifest
+from registry.core import settings
+from registry.core.errors import BuildError, LaunchError, OutOfMemoryError, RegistryError
+from registry.core.keys import Place
+
+_NO_MEMORY = -1  # KR_NO_MEMORY
+
+
+def import_extension(name: str, path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    try:
+        return importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        raise BuildError(f"cannot load {path} ({error}); delete it and build again") from error
+
+
+@cache
+def built() -> Manifest | None:
+    return Manifest.read(settings.GENERATED)
+
+
+def _status_error(symbol: str, status: int) -> RegistryError:
+    if status == _NO_MEMORY:
+        return OutOfMemoryError(f"{symbol} could not allocate its scratch memory")
+    return LaunchError(f"{symbol} failed with CUDA error {status}")
+
+
+@cache
+def native() -> Any:
+    """The prebuilt module, or in a checkout that has not been built, one from the cache."""
+    threads, manifest = settings.default_threads(), built()
+    if manifest and manifest.runtime == fingerprint.of_runtime():
+        path = settings.GENERATED / manifest.runtime_file
+    else:
+        wanted = fingerprint.of_runtime()
+        path = disk_cache.fetch(RUNTIME_MODULE, wanted, Place.cpu, toolchain.compile_runtime)
+    module = import_extension(RUNTIME_MODULE, path)
+    module.set_status_error(_status_error)
+    module.set_threads(threads)
+    return module

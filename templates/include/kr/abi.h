@@ -1,0 +1,97 @@
+/* The calling convention that kernels and the runtime share.
+ *
+ * A kernel is `int symbol(const arguments *, const kr_context *)` and returns a status.
+ * Its argument struct holds one kr_space, then a kr_operand for each input and each output,
+ * then one kr_scalar for each run-time scalar. The caller allocates every buffer. */
+#ifndef KR_ABI_H
+#define KR_ABI_H
+
+typedef __INT8_TYPE__ kr_i8;
+typedef __UINT8_TYPE__ kr_u8;
+typedef __INT16_TYPE__ kr_i16;
+typedef __UINT16_TYPE__ kr_u16;
+typedef __INT32_TYPE__ kr_i32;
+typedef __UINT32_TYPE__ kr_u32;
+typedef __INT64_TYPE__ kr_i64;
+typedef __UINT64_TYPE__ kr_u64;
+typedef float kr_f32;
+typedef double kr_f64;
+typedef kr_u16 kr_f16; /* halves are stored as bits and computed as kr_f32 */
+typedef kr_u16 kr_bf16;
+
+#define KR_MAX_RANK 32
+#define KR_MAX_OPERANDS 32
+#define KR_MAX_SCALARS 64
+#define KR_MAX_LANES 64
+
+/* A positive status is a cudaError_t. */
+enum { KR_OK = 0, KR_NO_MEMORY = -1 };
+
+/* The positions to visit, innermost axis first. It has at least two axes and none is empty. */
+typedef struct {
+    kr_i64 rank;
+    kr_i64 shape[KR_MAX_RANK];
+} kr_space;
+
+/* Strides are in bytes, and 0 along an axis that is broadcast or summed.
+ * An output whose data is null is computed and dropped. */
+typedef struct {
+    char *data;
+    kr_i64 stride[KR_MAX_RANK];
+} kr_operand;
+
+typedef union {
+    kr_f64 f64;
+    kr_f32 f32;
+    kr_i64 i64;
+    kr_u64 u64;
+    kr_i32 i32;
+    kr_u32 u32;
+    kr_i16 i16;
+    kr_u16 u16;
+    kr_i8 i8;
+    kr_u8 u8;
+} kr_scalar;
+
+/* One operand's part of a tile. Element j of a row is at index `j & mask`:
+ * the mask is -1 for a contiguous row and 0 for a row that repeats one value. */
+typedef struct {
+    char *data;
+    kr_i64 row_stride;
+    kr_i64 mask;
+} kr_rows;
+
+/* The vector code of a CPU kernel, which the runtime drives over a space. */
+typedef struct {
+    /* Needs width >= lanes. An output may be the very same memory as an input. */
+    void (*tile)(const kr_rows *operands, kr_i64 height, kr_i64 width, const void *arguments);
+    int inputs, outputs;
+    int lanes;
+    int cost;                    /* vector instructions for one vector of results, roughly */
+    kr_u8 size[KR_MAX_OPERANDS]; /* bytes an element, as `tile` reads or writes it */
+
+    /* Set when the last output is summed. `tile` then writes that output's terms. */
+    void (*sum_rows)(const void *terms, kr_i64 height, kr_i64 width, double *totals);
+    void (*sum_columns)(const void *terms, kr_i64 height, kr_i64 width, double *totals);
+    void (*store_totals)(const double *totals, kr_i64 count, char *to, kr_i64 stride);
+    int total_size;
+} kr_loop;
+
+typedef struct kr_context {
+    /* CPU: walks the space on the thread pool. */
+    int (*run)(const kr_loop *, const kr_space *, const kr_operand *const *, const void *arguments);
+    /* CUDA: the stream to launch on, and device memory for partial sums (it may be empty). */
+    void *stream;
+    void *scratch;
+    kr_i64 scratch_bytes;
+} kr_context;
+
+typedef int (*kr_entry)(const void *arguments, const kr_context *context);
+
+#ifdef __cplusplus
+#define KR_EXPORT extern "C" __attribute__((visibility("default")))
+#else
+#define KR_EXPORT __attribute__((visibility("default")))
+#endif
+
+#endif

@@ -1,0 +1,145 @@
+/* Conversions between vector types, and the loads and stores of types narrower than 32 bits.
+ * Part of kr/vector.h. Narrow integers travel as vi32, and halves as vf32. */
+
+#define KR_CONVERSION(TO, FROM) \
+    KR_INLINE v##TO kr_##TO##_from_##FROM(v##FROM x) { return __builtin_convertvector(x, v##TO); }
+
+#if KR_X86 /* GCC converts between widths in halves, or lane by lane */
+#define KR_RESIZE(TO, FROM, INSTRUCTION)                       \
+    KR_INLINE v##TO kr_##TO##_from_##FROM(v##FROM x) {         \
+        v##TO y;                                               \
+        __asm__(INSTRUCTION " %1, %0" : "=v"(y) : "v"(x));     \
+        return y;                                              \
+    }
+#define KR_WIDENING_LOAD(T, INSTRUCTION)                                              \
+    KR_INLINE vi32 kr_load_##T(const void *from) {                                    \
+        vi32 y;                                                                       \
+        __asm__(INSTRUCTION " %1, %0" : "=v"(y) : "m"(*(const kr_packed_##T *)from)); \
+        return y;                                                                     \
+    }
+#else
+#define KR_RESIZE(TO, FROM, INSTRUCTION) KR_CONVERSION(TO, FROM)
+#define KR_WIDENING_LOAD(T, INSTRUCTION)                              \
+    KR_INLINE vi32 kr_load_##T(const void *from) {                    \
+        return __builtin_convertvector(*(const kr_packed_##T *)from, vi32); \
+    }
+#endif
+
+KR_CONVERSION(f32, i32)
+KR_CONVERSION(i32, f32)
+KR_CONVERSION(f32, u32)
+KR_WIDENING_LOAD(i8, "vpmovsxbd")
+KR_WIDENING_LOAD(u8, "vpmovzxbd")
+KR_WIDENING_LOAD(i16, "vpmovsxwd")
+KR_WIDENING_LOAD(u16, "vpmovzxwd")
+
+#if KR_LANE_BYTES == 8
+KR_RESIZE(f64, f32, "vcvtps2pd")
+KR_RESIZE(f32, f64, "vcvtpd2ps")
+KR_RESIZE(f64, i32, "vcvtdq2pd")
+KR_RESIZE(i32, f64, "vcvttpd2dq")
+KR_RESIZE(i64, i32, "vpmovsxdq")
+KR_RESIZE(i64, u32, "vpmovzxdq")
+KR_CONVERSION(i32, i64)
+KR_CONVERSION(i64, f64)
+KR_CONVERSION(u64, f64)
+KR_CONVERSION(f32, i64)
+KR_CONVERSION(f32, u64)
+KR_CONVERSION(f64, u64)
+
+KR_INLINE vf64 kr_f64_from_i64(vi64 x) {
+#if KR_X86 == 256
+    /* AVX2 has no such instruction. Each half becomes a significand, and only the last sum rounds. */
+    vf64 high = (vf64)(((vu64)x >> 32) ^ 0x4530000080000000u);
+    vf64 low = (vf64)(((vu64)x & 0xffffffffu) | 0x4330000000000000u);
+    return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
+#else
+    return __builtin_convertvector(x, vf64);
+#endif
+}
+
+/* Rounds to an odd significand when inexact, so that rounding on to a half is as if done once. */
+KR_INLINE vf32 kr_narrow_f64(vf64 x) {
+    vu64 dropped = (vu64)x & 0x1fffffffu;
+    return kr_f32_from_f64((vf64)(((vu64)x ^ dropped) | ((dropped + 0x1fffffffu) & 0x20000000u)));
+}
+#endif
+
+typedef kr_u8 kr_bytes16 __attribute__((vector_size(16)));
+
+/* The narrowing stores keep each lane's low bits. */
+KR_INLINE void kr_store_u16(void *to, vi32 x) {
+#if KR_X86 == 512
+    __asm__("vpmovdw %1, %0" : "=m"(*(kr_packed_u16 *)to) : "v"(x));
+#elif KR_X86
+    kr_bytes16 high = {0}, words;
+    x &= 0xffff;
+#if KR_LANES == 8
+    __asm__("vextracti128 $1, %1, %0" : "=x"(high) : "x"(x));
+#endif
+    __asm__("vpackusdw %2, %x1, %0" : "=x"(words) : "x"(x), "x"(high));
+    __builtin_memcpy(to, &words, 2 * KR_LANES);
+#else
+    *(kr_packed_u16 *)to = __builtin_convertvector(x, vu16);
+#endif
+}
+
+KR_INLINE void kr_store_u8(void *to, vi32 x) {
+#if KR_X86 == 512
+    __asm__("vpmovdb %1, %0" : "=m"(*(kr_packed_u8 *)to) : "v"(x));
+#elif KR_X86
+    kr_bytes16 bytes = {0};
+    kr_store_u16(&bytes, x & 0xff);
+    __asm__("vpackuswb %0, %0, %0" : "+x"(bytes));
+    __builtin_memcpy(to, &bytes, KR_LANES);
+#else
+    *(kr_packed_u8 *)to = __builtin_convertvector(x, vu8);
+#endif
+}
+
+#define kr_store_i8 kr_store_u8
+#define kr_store_i16 kr_store_u16
+
+KR_INLINE vf32 kr_load_bf16(const void *from) { return (vf32)((vu32)kr_load_u16(from) << 16); }
+
+KR_INLINE void kr_store_bf16(void *to, vf32 x) {
+    vu32 bits = (vu32)x, nearest = bits + 0x7fff + ((bits >> 16) & 1);
+    kr_store_u16(to, (vi32)(kr_select_u32(x != x, bits | 0x400000, nearest) >> 16));
+}
+
+#if KR_X86
+KR_INLINE vf32 kr_load_f16(const void *from) {
+    vf32 x;
+    __asm__("vcvtph2ps %1, %0" : "=v"(x) : "m"(*(const kr_packed_u16 *)from));
+    return x;
+}
+
+KR_INLINE void kr_store_f16(void *to, vf32 x) {
+    __asm__("vcvtps2ph $0, %1, %0" : "=m"(*(kr_packed_u16 *)to) : "v"(x));
+}
+#else
+KR_INLINE vf32 kr_load_f16(const void *from) {
+    vi32 half = kr_load_u16(from), size = half & 0x7fff;
+    vi32 normal = (size << 13) + (112 << 23) + ((size >= 0x7c00) & (112 << 23));
+    vf32 x = kr_select_f32(size < 0x400, kr_f32_from_i32(size) * 0x1p-24f, (vf32)normal);
+    return (vf32)((vu32)x | (vu32)(half ^ size) << 16);
+}
+
+KR_INLINE void kr_store_f16(void *to, vf32 x) {
+    vi32 size = (vi32)x & 0x7fffffff;
+    vi32 normal = (size - (112 << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+    vi32 subnormal = (vi32)((vf32)size + 0.5f) - 0x3f000000; /* the last place of 0.5 is 2^-24 */
+    vi32 half = kr_select_i32(size < (113 << 23), subnormal, normal);
+    half = kr_select_i32(size >= (143 << 23), 0x7c00 | ((x != x) & 0x200), half);
+    kr_store_u16(to, half | (((vi32)x >> 16) & 0x8000));
+}
+#endif
+
+#define KR_ROUND_THROUGH(T)                 \
+    KR_INLINE vf32 kr_as_##T##_f32(vf32 x) { \
+        vu16 stored;                        \
+        kr_store_##T(&stored, x);           \
+        return kr_load_##T(&stored);        \
+    }
+KR_ROUND_THROUGH(f16)
+KR_ROUND_THROUGH(bf16)

@@ -1,0 +1,101 @@
+/* How a CUDA thread finds its elements and moves them: axes, packs and launches. */
+#ifndef KR_CUDA_WALK_CUH
+#define KR_CUDA_WALK_CUH
+
+#include "kr/cuda/scalar.cuh"
+
+namespace {
+
+constexpr int KR_BLOCK = 256;
+constexpr kr_i64 KR_MAX_BLOCKS = 1 << 20; /* larger jobs stride over the grid */
+
+__host__ __device__ constexpr kr_i64 kr_least(kr_i64 a, kr_i64 b) { return a < b ? a : b; }
+__host__ __device__ constexpr kr_i64 kr_pieces(kr_i64 count, kr_i64 piece) { return (count + piece - 1) / piece; }
+
+/* Division by a constant, as a multiplication while both numbers fit in 31 bits. */
+struct kr_divisor {
+    kr_i64 value;
+    kr_u32 multiplier, shift;
+
+    void set(kr_i64 divisor) {
+        value = divisor;
+        for (shift = 0; shift < 31 && ((kr_i64)1 << shift) < divisor;) shift++;
+        multiplier = divisor >> 31 ? 0 : (kr_u32)(((((kr_u64)1 << shift) - divisor) << 32) / divisor + 1);
+    }
+
+    __device__ kr_i64 into(kr_i64 n) const {
+        return (n | value) >> 31 ? n / value : (__umulhi((kr_u32)n, multiplier) + (kr_u32)n) >> shift;
+    }
+};
+
+/* The axes of a space, innermost first, with the strides of N operands. */
+template <int N> struct kr_axes {
+    int rank;
+    char *data[N];
+    struct {
+        kr_divisor extent;
+        kr_i64 stride[N];
+    } axis[KR_MAX_RANK];
+
+    void start(const kr_operand *const *operands) {
+        rank = 0;
+        for (int k = 0; k < N; k++) data[k] = operands[k]->data;
+    }
+
+    void add(const kr_operand *const *operands, int from, kr_i64 extent) {
+        axis[rank].extent.set(extent);
+        for (int k = 0; k < N; k++) axis[rank].stride[k] = operands[k]->stride[from];
+        rank++;
+    }
+
+    /* Adds the offsets of position `index`, counted over the axes in [first, end). */
+    __device__ __forceinline__ void move(kr_i64 index, int first, int end, kr_i64 (&offset)[N]) const {
+#pragma unroll 1
+        for (int a = first; a < end; a++) {
+            const kr_i64 rest = a + 1 < end ? axis[a].extent.into(index) : 0;
+            const kr_i64 position = index - rest * axis[a].extent.value;
+#pragma unroll
+            for (int k = 0; k < N; k++) offset[k] += position * axis[a].stride[k];
+            index = rest;
+        }
+    }
+};
+
+/* COUNT neighbouring elements. They move in one access when contiguous, whole and aligned. */
+template <typename T, int COUNT> struct alignas(sizeof(T) * COUNT) kr_pack {
+    T value[COUNT];
+
+    static __device__ __forceinline__ bool fits(const char *at, kr_i64 stride, int count) {
+        return stride == sizeof(T) && count == COUNT && (kr_u64)at % sizeof(kr_pack) == 0;
+    }
+
+    __device__ __forceinline__ void load(const char *from, kr_i64 stride, int count) {
+        if (fits(from, stride, count)) {
+            *this = *(const kr_pack *)from;
+            return;
+        }
+        value[0] = *(const T *)from;
+#pragma unroll
+        for (int i = 1; i < COUNT; i++) value[i] = stride && i < count ? *(const T *)(from + i * stride) : value[0];
+    }
+
+    __device__ __forceinline__ void store(char *to, kr_i64 stride, int count) const {
+        if (fits(to, stride, count)) {
+            *(kr_pack *)to = *this;
+            return;
+        }
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            if (i < count) *(T *)(to + i * stride) = value[i];
+    }
+};
+
+template <typename Job> int kr_launch(void (*kernel)(Job), kr_i64 blocks, Job &job, const kr_context *context) {
+    void *parameters[] = {&job};
+    const dim3 grid((unsigned)kr_least(blocks, KR_MAX_BLOCKS)), block(KR_BLOCK);
+    return cudaLaunchKernel(kernel, grid, block, parameters, 0, (cudaStream_t)context->stream);
+}
+
+} // namespace
+
+#endif

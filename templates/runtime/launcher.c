@@ -1,0 +1,120 @@
+/* Launcher, a kernel ready for one combination of argument types, and Call, a bound launch. */
+#include "native.h"
+
+#include <structmember.h>
+
+#include "tiling.h"
+
+/* Below this many elements a kernel is over sooner than another thread could use the GIL. */
+#define HOLDS_GIL_BELOW 512
+
+int kr_launch(const kr_launcher *launcher, const kr_frame *frame) {
+    static const kr_context context = {.run = kr_run};
+    if (!frame->elements) return 0;
+    PyThreadState *thread = frame->elements < HOLDS_GIL_BELOW ? NULL : PyEval_SaveThread();
+    const int status = launcher->entry(&frame->space, &context);
+    if (thread) PyEval_RestoreThread(thread);
+    if (status == KR_OK) return 0;
+    PyObject *error = PyObject_CallFunction(kr_status_error, "Oi", launcher->symbol, status);
+    if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    return -1;
+}
+
+typedef struct {
+    PyObject_HEAD
+    kr_launcher *launcher;
+    PyObject *symbol;
+    PyObject *held;   /* every array that the frame points into */
+    PyObject *before; /* null, or what to call first */
+    PyObject *result;
+    kr_frame frame;
+} call;
+
+static PyObject *call_run(call *self, PyObject *args, PyObject *kwargs) {
+    if (PyTuple_Size(args) || (kwargs && PyDict_Size(kwargs)))
+        return PyErr_Format(PyExc_TypeError, "a bound call takes no arguments");
+    if (self->before) {
+        PyObject *done = PyObject_CallNoArgs(self->before);
+        if (!done) return NULL;
+        Py_DECREF(done);
+    }
+    return kr_launch(self->launcher, &self->frame) < 0 ? NULL : Py_NewRef(self->result ? self->result : Py_None);
+}
+
+static void call_free(call *self) {
+    Py_XDECREF((PyObject *)self->launcher);
+    Py_XDECREF(self->held);
+    Py_XDECREF(self->before);
+    Py_XDECREF(self->result);
+    kr_free_object((PyObject *)self);
+}
+
+static PyMemberDef call_members[] = {
+    {"symbol", T_OBJECT, offsetof(call, symbol), READONLY, "The exported name of the kernel that this call runs."},
+    {"_before", T_OBJECT, offsetof(call, before), 0, NULL},
+    {"_result", T_OBJECT, offsetof(call, result), 0, NULL},
+    {NULL},
+};
+
+PyType_Spec kr_call_spec = {
+    "registry.BoundCall", sizeof(call), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    (PyType_Slot[]){{Py_tp_call, call_run}, {Py_tp_dealloc, call_free}, {Py_tp_members, call_members}, {0}},
+};
+
+/* bind(parameters, out) -> Call, or NotImplemented. The caller has dealt with overlap. */
+static PyObject *launcher_bind(kr_launcher *self, PyObject *args) {
+    PyObject *given, *out, *parameters[KR_MAX_PARAMETERS];
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &given, &out)) return NULL;
+    for (int i = 0; i < self->parameters; i++)
+        if (!(parameters[i] = PyTuple_GetItem(given, i))) return NULL;
+    call *bound = (call *)PyType_GenericAlloc((PyTypeObject *)kr_call_type, 0);
+    if (!bound) return NULL;
+    bound->launcher = (kr_launcher *)Py_NewRef((PyObject *)self);
+    bound->symbol = self->symbol;
+    bound->result = kr_fill_frame(&bound->frame, self, parameters, out, 1);
+    const int declined = bound->result == Py_NotImplemented;
+    if (!declined && bound->result && (bound->held = PyTuple_Pack(2, given, bound->result))) return (PyObject *)bound;
+    Py_DECREF((PyObject *)bound);
+    return declined ? Py_NewRef(Py_NotImplemented) : NULL;
+}
+
+static void launcher_free(kr_launcher *self) {
+    Py_XDECREF(self->owned);
+    kr_free_object((PyObject *)self);
+}
+
+/* Launcher(address, symbol, (parameters, inputs, outputs), slots, captured, derive, summed, returns_tuple),
+ * where slots holds a (dtype, parameter index) for each input, output and scalar. */
+static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    kr_launcher *self = (kr_launcher *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->owned = Py_NewRef(args);
+    unsigned long long address;
+    PyObject *slots;
+    if (!PyArg_ParseTuple(args, "KU(iii)O!O!Opp", &address, &self->symbol, &self->parameters, &self->inputs,
+                          &self->outputs, &PyTuple_Type, &slots, &PyTuple_Type, &self->captured, &self->derive,
+                          &self->summed, &self->returns_tuple))
+        goto fail;
+    self->entry = (kr_entry)address;
+    self->scalars = (int)PyTuple_Size(slots) - self->inputs - self->outputs;
+    if (self->inputs + self->outputs > KR_MAX_OPERANDS || self->scalars > KR_MAX_SCALARS ||
+        self->parameters > KR_MAX_PARAMETERS) {
+        PyErr_SetString(PyExc_ValueError, "too many operands");
+        goto fail;
+    }
+    for (int k = 0; k < PyTuple_Size(slots); k++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(slots, k), "O!i", &PyArrayDescr_Type, &self->dtype[k], &self->source[k]))
+            goto fail;
+    return (PyObject *)self;
+fail:
+    Py_DECREF((PyObject *)self);
+    return NULL;
+}
+
+static PyMethodDef launcher_methods[] = {{"bind", (PyCFunction)launcher_bind, METH_VARARGS, NULL}, {NULL}};
+
+PyType_Spec kr_launcher_spec = {
+    "registry.Launcher", sizeof(kr_launcher), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){{Py_tp_new, launcher_new}, {Py_tp_dealloc, launcher_free}, {Py_tp_methods, launcher_methods}, {0}},
+};

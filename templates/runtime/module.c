@@ -1,0 +1,96 @@
+/* The extension's types and its few plain functions. */
+#define KR_IMPORTS_NUMPY
+#include "native.h"
+
+#include "pool.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+PyObject *kr_launcher_type, *kr_call_type, *kr_status_error;
+
+/* isas() -> the names that this CPU and its operating system can run, best last. */
+static PyObject *isas(PyObject *module, PyObject *unused) {
+#ifdef __x86_64__
+    unsigned a, b, c = 0, d;
+    __get_cpuid(1, &a, &b, &c, &d);
+    if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && c & bit_F16C))
+        return Py_BuildValue("(s)", "baseline");
+    if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")))
+        return Py_BuildValue("(ss)", "baseline", "avx2");
+    return Py_BuildValue("(sss)", "baseline", "avx2", "avx512");
+#else
+    return Py_BuildValue("(s)", "baseline");
+#endif
+}
+
+static PyObject *set_threads(PyObject *module, PyObject *count) {
+    const long value = PyLong_AsLong(count);
+    if (PyErr_Occurred()) return NULL;
+    kr_set_threads(value < 1 ? 1 : value > KR_MAX_THREADS ? KR_MAX_THREADS : (int)value);
+    Py_RETURN_NONE;
+}
+
+static PyObject *threads(PyObject *module, PyObject *unused) { return PyLong_FromLong(kr_threads()); }
+
+static PyObject *set_status_error(PyObject *module, PyObject *factory) {
+    kr_status_error = Py_NewRef(factory);
+    Py_RETURN_NONE;
+}
+
+static PyObject *overlaps_itself(PyObject *module, PyObject *array) {
+    return PyBool_FromLong(PyArray_Check(array) && kr_overlaps_itself((PyArrayObject *)array));
+}
+
+/* The start of DLPack's DLTensor, and what precedes it in a DLManagedTensorVersioned. */
+typedef struct {
+    void *data;
+    kr_i32 device_type, device_id, rank;
+    kr_u8 code, bits;
+} dl_tensor;
+typedef struct {
+    kr_u32 major, minor;
+    void *manager, *deleter;
+    kr_u64 flags;
+    dl_tensor tensor;
+} dl_versioned;
+enum { DL_UINT = 1, DL_BFLOAT = 4 };
+
+/* relabel_bfloat16(capsule) -> whether it held bfloat16. It then says uint16, which NumPy can import. */
+static PyObject *relabel_bfloat16(PyObject *module, PyObject *capsule) {
+    dl_tensor *tensor = NULL;
+    if (PyCapsule_IsValid(capsule, "dltensor")) tensor = PyCapsule_GetPointer(capsule, "dltensor");
+    if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
+        dl_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+        if (managed->major == 1) tensor = &managed->tensor;
+    }
+    if (!tensor || tensor->code != DL_BFLOAT || tensor->bits != 16) Py_RETURN_FALSE;
+    tensor->code = DL_UINT;
+    Py_RETURN_TRUE;
+}
+
+static PyMethodDef functions[] = {
+    {"isas", isas, METH_NOARGS, NULL},
+    {"threads", threads, METH_NOARGS, NULL},
+    {"set_threads", set_threads, METH_O, NULL},
+    {"set_status_error", set_status_error, METH_O, NULL},
+    {"overlaps_itself", overlaps_itself, METH_O, NULL},
+    {"relabel_bfloat16", relabel_bfloat16, METH_O, NULL},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kr_runtime", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit_kr_runtime(void) {
+    if (PyArray_ImportNumPyAPI() < 0) return NULL;
+    PyObject *module = PyModule_Create(&definition), *table_type = NULL;
+    if (!module || !(kr_launcher_type = PyType_FromSpec(&kr_launcher_spec)) ||
+        !(kr_call_type = PyType_FromSpec(&kr_call_spec)) || !(table_type = PyType_FromSpec(&kr_table_spec)) ||
+        PyModule_AddObjectRef(module, "Launcher", kr_launcher_type) < 0 ||
+        PyModule_AddObjectRef(module, "Table", table_type) < 0)
+        Py_CLEAR(module);
+    Py_XDECREF(table_type);
+    return module;
+}

@@ -1,0 +1,65 @@
+/* The CPython extension that reads arrays and calls kernels, so that a warm call runs no Python.
+ *
+ * It serves only well-formed calls. It declines the rest, and registry/dispatch then converts the
+ * arguments or says what is wrong with them. */
+#ifndef KR_NATIVE_H
+#define KR_NATIVE_H
+
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL kr_numpy_api
+#ifndef KR_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
+
+#include "kr/abi.h"
+
+#define KR_MAX_PARAMETERS (KR_MAX_OPERANDS + KR_MAX_SCALARS)
+
+/* One kernel, and how a formula's parameters become its arguments. */
+typedef struct {
+    PyObject_HEAD
+    kr_entry entry;
+    int parameters, inputs, outputs, scalars;
+    int summed, returns_tuple;
+    PyObject *symbol;
+    PyObject *captured; /* arrays that the formula closes over; they follow the parameters */
+    PyObject *derive;   /* None, or parameters -> the kernel's scalars */
+    PyObject *owned;    /* keeps `dtype` alive */
+    PyArray_Descr *dtype[KR_MAX_PARAMETERS]; /* inputs, outputs, scalars */
+    int source[KR_MAX_PARAMETERS];           /* the parameter behind each input and scalar */
+} kr_launcher;
+
+/* A kernel's argument struct, with room for the largest. */
+typedef struct {
+    kr_scalar numbers[KR_MAX_OPERANDS]; /* the data of inputs that were given as numbers */
+    kr_i64 elements;
+    kr_space space;
+    kr_operand operands[KR_MAX_OPERANDS + 2]; /* the scalars follow the last operand in use */
+} kr_frame;
+
+extern PyType_Spec kr_launcher_spec, kr_call_spec, kr_table_spec;
+extern PyObject *kr_launcher_type, *kr_call_type;
+extern PyObject *kr_status_error; /* (symbol, status) -> exception */
+
+/* Fills the frame, allocating the outputs that `out` leaves as None; Ellipsis drops an output.
+ * Returns the result, or NotImplemented to decline. `checked` vouches for overlap and emptiness. */
+PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *const *parameters, PyObject *out,
+                        int checked);
+int kr_overlaps_itself(PyArrayObject *array);
+
+/* Returns -1 with an exception set if the kernel fails. */
+int kr_launch(const kr_launcher *launcher, const kr_frame *frame);
+
+static inline void kr_free_object(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+}
+
+#endif

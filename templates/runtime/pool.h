@@ -1,0 +1,18 @@
+/* The thread pool. */
+#ifndef KR_POOL_H
+#define KR_POOL_H
+
+#include "kr/abi.h"
+
+#define KR_MAX_THREADS 1024
+
+typedef void (*kr_task)(const void *state, kr_i64 begin, kr_i64 end);
+
+void kr_set_threads(int count);
+int kr_threads(void);
+
+/* Covers [0, count) with calls of `task`, on at most `threads` threads including the caller's.
+ * A caller that finds the pool busy does all the work itself. */
+void kr_parallel(kr_task task, const void *state, kr_i64 count, int threads);
+
+#endif
