@@ -10,7 +10,6 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from registry.codegen.expression import Builder, Node
 from registry.core.dtypes import (
     BOOL,
-    FLOAT16,
     Array,
     Kind,
     NumPyType,
@@ -175,7 +174,7 @@ class Value(Operand):
         target = traced_dtype(dtype)
         if not is_half(target):
             return self.converted(target)
-        narrows = target == FLOAT16 and self.dtype == np.float64
+        narrows = self.dtype == np.float64
         single = self.then("narrow", dtype=target) if narrows else self.converted(target)
         return single.then(f"as_{code_of(target)}")
 

@@ -157,6 +157,9 @@ class Engine:
                 steps.append(partial(np.copyto, values[k], value, casting="unsafe"))
         return steps
 
+    def _address(self, spec: Spec) -> int:
+        return loader.load(spec).address
+
     def _launcher(self, spec: Spec, trace: Trace, captured: tuple[Array, ...]) -> Any:
         program = trace.program
         ports = (*program.inputs, *program.outputs, *program.scalars)
@@ -169,7 +172,7 @@ class Engine:
             return tuple([scalar.host(parameters) for scalar in trace.scalars])
 
         return native().Launcher(
-            loader.load(spec).address,
+            self._address(spec),
             spec.symbol,
             (len(self.definition.formula.parameters), len(program.inputs), len(program.outputs)),
             tuple(zip((port.dtype for port in ports), sources, strict=True)),

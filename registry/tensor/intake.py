@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from registry.core.dtypes import Array, DType, listed, numpy_type
-from registry.core.errors import ArgumentError, DTypeError, OutputTypeError
+from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, TraceError
 from registry.runtime.native import native
 
 _HOST_DEVICES = (1, 3)  # DLPack's kDLCPU and kDLCUDAHost
@@ -49,6 +49,8 @@ def as_array(value: Any, name: str) -> Array:
     if array is None:
         try:
             array = np.asarray(value)
+        except TraceError:
+            raise
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
     if not listed(array.dtype):

@@ -60,8 +60,10 @@ KR_INLINE vf64 kr_f64_from_i64(vi64 x) {
 
 /* Rounds to an odd significand when inexact, so that rounding on to a half is as if done once. */
 KR_INLINE vf32 kr_narrow_f64(vf64 x) {
-    vu64 dropped = (vu64)x & 0x1fffffffu;
-    return kr_f32_from_f64((vf64)(((vu64)x ^ dropped) | ((dropped + 0x1fffffffu) & 0x20000000u)));
+    vf32 nearest = kr_f32_from_f64(x);
+    vf64 back = kr_f64_from_f32(nearest);
+    vi32 too_far = kr_i32_from_i64((x > 0) == (back > x)), inexact = kr_i32_from_i64(back != x);
+    return (vf32)(((vi32)nearest + (too_far & inexact & (nearest == nearest))) | (inexact & 1));
 }
 #endif
 

@@ -66,8 +66,8 @@ KR_INLINE vf32 kr_as_bf16_f32(vf32 x) { return kr_widen_bf16(kr_stored_bf16(x));
 
 /* Rounds to an odd significand when inexact, so that rounding on to a half is as if done once. */
 KR_INLINE vf32 kr_narrow_f64(vf64 x) {
-    const kr_u64 bits = __double_as_longlong(x), dropped = bits & 0x1fffffff;
-    return (vf32)__longlong_as_double((bits ^ dropped) | (dropped ? 0x20000000 : 0));
+    const vf32 nearest = (vf32)x;
+    return __uint_as_float((__float_as_uint(nearest) - (fabs((vf64)nearest) > fabs(x))) | (nearest != x));
 }
 
 #define KR_UNARY(name, function)                                  \

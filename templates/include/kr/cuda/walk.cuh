@@ -4,26 +4,27 @@
 
 #include "kr/cuda/scalar.cuh"
 
-namespace {
+/* Every function is static or forced inline. An unnamed namespace would not do: nvcc gives its
+ * members external linkage on the host. */
 
 constexpr int KR_BLOCK = 256;
 constexpr kr_i64 KR_MAX_BLOCKS = 1 << 20; /* larger jobs stride over the grid */
 
-__host__ __device__ constexpr kr_i64 kr_least(kr_i64 a, kr_i64 b) { return a < b ? a : b; }
-__host__ __device__ constexpr kr_i64 kr_pieces(kr_i64 count, kr_i64 piece) { return (count + piece - 1) / piece; }
+static __host__ __device__ constexpr kr_i64 kr_least(kr_i64 a, kr_i64 b) { return a < b ? a : b; }
+static __host__ __device__ constexpr kr_i64 kr_pieces(kr_i64 count, kr_i64 piece) { return (count + piece - 1) / piece; }
 
 /* Division by a constant, as a multiplication while both numbers fit in 31 bits. */
 struct kr_divisor {
     kr_i64 value;
     kr_u32 multiplier, shift;
 
-    void set(kr_i64 divisor) {
+    __forceinline__ void set(kr_i64 divisor) {
         value = divisor;
         for (shift = 0; shift < 31 && ((kr_i64)1 << shift) < divisor;) shift++;
         multiplier = divisor >> 31 ? 0 : (kr_u32)(((((kr_u64)1 << shift) - divisor) << 32) / divisor + 1);
     }
 
-    __device__ kr_i64 into(kr_i64 n) const {
+    __device__ __forceinline__ kr_i64 into(kr_i64 n) const {
         return (n | value) >> 31 ? n / value : (__umulhi((kr_u32)n, multiplier) + (kr_u32)n) >> shift;
     }
 };
@@ -37,12 +38,12 @@ template <int N> struct kr_axes {
         kr_i64 stride[N];
     } axis[KR_MAX_RANK];
 
-    void start(const kr_operand *const *operands) {
+    __forceinline__ void start(const kr_operand *const *operands) {
         rank = 0;
         for (int k = 0; k < N; k++) data[k] = operands[k]->data;
     }
 
-    void add(const kr_operand *const *operands, int from, kr_i64 extent) {
+    __forceinline__ void add(const kr_operand *const *operands, int from, kr_i64 extent) {
         axis[rank].extent.set(extent);
         for (int k = 0; k < N; k++) axis[rank].stride[k] = operands[k]->stride[from];
         rank++;
@@ -90,12 +91,10 @@ template <typename T, int COUNT> struct alignas(sizeof(T) * COUNT) kr_pack {
     }
 };
 
-template <typename Job> int kr_launch(void (*kernel)(Job), kr_i64 blocks, Job &job, const kr_context *context) {
+template <typename Job> static int kr_launch(void (*kernel)(Job), kr_i64 blocks, Job &job, const kr_context *context) {
     void *parameters[] = {&job};
     const dim3 grid((unsigned)kr_least(blocks, KR_MAX_BLOCKS)), block(KR_BLOCK);
     return cudaLaunchKernel(kernel, grid, block, parameters, 0, (cudaStream_t)context->stream);
 }
-
-} // namespace
 
 #endif

@@ -12,13 +12,15 @@ KR_INLINE B F(quadrant)(V x, V *sine, V *cosine) {
     r = F(fma)(n, K(PICK(0x1.777a5cp-25, -0x1.1a62633145c07p-54)), r);
     r = F(fma)(n, K(PICK(0x1.ee59dap-50, 0x1.f1976b7ed8fbcp-110)), r);
 #else
-    /* Parts short enough for an exact product with n. The error of the second step is kept. */
+    /* Parts short enough for an exact product with n. Each step's rounding error is kept. */
 #define KR_ANGLE_LIMIT K(PICK(0x1p12, 0x1p20))
     V first = x - n * K(PICK(0x1.922p0, 0x1.921fb544p0));
     V part = n * K(PICK(-0x1.2aep-18, 0x1.0b4611a6p-34)), second = first - part;
     V lost = (first - second) - part;
-    V r = (second - n * K(PICK(-0x1.deap-31, 0x1.3198a2ep-69))) +
-          (lost - n * K(PICK(0x1.184698p-44, 0x1.b839a252049c1p-104)));
+    part = n * K(PICK(-0x1.deap-31, 0x1.3198a2ep-69));
+    V third = second - part;
+    lost += (second - third) - part;
+    V r = third + (lost - n * K(PICK(0x1.184698p-44, 0x1.b839a252049c1p-104)));
 #endif
     V z = r * r;
     *sine = F(fma)(r * z, KR_POLY_SIN(z), r);

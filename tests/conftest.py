@@ -1,0 +1,60 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+import registry
+from registry.codegen import fingerprint, toolchain
+from registry.runtime.cpu import usable_isas
+from registry.runtime.native import built, native
+
+settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=150)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REGISTRY_CACHE_DIR", str(tmp_path_factory.mktemp("kernel cache")))
+        yield
+
+
+@pytest.fixture(params=toolchain.ISAS, ids=str)
+def isa(request):
+    if request.param not in usable_isas():
+        pytest.skip(f"this CPU cannot run {request.param}")
+    return request.param
+
+
+@pytest.fixture
+def threads():
+    """Sets the thread count for one test."""
+    before = native().threads()
+    yield registry.set_num_threads
+    registry.set_num_threads(before)
+
+
+def _missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        return toolchain.find_compiler(registry.Place.cuda)
+    except registry.RegistryError:
+        _missing("nvcc is not installed")
+
+
+@pytest.fixture
+def cxx():
+    return shutil.which("c++") or _missing("no C++ compiler is installed")
+
+
+@pytest.fixture
+def prebuilt():
+    manifest = built()
+    if not manifest or manifest.generator != fingerprint.of_generator():
+        _missing("the built-in kernels are not built; run `python build.py`")
+    return manifest

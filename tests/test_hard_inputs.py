@@ -1,0 +1,232 @@
+"""Kinds of fault that other kernel libraries have shipped."""
+
+import gc
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+from support.arrays import assert_same, sample
+
+import registry
+from registry import RegistryError, ops
+from registry.core.dtypes import FLOATS, numpy_type
+
+INF, NAN = np.inf, np.nan
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nan_and_infinity_in_every_lane(dtype, isa):
+    relu = registry.lookup("relu", dtype=dtype, isa=isa)
+    for count in range(1, 66):
+        x, y = (
+            np.resize(v, count).astype(numpy_type(dtype)) for v in ([NAN, INF, -INF], [NAN, INF, 0])
+        )
+        assert_same(relu(x), y)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_approximations_far_from_zero(dtype, isa):
+    def run(name, *values, **options):
+        return registry.lookup(name, dtype=dtype, isa=isa)(
+            np.array(values, dtype), **options
+        ).tolist()
+
+    largest = float(np.finfo(dtype).max)
+    x, y = [INF, -INF, 800, -800, largest, -largest], [INF, 0, 800, 0, largest, 0]
+    for name in ("gelu", "swish", "mish", "hard_swish"):
+        assert run(name, *x) == y
+    assert run("gelu", *x, approximate=True) == y
+    assert run("tanh", 400, -400) == run("erf", 400, -400) == [1, -1]
+    assert run("sigmoid", -18) == pytest.approx([1.523e-8], rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_accumulate_in_float32(dtype):
+    ones = np.ones((4096, 2), numpy_type(dtype))
+    assert ops.elementwise_add_grad(ones, ones[0], ones)[1].tolist() == [4096, 4096]
+    assert ops.prelu_grad(-ones, ones[0, :1], ones)[1].tolist() == [-8192]
+
+
+def test_halves_compute_in_float32():
+    x = np.float16([300, 1000])
+    assert_same(registry.transform(lambda x: x * x / x)(x), x)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+def test_integer_traps(dtype, isa):
+    low = np.iinfo(dtype).min
+    x, y = np.array([low, 1, low, -7, 7] * 20, dtype), np.array([-1, 0, 0, 2, -2] * 20, dtype)
+    got = registry.lookup("floor_divide", dtype=dtype, isa=isa)(x, y)
+    assert got.tolist() == [low, 0, 0, -4, -4] * 20
+
+
+def test_negative_integer_powers_are_refused_as_in_numpy():
+    x, out = np.arange(5), np.full(5, 7)
+    ops.power(x, x)
+    for exponent in (-1, x - 1):
+        with pytest.raises(ValueError, match="negative integer powers"):
+            ops.power(x, exponent, out=out)
+    assert (out == 7).all()
+
+
+def test_equal_axes_are_not_confused():
+    x, slope = -np.ones((1, 3, 2, 3)), np.array([0.5, 1.5, 2.5])
+    assert_same(ops.prelu(x, slope, "channel", axis=-1), x * slope)
+    assert_same(ops.prelu(x, slope, "channel"), x * slope[:, None, None])
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda m: (m, m.T, m),
+        lambda m: (m[:-1], m[1:], m[1:]),
+        lambda m: (m[:, 1:], 1, m[:, :-1]),
+        lambda m: (m[:, :-1], 1, m[:, 1:]),
+        lambda m: (m, m[0], m),
+        lambda m: (m[::-1], m[0, 0, ...], m),
+        lambda m: (m[:, ::2], m[:, 1::2], m[:, ::2]),
+        lambda m: (m.view("u1")[:, :70], m[:, :1], m),
+    ],
+)
+def test_output_overlaps_input(views):
+    for _ in ("cold", "warm"):
+        x, y, out = views(sample((70, 70)))
+        expected = x + y
+        assert_same(ops.add(x, y, out=out), expected)
+
+
+def misaligned(x):
+    copy = np.empty(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+class Foreign:
+    """An array of some other library."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
+        lambda x: np.broadcast_to(x[:1], x.shape),
+        np.asfortranarray,
+        misaligned,
+        lambda x: x.astype(">f4"),
+        np.matrix,
+        memoryview,
+        Foreign,
+    ],
+)
+def test_unusual_memory(disguise):
+    x, alpha = np.tile(sample(37), (5, 1)), sample(37, seed=1)
+    assert_same(ops.exp(disguise(x)), ops.exp(x))
+    assert_same(ops.prelu(disguise(x), alpha, "channel"), ops.prelu(x, alpha, "channel"))
+    got, expected = ops.prelu_grad(disguise(x), 0.5, disguise(x)), ops.prelu_grad(x, 0.5, x)
+    assert_same(got[0], expected[0])
+    assert got[1] == pytest.approx(expected[1], rel=1e-6)
+
+
+def test_lists_numbers_and_zero_dimensions():
+    assert_same(ops.add([[1, 2]], [0.5]), np.array([[1.5, 2.5]]))
+    assert_same(ops.add(1, 2), np.array(3))
+    assert_same(ops.negative(np.float32(2)), np.float32(-2))
+    assert_same(ops.multiply(np.array(3, "i1"), 2), np.int8(6))
+
+
+def test_other_kinds_of_out_are_written_and_returned():
+    x = sample(50)
+    for wrap in (Foreign, lambda array: array.view(np.recarray), lambda array: array):
+        memory = misaligned(x) if wrap is not Foreign else x.copy()
+        out = wrap(memory)
+        assert ops.negative(x, out=out) is out
+        assert_same(memory, -x)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: read_only(np.full(4, 7, "f4")), "read-only"),
+        (lambda: np.full(5, 7, "f4"), r"shape \(5,\)"),
+        (lambda: np.full((2, 4), 7, "f4"), r"shape \(2, 4\)"),
+        (lambda: np.full(4, 7, "f8"), "dtype float64"),
+        (lambda: np.full(4, 7, ">f4"), "dtype >f4"),
+        (lambda: np.lib.stride_tricks.as_strided(np.full(4, 7, "f4"), strides=[0]), "itself"),
+        (lambda: [7] * 4, "must be an array"),
+    ],
+)
+def test_bad_out(make, message):
+    x, out = sample(4), make()
+    for op in (ops.add, ops.elementwise_add):
+        op(x, x)
+        with pytest.raises(ValueError, match=message) as caught:
+            op(x, x, out=out)
+        assert isinstance(caught.value, RegistryError)
+        assert (np.asarray(out) == 7).all()
+
+
+def test_a_bound_call_keeps_its_arrays_alive_and_then_lets_go():
+    x, alpha = np.full(100_000, -2.0), np.array([0.25])
+    call, alive = registry.lookup("prelu", dtype="float64").bind(x, alpha), weakref.ref(x)
+    del x, alpha
+    gc.collect()
+    assert alive() is not None
+    assert (call() == -0.5).all()
+    del call
+    assert alive() is None
+
+
+def test_a_zero_batch():
+    x, alpha = np.empty((0, 3, 4), "f4"), np.ones(3, "f4")
+    for _ in ("cold", "warm"):
+        assert ops.exp(x).shape == ops.prelu(x, alpha, "channel").shape == x.shape
+        dalpha = np.full(3, NAN, "f4")
+        ops.prelu_grad(x, alpha, x, "channel", out=(None, dalpha))
+        assert dalpha.tolist() == [0, 0, 0]
+        assert ops.elementwise_add_grad(x, alpha, x, axis=1)[1].tolist() == [0, 0, 0]
+
+
+def test_more_than_two_to_the_31_elements():
+    x = np.zeros(2**31 + 77, np.uint8)
+    x[-1] = 5
+    ops.add(x, 2, out=x)
+    assert (x[:-1].min(), x[:-1].max(), x[-1]) == (2, 2, 7)
+
+
+def test_many_axes():
+    x = sample((2,) * 14 + (1,) * 45)
+    assert_same(ops.subtract(x.squeeze(), x.squeeze().T), x.squeeze() - x.squeeze().T)
+    assert_same(ops.negative(x), -x)
+
+
+def test_a_result_too_large_for_memory_is_refused():
+    for size in (2**25, 2**40):
+        x = np.broadcast_to(np.float32(1), size)
+        with pytest.raises(RegistryError):
+            ops.add(x, x[:, None])
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x, np.transpose, lambda x: x[::2, ::-1], lambda x: x[:, :3]]
+)
+def test_peak_memory_is_the_output(view):
+    op = registry.transform(lambda x, mean: np.exp((x / np.float32(255) - mean) ** 2))
+    x = view(sample((2000, 2000), "uint8"))
+    mean = sample(x.shape[-1])
+    op(x[:1], mean)
+    tracemalloc.start()
+    try:
+        y = op(x, mean)
+        assert tracemalloc.get_traced_memory()[1] < y.nbytes + 4096
+    finally:
+        tracemalloc.stop()
