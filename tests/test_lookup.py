@@ -84,7 +84,7 @@ X = sample(4)
         (lambda: ops.add(X, X, x=X), TypeError, "multiple values"),
         (lambda: ops.relu(X, slope=1), TypeError, "slope"),
         (lambda: ops.prelu(X), TypeError, "alpha"),
-        (lambda: ops.prelu(X.astype(int), 1), TypeError, "int64"),
+        (lambda: ops.prelu(X.astype(int), 1), TypeError, "no int64 kernel"),
         (lambda: ops.negative(X > 0), TypeError, "no bool kernel"),
         (lambda: ops.add(X, X.astype("c8")), TypeError, "y has dtype complex64"),
         (lambda: ops.add(X, None), TypeError, "y has dtype object"),

@@ -60,3 +60,13 @@ def test_gelu_keeps_its_digits_in_the_left_tail(dtype, reach):
     with mpmath.workprec(80):
         exact = [mpmath.nstr(value * mpmath.ncdf(value), 24) for value in x.tolist()]
     assert accuracy.ulps(ops.gelu(x), np.array(exact, np.longdouble)).max() <= 8
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_floor_divide_is_numpys_over_the_whole_range(dtype, isa):
+    x, y = accuracy.arguments("fmod", dtype, 20_000)
+    x = np.concatenate([x, y * np.rint(x / y)])  # quotients on the edge of a whole number
+    y = np.concatenate([y, y])
+    got = registry.lookup("floor_divide", dtype=dtype, isa=isa)(x, y)
+    assert accuracy.ulps(got, (x // y).astype(np.longdouble)).max() == 0

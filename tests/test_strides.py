@@ -124,3 +124,15 @@ def test_outputs_follow_the_inputs_memory_order():
     x = sample((5, 6, 7)).transpose(2, 0, 1)
     assert ops.exp(x).strides == np.exp(x).strides
     assert ops.add(x, x.copy()).flags.c_contiguous
+
+
+@pytest.mark.parametrize("shape", [(2**24 + 5,), (2**16, 256), (2**14 + 1, 1027), (2**23, 3)])
+@pytest.mark.parametrize("start", [0, 4, 1])
+def test_outputs_too_large_for_the_cache(shape, start, isa):
+    """Their stores bypass the cache, and fault unless they are aligned."""
+    size = 4 * np.prod(shape)
+    memory = np.zeros(size + 128, np.uint8)
+    out = memory[-memory.ctypes.data % 64 + start :][:size].view("f4").reshape(shape)
+    x = np.arange(out.size, dtype="f4").reshape(shape)
+    y = np.arange(shape[-1], dtype="f4")
+    assert np.array_equal(registry.lookup("subtract", isa=isa)(x, y, out=out), x - y)

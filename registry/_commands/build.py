@@ -1,6 +1,7 @@
 """Render and compile the built-in kernels, and link them into one library."""
 
 import argparse
+import compileall
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -74,6 +75,7 @@ def _build(options: argparse.Namespace) -> tuple[int, int]:
     if manifest := aot.current_build(folder, stamp):
         return len(manifest.kernels), 0
     specs = select(*choice)
+    compileall.compile_dir(settings.PACKAGE, quiet=2)  # as pip does: it more than halves the import
     return len(specs), aot.build(specs, folder, options.jobs, stamp)
 
 

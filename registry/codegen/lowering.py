@@ -17,10 +17,10 @@ _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _WIDE_ONLY = {"quotient", "power", "left_shift", "right_shift"}
 _OVERFLOWS = {"add", "subtract", "multiply", "negative", "not", "left_shift", "power", "convert"}
 #: Their CPU form takes a `kr_rare *`.
-_RARE = {"sin", "cos", "tan", "fmod"}
+_RARE = {"sin", "cos", "tan", "fmod", "floor_divide"}
 #: Vector instructions in each function of kr/math, roughly, in float32.
 _MATH_COSTS = {
-    "fmod": 16,
+    **dict.fromkeys(("fmod", "floor_divide"), 16),
     **dict.fromkeys(("exp", "exp2", "expm1", "expit", "tanh", "cosh", "hypot"), 20),
     **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"), 26),
     **dict.fromkeys(("log", "log2", "log10", "log1p", "sinh", "erf", "ndtr"), 32),

@@ -56,7 +56,12 @@ def render(spec: Spec) -> str:
         template, tile = "cuda/transform.cu.j2", {"pack": 16 // widest}
     else:
         template = "cpu/transform.c.j2"
-        tile = {"vector_bytes": _VECTOR_BYTES[key.isa], "streams": _streams(body, key.isa)}
+        whole_registers = [port.size for port in body.outputs] == [body.lane_bytes]
+        tile = {
+            "vector_bytes": _VECTOR_BYTES[key.isa],
+            "streams": _streams(body, key.isa),
+            "may_bypass_cache": whole_registers and body.cost <= 64 and key.isa != Isa.baseline,
+        }
     named = replace(key, op=identifier(key.op))
     fill = environment().get_template(template).render
     return fill(symbol=spec.symbol, key=named, program=program, body=body, **tile)

@@ -187,12 +187,10 @@ def _fmod(a: Any, b: Any) -> Any:
 def _divmod(a: Any, b: Any) -> Any:
     if is_float(a.dtype):
         left = np.fmod(a, b)
-        steps_back = (left != 0) & ((b < 0) != (left < 0))
-        near = (a - left) / b - steps_back
-        whole = np.floor(near)
-        whole = np.where(near == 0, np.copysign(near, a / b), whole + (near - whole > 0.5))
-        left = np.where(steps_back, left + b, np.where(left == 0, np.copysign(left, b), left))
-        return np.where(b == 0, a / b, whole), left
+        left = np.where(
+            left == 0, np.copysign(left, b), np.where((b < 0) != (left < 0), left + b, left)
+        )
+        return a.then("floor_divide", b), left
     quotient, left = _truncated(a, b)
     if a.dtype.kind == "i":
         steps_back = (left != 0) & ((left ^ b) < 0)

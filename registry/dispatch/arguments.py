@@ -9,6 +9,7 @@ import numpy as np
 from registry.codegen.formula import is_option
 from registry.core.dtypes import Array, NumPyType, is_float
 from registry.core.errors import ArgumentError, OutputTypeError, SignatureError
+from registry.core.keys import Place
 from registry.tensor.intake import as_array, as_output
 
 Shape = tuple[int, ...]
@@ -24,7 +25,11 @@ def match(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> di
     return bound.arguments
 
 
-def check_stream(stream: object) -> None:
+def check_place(place: Place, stream: object) -> None:
+    if place != Place.cpu:
+        raise ArgumentError(
+            f"this is a {place} kernel, but the arrays are on the CPU; look up place='cpu'"
+        )
     if stream is not None:
         raise ArgumentError("stream= is for CUDA arrays, and these are on the CPU; leave it out")
 
@@ -51,13 +56,13 @@ def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
     )
 
 
-def broadcast(names: Sequence[str], values: Sequence[Any]) -> Shape:
-    shapes = [np.shape(value) for value in values]
+def broadcast(named: Sequence[tuple[str, Shape]]) -> Shape:
+    shapes = [shape for _, shape in named]
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     extents = [set(axis) - {1} or {1} for axis in zip(*padded, strict=True)]
     if any(len(axis) > 1 for axis in extents):
-        given = ", ".join(f"{name} {shape}" for name, shape in zip(names, shapes, strict=True))
+        given = ", ".join(f"{name} {shape}" for name, shape in named)
         raise ArgumentError(
             f"the shapes do not broadcast: {given}; from the last axis back, sizes must agree or be 1"
         )

@@ -11,8 +11,9 @@ from registry.codegen.formula import Formula
 from registry.core.dtypes import FLOAT16, FLOATS, AnyDType, DType, as_dtype, is_float, promote
 from registry.core.errors import ArgumentError, SignatureError
 from registry.dispatch import table
+from registry.dispatch.arranged import Arranged, Rule
 from registry.dispatch.definition import Definition
-from registry.dispatch.op import Arranged, Transform
+from registry.dispatch.op import Transform
 
 P = ParamSpec("P")
 
@@ -99,15 +100,16 @@ def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def arranged(
-    formula: Callable[..., Any], dtypes: Iterable[DType], *, summed: bool = False
-) -> Callable[[Callable[..., Any]], Arranged]:
-    """Declare a built-in from a shape rule. With `summed`, the formula's last output is added up
-    along the axes where the array given for it has size 1, and `...` drops any other output.
+    formula: Callable[..., Any], dtypes: Iterable[DType], *, arrays: int, summed: bool = False
+) -> Callable[[Rule], Arranged]:
+    """Declare a built-in from a shape rule, which gets shapes for its first `arrays` parameters.
+
+    With `summed`, the formula's last output is added up along the axes where its view has size 1.
     """
 
-    def declare(rule: Callable[..., Any]) -> Arranged:
+    def declare(rule: Rule) -> Arranged:
         definition = Definition(rule.__name__, Formula(formula, summed=summed), tuple(dtypes), True)
-        op = Arranged(definition, rule)
+        op = Arranged(definition, rule, arrays)
         table.register(op)
         return op
 

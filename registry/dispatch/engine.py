@@ -6,6 +6,7 @@ converts, checks and explains, and then teaches the native table that combinatio
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from inspect import Parameter
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,7 +26,7 @@ from registry.dispatch import arguments
 from registry.dispatch.definition import Definition
 from registry.runtime import loader
 from registry.runtime.native import native
-from registry.tensor.intake import as_array
+from registry.tensor.intake import as_array, viewed_if_possible
 
 Step = Callable[[], object]
 
@@ -46,6 +47,21 @@ def run_first(call: Any, steps: Sequence[Step]) -> None:
         call._before = everything[0] if len(everything) == 1 else lambda: [f() for f in everything]
 
 
+def native_table(
+    parameters: Sequence[Parameter], arrays: int, special: Sequence[float] = ()
+) -> Any:
+    names = [*(each.name for each in parameters), "out", "stream"]
+    return native().Table(
+        {name: index for index, name in enumerate(names)},
+        tuple(
+            NotImplemented if each.default is each.empty else each.default for each in parameters
+        ),
+        {number: code for code, number in enumerate(special, 1)},
+        arrays,
+        sum(each.kind != each.KEYWORD_ONLY for each in parameters),
+    )
+
+
 class Engine:
     """With a `dtype`, it takes only arguments that promote to it."""
 
@@ -54,38 +70,28 @@ class Engine:
     ) -> None:
         self.definition, self.place, self.isa, self.dtype = definition, place, isa, dtype
         formula = definition.formula
-        names = [*(each.name for each in formula.parameters), "out", "stream"]
-        self._table = native().Table(
-            {name: index for index, name in enumerate(names)},
-            tuple(
-                NotImplemented if p.default is p.empty else p.default for p in formula.parameters
-            ),
-            {number: code for code, number in enumerate(definition.special, 1)},
-            formula.arrays,
-            formula.positional,
-        )
+        self._table = native_table(formula.parameters, formula.arrays, definition.special)
+        self._arrays = formula.arrays
         self.fast: Callable[[tuple[Any, ...], dict[str, Any]], Any] = self._table.call
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self.fast(args, kwargs)
+        if result is NotImplemented and any(hasattr(each, "__dlpack__") for each in args):
+            viewed = [viewed_if_possible(each) for each in args[: self._arrays]]
+            result = self.fast((*viewed, *args[self._arrays :]), kwargs)
         return self.bind(args, kwargs)() if result is NotImplemented else result
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         formula, kwargs = self.definition.formula, dict(kwargs)
         out, stream = kwargs.pop("out", None), kwargs.pop("stream", None)
-        values = self._read(arguments.match(self.definition.name, formula.signature, args, kwargs))
-        if self.place != Place.cpu:
-            raise ArgumentError(
-                f"this is a {self.place} kernel, but the arrays are on the CPU; look up place='cpu'"
-            )
-        arguments.check_stream(stream)
+        given = arguments.match(self.definition.name, formula.signature, args, kwargs)
+        values = self._read(list(given.values()))
+        arguments.check_place(self.place, stream)
         spec, trace = self._plan(values)
         values += trace.captured
 
         names = [each.name for each in formula.parameters] + ["a captured array"] * len(values)
-        shape = arguments.broadcast(
-            *zip(*((names[k], values[k]) for k in trace.sources), strict=True)
-        )
+        shape = arguments.broadcast([(names[k], np.shape(values[k])) for k in trace.sources])
         dtypes = [port.dtype for port in trace.program.outputs]
         shapes = [*[shape] * (len(dtypes) - 1), None if formula.summed else shape]
         outs = arguments.outputs(out, shapes, dtypes)
@@ -108,13 +114,14 @@ class Engine:
         call._result = arguments.as_given(call._result, out)
         return call
 
-    def _read(self, given: dict[str, Any]) -> list[Any]:
+    def _read(self, given: list[Any]) -> list[Any]:
         formula = self.definition.formula
-        arrays, scalars = formula.parameters[: formula.arrays], formula.parameters[formula.arrays :]
-        values = [arguments.as_operand(given[each.name], each.name) for each in arrays]
+        named = list(zip(given, formula.parameters, strict=True))
+        arrays, scalars = named[: formula.arrays], named[formula.arrays :]
+        values = [arguments.as_operand(value, parameter.name) for value, parameter in arrays]
         if not any(isinstance(value, np.ndarray) for value in values):
-            values = [as_array(given[each.name], each.name) for each in arrays]
-        return values + [arguments.as_scalar(given[each.name], each) for each in scalars]
+            values = [as_array(value, parameter.name) for value, parameter in arrays]
+        return values + [arguments.as_scalar(value, parameter) for value, parameter in scalars]
 
     def _kinds(self, values: Sequence[Any]) -> Kinds:
         kinds = [
@@ -185,9 +192,7 @@ class Engine:
     def _bound(self, launcher: Any, parameters: tuple[Any, ...], outs: tuple[Any, ...]) -> Any:
         call = _on_host(launcher.bind, parameters, outs)
         if call is NotImplemented:
-            raise ArgumentError(
-                "the result is too large, or has over 32 axes that cannot be merged"
-            )
+            raise ArgumentError("the result is too large, or has over 32 unmergeable axes")
         return call
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from registry.codegen.spec import Spec
 from registry.core.keys import Key
-from registry.dispatch.engine import BoundCall, Engine
+from registry.dispatch.engine import BoundCall
 from registry.dispatch.op import Op
 from registry.runtime import loader
 
@@ -20,8 +20,8 @@ class Kernel:
     """
 
     def __init__(self, op: Op, spec: Spec) -> None:
-        self._op, self._spec, self._library = op, spec, loader.load(spec).library
-        self._engine = Engine(op._definition, spec.key.place, spec.key.isa, spec.key.dtype)
+        self._spec, self._library = spec, loader.load(spec).library
+        self._engine = op._make_engine(spec.key.place, spec.key.isa, spec.key.dtype)
         self.__signature__: inspect.Signature = op.__signature__
 
     @property
@@ -45,11 +45,12 @@ class Kernel:
         return self._library
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._op._call(self._engine, args, kwargs)
+        return self._engine.call(args, kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> BoundCall:
         """Check the arguments once, and return a call that neither checks nor allocates."""
-        return self._op._bind(self._engine, args, kwargs)
+        call: BoundCall = self._engine.bind(args, kwargs)
+        return call
 
     def __repr__(self) -> str:
         return f"<Kernel {self.key}>"

@@ -3,22 +3,21 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Generic, ParamSpec, Self, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
 from registry.codegen.closure import Closure
 from registry.codegen.formula import Formula
 from registry.codegen.functions import as_value
 from registry.codegen.operands import Operand, Value
-from registry.core.errors import TraceError
-from registry.core.keys import Place
+from registry.core.dtypes import DType
+from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import Definition
-from registry.dispatch.engine import BoundCall, Engine, run_first
+from registry.dispatch.engine import Engine
 from registry.runtime.cpu import usable_isas
+from registry.runtime.native import native
 
 P = ParamSpec("P")
-#: Runs an op's formula on some inputs, into some outputs.
-Launch = Callable[[tuple[Any, ...], Any], Any]
 
 _ALWAYS = [
     inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -26,23 +25,22 @@ _ALWAYS = [
 ]
 
 
-def _decline(_args: Any, _kwargs: Any) -> Any:
-    return NotImplemented
-
-
 class Op:
     """An operator with a kernel for each key."""
+
+    # Each op has a __call__ of its own, so that a warm one can be native and cost no Python frame.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
 
     def __init__(self, definition: Definition, source: Any, parameters: list[Any]) -> None:
         self._definition = definition
         self._engine: Engine | None = None
-        self._fast: Callable[[Any, Any], Any] = _decline
+        self._enter_by(self._cold_call)
         self._kernels: dict[Any, Any] = {}
         self.__name__ = getattr(source, "__name__", definition.name)
         self.__qualname__ = getattr(source, "__qualname__", self.__name__)
         self.__module__ = getattr(source, "__module__", __name__)
         self.__doc__ = source.__doc__
-        own = [each.replace(annotation=each.empty) for each in parameters if each.name != "out"]
+        own = [each.replace(annotation=each.empty) for each in parameters]
         self.__signature__ = inspect.Signature(own + _ALWAYS)
 
     @property
@@ -59,17 +57,23 @@ class Op:
     def _current(self) -> Definition:
         return self._definition
 
-    def _default_engine(self) -> Engine:
+    def _enter_by(self, function: Callable[..., Any]) -> None:
+        object.__setattr__(self, "__call__", function)
+
+    def _cold_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._general_call(args, kwargs)
+
+    def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._engine is None:
-            self._engine = Engine(self._definition, Place.cpu, usable_isas()[-1])
-            self._fast = self._engine.fast
-        return self._engine
+            self._engine = self._make_engine(Place.cpu, usable_isas()[-1])
+            self._warm_up(self._engine)
+        return self._engine.call(args, kwargs)
 
-    def _call(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return engine.call(args, kwargs)
+    def _warm_up(self, engine: Engine) -> None:
+        self._enter_by(native().entrance(engine.fast, self._general_call))
 
-    def _bind(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BoundCall:
-        return engine.bind(args, kwargs)  # type: ignore[no-any-return]
+    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Engine:
+        return Engine(self._definition, place, isa, dtype)
 
 
 class Transform(Op, Generic[P]):
@@ -81,24 +85,33 @@ class Transform(Op, Generic[P]):
         self.__wrapped__ = formula.function
         self._watched = formula.closure or None
 
-    @overload
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+    if TYPE_CHECKING:
 
-    @overload
-    def __call__(self, /, *args: Any, out: Any, stream: Any = None, **scalars: Any) -> Any: ...
+        @overload
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any: ...
 
-    @overload
-    def __call__(self, /, *args: Any, stream: Any, **scalars: Any) -> Any: ...
+        @overload
+        def __call__(self, /, *args: Any, out: Any, stream: Any = None, **scalars: Any) -> Any: ...
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._watched is not None:
-            self._current()
-        result = self._fast(args, kwargs)
-        if result is not NotImplemented:
-            return result
+        @overload
+        def __call__(self, /, *args: Any, stream: Any, **scalars: Any) -> Any: ...
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def _cold_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Also the warm call of a formula with constants to watch."""
+        self._current()
+        result = self._engine.fast(args, kwargs) if self._engine else NotImplemented
+        return self._general_call(args, kwargs) if result is NotImplemented else result
+
+    def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(isinstance(each, Operand) for each in (*args, *kwargs.values())):
             return self._inline(args, kwargs)
-        return self._default_engine().bind(args, kwargs)()
+        return super()._general_call(args, kwargs)
+
+    def _warm_up(self, engine: Engine) -> None:
+        if self._watched is None:
+            super()._warm_up(engine)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Become part of the formula that is being traced."""
@@ -116,48 +129,8 @@ class Transform(Op, Generic[P]):
             formula = Formula(self.__wrapped__)
             self._watched = formula.closure = Closure(self.__wrapped__)
             self._definition = replace(self._definition, formula=formula)
-            self._engine, self._fast, self._kernels = None, _decline, {}
+            self._engine, self._kernels = None, {}
         return self._definition
 
     def _freeze(self) -> None:
         self._watched = None
-
-
-class Arranged(Op):
-    """An op whose `rule` checks shapes, lines the arrays up and launches a formula on them."""
-
-    def __init__(self, definition: Definition, rule: Callable[..., Any]) -> None:
-        super().__init__(definition, rule, list(inspect.signature(rule).parameters.values())[1:])
-        self._rule = rule
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._engine or self._default_engine(), args, kwargs)
-
-    def _arrange(self, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if "stream" in kwargs:
-            arguments.check_stream(kwargs.pop("stream"))
-        try:
-            return arguments.as_given(self._rule(launch, *args, **kwargs), kwargs.get("out"))
-        except TypeError:
-            arguments.match(self.name, self.__signature__, args, kwargs)
-            if any(isinstance(each, Operand) for each in args):
-                raise TraceError(
-                    f"{self.name} is not a transform; call it outside the formula"
-                ) from None
-            raise
-
-    def _call(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._arrange(lambda inputs, out: engine.call(inputs, {"out": out}), args, kwargs)
-
-    def _bind(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BoundCall:
-        calls = []
-
-        def record(inputs: tuple[Any, ...], out: Any) -> Any:
-            calls.append(engine.bind(inputs, {"out": out}))
-            return calls[-1]._result
-
-        result = self._arrange(record, args, kwargs)
-        *earlier, last = calls
-        run_first(last, earlier)
-        last._result = result
-        return last  # type: ignore[no-any-return]

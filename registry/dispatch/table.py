@@ -1,7 +1,5 @@
 """The table of ops, by name."""
 
-import difflib
-
 from registry.core.errors import MissError, SignatureError
 from registry.dispatch.op import Op, Transform
 
@@ -40,6 +38,8 @@ def find(op: Op | str) -> Op:
         return _ops[matches[0]]
     if matches:
         raise MissError(f"the op name {op!r} is ambiguous; use one of {', '.join(matches)}")
+    import difflib
+
     close = difflib.get_close_matches(op, {name.rpartition(".")[2] for name in names})
     hint = (
         f"did you mean {' or '.join(close)}?" if close else f"the ops are {', '.join(builtins())}."

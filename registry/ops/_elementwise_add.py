@@ -3,23 +3,18 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from registry.core.dtypes import FLOATS, DType
 from registry.core.errors import ArgumentError
-from registry.dispatch.arguments import Shape, as_operand, overlap
+from registry.dispatch.arguments import Shape
+from registry.dispatch.arranged import Arrangement, Result
 from registry.dispatch.declare import arranged
-from registry.dispatch.op import Launch
-from registry.ops._shapes import as_axis, check_dout, gradients, result_dtype, shape_of, viewed
-from registry.tensor.intake import as_array
+from registry.ops._shapes import as_axis, check_dout
 
 
 def _aligned(x: Shape, y: Shape, axis: int) -> tuple[Shape, Shape, Shape]:
     """Both shapes at the same rank, and the shape of their sum."""
-    if as_axis(axis) == -1 and x == y:
-        return x, y, x
     long, short = (x, y) if len(x) >= len(y) else (y, x)
-    start = len(long) - len(short) if axis == -1 else axis
+    start = len(long) - len(short) if as_axis(axis) == -1 else axis
     room = len(long) - start
     if start < 0 or room < 0 or math.prod(short[room:]) != 1:
         raise ArgumentError(
@@ -45,35 +40,24 @@ def _copy_and_sum(dout: Any) -> Any:
     return dout, dout
 
 
-@arranged(_sum, DType)
-def elementwise_add(launch: Launch, x: Any, y: Any, axis: int = -1, *, out: Any = None) -> Any:
+@arranged(_sum, DType, arrays=2)
+def elementwise_add(x: Shape, y: Shape, axis: int = -1) -> Arrangement:
     """x + y, with the lower-rank operand starting at `axis` of the other; -1 is NumPy's rule."""
-    x, y = as_operand(x, "x"), as_operand(y, "y")
-    x_shape, y_shape, _ = _aligned(shape_of(x), shape_of(y), axis)
-    return launch((viewed(x, x_shape), viewed(y, y_shape)), out)
+    x_view, y_view, total = _aligned(x, y, axis)
+    return Arrangement(((0, x_view), (1, y_view)), (Result(total),))
 
 
-@arranged(_copy_and_sum, FLOATS, summed=True)
-def elementwise_add_grad(
-    launch: Launch, x: Any, y: Any, dout: Any, axis: int = -1, *, out: Any = None
-) -> tuple[Any, Any]:
+@arranged(_copy_and_sum, FLOATS, arrays=3, summed=True)
+def elementwise_add_grad(x: Shape, y: Shape, dout: Shape, axis: int = -1) -> Arrangement:
     """(dx, dy) of elementwise_add: dout summed over the axes where each was broadcast."""
-    x, y, dout = shape_of(as_operand(x, "x")), shape_of(as_operand(y, "y")), as_array(dout, "dout")
-    x_shape, y_shape, total = _aligned(x, y, axis)
+    x_view, y_view, total = _aligned(x, y, axis)
     check_dout(dout, total)
-    dtype = result_dtype(dout)
-    dx, dy = gradients(out, (x, y), dtype)
-    dx = _allocate(x, dout, dtype) if dx is None else dx
-    dy = _allocate(y, dout, dtype) if dy is None else dy
-    first, second = dx.reshape(x_shape), dy.reshape(y_shape)
-    if total in (x_shape, y_shape):
-        launch((dout,), (first, second) if x_shape == total else (second, first))
-    else:
-        kept = np.empty_like(dout, dtype) if overlap(dx, dout) else ...
-        launch((dout,), (kept, first))
-        launch((dout if kept is ... else kept,), (..., second))
-    return dx, dy
-
-
-def _allocate(shape: Shape, dout: Any, dtype: Any) -> Any:
-    return np.empty_like(dout, dtype) if shape == dout.shape else np.empty(shape, dtype)
+    dx = Result(x, None if x == total else x_view, output=1)
+    dy = Result(y, None if y == total else y_view, output=1)
+    if x_view == total:
+        dx = dx._replace(output=0)
+    elif y_view == total:
+        dy = dy._replace(output=0)
+    else:  # a launch has one sum
+        dy = dy._replace(launch=1)
+    return Arrangement(((2, dout),), (dx, dy))

@@ -5,13 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from registry.core.dtypes import FLOATS, is_float
-from registry.core.errors import ArgumentError, DTypeError
-from registry.dispatch.arguments import Shape, as_operand
+from registry.core.dtypes import FLOATS
+from registry.core.errors import ArgumentError
+from registry.dispatch.arguments import Shape
+from registry.dispatch.arranged import Arrangement, Result
 from registry.dispatch.declare import arranged
-from registry.dispatch.op import Launch
-from registry.ops._shapes import as_axis, check_dout, gradients, result_dtype, shape_of, viewed
-from registry.tensor.intake import as_array
+from registry.ops._shapes import as_axis, check_dout
 
 
 def _slope_shape(x: Shape, alpha: Shape, mode: str, axis: int) -> Shape:
@@ -38,13 +37,6 @@ def _slope_shape(x: Shape, alpha: Shape, mode: str, axis: int) -> Shape:
     raise ArgumentError(f"mode must be 'all', 'channel' or 'element', not {mode!r}")
 
 
-def _real(x: Any) -> Any:
-    array = as_array(x, "x")
-    if not is_float(array.dtype):
-        raise DTypeError(f"x has dtype {array.dtype}; prelu takes {', '.join(FLOATS)}")
-    return array
-
-
 def _forward(x: Any, alpha: Any) -> Any:
     return np.where(x > 0, x, alpha * x)
 
@@ -54,42 +46,27 @@ def _backward(x: Any, alpha: Any, dout: Any) -> Any:
     return np.where(x > 0, dout, alpha * dout), np.where(x > 0, 0, x * dout)
 
 
-@arranged(_forward, FLOATS)
+@arranged(_forward, FLOATS, arrays=2)
 def prelu(
-    launch: Launch,
-    x: Any,
-    alpha: Any,
-    mode: Literal["all", "channel", "element"] = "all",
-    axis: int = 1,
-    *,
-    out: Any = None,
-) -> Any:
+    x: Shape, alpha: Shape, mode: Literal["all", "channel", "element"] = "all", axis: int = 1
+) -> Arrangement:
     """x where x > 0, else alpha * x.
 
     alpha is one value (`all`), one for each index of `axis` (`channel`), or of shape
     `(1, *x.shape[1:])` (`element`).
     """
-    x, alpha = _real(x), as_operand(alpha, "alpha")
-    return launch((x, viewed(alpha, _slope_shape(x.shape, shape_of(alpha), mode, axis))), out)
+    return Arrangement(((0, x), (1, _slope_shape(x, alpha, mode, axis))), (Result(x),))
 
 
-@arranged(_backward, FLOATS, summed=True)
+@arranged(_backward, FLOATS, arrays=3, summed=True)
 def prelu_grad(
-    launch: Launch,
-    x: Any,
-    alpha: Any,
-    dout: Any,
+    x: Shape,
+    alpha: Shape,
+    dout: Shape,
     mode: Literal["all", "channel", "element"] = "all",
     axis: int = 1,
-    *,
-    out: Any = None,
-) -> tuple[Any, Any]:
+) -> Arrangement:
     """(dx, dalpha) of prelu, in one pass. At x = 0 the slope is alpha."""
-    x, alpha, dout = _real(x), as_operand(alpha, "alpha"), as_array(dout, "dout")
-    slopes = _slope_shape(x.shape, shape_of(alpha), mode, axis)
-    check_dout(dout, x.shape)
-    dtype = result_dtype(x, alpha, dout)
-    dx, dalpha = gradients(out, (x.shape, shape_of(alpha)), dtype)
-    dalpha = np.empty(shape_of(alpha), dtype) if dalpha is None else dalpha
-    dx, _ = launch((x, viewed(alpha, slopes), dout), (dx, dalpha.reshape(slopes)))
-    return dx, dalpha
+    slopes = _slope_shape(x, alpha, mode, axis)
+    check_dout(dout, x)
+    return Arrangement(((0, x), (1, slopes), (2, x)), (Result(x), Result(alpha, slopes, output=1)))

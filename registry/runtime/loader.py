@@ -2,15 +2,13 @@
 
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from registry.codegen import cache as disk_cache
-from registry.codegen import fingerprint, toolchain
-from registry.codegen.expression import digest
+from registry.codegen import fingerprint
 from registry.codegen.manifest import KERNELS_MODULE
 from registry.codegen.spec import Spec
 from registry.core import settings
-from registry.core.errors import BuildError, NoCompilerError
 from registry.runtime.native import built, import_extension
 
 
@@ -19,8 +17,13 @@ class Code(NamedTuple):
     library: Path
 
 
-#: Nothing is unloaded: a bound call holds only an address.
-_opened: dict[tuple[str, str], tuple[Code, Any]] = {}
+_loaded: dict[tuple[str, str], Code] = {}
+
+
+def _on_demand() -> ModuleType:
+    from registry.runtime import on_demand  # prebuilt kernels need none of its imports
+
+    return on_demand
 
 
 def is_prebuilt(spec: Spec) -> bool:
@@ -31,24 +34,16 @@ def is_prebuilt(spec: Spec) -> bool:
 
 
 def is_available(spec: Spec) -> bool:
-    try:
-        return is_prebuilt(spec) or bool(disk_cache.usable_compiler(spec.key.place))
-    except NoCompilerError:
-        return disk_cache.find(spec.symbol, _source_digest(spec), None) is not None
+    known = (spec.symbol, spec.program.digest) in _loaded
+    return known or is_prebuilt(spec) or _on_demand().can_load(spec)
 
 
 def load(spec: Spec) -> Code:
     key = spec.symbol, spec.program.digest
-    if key not in _opened:
-        code, _ = _opened.setdefault(
-            key, _from_build(spec) if is_prebuilt(spec) else _from_cache(spec)
-        )
-        settings.log(f"loaded {spec.symbol} from {code.library}")
-    return _opened[key][0]
-
-
-def _source_digest(spec: Spec) -> str:
-    return digest(fingerprint.of_generator(), spec.program.digest)
+    if key not in _loaded:
+        _loaded[key] = _from_build(spec) if is_prebuilt(spec) else Code(*_on_demand().load(spec))
+        settings.log(f"loaded {spec.symbol} from {_loaded[key].library}")
+    return _loaded[key]
 
 
 @cache
@@ -56,33 +51,10 @@ def _extension(path: Path) -> Any:
     return import_extension(KERNELS_MODULE, path)
 
 
-def _from_build(spec: Spec) -> tuple[Code, Any]:
+def _from_build(spec: Spec) -> Code:
     manifest = built()
     assert manifest is not None
     path = settings.GENERATED / manifest.library_file
     module = _extension(path)
     function = module.lib.kr_entry_at(manifest.kernels[spec.symbol]["index"])
-    return Code(int(module.ffi.cast("uintptr_t", function)), path), module
-
-
-def _from_cache(spec: Spec) -> tuple[Code, Any]:
-    import cffi
-
-    def build(compiler: toolchain.Compiler, target: Path) -> None:
-        from registry.codegen.render import render
-
-        source = target.with_name(spec.file_name)
-        source.write_text(render(spec))
-        toolchain.compile_kernel(compiler, spec.key.isa, source, target)
-
-    path = disk_cache.fetch(spec.symbol, _source_digest(spec), spec.key.place, build)
-    ffi = cffi.FFI()
-    ffi.cdef(f"int {spec.symbol}(const void *, const void *);")
-    try:
-        library = ffi.dlopen(str(path))
-        function = getattr(library, spec.symbol)
-    except (OSError, AttributeError) as error:
-        raise BuildError(
-            f"cannot load {path} ({error}); set REGISTRY_CACHE_DIR to a folder that may hold programs"
-        ) from error
-    return Code(int(ffi.cast("uintptr_t", function)), path), (ffi, library)
+    return Code(int(module.ffi.cast("uintptr_t", function)), path)

@@ -5,8 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from registry.codegen import cache as disk_cache
-from registry.codegen import fingerprint, toolchain
+from registry.codegen import fingerprint
 from registry.codegen.manifest import RUNTIME_MODULE, Manifest
 from registry.core import settings
 from registry.core.errors import BuildError, LaunchError, OutOfMemoryError, RegistryError
@@ -42,6 +41,9 @@ def native() -> Any:
     if manifest and manifest.runtime == fingerprint.of_runtime():
         path = settings.GENERATED / manifest.runtime_file
     else:
+        from registry.codegen import cache as disk_cache
+        from registry.codegen import toolchain
+
         wanted = fingerprint.of_runtime()
         path = disk_cache.fetch(RUNTIME_MODULE, wanted, Place.cpu, toolchain.compile_runtime)
     module = import_extension(RUNTIME_MODULE, path)

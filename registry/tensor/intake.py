@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from registry.core.dtypes import Array, DType, listed, numpy_type
-from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, TraceError
+from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RegistryError
 from registry.runtime.native import native
 
 _HOST_DEVICES = (1, 3)  # DLPack's kDLCPU and kDLCUDAHost
@@ -43,14 +43,21 @@ def _view(value: Any, name: str) -> Array | None:
     raise ArgumentError(f"{name} is not in host memory; copy it to the CPU first")
 
 
+def viewed_if_possible(value: Any) -> Any:
+    """For a quick first try. Whatever is wrong with the value, `as_array` says."""
+    try:
+        array = _view(value, "")
+    except RegistryError:
+        return value
+    return value if array is None else array
+
+
 def as_array(value: Any, name: str) -> Array:
     """An array of a supported dtype, in either byte order."""
     array = _view(value, name)
     if array is None:
         try:
             array = np.asarray(value)
-        except TraceError:
-            raise
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
     if not listed(array.dtype):

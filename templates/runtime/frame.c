@@ -175,6 +175,7 @@ PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *
     if (frame->elements < 0 || (!frame->elements && !checked)) Py_RETURN_NOTIMPLEMENTED;
     if (fill_scalars((kr_scalar *)&frame->operands[count], launcher, parameters) < 0) return NULL;
 
+    frame->fresh = out == Py_None;
     const int listed = PyTuple_CheckExact(out);
     if (listed ? PyTuple_Size(out) != launcher->outputs : out != Py_None && launcher->outputs != 1)
         Py_RETURN_NOTIMPLEMENTED;

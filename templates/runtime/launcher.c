@@ -2,14 +2,23 @@
 #include "native.h"
 
 #include <structmember.h>
+#include <unistd.h>
 
 #include "tiling.h"
 
 /* Below this many elements a kernel is over sooner than another thread could use the GIL. */
 #define HOLDS_GIL_BELOW 512
 
+static kr_i64 uncached_bytes;
+
+/* An output as large as the last cache would only push its own start out of it. */
+__attribute__((constructor)) static void measure_cache(void) {
+    const long size = sysconf(_SC_LEVEL3_CACHE_SIZE);
+    uncached_bytes = size > 16 << 20 ? size : 16 << 20;
+}
+
 int kr_launch(const kr_launcher *launcher, const kr_frame *frame) {
-    static const kr_context context = {.run = kr_run};
+    const kr_context context = {.run = kr_run, .uncached_bytes = frame->fresh ? 0 : uncached_bytes};
     if (!frame->elements) return 0;
     PyThreadState *thread = frame->elements < HOLDS_GIL_BELOW ? NULL : PyEval_SaveThread();
     const int status = launcher->entry(&frame->space, &context);

@@ -8,7 +8,7 @@
 #include <cpuid.h>
 #endif
 
-PyObject *kr_launcher_type, *kr_call_type, *kr_status_error;
+PyObject *kr_launcher_type, *kr_call_type, *kr_table_type, *kr_status_error;
 
 /* isas() -> the names that this CPU and its operating system can run, best last. */
 static PyObject *isas(PyObject *module, PyObject *unused) {
@@ -44,6 +44,23 @@ static PyObject *overlaps_itself(PyObject *module, PyObject *array) {
     return PyBool_FromLong(PyArray_Check(array) && kr_overlaps_itself((PyArrayObject *)array));
 }
 
+static PyObject *enter(PyObject *paths, PyObject *args, PyObject *kwargs) {
+    kwargs = kwargs ? Py_NewRef(kwargs) : PyDict_New();
+    PyObject *result = kwargs ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(paths, 0), args, kwargs, NULL) : NULL;
+    if (result == Py_NotImplemented) {
+        Py_DECREF(result);
+        result = PyObject_CallFunctionObjArgs(PyTuple_GetItem(paths, 1), args, kwargs, NULL);
+    }
+    Py_XDECREF(kwargs);
+    return result;
+}
+
+/* entrance(fast, general) -> a function that gives its (args, kwargs) to one, then if need be the other. */
+static PyObject *entrance(PyObject *module, PyObject *paths) {
+    static PyMethodDef method = {"call", (PyCFunction)(void (*)(void))enter, METH_VARARGS | METH_KEYWORDS, NULL};
+    return PyCFunction_NewEx(&method, paths, NULL);
+}
+
 /* The start of DLPack's DLTensor, and what precedes it in a DLManagedTensorVersioned. */
 typedef struct {
     void *data;
@@ -72,6 +89,8 @@ static PyObject *relabel_bfloat16(PyObject *module, PyObject *capsule) {
 }
 
 static PyMethodDef functions[] = {
+    {"call_arranged", (PyCFunction)(void (*)(void))kr_call_arranged, METH_FASTCALL, NULL},
+    {"entrance", entrance, METH_VARARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
     {"threads", threads, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
@@ -85,12 +104,11 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kr_runtime", NULL, -1, 
 
 PyMODINIT_FUNC PyInit_kr_runtime(void) {
     if (PyArray_ImportNumPyAPI() < 0) return NULL;
-    PyObject *module = PyModule_Create(&definition), *table_type = NULL;
+    PyObject *module = PyModule_Create(&definition);
     if (!module || !(kr_launcher_type = PyType_FromSpec(&kr_launcher_spec)) ||
-        !(kr_call_type = PyType_FromSpec(&kr_call_spec)) || !(table_type = PyType_FromSpec(&kr_table_spec)) ||
+        !(kr_call_type = PyType_FromSpec(&kr_call_spec)) || !(kr_table_type = PyType_FromSpec(&kr_table_spec)) ||
         PyModule_AddObjectRef(module, "Launcher", kr_launcher_type) < 0 ||
-        PyModule_AddObjectRef(module, "Table", table_type) < 0)
+        PyModule_AddObjectRef(module, "Table", kr_table_type) < 0)
         Py_CLEAR(module);
-    Py_XDECREF(table_type);
     return module;
 }

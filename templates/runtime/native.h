@@ -39,12 +39,24 @@ typedef struct {
 typedef struct {
     kr_scalar numbers[KR_MAX_OPERANDS]; /* the data of inputs that were given as numbers */
     kr_i64 elements;
+    int fresh; /* the outputs are new for this launch, and the system has just written their pages */
     kr_space space;
     kr_operand operands[KR_MAX_OPERANDS + 2]; /* the scalars follow the last operand in use */
 } kr_frame;
 
+/* An op's parameters, and the launchers that it has learned. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *owned;
+    PyObject *names;    /* parameter name -> index */
+    PyObject *defaults; /* one for each parameter; NotImplemented where there is none */
+    PyObject *special;  /* number -> code, for the values that may have kernels of their own */
+    PyObject *launchers;
+    int parameters, arrays, positional;
+} kr_table;
+
 extern PyType_Spec kr_launcher_spec, kr_call_spec, kr_table_spec;
-extern PyObject *kr_launcher_type, *kr_call_type;
+extern PyObject *kr_launcher_type, *kr_call_type, *kr_table_type;
 extern PyObject *kr_status_error; /* (symbol, status) -> exception */
 
 /* Fills the frame, allocating the outputs that `out` leaves as None; Ellipsis drops an output.
@@ -55,6 +67,15 @@ int kr_overlaps_itself(PyArrayObject *array);
 
 /* Returns -1 with an exception set if the kernel fails. */
 int kr_launch(const kr_launcher *launcher, const kr_frame *frame);
+
+/* Borrows each parameter and `out` from a call's arguments. Returns 0 if they do not fit. */
+int kr_match(const kr_table *table, PyObject *args, PyObject *kwargs, PyObject **parameters, PyObject **out);
+PyObject *kr_find_launcher(const kr_table *table, PyObject *const *parameters);
+/* Both return a result or NotImplemented, and null only for a failed kernel or an interrupt. */
+PyObject *kr_serve(PyObject *launcher, PyObject *const *parameters, PyObject *out);
+PyObject *kr_decline(void);
+
+PyObject *kr_call_arranged(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
 
 static inline void kr_free_object(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);

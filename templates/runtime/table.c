@@ -1,16 +1,6 @@
 /* Table: from a call's arguments to the launcher that has served such arguments before. */
 #include "native.h"
 
-typedef struct {
-    PyObject_HEAD
-    PyObject *owned;
-    PyObject *names;    /* parameter name -> index */
-    PyObject *defaults; /* one for each parameter; NotImplemented where there is none */
-    PyObject *special;  /* number -> code, for the values that may have kernels of their own */
-    PyObject *launchers;
-    int parameters, arrays, positional;
-} table;
-
 /* A key holds, for each parameter, an option's value or one of these codes. They are small enough
  * for Python to keep ready-made, and clear of False and True. */
 enum { PYTHON_INT = 2, PYTHON_FLOAT, FIRST_DTYPE };
@@ -31,7 +21,7 @@ static PyObject *array_code(PyObject *value) {
     return PyLong_FromLong(FIRST_DTYPE + number);
 }
 
-static PyObject *number_code(const table *self, PyObject *value, long code) {
+static PyObject *number_code(const kr_table *self, PyObject *value, long code) {
     PyObject *special = PyDict_Size(self->special) ? PyDict_GetItemWithError(self->special, value) : NULL;
     return PyLong_FromLong(special ? -(PyLong_AsLong(special) * FIRST_DTYPE + code) : code);
 }
@@ -42,7 +32,7 @@ static int is_option(PyObject *value) {
 }
 
 /* Returns null for parameters that only Python knows what to do with. */
-static PyObject *make_key(const table *self, PyObject *const *parameters) {
+static PyObject *make_key(const kr_table *self, PyObject *const *parameters) {
     PyObject *key = PyTuple_New(self->parameters);
     for (int i = 0; key && i < self->parameters; i++) {
         PyObject *value = parameters[i];
@@ -57,7 +47,18 @@ static PyObject *make_key(const table *self, PyObject *const *parameters) {
     return key;
 }
 
-static int match_keywords(const table *self, PyObject *kwargs, Py_ssize_t given, PyObject **parameters, PyObject **out) {
+PyObject *kr_find_launcher(const kr_table *self, PyObject *const *parameters) {
+    PyObject *key = make_key(self, parameters);
+    PyObject *launcher = key ? Py_XNewRef(PyDict_GetItemWithError(self->launchers, key)) : NULL;
+    Py_XDECREF(key);
+    return launcher;
+}
+
+int kr_match(const kr_table *self, PyObject *args, PyObject *kwargs, PyObject **parameters, PyObject **out) {
+    const Py_ssize_t given = PyTuple_Size(args);
+    if (given < 0 || given > self->positional) return 0;
+    for (int i = 0; i < self->parameters; i++) parameters[i] = PyTuple_GetItem(i < given ? args : self->defaults, i);
+    *out = Py_None;
     PyObject *name, *value;
     for (Py_ssize_t position = 0; PyDict_Next(kwargs, &position, &name, &value);) {
         PyObject *index = PyDict_GetItemWithError(self->names, name);
@@ -70,6 +71,20 @@ static int match_keywords(const table *self, PyObject *kwargs, Py_ssize_t given,
     return 1;
 }
 
+PyObject *kr_decline(void) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    PyErr_Clear(); /* the slow path meets the same fault and explains it */
+    Py_RETURN_NOTIMPLEMENTED;
+}
+
+PyObject *kr_serve(PyObject *launcher, PyObject *const *parameters, PyObject *out) {
+    kr_frame frame;
+    PyObject *result = kr_fill_frame(&frame, (kr_launcher *)launcher, parameters, out, 0);
+    if (!result) return kr_decline();
+    if (result != Py_NotImplemented && kr_launch((kr_launcher *)launcher, &frame) < 0) Py_CLEAR(result);
+    return result;
+}
+
 /* A run-time scalar is a Python number, whatever its NumPy type was. */
 static PyObject *python_number(PyObject *value) {
     if (PyFloat_CheckExact(value)) return Py_NewRef(value);
@@ -78,33 +93,20 @@ static PyObject *python_number(PyObject *value) {
 }
 
 /* call(args, kwargs) -> the result, or NotImplemented with nothing written. */
-static PyObject *table_call(table *self, PyObject *const *argv, Py_ssize_t argc) {
-    if (argc != 2 || !PyTuple_Check(argv[0]) || !PyDict_Check(argv[1])) Py_RETURN_NOTIMPLEMENTED;
-    const Py_ssize_t given = PyTuple_Size(argv[0]);
-    if (given > self->positional) Py_RETURN_NOTIMPLEMENTED;
-    PyObject *parameters[KR_MAX_PARAMETERS], *out = Py_None, *key = NULL, *launcher = NULL, *result = NULL;
-    for (int i = 0; i < self->parameters; i++) parameters[i] = PyTuple_GetItem(i < given ? argv[0] : self->defaults, i);
-    if (!match_keywords(self, argv[1], given, parameters, &out)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
-
+static PyObject *table_call(kr_table *self, PyObject *const *argv, Py_ssize_t argc) {
+    PyObject *parameters[KR_MAX_PARAMETERS], *out;
+    if (argc != 2 || !kr_match(self, argv[0], argv[1], parameters, &out)) return kr_decline();
     int ready = self->arrays;
     while (ready < self->parameters && (parameters[ready] = python_number(parameters[ready]))) ready++;
-    if (ready == self->parameters) key = make_key(self, parameters);
-    if (key) launcher = Py_XNewRef(PyDict_GetItemWithError(self->launchers, key));
-    Py_XDECREF(key);
-    kr_frame frame;
-    if (launcher) result = kr_fill_frame(&frame, (kr_launcher *)launcher, parameters, out, 0);
-    if (!result && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception))) {
-        PyErr_Clear(); /* the slow path meets the same fault and explains it */
-        result = Py_NewRef(Py_NotImplemented);
-    }
-    if (result && result != Py_NotImplemented && kr_launch((kr_launcher *)launcher, &frame) < 0) Py_CLEAR(result);
+    PyObject *launcher = ready == self->parameters ? kr_find_launcher(self, parameters) : NULL;
+    PyObject *result = launcher ? kr_serve(launcher, parameters, out) : kr_decline();
     Py_XDECREF(launcher);
     while (ready > self->arrays) Py_DecRef(parameters[--ready]);
     return result;
 }
 
 /* learn(parameters, launcher) */
-static PyObject *table_learn(table *self, PyObject *args) {
+static PyObject *table_learn(kr_table *self, PyObject *args) {
     PyObject *given, *launcher, *parameters[KR_MAX_PARAMETERS];
     if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &given, kr_launcher_type, &launcher)) return NULL;
     for (int i = 0; i < self->parameters; i++)
@@ -115,7 +117,7 @@ static PyObject *table_learn(table *self, PyObject *args) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static void table_free(table *self) {
+static void table_free(kr_table *self) {
     Py_XDECREF(self->owned);
     Py_XDECREF(self->launchers);
     kr_free_object((PyObject *)self);
@@ -123,7 +125,7 @@ static void table_free(table *self) {
 
 /* Table(names, defaults, special, arrays, positional) */
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    table *self = (table *)PyType_GenericAlloc(type, 0);
+    kr_table *self = (kr_table *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->owned = Py_NewRef(args);
     if (PyArg_ParseTuple(args, "O!O!O!ii", &PyDict_Type, &self->names, &PyTuple_Type, &self->defaults, &PyDict_Type,
@@ -143,6 +145,6 @@ static PyMethodDef table_methods[] = {
 };
 
 PyType_Spec kr_table_spec = {
-    "registry.Table", sizeof(table), 0, Py_TPFLAGS_DEFAULT,
+    "registry.Table", sizeof(kr_table), 0, Py_TPFLAGS_DEFAULT,
     (PyType_Slot[]){{Py_tp_new, table_new}, {Py_tp_dealloc, table_free}, {Py_tp_methods, table_methods}, {0}},
 };

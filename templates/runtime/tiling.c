@@ -65,17 +65,21 @@ void kr_open_stage(const kr_tiling *t, kr_stage *stage) {
 /* Runs a long row in two parts, so that the second stores whole cache lines. */
 static void run_rows(const kr_tiling *t, kr_rows *rows, kr_i64 height, kr_i64 width) {
     const kr_loop *loop = t->loop;
+    int past_cache = 0;
     if (height == 1 && width >= 64 * loop->lanes) {
         const int size = loop->size[loop->inputs];
         const kr_i64 offset = (-(uintptr_t)rows[loop->inputs].data & (loop->lanes * size - 1)) >> __builtin_ctz(size);
         if (offset) {
             const kr_i64 head = offset + loop->lanes;
-            loop->tile(rows, 1, head, t->arguments);
+            loop->tile(rows, 1, head, t->arguments, 0);
             for (int k = 0; k < t->count; k++) rows[k].data += head * loop->size[k] & rows[k].mask;
             width -= head;
         }
+        past_cache = t->past_cache;
     }
-    loop->tile(rows, height, width, t->arguments);
+    if (height > 1 && t->past_cache)
+        past_cache = !(((uintptr_t)rows[loop->inputs].data | rows[loop->inputs].row_stride) & 63);
+    loop->tile(rows, height, width, t->arguments, past_cache);
 }
 
 void kr_run_tile(const kr_tiling *t, kr_stage *stage, const kr_tile *tile) {
@@ -158,9 +162,10 @@ static void choose_tiles(kr_tiling *t, kr_i64 elements) {
     while (t->capacity * bytes > KR_STAGED_BYTES) t->capacity /= 2;
     t->row_axis = transposed ? transposed : roomy_axis(t->space);
     t->flat = should_flatten(t);
+    if (t->flat && !rows_join(t, t->loop->inputs, shape[0])) t->past_cache = 0; /* it will be staged */
 
     kr_i64 room = t->capacity, min_height = 1;
-    if (!staged && !t->flat) room = least(DIRECT_ELEMENTS, most(1024, elements / (4 * t->threads) & ~255));
+    if (!staged && !t->flat) room = least(DIRECT_ELEMENTS, most(1024, elements / (2 * t->threads) & ~255));
     if (transposed) min_height = 32;
     else if (t->summing && t->operands[t->count - 1]->stride[0] && !t->operands[t->count - 1]->stride[t->row_axis])
         min_height = 4; /* a column's terms are widened to double once a tile */
@@ -184,10 +189,22 @@ static void map_tiles(const void *state, kr_i64 begin, kr_i64 end) {
     }
 }
 
-/* Small plain calls need no plan. */
+/* Whether the one output goes straight to aligned elements that no input has brought into the cache. */
+static int only_overwrites(const kr_tiling *t) {
+    const int k = t->loop->inputs;
+    const kr_operand *output = t->operands[k];
+    if (t->loop->outputs != 1 || !is_direct(t, k)) return 0;
+    uintptr_t offsets = (uintptr_t)output->data;
+    for (int axis = 0; axis < t->space->rank; axis++) offsets |= output->stride[axis];
+    for (int j = 0; j < k; j++)
+        if (t->operands[j]->data == output->data) return 0;
+    return offsets % t->loop->size[k] == 0;
+}
+
+/* A plain call on one thread needs no plan. */
 static int ran_as_one_tile(const kr_tiling *t) {
     const kr_i64 *shape = t->space->shape;
-    if (t->space->rank > 2 || shape[0] < t->loop->lanes) return 0;
+    if (t->space->rank > 2 || shape[0] < (shape[1] > 64 ? 16 : 1) * t->loop->lanes) return 0;
     kr_rows rows[KR_MAX_OPERANDS];
     for (int k = 0; k < t->count; k++) {
         const kr_operand *operand = t->operands[k];
@@ -198,20 +215,23 @@ static int ran_as_one_tile(const kr_tiling *t) {
     return 1;
 }
 
-int kr_run(const kr_loop *loop, const kr_space *space, const kr_operand *const *operands, const void *arguments) {
+int kr_run(const kr_loop *loop, const kr_space *space, const kr_operand *const *operands, const void *arguments,
+           const kr_context *context) {
     kr_tiling t;
     t.loop = loop, t.space = space, t.operands = operands, t.arguments = arguments;
     t.count = loop->inputs + loop->outputs;
+    t.past_cache = 0;
     t.summing = loop->sum_rows && loop->total_size != loop->size[t.count - 1];
     kr_i64 elements = 1;
     for (int axis = 0; axis < space->rank; axis++) {
         elements *= space->shape[axis];
         t.summing |= loop->sum_rows && space->shape[axis] > 1 && !operands[t.count - 1]->stride[axis];
     }
-    if (elements <= 1024 && ran_as_one_tile(&t)) return KR_OK;
-
     const kr_i64 work = (elements >> __builtin_ctz(loop->lanes)) * (loop->cost + 2 * t.count);
     t.threads = (int)least(kr_threads(), most(work / WORK_PER_THREAD, 1));
+    t.past_cache = context->uncached_bytes && elements * loop->size[loop->inputs] >= context->uncached_bytes &&
+                   only_overwrites(&t);
+    if (t.threads == 1 && (elements <= DIRECT_ELEMENTS || loop->cost < 16) && ran_as_one_tile(&t)) return KR_OK;
     choose_tiles(&t, elements);
     if (t.summing) return kr_run_sum(&t);
     kr_parallel(map_tiles, &t, kr_count_tiles(&t, KR_ALL_AXES), t.threads);

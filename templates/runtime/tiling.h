@@ -19,6 +19,7 @@ typedef struct {
     int count;    /* operands */
     int summing;  /* the last output is summed, so its terms stay in their buffer */
     int threads;
+    int past_cache; /* the output is too large to be worth caching */
     int row_axis; /* columns are axis 0 */
     int flat;     /* a tile's rows are joined into one, because they are too short to run well */
     kr_i64 capacity, height, width;
@@ -50,6 +51,7 @@ void kr_open_stage(const kr_tiling *tiling, kr_stage *stage);
 void kr_run_tile(const kr_tiling *tiling, kr_stage *stage, const kr_tile *tile);
 
 int kr_run_sum(const kr_tiling *tiling);
-int kr_run(const kr_loop *loop, const kr_space *space, const kr_operand *const *operands, const void *arguments);
+int kr_run(const kr_loop *loop, const kr_space *space, const kr_operand *const *operands, const void *arguments,
+           const kr_context *context);
 
 #endif

@@ -10,7 +10,6 @@ from pathlib import Path
 from registry import Isa, Place
 from registry.codegen import fingerprint, toolchain
 from registry.codegen.render import render
-from registry.dispatch.engine import Engine
 
 EMULATOR = Path(__file__).with_name("emulated_cuda")
 
@@ -39,18 +38,10 @@ def _load(spec, compile_):
         return ctypes.cast(ctypes.CDLL(library)[symbol], ctypes.c_void_p).value
 
 
-class _StandIn(Engine):
-    def __init__(self, op, compile_, place, isa):
-        super().__init__(op._definition, Place.cpu, Isa.baseline)
-        self.compile_, self.target = compile_, {"place": place, "isa": isa}
-
-    def _address(self, spec):
-        return _load(replace(spec, key=replace(spec.key, **self.target)), self.compile_)
-
-
-def _running(op, compile_, place, isa):
-    engine = _StandIn(op, compile_, place, isa)
-    return lambda *args, **kwargs: op._call(engine, args, kwargs)
+def _running(op, compile_, **target):
+    engine = op._make_engine(Place.cpu, Isa.baseline)
+    engine._address = lambda spec: _load(replace(spec, key=replace(spec.key, **target)), compile_)
+    return lambda *args, **kwargs: engine.call(args, kwargs)
 
 
 #: The op, with its .cu files compiled for the host. This is not a GPU run.

@@ -63,8 +63,9 @@ typedef struct {
 
 /* The vector code of a CPU kernel, which the runtime drives over a space. */
 typedef struct {
-    /* Needs width >= lanes. An output may be the very same memory as an input. */
-    void (*tile)(const kr_rows *operands, kr_i64 height, kr_i64 width, const void *arguments);
+    /* Needs width >= lanes. An output may be the very same memory as an input. `past_cache` allows
+     * stores that bypass the cache; it promises one output, whose rows start on a whole vector. */
+    void (*tile)(const kr_rows *operands, kr_i64 height, kr_i64 width, const void *arguments, int past_cache);
     int inputs, outputs;
     int lanes;
     int cost;                    /* vector instructions for one vector of results, roughly */
@@ -79,11 +80,14 @@ typedef struct {
 
 typedef struct kr_context {
     /* CPU: walks the space on the thread pool. */
-    int (*run)(const kr_loop *, const kr_space *, const kr_operand *const *, const void *arguments);
+    int (*run)(const kr_loop *, const kr_space *, const kr_operand *const *, const void *arguments,
+               const struct kr_context *);
     /* CUDA: the stream to launch on, and device memory for partial sums (it may be empty). */
     void *stream;
     void *scratch;
     kr_i64 scratch_bytes;
+    /* CPU: an output of at least this many bytes is written past the cache. 0 means never. */
+    kr_i64 uncached_bytes;
 } kr_context;
 
 typedef int (*kr_entry)(const void *arguments, const kr_context *context);

@@ -46,6 +46,7 @@ KR_INLINE V F(maximum)(V a, V b) { return F(nan_where)(a != a, F(at_least)(a, b)
 
 #ifdef KR_WITH_MATH
 #define H(x, coefficient, rest) F(fma)(rest, x, K(coefficient))
+#include "kr/floor_divide.h"
 #include "kr/math/polynomials.h"
 #include "kr/math/exp.h"
 #include "kr/math/log.h"

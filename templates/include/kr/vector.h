@@ -89,6 +89,18 @@ KR_COMPUTING_TYPE(u64, m64)
 KR_COMPUTING_TYPE(f64, m64)
 #endif
 
+#if KR_X86
+/* Stores a whole, aligned register without first reading its cache line. Fence before returning. */
+#define KR_STORE_PAST_CACHE(to, x) __asm__ volatile("vmovntps %1, %0" : "=m"(*(char(*)[KR_VECTOR_BYTES])(to)) : "v"(x))
+#define KR_FENCE() __asm__ volatile("sfence" : : : "memory")
+#else
+#define KR_STORE_PAST_CACHE(to, x) __builtin_memcpy(to, &(x), sizeof(x))
+#define KR_FENCE() (void)0
+#endif
+
+/* Keeps stores in address order, which the scheduler would not, so that they merge by line. */
+#define KR_IN_ORDER() __asm__ volatile("" : : : "memory")
+
 /* Fills `to` with KR_LANES copies of the element at `from`. U is the unsigned type of its size. */
 #define KR_REPEAT(U, to, from) (*(kr_packed_##U *)(to) = kr_splat_##U(*(const kr_loose_##U *)(from)))
 

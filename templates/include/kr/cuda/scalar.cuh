@@ -89,6 +89,11 @@ KR_UNARY(erf, erf) KR_UNARY(ndtr, normcdf)
 KR_BINARY(copysign, copysign) KR_BINARY(power, pow) KR_BINARY(arctan2, atan2)
 KR_BINARY(hypot, hypot) KR_BINARY(fmod, fmod)
 
+#include "kr/floor_divide.h"
+#define KR_OVERLOADED(name) name
+KR_FLOOR_DIVIDE(kr_floor_divide_f32, vf32, KR_OVERLOADED)
+KR_FLOOR_DIVIDE(kr_floor_divide_f64, vf64, KR_OVERLOADED)
+
 #define KR_REAL(T)                                                                     \
     KR_INLINE bool kr_signbit_##T(v##T x) { return kr_copysign_##T(1, x) < 0; }        \
     KR_INLINE v##T kr_at_most_##T(v##T bound, v##T x) { return bound < x ? bound : x; }  \

@@ -51,6 +51,8 @@ KR_INLINE V F(hypot)(V x, V y) {
     return F(select)((a == KR_INFINITY) | (b == KR_INFINITY), K(KR_INFINITY), length);
 }
 
+#define KR_C_LIBRARY(name) PICK(__builtin_##name##f, __builtin_##name)
+
 /* Whether the lanes in `mask` must be mended here and now; see kr_rare. */
 KR_INLINE int F(must_mend)(M mask, kr_rare *rare) {
     if (!rare) return __builtin_expect(kr_any_rare(MARKS(mask)), 0);
@@ -58,16 +60,34 @@ KR_INLINE int F(must_mend)(M mask, kr_rare *rare) {
     return 0;
 }
 
+/* Whether `cancel` could overflow or underflow on the way to a - q b. */
+KR_INLINE M F(out_of_reach)(V a, V b) {
+#if KR_HAS_FMA
+    return b == KR_INFINITY;
+#else
+    return (F(at_least)(a, b) > K(PICK(0x1p120, 0x1p1000))) | (b < K(PICK(0x1p-90, 0x1p-900)));
+#endif
+}
+
 /* Exact. While the quotient is below UNIT its rounded floor is right or one too large. */
 KR_INLINE V F(fmod)(V x, V y, kr_rare *rare) {
     V a = F(abs)(x), b = F(abs)(y), quotient = a / b;
     V left = F(cancel)(-F(floor)(quotient), b, a);
     V result = F(copysign)(F(select)(left < 0, left + b, left), x);
-    M far = (quotient >= UNIT) | (b == KR_INFINITY);
-#if !KR_HAS_FMA /* products of halves must neither overflow nor underflow */
-    far |= (F(at_least)(a, b) > K(PICK(0x1p120, 0x1p1000))) | (b < K(PICK(0x1p-90, 0x1p-900)));
-#endif
+    M far = (quotient >= UNIT) | F(out_of_reach)(a, b);
     if (F(must_mend)(far, rare))
-        KR_EACH_LANE if (far[lane]) result[lane] = PICK(__builtin_fmodf, __builtin_fmod)(x[lane], y[lane]);
+        KR_EACH_LANE if (far[lane]) result[lane] = KR_C_LIBRARY(fmod)(x[lane], y[lane]);
+    return result;
+}
+
+KR_FLOOR_DIVIDE(F(floor_divide_one), R, KR_C_LIBRARY)
+
+/* NumPy's steps give the true floor while the quotient is well below UNIT. */
+KR_INLINE V F(floor_divide)(V x, V y, kr_rare *rare) {
+    V quotient = x / y, whole = F(floor)(quotient);
+    V result = F(select)(F(flip)(F(cancel)(-whole, y, x), (B)y) < 0, whole - 1, whole);
+    M far = (F(abs)(quotient) >= UNIT / 4) | F(out_of_reach)(F(abs)(x), F(abs)(y));
+    if (F(must_mend)(far, rare))
+        KR_EACH_LANE if (far[lane]) result[lane] = F(floor_divide_one)(x[lane], y[lane]);
     return result;
 }

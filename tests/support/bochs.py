@@ -1,0 +1,94 @@
+"""Runs the real AVX-512 machine code on a CPU that lacks it, in the Bochs emulator."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from registry import Isa, Place
+from registry.codegen import aot, fingerprint
+from registry.core import settings
+
+HERE = Path(__file__).with_name("bare_metal")
+#: What the stand-ins for the C library's sin, cos, tan and fmod return.
+MARK = 12345
+CONFIGURATION = """
+megs: 64
+cpu: model=corei7_skylake_x, reset_on_triple_fault=0
+floppya: 1_44=boot.img, status=inserted
+boot: floppy
+optramimage1: file=program.bin, address=0x1000000
+display_library: term
+port_e9_hack: enabled=1
+sound: driver=dummy
+panic: action=fatal
+log: bochs.log
+"""
+
+
+def _describe(spec, trace, parameters, outputs, data):
+    """One call on two-dimensional operands, which are appended to `data`."""
+    arrays = [*(parameters[source] for source in trace.sources), *map(np.zeros_like, outputs)]
+    shape, operands = np.broadcast_shapes(*(array.shape for array in arrays)), []
+    for array in arrays:
+        operands.append((len(data), np.broadcast_to(array.copy(), shape).strides[::-1]))
+        data += array.tobytes() + bytes(-array.nbytes % 8)
+    values = [scalar.host(parameters) for scalar in trace.scalars]
+    packed = [np.array(v, port.dtype) for v, port in zip(values, spec.program.scalars, strict=True)]
+    places = zip(operands[-len(outputs) :], outputs, strict=True)
+    return {
+        "symbol": spec.symbol,
+        "shape": shape[::-1],
+        "operands": operands,
+        "scalars": [hex(int.from_bytes(each.tobytes(), "little")) for each in packed],
+        "outputs": [(offset, array.nbytes) for (offset, _), array in places],
+    }
+
+
+def run_avx512(cases, folder):
+    """Each case is (spec, trace, parameters, arrays like its outputs). Yields each one's outputs."""
+    aot.build([spec for spec, *_ in cases], folder)
+    data = bytearray()
+    calls = [_describe(*case, data) for case in cases]
+    (folder / "data.bin").write_bytes(data)
+    template = jinja2.Template((HERE / "program.c.j2").read_text())
+    (folder / "program.c").write_text(template.render(calls=calls, data="data.bin", mark=MARK))
+    (folder / "bochsrc").write_text(CONFIGURATION)
+
+    runtime = settings.TEMPLATES / "runtime"
+    cc = ["cc", "-O1", "-static", "-nostdlib", "-fno-stack-protector", "-U_FORTIFY_SOURCE"]
+    cc += ["-Wl,--build-id=none", "-I", fingerprint.INCLUDE, "-I", runtime]
+    sources = ["program.c", *(runtime / name for name in ("tiling.c", "sum.c", "copy.c"))]
+    for command in (
+        [*cc, "-Ttext=0x7c00", HERE / "boot.S", "-o", "boot.img"],
+        [
+            *cc,
+            "-T",
+            HERE / "program.ld",
+            *sources,
+            *folder.glob("objects/*.o"),
+            "-o",
+            "program.bin",
+        ],
+    ):
+        subprocess.run(command, cwd=folder, check=True)
+        subprocess.run(["objcopy", "-O", "binary", command[-1]], cwd=folder, check=True)
+    done = subprocess.run(
+        ["bochs", "-q", "-f", "bochsrc"],
+        cwd=folder,
+        input=b"continue\nquit\n",
+        capture_output=True,
+        timeout=600,
+    )
+    lines = iter(re.findall(rb"^=([0-9a-f]*)\r?$", done.stdout, re.MULTILINE))
+    for *_, outputs in cases:
+        yield [
+            np.frombuffer(bytes.fromhex(next(lines).decode()), like.dtype).reshape(like.shape)
+            for like in outputs
+        ]
+
+
+def plan(op, kinds):
+    return op._definition.plan(kinds, Place.cpu, Isa.avx512)

@@ -1,0 +1,80 @@
+"""AVX-512 kernels must give AVX2's results, bit for bit, so this tests them where AVX2 was tested."""
+
+import shutil
+
+import numpy as np
+import pytest
+from support import accuracy, bochs
+from support.arrays import sample, widened
+from test_tracing import EXACT, TYPES, defined, every_exact_ufunc
+
+import registry
+from registry import DType, Isa, Place, ops
+from registry.dispatch import table
+from registry.dispatch.engine import Engine
+from registry.runtime.cpu import hardware_isas
+
+
+def case(op, *args, out=None):
+    engine = Engine(op._definition, Place.cpu, Isa.avx2)
+    expected = engine.call(args, {"out": out})
+    formula = op._definition.formula
+    parameters = [*args, *(each.default for each in formula.parameters[len(args) :])]
+    outputs = list(expected) if isinstance(expected, tuple) else [expected]
+    return *bochs.plan(op, engine._kinds(parameters)), parameters, outputs
+
+
+def operands(dtype, count, width=300):
+    return [sample((1, width), dtype, seed, special=True) for seed in range(count)]
+
+
+def cases():
+    for name, op in table.builtins().items():
+        formula = op._definition.formula
+        for dtype in op._definition.dtypes:
+            args = operands(dtype, formula.arrays)
+            if formula.summed:  # whole numbers, whose sum does not depend on its order
+                args = [
+                    np.rint(sample((7, 45), "f4", k)).astype(x.dtype) for k, x in enumerate(args)
+                ]
+                totals = np.zeros((1, 45) if name == "prelu_grad" else (7, 1), args[0].dtype)
+                yield case(op, *args, out=(None, totals))
+            elif dtype in ("float32", "float64", "uint8") and name not in ("cast", "power"):
+                if name == "floor_divide":  # keep clear of the C library
+                    args = [sample((1, 300), dtype, seed) for seed in (0, 1)]
+                yield case(op, *args)
+    for source in DType:
+        formula = registry.transform(lambda x: tuple(x.astype(to) for to in [*TYPES, "bfloat16"]))
+        yield case(formula, abs(sample((1, 300), source)))
+        for target in ("float16", "bfloat16", "float32", "bool"):
+            yield case(ops.cast, *operands(source, 1), target)
+    for dtype in ("f4", "f8", "i1", "u1", "i4", "i8"):
+        x, y = operands(dtype, 2)
+        ufuncs = [ufunc for name in EXACT if defined(ufunc := getattr(np, name), x)]
+        ufuncs = [each for each in ufuncs if each.__name__ not in USES_FMOD or x.dtype.kind != "f"]
+        for start in range(0, len(ufuncs), 16):
+            yield case(registry.transform(every_exact_ufunc(ufuncs[start : start + 16])), x, y)
+    yield case(ops.power, *(abs(x) for x in (sample((1, 99), "i4"), sample((1, 99), "i4", 1))))
+    for name in accuracy.FUNCTIONS:
+        for dtype in (np.float32, np.float64):
+            args = accuracy.arguments(name, dtype, 150)
+            yield case(accuracy.formula(name), *(arg[None] for arg in args))
+
+
+USES_FMOD = ("floor_divide", "remainder", "fmod", "divmod")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_avx512_machine_code_matches_avx2(tmp_path):
+    if hardware_isas()[-1] != Isa.avx2:
+        pytest.skip("emulating AVX-512 is for a CPU whose best ISA is AVX2")
+    if not shutil.which("bochs"):
+        pytest.skip("bochs is not installed, so no AVX-512 instruction was run")
+    chosen = list(cases())
+    for (spec, _, _, expected), got in zip(chosen, bochs.run_avx512(chosen, tmp_path), strict=True):
+        for one, other in zip(map(widened, got), map(widened, expected), strict=True):
+            own = one != bochs.MARK
+            assert own.mean() > 0.5
+            np.testing.assert_array_equal(one[own], other[own], spec.symbol)
+            zeros = own & (one == 0)
+            assert (np.signbit(one[zeros]) == np.signbit(other[zeros])).all(), spec.symbol
