@@ -86,7 +86,8 @@ def test_prebuilt_kernels_need_no_compiler_and_write_nothing(tmp_path, prebuilt)
         import sys
         x = np.arange(-3, 3, dtype="f4")
         print(ops.gelu(x, approximate=True)[3], ops.clip(x, min=1)[0], ops.multiply(x, 2)[0])
-        print(ops.add(x, np.arange(6))[5], ops.exp([0])[0], ops.divide([7], 2)[0], ops.power(x, 2)[0])
+        print(ops.add(x, np.arange(6))[5], ops.exp([0])[0], ops.divide([7], 2)[0])
+        print(ops.power(x, 2)[0])
         print(ops.prelu_grad(x, 0.5, x)[1], ops.cast(x, int)[0], ops.clip([5], 0.5, 1.5)[0])
         print([name for name in ("jinja2", "cffi", "filelock", "ml_dtypes") if name in sys.modules])
     """
@@ -94,7 +95,7 @@ def test_prebuilt_kernels_need_no_compiler_and_write_nothing(tmp_path, prebuilt)
     home.mkdir(mode=0o555)
     env = {"HOME": home, "XDG_CACHE_HOME": home, "REGISTRY_CACHE_DIR": "", "PATH": "", "CC": ""}
     lines = run(code, **env).splitlines()
-    assert lines == ["0.0 1.0 -6.0", "7.0 1.0 3.5 9.0", "14.0 -3 1.5", "[]"]
+    assert lines == ["0.0 1.0 -6.0", "7.0 1.0 3.5", "9.0", "14.0 -3 1.5", "[]"]
     assert not list(home.iterdir())
 
 

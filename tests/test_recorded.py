@@ -1,4 +1,4 @@
-"""Outputs that PaddlePaddle 3.3.1 and NVIDIA DALI 2.4.0 computed. Cases of ops not yet here wait."""
+"""Outputs that PaddlePaddle 3.3.1 and NVIDIA DALI 2.4.0 computed, for the ops that exist here."""
 
 import json
 from pathlib import Path

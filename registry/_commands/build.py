@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from registry._commands import describe
 from registry.codegen import aot, fingerprint, toolchain
 from registry.codegen.expression import digest
 from registry.codegen.spec import Spec
@@ -75,6 +76,7 @@ def _build(options: argparse.Namespace) -> tuple[int, int]:
     if manifest := aot.current_build(folder, stamp):
         return len(manifest.kernels), 0
     specs = select(*choice)
+    describe.refresh()
     compileall.compile_dir(settings.PACKAGE, quiet=2)  # as pip does: it more than halves the import
     return len(specs), aot.build(specs, folder, options.jobs, stamp)
 

@@ -70,7 +70,7 @@ def _compile(
     runtime: Path,
     jobs: int | None,
 ) -> tuple[list[Path], int]:
-    """An object is named for its source, headers, flags and compiler, so its name says if it is current."""
+    """An object is named for its source, headers, flags and compiler, so a stale one is missed."""
     from registry.codegen.render import render
     from registry.codegen.symbols import check_symbols
 

@@ -60,7 +60,7 @@ def fetch(
             return find(name, source_digest, compiler) or _publish(folder, compiler, build)
     except OSError as error:
         raise BuildError(
-            f"cannot write to the kernel cache ({error}); set REGISTRY_CACHE_DIR to a writable folder"
+            f"cannot write to the cache ({error}); set REGISTRY_CACHE_DIR to a writable folder"
         ) from error
 
 

@@ -73,7 +73,7 @@ class Builder:
     def check_size(self) -> None:
         if len(self.nodes) > MAX_NODES:
             raise TraceError(
-                f"the formula has more than {MAX_NODES} operations; split it into several transforms"
+                f"the formula has more than {MAX_NODES} operations; split it into smaller ones"
             )
 
     def needed_for(self, results: Sequence[int]) -> tuple[tuple[Node, ...], tuple[int, ...]]:

@@ -56,11 +56,13 @@ def render(spec: Spec) -> str:
         template, tile = "cuda/transform.cu.j2", {"pack": 16 // widest}
     else:
         template = "cpu/transform.c.j2"
+        tuned = key.isa != Isa.baseline
         whole_registers = [port.size for port in body.outputs] == [body.lane_bytes]
         tile = {
             "vector_bytes": _VECTOR_BYTES[key.isa],
             "streams": _streams(body, key.isa),
-            "may_bypass_cache": whole_registers and body.cost <= 64 and key.isa != Isa.baseline,
+            "specializes_columns": len(body.inputs) > 1 and body.cost <= 8 and tuned,
+            "may_bypass_cache": whole_registers and body.cost <= 64 and tuned,
         }
     named = replace(key, op=identifier(key.op))
     fill = environment().get_template(template).render

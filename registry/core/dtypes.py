@@ -64,7 +64,7 @@ def numpy_type(spelling: Any) -> NumPyType:
     if isinstance(spelling, str) and spelling == DType.bfloat16:
         import ml_dtypes  # only on need: some releases take seconds to import
 
-        return np.dtype(ml_dtypes.bfloat16)
+        spelling = ml_dtypes.bfloat16
     return np.dtype(spelling)  # type: ignore[no-any-return]
 
 

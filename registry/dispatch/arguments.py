@@ -64,7 +64,7 @@ def broadcast(named: Sequence[tuple[str, Shape]]) -> Shape:
     if any(len(axis) > 1 for axis in extents):
         given = ", ".join(f"{name} {shape}" for name, shape in named)
         raise ArgumentError(
-            f"the shapes do not broadcast: {given}; from the last axis back, sizes must agree or be 1"
+            f"the shapes do not broadcast: {given}; from the right, sizes must agree or be 1"
         )
     return tuple(axis.pop() for axis in extents)
 

@@ -75,7 +75,7 @@ def _dtypes(given: Any) -> tuple[DType, ...]:
 def builtin(
     dtypes: Iterable[DType], *, arrays: int = 1, **details: Any
 ) -> Callable[[Callable[P, Any]], Transform[P]]:
-    """Declare a built-in transform. One that is only for floats converts integers, as `np.exp` does."""
+    """Declare a built-in transform. One for floats alone converts integers, as `np.exp` does."""
 
     def declare(function: Callable[P, Any]) -> Transform[P]:
         promotes = tuple(dtypes) == FLOATS

@@ -147,7 +147,7 @@ class Engine:
         return self.definition.plan(kinds, self.place, self.isa)
 
     def _stage(self, values: list[Any], outs: list[Any], dtype: Any) -> list[Step]:
-        """Swap in a copy for each input that a kernel cannot read in place; return their refills."""
+        """Swap in a copy for each input that cannot be read in place; return their refills."""
         written = [(out, out is outs[-1] and self.definition.formula.summed) for out in outs]
         steps: list[Step] = []
         for k, value in enumerate(values):

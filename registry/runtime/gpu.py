@@ -1,10 +1,12 @@
 """Asks NVIDIA's driver, if there is one, which GPUs the machine has."""
 
+from typing import Any
+
 
 def gpu_names() -> list[str]:
     import cffi
 
-    ffi = cffi.FFI()
+    ffi: Any = cffi.FFI()
     ffi.cdef(
         "int cuInit(unsigned); int cuDeviceGetCount(int *);"
         "int cuDeviceGet(int *, int); int cuDeviceGetName(char *, int, int);"

@@ -41,7 +41,7 @@ def load(spec: Spec) -> tuple[int, Path]:
         function = getattr(library, spec.symbol)
     except (OSError, AttributeError) as error:
         raise BuildError(
-            f"cannot load {path} ({error}); set REGISTRY_CACHE_DIR to a folder that may hold programs"
+            f"cannot load {path} ({error}); set REGISTRY_CACHE_DIR to a folder that allows exec"
         ) from error
     _libraries.append((ffi, library))
     return int(ffi.cast("uintptr_t", function)), path

@@ -1,5 +1,6 @@
 """Runs the real AVX-512 machine code on a CPU that lacks it, in the Bochs emulator."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -7,19 +8,19 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from registry import Isa, Place
 from registry.codegen import aot, fingerprint
 from registry.core import settings
 
 HERE = Path(__file__).with_name("bare_metal")
 #: What the stand-ins for the C library's sin, cos, tan and fmod return.
 MARK = 12345
+DISK_BYTES = 16 * 16 * 63 * 512  # whole cylinders; boot.S reads all of it
 CONFIGURATION = """
 megs: 64
 cpu: model=corei7_skylake_x, reset_on_triple_fault=0
 floppya: 1_44=boot.img, status=inserted
 boot: floppy
-optramimage1: file=program.bin, address=0x1000000
+ata0-master: type=disk, path=program.bin, mode=flat
 display_library: term
 port_e9_hack: enabled=1
 sound: driver=dummy
@@ -47,8 +48,8 @@ def _describe(spec, trace, parameters, outputs, data):
     }
 
 
-def run_avx512(cases, folder):
-    """Each case is (spec, trace, parameters, arrays like its outputs). Yields each one's outputs."""
+def run(cases, folder):
+    """Yields the outputs of each (spec, trace, parameters, arrays like its outputs)."""
     aot.build([spec for spec, *_ in cases], folder)
     data = bytearray()
     calls = [_describe(*case, data) for case in cases]
@@ -75,6 +76,7 @@ def run_avx512(cases, folder):
     ):
         subprocess.run(command, cwd=folder, check=True)
         subprocess.run(["objcopy", "-O", "binary", command[-1]], cwd=folder, check=True)
+    os.truncate(folder / "program.bin", DISK_BYTES)
     done = subprocess.run(
         ["bochs", "-q", "-f", "bochsrc"],
         cwd=folder,
@@ -88,7 +90,3 @@ def run_avx512(cases, folder):
             np.frombuffer(bytes.fromhex(next(lines).decode()), like.dtype).reshape(like.shape)
             for like in outputs
         ]
-
-
-def plan(op, kinds):
-    return op._definition.plan(kinds, Place.cpu, Isa.avx512)

@@ -1,4 +1,4 @@
-/* A boot sector: enters 64-bit mode with AVX-512 enabled and calls the program at 16 MiB. */
+/* A boot sector: enters 64-bit mode with AVX-512 enabled and runs the program on the first disk. */
         .code16
         .globl _start
 _start: cli
@@ -41,6 +41,30 @@ long_mode:
         xor %edx, %edx
         mov $0xe7, %eax                 /* the state of x87, SSE, AVX and AVX-512 */
         xsetbv
+
+        mov $0x1000000, %edi            /* read the first disk, a sector at a time */
+        xor %ebx, %ebx
+2:      lea 0xe0000000(%ebx), %esi      /* the sector's number, in LBA mode */
+        mov $0x1f2, %dx
+        mov $1, %al
+3:      out %al, %dx
+        mov %esi, %eax
+        shr $8, %esi
+        inc %dx
+        cmp $0x1f7, %dx
+        jne 3b
+        mov $0x20, %al                  /* READ SECTORS */
+        out %al, %dx
+4:      in %dx, %al
+        test $8, %al
+        jz 4b
+        mov $0x1f0, %dx
+        mov $256, %ecx
+        rep insw
+        inc %ebx
+        cmp $16 * 16 * 63, %ebx
+        jne 2b
+
         mov $0x1000000, %esp
         mov %esp, %eax
         call *%rax

@@ -1,0 +1,85 @@
+"""Writes the type stub of `registry.ops`, and the manual's op table, from the declarations."""
+
+import inspect
+from pathlib import Path
+
+from registry.core import settings
+from registry.core.dtypes import FLOATS, NUMBERS, AnyDType, DType
+from registry.dispatch import table
+from registry.dispatch.arranged import Arranged
+from registry.dispatch.op import Op
+
+_STUB = '''\
+"""The built-in ops. Written by build.py from their declarations; do not edit."""
+
+from typing import Any, Literal, Protocol, TypeAlias
+
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+class _DLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+_Operand: TypeAlias = ArrayLike | _DLPack
+_Array: TypeAlias = NDArray[Any]
+_Out: TypeAlias = _Array | _DLPack | None
+'''
+_TABLE_HEAD = "| Op | Result | dtypes |\n|---|---|---|\n"
+_GROUPS = {tuple(DType): "all", NUMBERS: "numbers", FLOATS: "floats"}
+
+
+def _annotation(parameter: inspect.Parameter) -> str:
+    if parameter.annotation == AnyDType:
+        return "DTypeLike"
+    return inspect.formatannotation(parameter.annotation).replace("'", '"')
+
+
+def _declaration(op: Op) -> str:
+    formula = op._definition.formula
+    parameters, arrays = formula.parameters, formula.arrays
+    if isinstance(op, Arranged):
+        parameters, arrays = op._parameters, op._arrays
+    lines = [f"{each.name}: _Operand" for each in parameters[:arrays]]
+    for each in parameters[arrays:]:
+        default = "" if each.default is each.empty else f" = {each.default!r}".replace("'", '"')
+        lines.append(f"{each.name}: {_annotation(each)}{default}")
+    out, result = (
+        ("tuple[_Out, _Out] | None", "tuple[_Array, _Array]")
+        if formula.summed
+        else ("_Out", "_Array")
+    )
+    lines += ["*", f"out: {out} = None", "stream: object = None"]
+    listed = "".join(f"    {line},\n" for line in lines)
+    return f'\ndef {op.name}(\n{listed}) -> {result}:\n    """{(op.__doc__ or "").strip()}"""\n'
+
+
+def _row(op: Op) -> str:
+    parameters = list(op.__signature__.parameters.values())[:-2]
+    shown = [
+        each.name if each.default is each.empty else f"{each.name}={_short(each.default)}"
+        for each in parameters
+    ]
+    dtypes = op._definition.dtypes
+    text = " ".join((op.__doc__ or "").split())
+    return (
+        f"| `{op.name}({', '.join(shown)})` | {text} | {_GROUPS.get(dtypes, ', '.join(dtypes))} |\n"
+    )
+
+
+def _short(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else repr(value)
+
+
+def expected_files() -> dict[Path, str]:
+    ops = table.builtins().values()
+    files = {settings.PACKAGE / "ops/__init__.pyi": _STUB + "".join(map(_declaration, ops))}
+    manual = settings.PACKAGE.parent / "docs/ops.md"
+    if manual.exists():  # the table ends the page
+        prose = manual.read_text().partition(_TABLE_HEAD)[0]
+        files[manual] = prose + _TABLE_HEAD + "".join(map(_row, ops))
+    return files
+
+
+def refresh() -> None:
+    for path, text in expected_files().items():
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
