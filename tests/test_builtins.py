@@ -133,3 +133,28 @@ def test_float_ops_convert_integers_as_numpy_does():
         x = np.arange(9, dtype=dtype)
         assert ops.sqrt(x).dtype == ops.sigmoid(x).dtype == np.sqrt(x).dtype
         assert_close(ops.sigmoid(x), scipy.special.expit(x.astype(float)))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "bool"])
+@pytest.mark.parametrize("exponent", [2, 3, 2.0, 5])
+def test_integers_to_the_power_of_a_python_number(dtype, exponent):
+    x = sample(300, dtype, special=True)
+    for _ in ("cold", "warm"):
+        got = ops.power(x, exponent)
+        assert got.dtype == np.power(x, exponent).dtype
+        assert_close(got, np.power(x, exponent))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32"])
+def test_integer_division_on_and_beside_every_kind_of_multiple(dtype, isa):
+    def formula(x, y):
+        return (
+            *divmod(x.astype(dtype), y.astype(dtype)),
+            np.fmod(x.astype(dtype), y.astype(dtype)),
+        )
+
+    y = np.concatenate([np.arange(-128, 256), sample(600, dtype, special=True)])[:, None]
+    x = sample((len(y), 300), dtype, 1, special=True) // y * y + np.tile([-1, 0, 1], 100)
+    kernel = registry.lookup(registry.transform(formula), dtype="int64", isa=isa)
+    for got, expected in zip(kernel(x, y), formula(x, y), strict=True):
+        assert_same(got, expected)

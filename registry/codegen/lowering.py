@@ -14,7 +14,7 @@ _NARROW = {"i8", "u8", "i16", "u16"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
-_WIDE_ONLY = {"quotient", "power", "left_shift", "right_shift"}
+_WIDE_ONLY = {"power", "left_shift", "right_shift"}
 _OVERFLOWS = {"add", "subtract", "multiply", "negative", "not", "left_shift", "power", "convert"}
 #: Their CPU form takes a `kr_rare *`.
 _RARE = {"sin", "cos", "tan", "fmod", "floor_divide"}
@@ -130,14 +130,6 @@ class _Lowering(Builder):
         spare = self.constant("i32", 32 - _bits(code))
         return self.call("right_shift", "i32", self.call("left_shift", "i32", x, spare), spare)
 
-    def quotient(self, a: int, b: int, code: str) -> int:
-        """No ISA divides integer vectors, but a float that holds both exactly truncates right."""
-        register = self.type(a)
-        if self.on_cpu and _bits(code) < 64:
-            real = "f64" if _bits(code) == 32 else "f32"
-            a, b = self.convert(a, real), self.convert(b, real)
-        return self.convert(self.add("infix", self.type(a), a, b, value="/"), register)
-
     def lower(self, node: Node) -> int:
         args = [self.lowered[arg] for arg in node.args]
         if node.op in ("input", "scalar", "constant"):
@@ -173,7 +165,7 @@ class _Lowering(Builder):
         if op == "select":
             return self.select(*args)
         if op == "quotient":
-            return self.quotient(args[0], args[1], node.type)
+            return self.add("infix", code, *args, value="/")
         if op in _BITWISE or (op in _ARITHMETIC and code[0] == "f"):
             return self.add("infix", code, *args, value=(_BITWISE | _ARITHMETIC)[op])
         if op == "negative" and code[0] != "f":
@@ -188,7 +180,7 @@ def _cost(node: Node) -> int:
         return _MATH_COSTS[node.op] * (3 if node.type == "f64" else 2) // 2
     if node.op in ("input", "scalar", "constant"):
         return 0
-    return {"divide": 6, "sqrt": 8, "quotient": 40 if node.type[1:] == "64" else 10}.get(node.op, 1)
+    return {"divide": 6, "sqrt": 8, "quotient": 40}.get(node.op, 1)
 
 
 def lower(program: Program, place: Place) -> Body:

@@ -61,7 +61,7 @@ def render(spec: Spec) -> str:
         tile = {
             "vector_bytes": _VECTOR_BYTES[key.isa],
             "streams": _streams(body, key.isa),
-            "specializes_columns": len(body.inputs) > 1 and body.cost <= 8 and tuned,
+            "specializes_columns": len(body.inputs) > 1 and body.cost <= 20 and tuned,
             "may_bypass_cache": whole_registers and body.cost <= 64 and tuned,
         }
     named = replace(key, op=identifier(key.op))

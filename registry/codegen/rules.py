@@ -171,16 +171,29 @@ def _refuse_negative(exponent: Value) -> None:
         recording.checks.append(check)
 
 
-def _truncated(a: Any, b: Any) -> tuple[Any, Any]:
-    """C's integer quotient and remainder. The divisors that can trap are replaced by 1."""
-    divisor = np.where((b == 0) | (b == -1), 1, b)
-    quotient = a.then("quotient", divisor)
-    return quotient, a - quotient * divisor
+def _floor_quotient(a: Any, b: Any) -> Any:
+    """a // b for integers, where b is not 0."""
+    signed = a.dtype.kind == "i"
+    if a.dtype.itemsize < 8:
+        # No ISA divides integer vectors. Half a step keeps a float quotient clear of whole numbers
+        # by more than its error, and a reciprocal can be hoisted when the divisor is uniform.
+        x, y = (each.astype("float64" if a.dtype.itemsize == 4 else "float32") for each in (a, b))
+        near = (x + (np.copysign(0.5, y) if signed else 0.5)) * (1 / y)
+        quotient = (np.floor(near) if signed else near).astype(a.dtype)
+    else:
+        divisor = np.where((b == 0) | (b == -1), 1, b)  # those two can trap
+        quotient = a.then("quotient", divisor)
+        left = a - quotient * divisor
+        quotient = quotient - ((left != 0) & ((left ^ b) < 0)) if signed else quotient
+    return np.where(b == -1, -a, quotient) if signed and a.dtype.itemsize >= 4 else quotient
 
 
 @_rule
 def _fmod(a: Any, b: Any) -> Any:
-    return a.then("fmod", b) if is_float(a.dtype) else _truncated(a, b)[1]
+    if is_float(a.dtype):
+        return a.then("fmod", b)
+    left = a % b
+    return np.where((left != 0) & ((a < 0) != (b < 0)), left - b, left)
 
 
 @_rule
@@ -191,9 +204,5 @@ def _divmod(a: Any, b: Any) -> Any:
             left == 0, np.copysign(left, b), np.where((b < 0) != (left < 0), left + b, left)
         )
         return a.then("floor_divide", b), left
-    quotient, left = _truncated(a, b)
-    if a.dtype.kind == "i":
-        steps_back = (left != 0) & ((left ^ b) < 0)
-        quotient = np.where(b == -1, -a, quotient - steps_back)
-        left = np.where(steps_back, left + b, left)
-    return np.where(b == 0, 0, quotient), left
+    quotient = _floor_quotient(a, b)
+    return np.where(b == 0, 0, quotient), np.where(b == 0, 0, a - quotient * b)

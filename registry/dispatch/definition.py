@@ -7,7 +7,7 @@ from typing import Any
 from registry.codegen.expression import identifier
 from registry.codegen.formula import Formula, Kinds, Option, Trace
 from registry.codegen.spec import Spec
-from registry.core.dtypes import FLOAT16, FLOATS, DType, is_float, listed, numpy_type, promote
+from registry.core.dtypes import FLOAT16, DType, NumPyType, is_float, listed, numpy_type, promote
 from registry.core.errors import DTypeError
 from registry.core.keys import Isa, Key, Layout, Place
 
@@ -22,7 +22,7 @@ class Definition:
     promotes: bool = False
     #: Sets of options to prebuild. The first is the kernel that a key names.
     variants: Sequence[Mapping[str, Any]] = field(default_factory=lambda: [{}])
-    #: Python numbers that have kernels of their own as the last operand of a float formula.
+    #: Python numbers that have kernels of their own as the last operand.
     special: tuple[float, ...] = ()
 
     def key_dtype(self, kinds: Kinds) -> DType:
@@ -52,10 +52,16 @@ class Definition:
             elif isinstance(kind, Option) and type(kind.value) in (int, float):
                 yield identifier(f"{parameter.name} {kind.value:g}".replace("-", "minus "))
 
+    def special_for(self, dtype: NumPyType) -> list[float]:
+        """Integer arrays have kernels only for the numbers that keep them integers."""
+        return [
+            each for each in self.special if is_float(dtype) or (type(each) is int and each > 0)
+        ]
+
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
         """The kernel that the key names, then the siblings that a build includes."""
         for options in self.variants:
             kinds = self.formula.usual_kinds(numpy_type(dtype), options)
             yield self.plan(kinds, place, isa)[0]
-        for number in self.special if dtype in FLOATS else ():
+        for number in self.special_for(numpy_type(dtype)):
             yield self.plan((*kinds[:-1], Option(number)), place, isa)[0]

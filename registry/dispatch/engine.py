@@ -13,7 +13,7 @@ import numpy as np
 
 from registry.codegen.formula import Kinds, Option, Trace, is_option
 from registry.codegen.spec import Spec
-from registry.core.dtypes import Array, DType, is_float, listed
+from registry.core.dtypes import Array, DType, listed, promote
 from registry.core.errors import (
     ArgumentError,
     DTypeError,
@@ -132,9 +132,11 @@ class Engine:
             else type(value)
             for value in values
         ]
-        special = kinds[-1] in (int, float) and not isinstance(values[-1], np.ndarray)
-        if special and values[-1] in self.definition.special and is_float(values[0].dtype):
-            kinds[-1] = Option(values[-1])
+        if self.definition.special and type(values[-1]) in (int, float):
+            dtype = _native_order(values[0])
+            keeps_dtype = promote([dtype, type(values[-1])]) == dtype
+            if keeps_dtype and values[-1] in self.definition.special_for(dtype):
+                kinds[-1] = Option(values[-1])
         return tuple(kinds)
 
     def _plan(self, values: Sequence[Any]) -> tuple[Spec, Trace]:

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import cffi
-
 from registry.codegen import cache, fingerprint, toolchain
 from registry.codegen.expression import digest
 from registry.codegen.spec import Spec
@@ -26,6 +24,8 @@ def can_load(spec: Spec) -> bool:
 
 
 def load(spec: Spec) -> tuple[int, Path]:
+    import cffi
+
     def build(compiler: toolchain.Compiler, target: Path) -> None:
         from registry.codegen.render import render
 

@@ -22,7 +22,8 @@ INLINE void copy_rows(kr_view to, kr_view from, kr_i64 height, kr_i64 width, int
     for (; height--; to.data += to.row_stride, from.data += from.row_stride) {
         /* The compiler turns the constant strides into shuffles. */
         if (to.stride != size) copy_line(to.data, to.stride, from.data, from.stride, width, size);
-        else if (from.stride == size) memcpy(to.data, from.data, width * size);
+        else if (from.stride == size && width >= 8) memcpy(to.data, from.data, width * size);
+        else if (width < 8) copy_line(to.data, size, from.data, from.stride, width, size);
         else if (from.stride == -size) copy_line(to.data, size, from.data, -size, width, size);
         else if (from.stride == 2 * size) copy_line(to.data, size, from.data, 2 * size, width, size);
         else copy_line(to.data, size, from.data, from.stride, width, size);
@@ -33,7 +34,7 @@ static kr_view transposed(kr_view view) { return (kr_view){view.data, view.strid
 
 /* Runs along whichever side is long, or else close together in the strided array. */
 static void copy(kr_view to, kr_view from, kr_view strided, kr_i64 height, kr_i64 width, int size) {
-    const int by_columns = width < 8 ? height > width
+    const int by_columns = width < 8 ? height > width && llabs(strided.row_stride) <= 128
                                      : height >= 8 && strided.row_stride &&
                                            llabs(strided.row_stride) < llabs(strided.stride);
     if (by_columns) {

@@ -40,12 +40,22 @@ KR_RESIZE(f64, i32, "vcvtdq2pd")
 KR_RESIZE(i32, f64, "vcvttpd2dq")
 KR_RESIZE(i64, i32, "vpmovsxdq")
 KR_RESIZE(i64, u32, "vpmovzxdq")
-KR_CONVERSION(i32, i64)
 KR_CONVERSION(i64, f64)
 KR_CONVERSION(u64, f64)
 KR_CONVERSION(f32, i64)
 KR_CONVERSION(f32, u64)
 KR_CONVERSION(f64, u64)
+
+#if KR_X86 == 256
+KR_INLINE vi32 kr_i32_from_i64(vi64 x) {
+    vi32 high, y;
+    __asm__("vextracti128 $1, %1, %0" : "=x"(high) : "x"(x));
+    __asm__("vshufps $0x88, %2, %x1, %0" : "=x"(y) : "x"(x), "x"(high));
+    return y;
+}
+#else
+KR_RESIZE(i32, i64, "vpmovqd")
+#endif
 
 KR_INLINE vf64 kr_f64_from_i64(vi64 x) {
 #if KR_X86 == 256
@@ -67,20 +77,28 @@ KR_INLINE vf32 kr_narrow_f64(vf64 x) {
 }
 #endif
 
-typedef kr_u8 kr_bytes16 __attribute__((vector_size(16)));
+#if KR_X86 == 256
+typedef kr_i32 kr_xmm __attribute__((vector_size(16)));
+
+/* Lanes that are below 65536, as 16-bit words. */
+KR_INLINE kr_xmm kr_words(vi32 x) {
+    kr_xmm high = {0}, words;
+#if KR_LANES == 8
+    __asm__("vextracti128 $1, %1, %0" : "=x"(high) : "x"(x));
+#endif
+    __asm__("vpackusdw %2, %x1, %0" : "=x"(words) : "x"(x), "x"(high));
+    return words;
+}
+#endif
 
 /* The narrowing stores keep each lane's low bits. */
 KR_INLINE void kr_store_u16(void *to, vi32 x) {
 #if KR_X86 == 512
     __asm__("vpmovdw %1, %0" : "=m"(*(kr_packed_u16 *)to) : "v"(x));
+#elif KR_X86 && KR_LANES == 8
+    __asm__("vmovdqu %1, %0" : "=m"(*(kr_packed_u16 *)to) : "x"(kr_words(x & 0xffff)));
 #elif KR_X86
-    kr_bytes16 high = {0}, words;
-    x &= 0xffff;
-#if KR_LANES == 8
-    __asm__("vextracti128 $1, %1, %0" : "=x"(high) : "x"(x));
-#endif
-    __asm__("vpackusdw %2, %x1, %0" : "=x"(words) : "x"(x), "x"(high));
-    __builtin_memcpy(to, &words, 2 * KR_LANES);
+    __asm__("vmovq %1, %0" : "=m"(*(kr_packed_u16 *)to) : "x"(kr_words(x & 0xffff)));
 #else
     *(kr_packed_u16 *)to = __builtin_convertvector(x, vu16);
 #endif
@@ -90,10 +108,13 @@ KR_INLINE void kr_store_u8(void *to, vi32 x) {
 #if KR_X86 == 512
     __asm__("vpmovdb %1, %0" : "=m"(*(kr_packed_u8 *)to) : "v"(x));
 #elif KR_X86
-    kr_bytes16 bytes = {0};
-    kr_store_u16(&bytes, x & 0xff);
+    kr_xmm bytes = kr_words(x & 0xff);
     __asm__("vpackuswb %0, %0, %0" : "+x"(bytes));
-    __builtin_memcpy(to, &bytes, KR_LANES);
+#if KR_LANES == 8
+    __asm__("vmovq %1, %0" : "=m"(*(kr_packed_u8 *)to) : "x"(bytes));
+#else
+    __asm__("vmovd %1, %0" : "=m"(*(kr_packed_u8 *)to) : "x"(bytes));
+#endif
 #else
     *(kr_packed_u8 *)to = __builtin_convertvector(x, vu8);
 #endif

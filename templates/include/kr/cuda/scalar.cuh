@@ -9,6 +9,7 @@
 
 #define KR_INLINE static __device__ __forceinline__ __attribute__((unused))
 #define KR_LANE_BYTES 8
+#define KR_X86 0
 #define KR_INFINITY __builtin_huge_valf()
 #define KR_NAN __builtin_nanf("")
 #define KR_ANY(M, mask) (mask)
