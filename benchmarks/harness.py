@@ -36,27 +36,28 @@ def check(contenders: Contenders, expected: Any) -> None:
                 raise AssertionError(f"{name} is off by {error:.1e}")
 
 
-def race(contenders: Contenders, rounds: int = 5, seconds: float = 0.02) -> dict[str, float]:
-    """Each contender's best time a call. One that is far behind drops out after two rounds."""
+def timed(run: Callable[[], Any], seconds: float = 0.01) -> float:
+    """The best time a call, over short batches that fill `seconds`."""
+    started = time.perf_counter()
+    run()
+    best = time.perf_counter() - started
+    batch = max(1, int(seconds / 16 / best))
+    while (before := time.perf_counter()) - started < seconds:
+        for _ in range(batch):
+            run()
+        best = min(best, (time.perf_counter() - before) / batch)
+    return best
+
+
+def race(contenders: Contenders, rounds: int = 12) -> dict[str, float]:
+    """Each contender's best time. A peer far behind the leading peer sits out the later rounds."""
     best = dict.fromkeys(contenders, float("inf"))
     for done in range(rounds):
         lead = min(value for name, value in best.items() if name != OURS)
         for name, run in contenders.items():
-            if done >= 2 and name != OURS and best[name] > 2 * lead:
-                continue
-            time.sleep(0.01)  # lets the last contender's workers stop spinning
-            run()
-            started = time.perf_counter()
-            run()
-            batch = max(1, int(seconds / 8 / (time.perf_counter() - started)))
-            while True:
-                before = time.perf_counter()
-                for _ in range(batch):
-                    run()
-                now = time.perf_counter()
-                best[name] = min(best[name], (now - before) / batch)
-                if now - started > seconds:
-                    break
+            if name == OURS or best[name] <= lead * (4 if done < 3 else 1.5):
+                time.sleep(0.005)  # lets the last contender's workers stop spinning
+                best[name] = min(best[name], timed(run))
     return best
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-#: Bytes an array. Three small ones fit a second-level cache; a large one overflows the third.
-SIZES = {"in-cache": 128 * 2**10, "in-memory": 64 * 2**20}
+#: Bytes an array. Three small ones fit a second-level cache; two large ones overflow the third.
+SIZES = {"in-cache": 128 * 2**10, "in-memory": 32 * 2**20}
 GROUPS = ["", "threads=1", "threads=2", *SIZES, "float32", "float64"]
 
 

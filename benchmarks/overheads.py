@@ -44,14 +44,7 @@ def calls() -> None:
         "torch": lambda: torch.add(a, b),
     }
     harness.check(contenders, x.astype(np.float64) + y)
-    # Raced singly, so that none drops out for being slow.
-    rounds = [
-        {
-            name: harness.race({harness.OURS: run, "": run}, 1)[""]
-            for name, run in contenders.items()
-        }
-        for _ in range(7)
-    ]
+    rounds = [{name: harness.timed(run) for name, run in contenders.items()} for _ in range(30)]
     for name in contenders:
         print(f"add on 16 elements, {name}: {min(each[name] for each in rounds) * 1e9:.0f} ns")
 

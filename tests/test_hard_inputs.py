@@ -230,3 +230,15 @@ def test_peak_memory_is_the_output(view):
         assert tracemalloc.get_traced_memory()[1] < y.nbytes + 4096
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_torch_tensors_are_read_and_written_in_place(dtype):
+    torch = pytest.importorskip("torch")
+    x = torch.arange(-6, 6).reshape(3, 4).to(getattr(torch, dtype)).T
+    out = torch.empty_like(x)
+    assert ops.relu(x, out=out) is out
+    assert torch.equal(out, x.relu())
+    assert ops.relu(x).dtype == numpy_type(dtype)
+    with pytest.raises(RegistryError, match="detach"):
+        ops.relu(x.requires_grad_())

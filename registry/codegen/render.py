@@ -45,6 +45,8 @@ def _streams(body: Body, isa: Isa) -> int:
     """Vectors in flight. Each holds registers, and each is another copy to compile."""
     if isa == Isa.baseline:
         return 2 if body.cost <= 8 else 1
+    if body.cost <= 8 * len(body.inputs):  # memory sets the pace, and wide bursts upset prefetching
+        return 2
     return 4 if body.cost <= 64 else 2 if body.cost <= 200 else 1
 
 
