@@ -1,5 +1,6 @@
 /* Workers start on first need, spin briefly between jobs and then sleep. A forked child has none
  * of its parent's threads, so it starts its own. */
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <pthread.h>
@@ -26,6 +27,7 @@ typedef struct {
 static seat seats[KR_MAX_THREADS];
 static atomic_int limit = 1;
 static atomic_flag taken = ATOMIC_FLAG_INIT;
+static atomic_int callers_core = -1;
 static int seated = 1;
 static struct {
     kr_task task;
@@ -63,6 +65,16 @@ static void work(int own) {
 
 static int change(seat *worker, int from, int to) { return atomic_compare_exchange_strong(&worker->state, &from, to); }
 
+/* Linux often wakes a thread on its waker's core, and takes milliseconds to part them. */
+static void leave_callers_core(void) {
+    const int core = sched_getcpu();
+    cpu_set_t allowed, elsewhere;
+    if (core != callers_core || sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < limit) return;
+    elsewhere = allowed;
+    CPU_CLR(core, &elsewhere);
+    if (!sched_setaffinity(0, sizeof elsewhere, &elsewhere)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static void *serve(void *argument) {
     seat *own = argument;
     for (;;) {
@@ -76,6 +88,7 @@ static void *serve(void *argument) {
                 break;
             }
         }
+        leave_callers_core();
         if (change(own, CALLED, BUSY)) {
             work((int)(own - seats));
             own->state = IDLE;
@@ -113,6 +126,7 @@ void kr_parallel(kr_task task, const void *state, kr_i64 count, int threads) {
         task(state, 0, count);
         return;
     }
+    callers_core = sched_getcpu();
     job.task = task;
     job.state = state;
     job.threads = threads = seat_workers(threads);
