@@ -9,17 +9,20 @@ import pytest
 from PIL import Image
 from support.processes import ROOT, run
 
+import registry
 from registry import ops
 from registry._commands import describe
 from registry._commands.cli import main
 
 
 def test_list(capsys):
+    registry.transform(lambda x: x[0], name="listed.broken")
     assert main(["list"]) == 0
     output = capsys.readouterr().out
     assert re.search(
         r"^prelu\(x, alpha, mode, axis\) +float32 float64 float16 bfloat16$", output, re.M
     )
+    assert re.search(r"^listed\.broken\(x\) +cannot be traced", output, re.M)
     assert all(f"{name}(" in output for name in ops.__all__)
 
 

@@ -28,7 +28,11 @@ def _list(_: argparse.Namespace) -> None:
     rows = []
     for op in table.all_ops():
         names = [name for name in op.__signature__.parameters if name not in ("out", "stream")]
-        rows.append((f"{op.name}({', '.join(names)})", " ".join(served_dtypes(op._current()))))
+        try:
+            dtypes = " ".join(served_dtypes(op._current()))
+        except RegistryError:
+            dtypes = "cannot be traced; `registry show` says why"
+        rows.append((f"{op.name}({', '.join(names)})", dtypes))
     _columns(rows)
 
 
