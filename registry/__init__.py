@@ -8,6 +8,10 @@ from registry.dispatch.declare import transform
 from registry.dispatch.kernel import Kernel
 from registry.dispatch.lookup import kernels, lookup
 from registry.runtime.cpu import set_num_threads
+from registry.runtime.stream import Stream
+from registry.tensor.batch import TensorList
+from registry.tensor.intake import asarray
+from registry.tensor.tensor import Tensor
 
 __all__ = [
     "DType",
@@ -17,6 +21,10 @@ __all__ = [
     "Layout",
     "Place",
     "RegistryError",
+    "Stream",
+    "Tensor",
+    "TensorList",
+    "asarray",
     "kernels",
     "lookup",
     "ops",

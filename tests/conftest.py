@@ -3,10 +3,12 @@ import shutil
 
 import pytest
 from hypothesis import settings
+from support import cuda as cuda_support
 
 import registry
 from registry.codegen import fingerprint, toolchain
 from registry.runtime.cpu import usable_isas
+from registry.runtime.gpu import gpu_names
 from registry.runtime.native import built, native
 
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=150)
@@ -25,6 +27,44 @@ def isa(request):
     if request.param not in usable_isas():
         pytest.skip(f"this CPU cannot run {request.param}")
     return request.param
+
+
+@pytest.fixture
+def cuda(cxx, monkeypatch):
+    """The GPU, or with none, the host emulation. `-m cuda` selects the tests that use it."""
+    cuda_support.install(monkeypatch.setattr)
+
+
+@pytest.fixture(params=[*toolchain.ISAS, pytest.param("cuda", marks=pytest.mark.cuda)], ids=str)
+def find(request):
+    """Looks up an op's kernel for each ISA and for CUDA, as a function of host arrays."""
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+        return lambda op, dtype="float32": cuda_support.on_device(
+            registry.lookup(op, "cuda", dtype)
+        )
+    if request.param not in usable_isas():
+        pytest.skip(f"this CPU cannot run {request.param}")
+    return lambda op, dtype="float32": registry.lookup(op, dtype=dtype, isa=request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def place(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+    return request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cuda" in item.fixturenames:
+            item.add_marker("cuda")
+
+
+def pytest_terminal_summary(terminalreporter):
+    where = "a host emulation, not a GPU" if cuda_support.is_emulated() else gpu_names()[0]
+    terminalreporter.write_line(f"CUDA tests run on {where}")
 
 
 @pytest.fixture

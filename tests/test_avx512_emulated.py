@@ -13,6 +13,7 @@ import registry
 from registry import DType, Isa, Place, ops
 from registry.dispatch import table
 from registry.dispatch.engine import Engine
+from registry.dispatch.templated import Templated
 from registry.runtime.cpu import hardware_isas
 
 USES_FMOD = ("floor_divide", "remainder", "fmod", "divmod")
@@ -37,6 +38,8 @@ def operands(dtype, count, width=300):
 
 def cases():
     for name, op in table.builtins().items():
+        if isinstance(op, Templated):
+            continue
         formula = op._definition.formula
         for dtype in op._definition.dtypes:
             args = operands(dtype, formula.arrays)

@@ -48,8 +48,8 @@ def inputs(name, dtype, count):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [key for key in KEYS if key[0] != "cast"])
-def test_matches_reference_at_every_position(name, dtype, isa):
-    kernel, args = registry.lookup(name, dtype=dtype, isa=isa), inputs(name, dtype, 700)
+def test_matches_reference_at_every_position(name, dtype, find):
+    kernel, args = find(name, dtype), inputs(name, dtype, 700)
     reference = REFERENCES.get(name) or getattr(np, name, TRANSFORMS[name].__wrapped__)
     whole = kernel(*args)
     assert whole.dtype == (args[0].dtype if is_float(args[0].dtype) else reference(*args).dtype)
@@ -63,18 +63,18 @@ def test_matches_reference_at_every_position(name, dtype, isa):
 
 @pytest.mark.parametrize("source", DType)
 @pytest.mark.parametrize("target", DType)
-def test_cast(source, target, isa):
+def test_cast(source, target, find):
     to_float = is_float(numpy_type(target)) or target == "bool"
     x = sample(1001, source, special=to_float or source not in FLOATS)
     x = abs(x) if target == "uint8" and source in FLOATS else x
-    got = registry.lookup("cast", dtype=source, isa=isa)(x, target)
+    got = find("cast", source)(x, target)
     assert_same(got, x.astype(numpy_type(target)))
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
-def test_every_half_widens_and_every_tie_rounds_once_to_even(half, isa):
+def test_every_half_widens_and_every_tie_rounds_once_to_even(half, find):
     halves = np.arange(2**16, dtype=np.uint16).view(numpy_type(half))
-    assert_same(registry.lookup("cast", dtype=half, isa=isa)(halves, "f4"), halves.astype("f4"))
+    assert_same(find("cast", half)(halves, "f4"), halves.astype("f4"))
     lower = np.flatnonzero(np.isfinite(widened(halves)))
     step = widened(halves[lower + 1]) - widened(halves[lower])
     step = np.where(np.isinf(step), np.roll(step, 1), step)  # the tie that overflows
@@ -82,35 +82,36 @@ def test_every_half_widens_and_every_tie_rounds_once_to_even(half, isa):
     for wide in (np.float32, np.float64):
         ties = (widened(halves[lower]) + step / 2).astype(wide)
         x = np.concatenate([np.nextafter(ties, 0), ties, np.nextafter(ties, ties * np.inf)])
-        assert_same(registry.lookup("cast", dtype=wide, isa=isa)(x, half), expected)
+        assert_same(find("cast", wide)(x, half), expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("exponent", [2, 2.0, 3, 0.5, -0.5, -1, -2.0, 2.5, 0, 7])
-def test_power_of_a_python_number(dtype, exponent):
+def test_power_of_a_python_number(dtype, exponent, find):
     x = sample(300, dtype, special=True)
     for _ in ("cold", "warm"):
-        assert_close(ops.power(x, exponent), widened(x) ** exponent)
+        assert_close(find("power", dtype)(x, exponent), widened(x) ** exponent)
 
 
-def test_options():
+def test_options(find):
+    gelu, leaky_relu, hard_sigmoid = map(find, ("gelu", "leaky_relu", "hard_sigmoid"))
     x = sample(500)
     wide = widened(x)
     tanh_form = wide * (1 + np.tanh(np.sqrt(2 / np.pi) * (wide + 0.044715 * wide**3))) / 2
-    assert_close(ops.gelu(x, approximate=True), tanh_form, scale=0.1)
-    assert_same(ops.gelu(x, 1), ops.gelu(x, approximate=np.True_))
-    assert_close(ops.leaky_relu(x, -2), np.where(x > 0, wide, -2 * wide))
-    assert_close(ops.hard_sigmoid(x, slope=0.2, offset=0.25), np.clip(wide / 5 + 0.25, 0, 1), 0.25)
-    assert ops.leaky_relu(x, slope=np.float64(0.1)).dtype == np.float32
+    assert_close(gelu(x, approximate=True), tanh_form, scale=0.1)
+    assert_same(gelu(x, 1), gelu(x, approximate=np.True_))
+    assert_close(leaky_relu(x, -2), np.where(x > 0, wide, -2 * wide))
+    assert_close(hard_sigmoid(x, slope=0.2, offset=0.25), np.clip(wide / 5 + 0.25, 0, 1), 0.25)
+    assert leaky_relu(x, slope=np.float64(0.1)).dtype == np.float32
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32", "uint8"])
 @pytest.mark.parametrize(
     "bounds", [(1, 5), (None, 5), (1, None), (5, 1), (-300, 300), (0.5, 2.5), (np.nan, 1)]
 )
-def test_clip(dtype, bounds):
+def test_clip(dtype, bounds, find):
     x = sample(200, dtype, special=True)
-    assert_same(ops.clip(x, min=bounds[0], max=bounds[1]), np.clip(x, *bounds))
+    assert_same(find("clip", dtype)(x, min=bounds[0], max=bounds[1]), np.clip(x, *bounds))
 
 
 @pytest.mark.parametrize("first", [dtype for dtype in DType if dtype != "bfloat16"])
@@ -146,7 +147,7 @@ def test_integers_to_the_power_of_a_python_number(dtype, exponent):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32"])
-def test_integer_division_on_and_beside_every_kind_of_multiple(dtype, isa):
+def test_integer_division_on_and_beside_every_kind_of_multiple(dtype, find):
     def formula(x, y):
         return (
             *divmod(x.astype(dtype), y.astype(dtype)),
@@ -155,6 +156,6 @@ def test_integer_division_on_and_beside_every_kind_of_multiple(dtype, isa):
 
     y = np.concatenate([np.arange(-128, 256), sample(600, dtype, special=True)])[:, None]
     x = sample((len(y), 300), dtype, 1, special=True) // y * y + np.tile([-1, 0, 1], 100)
-    kernel = registry.lookup(registry.transform(formula), dtype="int64", isa=isa)
+    kernel = find(registry.transform(formula), "int64")
     for got, expected in zip(kernel(x, y), formula(x, y), strict=True):
         assert_same(got, expected)

@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from support.arrays import assert_same, sample
+from support.foreign import Disguised
 
 import registry
 from registry import RegistryError, ops
@@ -16,8 +17,8 @@ INF, NAN = np.inf, np.nan
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_nan_and_infinity_in_every_lane(dtype, isa):
-    relu = registry.lookup("relu", dtype=dtype, isa=isa)
+def test_nan_and_infinity_in_every_lane(dtype, find):
+    relu = find("relu", dtype)
     for count in range(1, 66):
         x, y = (
             np.resize(v, count).astype(numpy_type(dtype)) for v in ([NAN, INF, -INF], [NAN, INF, 0])
@@ -26,11 +27,9 @@ def test_nan_and_infinity_in_every_lane(dtype, isa):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_approximations_far_from_zero(dtype, isa):
+def test_approximations_far_from_zero(dtype, find):
     def run(name, *values, **options):
-        return registry.lookup(name, dtype=dtype, isa=isa)(
-            np.array(values, dtype), **options
-        ).tolist()
+        return find(name, dtype)(np.array(values, dtype), **options).tolist()
 
     largest = float(np.finfo(dtype).max)
     x, y = [INF, -INF, 800, -800, largest, -largest], [INF, 0, 800, 0, largest, 0]
@@ -42,10 +41,10 @@ def test_approximations_far_from_zero(dtype, isa):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_halves_accumulate_in_float32(dtype):
+def test_halves_accumulate_in_float32(dtype, find):
     ones = np.ones((4096, 2), numpy_type(dtype))
-    assert ops.elementwise_add_grad(ones, ones[0], ones)[1].tolist() == [4096, 4096]
-    assert ops.prelu_grad(-ones, ones[0, :1], ones)[1].tolist() == [-8192]
+    assert find("elementwise_add_grad", dtype)(ones, ones[0], ones)[1].tolist() == [4096, 4096]
+    assert find("prelu_grad", dtype)(-ones, ones[0, :1], ones)[1].tolist() == [-8192]
 
 
 def test_halves_compute_in_float32():
@@ -54,19 +53,19 @@ def test_halves_compute_in_float32():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
-def test_integer_traps(dtype, isa):
+def test_integer_traps(dtype, find):
     low = np.iinfo(dtype).min
     x, y = np.array([low, 1, low, -7, 7] * 20, dtype), np.array([-1, 0, 0, 2, -2] * 20, dtype)
-    got = registry.lookup("floor_divide", dtype=dtype, isa=isa)(x, y)
+    got = find("floor_divide", dtype)(x, y)
     assert got.tolist() == [low, 0, 0, -4, -4] * 20
 
 
-def test_negative_integer_powers_are_refused_as_in_numpy():
-    x, out = np.arange(5), np.full(5, 7)
-    ops.power(x, x)
+def test_negative_integer_powers_are_refused_as_in_numpy(find):
+    power, x, out = find("power", "int64"), np.arange(5), np.full(5, 7)
+    power(x, x)
     for exponent in (-1, x - 1):
         with pytest.raises(ValueError, match="negative integer powers"):
-            ops.power(x, exponent, out=out)
+            power(x, exponent, out=out)
     assert (out == 7).all()
 
 
@@ -89,24 +88,17 @@ def test_equal_axes_are_not_confused():
         lambda m: (m.view("u1")[:, :70], m[:, :1], m),
     ],
 )
-def test_output_overlaps_input(views):
+def test_output_overlaps_input(views, find):
     for _ in ("cold", "warm"):
         x, y, out = views(sample((70, 70)))
         expected = x + y
-        assert_same(ops.add(x, y, out=out), expected)
+        assert_same(find("add")(x, y, out=out), expected)
 
 
 def misaligned(x):
     copy = np.empty(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
     copy[...] = x
     return copy
-
-
-class Foreign:
-    """An array of some other library."""
-
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
@@ -120,7 +112,7 @@ class Foreign:
         lambda x: x.astype(">f4"),
         np.matrix,
         memoryview,
-        Foreign,
+        Disguised,
     ],
 )
 def test_unusual_memory(disguise):
@@ -141,8 +133,8 @@ def test_lists_numbers_and_zero_dimensions():
 
 def test_other_kinds_of_out_are_written_and_returned():
     x = sample(50)
-    for wrap in (Foreign, lambda array: array.view(np.recarray), lambda array: array):
-        memory = misaligned(x) if wrap is not Foreign else x.copy()
+    for wrap in (Disguised, lambda array: array.view(np.recarray), lambda array: array):
+        memory = misaligned(x) if wrap is not Disguised else x.copy()
         out = wrap(memory)
         assert ops.negative(x, out=out) is out
         assert_same(memory, -x)
@@ -186,14 +178,14 @@ def test_a_bound_call_keeps_its_arrays_alive_and_then_lets_go():
     assert alive() is None
 
 
-def test_a_zero_batch():
+def test_a_zero_batch(find):
     x, alpha = np.empty((0, 3, 4), "f4"), np.ones(3, "f4")
     for _ in ("cold", "warm"):
-        assert ops.exp(x).shape == ops.prelu(x, alpha, "channel").shape == x.shape
+        assert find("exp")(x).shape == find("prelu")(x, alpha, "channel").shape == x.shape
         dalpha = np.full(3, NAN, "f4")
-        ops.prelu_grad(x, alpha, x, "channel", out=(None, dalpha))
+        find("prelu_grad")(x, alpha, x, "channel", out=(None, dalpha))
         assert dalpha.tolist() == [0, 0, 0]
-        assert ops.elementwise_add_grad(x, alpha, x, axis=1)[1].tolist() == [0, 0, 0]
+        assert find("elementwise_add_grad")(x, alpha, x, axis=1)[1].tolist() == [0, 0, 0]
 
 
 def test_more_than_two_to_the_31_elements():
@@ -203,10 +195,10 @@ def test_more_than_two_to_the_31_elements():
     assert (x[:-1].min(), x[:-1].max(), x[-1]) == (2, 2, 7)
 
 
-def test_many_axes():
+def test_many_axes(find):
     x = sample((2,) * 14 + (1,) * 45)
-    assert_same(ops.subtract(x.squeeze(), x.squeeze().T), x.squeeze() - x.squeeze().T)
-    assert_same(ops.negative(x), -x)
+    assert_same(find("subtract")(x.squeeze(), x.squeeze().T), x.squeeze() - x.squeeze().T)
+    assert_same(find("negative")(x), -x)
 
 
 def test_a_result_too_large_for_memory_is_refused():

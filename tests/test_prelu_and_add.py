@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from support.arrays import assert_close, assert_same, sample, summed_to, widened
 
-import registry
 from registry import DType, RegistryError, ops
 from registry.core.dtypes import FLOATS
 
@@ -20,12 +19,12 @@ MODES = [
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("mode", "axis", "stored", "placed"), MODES)
-def test_prelu_and_its_gradient(dtype, mode, axis, stored, placed, isa):
+def test_prelu_and_its_gradient(dtype, mode, axis, stored, placed, find):
     x, alpha, dout = sample(SHAPE, dtype), sample(stored, dtype, 1), sample(SHAPE, dtype, 2)
     x.flat[::9] = 0
     wide, slope, upstream = widened(x), widened(alpha).reshape(placed), widened(dout)
-    y = registry.lookup("prelu", dtype=dtype, isa=isa)(x, alpha, mode, axis)
-    dx, dalpha = registry.lookup("prelu_grad", dtype=dtype, isa=isa)(x, alpha, dout, mode, axis)
+    y = find("prelu", dtype)(x, alpha, mode, axis)
+    dx, dalpha = find("prelu_grad", dtype)(x, alpha, dout, mode, axis)
     assert y.dtype == dx.dtype == dalpha.dtype == x.dtype
     assert_close(y, np.where(wide > 0, wide, slope * wide))
     assert_close(dx, np.where(wide > 0, upstream, slope * upstream))
@@ -70,20 +69,21 @@ ALIGNMENTS = [
 
 @pytest.mark.parametrize("dtype", DType)
 @pytest.mark.parametrize(("large", "small", "axis", "placed"), ALIGNMENTS)
-def test_elementwise_add(dtype, large, small, axis, placed):
+def test_elementwise_add(dtype, large, small, axis, placed, find):
+    add = find("elementwise_add", dtype)
     x, y = sample(large, dtype), sample(small, dtype, 1)
-    assert_same(ops.elementwise_add(x, y, axis), x + y.reshape(placed))
+    assert_same(add(x, y, axis), x + y.reshape(placed))
     if len(small) < len(large):
-        assert_same(ops.elementwise_add(y, x, axis=axis), x + y.reshape(placed))
+        assert_same(add(y, x, axis=axis), x + y.reshape(placed))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("large", "small", "axis", "placed"), ALIGNMENTS)
-def test_elementwise_add_grad(dtype, large, small, axis, placed, isa):
+def test_elementwise_add_grad(dtype, large, small, axis, placed, find):
     x, y = sample(large, dtype), sample(small, dtype)
     dout = sample(np.broadcast_shapes(large, placed), dtype)
-    kernel = registry.lookup("elementwise_add_grad", dtype=dtype, isa=isa)
-    for dx, dy in (kernel(x, y, dout, axis), kernel.bind(x, y, dout, axis)()):
+    kernel = find("elementwise_add_grad", dtype)
+    for dx, dy in [kernel(x, y, dout, axis) for _ in ("bound", "warm")]:
         assert_close(dx, summed_to(dout, large), scale=9)
         assert_close(dy, summed_to(dout, placed).reshape(small), scale=9)
         assert not np.shares_memory(dx, dout)
@@ -106,16 +106,16 @@ def test_gradients_refuse_a_wrong_dout_or_out_and_write_nothing():
     assert (dx == 7).all()
 
 
-def test_gradients_may_overwrite_their_inputs():
+def test_gradients_may_overwrite_their_inputs(find):
     dout = sample((30, 40), "float64")
     rows, columns = dout.sum(1, keepdims=True), dout.sum(0)
-    dx, dy = ops.elementwise_add_grad(rows, columns, dout, out=(dout[:, :1], None))
+    dx, dy = find("elementwise_add_grad", "float64")(rows, columns, dout, out=(dout[:, :1], None))
     assert_close(dx, rows, scale=9)
     assert_close(dy, columns, scale=9)
 
     x, alpha = sample((9000, 5)), sample(5)
     dout = sample(x.shape, seed=1)
-    expected = ops.prelu_grad(x, alpha, dout, "channel")
-    ops.prelu_grad(x, alpha, dout, "channel", out=(dout, alpha))
+    expected = find("prelu_grad")(x, alpha, dout, "channel")
+    find("prelu_grad")(x, alpha, dout, "channel", out=(dout, alpha))
     assert_same(dout, expected[0])
     assert_same(alpha, expected[1])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.stand_ins import emulated_cuda, wide_vectors
+from support.stand_ins import wide_vectors
 
 import registry
 from registry import ops
@@ -13,29 +13,32 @@ from registry import ops
 with np.load(Path(__file__).parent / "data/recorded.npz") as file:
     DATA = dict(file)
 CASES = [case for case in json.loads(str(DATA["cases"])) if case["op"] in ops.__all__]
+#: DALI's xywh results carry a rounding in the width and height.
+TOLERANCES = {"bb_flip": (0, 3e-7), "split": (0, 0), "concat": (0, 0)}
 each_case = pytest.mark.parametrize("case", CASES, ids=[case["op"] for case in CASES])
 
 
 def value(item):
-    return DATA[item["array"]] if isinstance(item, dict) else item
+    if not isinstance(item, dict):
+        return item
+    [(kind, content)] = item.items()
+    if kind == "array":
+        return DATA[content]
+    return {"list": list, "batch": registry.TensorList}[kind](map(value, content))
 
 
 def check(function, case):
     got = function(*map(value, case["args"]), **{k: value(v) for k, v in case["kwargs"].items()})
-    for one, expected in zip(got if isinstance(got, tuple) else [got], case["expect"], strict=True):
-        np.testing.assert_allclose(one, value(expected), rtol=1e-4, atol=5e-5, strict=True)
+    rtol, atol = TOLERANCES.get(case["op"], (1e-4, 5e-5))
+    for one, expected in zip([got] if hasattr(got, "shape") else got, case["expect"], strict=True):
+        np.testing.assert_allclose(np.asarray(one), value(expected), rtol, atol, strict=True)
 
 
 @each_case
-def test_on_each_isa(case, isa):
-    check(registry.lookup(case["op"], dtype=value(case["args"][0]).dtype, isa=isa), case)
+def test_on_each_isa_and_cuda(case, find):
+    check(find(case["op"], value(case["expect"][0]).dtype), case)
 
 
 @each_case
 def test_avx512_source_on_portable_primitives(case):
     check(wide_vectors(getattr(ops, case["op"])), case)
-
-
-@each_case
-def test_cuda_source_emulated_on_the_host(case, cxx):
-    check(emulated_cuda(getattr(ops, case["op"])), case)

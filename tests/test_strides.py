@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support.arrays import assert_close, assert_same, sample, scattered, summed_to, widened
-from support.stand_ins import emulated_cuda, wide_vectors
+from support.cuda import on_device
+from support.stand_ins import wide_vectors
 
 import registry
 from registry import ops
@@ -44,13 +45,13 @@ def disguised(array, rng):
     return scattered(array, rng)[0] if rng.random() < 0.5 else array
 
 
-@pytest.fixture(params=["native", "64-byte vectors", "emulated CUDA"])
+@pytest.fixture(params=["native", "64-byte vectors", pytest.param("cuda", marks=pytest.mark.cuda)])
 def runner(request, threads):
     """How to run an op, how many cases to try, and how large."""
     threads(3)
-    if request.param == "emulated CUDA":
-        request.getfixturevalue("cxx")
-        return emulated_cuda, 40, 12_000
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+        return on_device, 100, 150_000
     return (wide_vectors, 100, 150_000) if "64" in request.param else (lambda op: op, 250, 150_000)
 
 
@@ -95,9 +96,9 @@ def test_sums(dtype, runner):
             assert_same(got, summed_to(dout, like.shape).astype(dtype))
 
 
-def test_in_place_at_every_length_and_offset(isa):
-    kernel = registry.lookup("add", isa=isa)
-    for count in [*range(1, 100), 1000, 1025, 4099, 40_001]:
+def test_in_place_at_every_length_and_offset(find):
+    kernel = find("add")
+    for count in [*range(1, 100), 1000, 1025, 4099, 40_001, 65_536, 70_001, 70_004]:
         x = sample(count + 16)[count % 16 :][:count]
         expected = x + 1
         assert_same(kernel(x, np.ones_like(x), out=x), expected)
@@ -114,9 +115,9 @@ def test_sums_do_not_depend_on_the_thread_count(threads):
 
 
 @pytest.mark.parametrize("small", [(), (3,), (2_000_000, 1)])
-def test_long_sums_stay_accurate(small):
+def test_long_sums_stay_accurate(small, find):
     dout = np.full((2_000_000, 3), 0.1, np.float32)
-    _, got = ops.elementwise_add_grad(dout, np.empty(small, np.float32), dout)
+    _, got = find("elementwise_add_grad")(dout, np.empty(small, np.float32), dout)
     assert_close(got, summed_to(widened(dout), small))
 
 

@@ -9,7 +9,7 @@ import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.arrays import assert_close, assert_same, sample, widened
-from support.stand_ins import emulated_cuda
+from support.cuda import on_device
 
 import registry
 from registry import RegistryError, ops
@@ -53,15 +53,17 @@ def defined(ufunc, x):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u1", "i4", "i8", "?"])
-@pytest.mark.parametrize("target", ["baseline", "best", "emulated CUDA"])
+@pytest.mark.parametrize(
+    "target", ["baseline", "best", pytest.param("cuda", marks=pytest.mark.cuda)]
+)
 def test_exact_ufuncs(dtype, target, request):
     x, y = sample(2000, dtype, 1, special=True), sample(2000, dtype, 2, special=True)
     ufuncs = [ufunc for name in EXACT if defined(ufunc := getattr(np, name), x)]
-    if target == "emulated CUDA":
-        request.getfixturevalue("cxx")
+    if target == "cuda":
+        request.getfixturevalue("cuda")
     run = {
         "baseline": lambda op: registry.lookup(op, dtype=dtype, isa="baseline"),
-        "emulated CUDA": emulated_cuda,
+        "cuda": on_device,
     }.get(target)
     for start in range(0, len(ufuncs), 16):
         check(every_exact_ufunc(ufuncs[start : start + 16]), x, y, run=run)

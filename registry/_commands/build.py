@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -91,6 +92,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     ):
         text = f"separated by spaces or commas (default: {default})"
         parser.add_argument(f"--{name}", nargs="+", action="extend", default=[], help=text)
+    parser.add_argument(
+        "--cuda-archs",
+        nargs="+",
+        metavar="ARCH",
+        help="GPUs to compile for, plus PTX (default: REGISTRY_CUDA_ARCHS, else sm_80 sm_90)",
+    )
     parser.add_argument("--jobs", "-j", type=int, help="compilers at once (default: one a core)")
     parser.add_argument(
         "--output", type=Path, default=settings.GENERATED, help="the folder (default: generated/)"
@@ -98,6 +105,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     if options.jobs is not None and options.jobs < 1:
         parser.error("--jobs must be 1 or more")
+    if options.cuda_archs:
+        os.environ["REGISTRY_CUDA_ARCHS"] = " ".join(options.cuda_archs)
     started = time.perf_counter()
     try:
         count, compiled = _build(options)

@@ -7,14 +7,19 @@ from registry.core import settings
 from registry.core.dtypes import FLOATS, NUMBERS, AnyDType, DType
 from registry.dispatch import table
 from registry.dispatch.arranged import Arranged
+from registry.dispatch.definition import Definition
 from registry.dispatch.op import Op
 
 _STUB = '''\
 """The built-in ops. Written by build.py from their declarations; do not edit."""
 
-from typing import Any, Literal, Protocol, TypeAlias
+# mypy: disable-error-code="overload-overlap"
+
+from typing import Any, Literal, Protocol, TypeAlias, overload
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from registry.tensor.tensor import Tensor
 
 class _DLPack(Protocol):
     def __dlpack_device__(self) -> Any: ...
@@ -34,22 +39,27 @@ def _annotation(parameter: inspect.Parameter) -> str:
 
 
 def _declaration(op: Op) -> str:
-    formula = op._definition.formula
-    parameters, arrays = formula.parameters, formula.arrays
-    if isinstance(op, Arranged):
-        parameters, arrays = op._parameters, op._arrays
-    lines = [f"{each.name}: _Operand" for each in parameters[:arrays]]
-    for each in parameters[arrays:]:
+    """A Tensor in gives a Tensor out."""
+    definition, text = op._definition, f'"""{(op.__doc__ or "").strip()}"""'
+    arrays = op._arrays if isinstance(op, Arranged) else 0
+    out, result = "_Out", "{0}"
+    if isinstance(definition, Definition):
+        arrays = arrays or definition.formula.arrays
+        if definition.formula.summed:
+            out, result = "tuple[_Out, _Out] | None", "tuple[{0}, {0}]"
+    words = [f"{each.name}: _Operand" for each in op._parameters[:arrays]]
+    for each in op._parameters[arrays:]:
         default = "" if each.default is each.empty else f" = {each.default!r}".replace("'", '"')
-        lines.append(f"{each.name}: {_annotation(each)}{default}")
-    out, result = (
-        ("tuple[_Out, _Out] | None", "tuple[_Array, _Array]")
-        if formula.summed
-        else ("_Out", "_Array")
+        words.append(f"{each.name}: {_annotation(each)}{default}")
+    words += ["*", f"out: {out if arrays else 'Any'} = None", "stream: object = None"]
+    general = f"def {op.name}({', '.join(words)})"
+    if not arrays:
+        return f"\n{general} -> Any:\n    {text}\n"
+    special = general.replace("_Operand", "Tensor", 1)
+    return (
+        f"\n@overload\n{special} -> {result.format('Tensor')}: ...\n"
+        f"@overload\n{general} -> {result.format('_Array')}:\n    {text}\n"
     )
-    lines += ["*", f"out: {out} = None", "stream: object = None"]
-    listed = "".join(f"    {line},\n" for line in lines)
-    return f'\ndef {op.name}(\n{listed}) -> {result}:\n    """{(op.__doc__ or "").strip()}"""\n'
 
 
 def _row(op: Op) -> str:

@@ -13,7 +13,7 @@ import filelock
 
 from registry.codegen import fingerprint, toolchain
 from registry.codegen.expression import digest
-from registry.codegen.manifest import KERNELS_MODULE, RUNTIME_MODULE, Manifest
+from registry.codegen.manifest import DEVICE_LIBRARY, KERNELS_MODULE, RUNTIME_MODULE, Manifest
 from registry.codegen.spec import Spec
 from registry.codegen.toolchain import Compiler
 from registry.core.errors import BuildError
@@ -40,20 +40,27 @@ def build(specs: Sequence[Spec], folder: Path, jobs: int | None = None, stamp: s
     (folder / "objects").mkdir(parents=True, exist_ok=True)
     sources = {folder / spec.key.place / spec.file_name: spec for spec in specs}
     with filelock.FileLock(folder / "lock"):
-        runtime = (
-            f"{RUNTIME_MODULE}-{digest(fingerprint.of_runtime(), compilers[Place.cpu].identity)}"
-        )
-        runtime_file = folder / f"{runtime}.abi3.so"
-        objects, compiled = _compile(sources, compilers, folder, runtime_file, jobs)
+        runtimes = {place: folder / _runtime_name(place, each) for place, each in compilers.items()}
+        objects, compiled = _compile(sources, compilers, folder, runtimes, jobs)
         library = _link(list(symbols), objects, compilers, folder)
         kernels = {
             symbol: {**asdict(spec.key), "program": spec.program.digest, "index": index}
             for index, (symbol, spec) in enumerate(symbols.items())
         }
         fingerprints = fingerprint.of_generator(), fingerprint.of_runtime()
-        Manifest(*fingerprints, stamp, library.name, runtime_file.name, kernels).write(folder)
-        _remove_outdated(folder, {*sources, *objects, library, runtime_file})
+        host, *device = (path.name for path in runtimes.values())
+        Manifest(*fingerprints, stamp, library.name, host, kernels, *device).write(folder)
+        _remove_outdated(folder, {*sources, *objects, library, *runtimes.values()})
     return compiled
+
+
+def _runtime_name(place: Place, compiler: Compiler) -> str:
+    stamp = digest(fingerprint.of_runtime(), compiler.identity)
+    return (
+        f"{RUNTIME_MODULE}-{stamp}.abi3.so"
+        if place == Place.cpu
+        else f"{DEVICE_LIBRARY}-{stamp}.so"
+    )
 
 
 def _make(target: Path, step: Callable[[Path], object]) -> Path:
@@ -67,18 +74,19 @@ def _compile(
     sources: dict[Path, Spec],
     compilers: dict[Place, Compiler],
     folder: Path,
-    runtime: Path,
+    runtimes: dict[Place, Path],
     jobs: int | None,
 ) -> tuple[list[Path], int]:
     """An object is named for its source, headers, flags and compiler, so a stale one is missed."""
     from registry.codegen.render import render
     from registry.codegen.symbols import check_symbols
 
-    steps: list[Callable[[], object]] = []
-    if not runtime.exists():
-        steps.append(
-            partial(_make, runtime, partial(toolchain.compile_runtime, compilers[Place.cpu]))
-        )
+    makers = {Place.cpu: toolchain.compile_runtime, Place.cuda: toolchain.compile_device_library}
+    steps: list[Callable[[], object]] = [
+        partial(_make, path, partial(makers[place], compilers[place]))
+        for place, path in runtimes.items()
+        if not path.exists()
+    ]
     identities = {place: compiler.identity for place, compiler in compilers.items()}
     objects, unchecked = [], {}
     for path, spec in sources.items():

@@ -26,7 +26,8 @@ def of_generator() -> str:
 
 @cache
 def of_runtime() -> str:
-    return _of([*TEMPLATES.glob("runtime/*.[ch]"), INCLUDE / "kr/abi.h", _TOOLCHAIN])
+    sources = [path for path in TEMPLATES.glob("runtime/*") if path.suffix in (".c", ".h", ".cu")]
+    return _of([*sources, INCLUDE / "kr/abi.h", _TOOLCHAIN])
 
 
 def of_package() -> str:

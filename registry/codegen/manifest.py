@@ -9,6 +9,8 @@ FORMAT = 1
 FILE_NAME = "manifest.json"
 #: The module names of the two extensions.
 KERNELS_MODULE, RUNTIME_MODULE = "kr_kernels", "kr_runtime"
+#: The library that holds NVIDIA's runtime, in a build with CUDA.
+DEVICE_LIBRARY = "kr_device"
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Manifest:
     runtime_file: str
     #: symbol -> its key's fields, its program's digest and its index in the library's table
     kernels: dict[str, dict[str, Any]]
+    device_file: str = ""
 
     def write(self, folder: Path) -> None:
         partial = folder / f"{FILE_NAME}.partial"
@@ -34,5 +37,7 @@ class Manifest:
             manifest = cls(**fields) if fields.pop("format") == FORMAT else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
-        files = (manifest.library_file, manifest.runtime_file) if manifest else ()
-        return manifest if all((folder / name).is_file() for name in files) else None
+        files = (
+            (manifest.library_file, manifest.runtime_file, manifest.device_file) if manifest else ()
+        )
+        return manifest if all((folder / name).is_file() for name in files if name) else None

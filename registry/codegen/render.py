@@ -3,16 +3,17 @@
 import math
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import jinja2
 
-from registry.codegen.expression import identifier
+from registry.codegen.expression import Port, Program, identifier
 from registry.codegen.lowering import Body, lower
+from registry.codegen.recipe import Recipe, structs
 from registry.codegen.spec import Spec
-from registry.core.keys import Isa
+from registry.core.dtypes import CODES
+from registry.core.keys import VECTOR_BYTES, Isa, Key
 from registry.core.settings import TEMPLATES
-
-_VECTOR_BYTES = {Isa.baseline: 16, Isa.neon: 16, Isa.avx2: 32, Isa.avx512: 64}
 
 
 def _literal(number: float, code: str) -> str:
@@ -50,22 +51,45 @@ def _streams(body: Body, isa: Isa) -> int:
     return 4 if body.cost <= 64 else 2 if body.cost <= 200 else 1
 
 
-def render(spec: Spec) -> str:
-    key, program = spec.key, spec.program
+def _transform(program: Program, key: Key) -> tuple[str, dict[str, Any]]:
     body = lower(program, key.place)
     if key.isa is None:
         widest = max(port.size for port in (*program.inputs, *program.outputs))
-        template, tile = "cuda/transform.cu.j2", {"pack": 16 // widest}
-    else:
-        template = "cpu/transform.c.j2"
-        tuned = key.isa != Isa.baseline
-        whole_registers = [port.size for port in body.outputs] == [body.lane_bytes]
-        tile = {
-            "vector_bytes": _VECTOR_BYTES[key.isa],
-            "streams": _streams(body, key.isa),
-            "specializes_columns": len(body.inputs) > 1 and body.cost <= 20 and tuned,
-            "may_bypass_cache": whole_registers and body.cost <= 64 and tuned,
-        }
+        pack = 16 // widest
+        tile = {"pack": pack, "in_flight": 2 if body.cost * pack * len(body.inputs) <= 512 else 1}
+        return "cuda/transform.cu.j2", {"program": program, "body": body, **tile}
+    tuned = key.isa != Isa.baseline
+    whole_registers = [port.size for port in body.outputs] == [body.lane_bytes]
+    return "cpu/transform.c.j2", {
+        "program": program,
+        "body": body,
+        "streams": _streams(body, key.isa),
+        "specializes_columns": len(body.inputs) > 1 and body.cost <= 20 and tuned,
+        "may_bypass_cache": whole_registers and body.cost <= 64 and tuned,
+    }
+
+
+def _from_recipe(recipe: Recipe, key: Key) -> tuple[str, dict[str, Any]]:
+    source = f"cpu/{recipe.template}.c.j2" if key.isa else f"cuda/{recipe.template}.cu.j2"
+    stored = CODES[key.dtype]
+    element = Port("", stored, "f32" if stored in ("f16", "bf16") else stored)
+    return source, {
+        "source": source,
+        "structs": structs(recipe.arguments),
+        "T": element.type,
+        "R": element.register,
+        "size": element.size,
+        "body": recipe.formula and lower(recipe.formula, key.place),
+        **dict(recipe.parameters),
+    }
+
+
+def render(spec: Spec) -> str:
+    key, program = spec.key, spec.program
+    template, values = (
+        _transform(program, key) if isinstance(program, Program) else _from_recipe(program, key)
+    )
+    if key.isa:
+        values["vector_bytes"] = VECTOR_BYTES[key.isa]
     named = replace(key, op=identifier(key.op))
-    fill = environment().get_template(template).render
-    return fill(symbol=spec.symbol, key=named, program=program, body=body, **tile)
+    return environment().get_template(template).render(symbol=spec.symbol, key=named, **values)

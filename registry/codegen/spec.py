@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from registry.codegen.expression import Program, identifier
+from registry.codegen.recipe import Recipe
 from registry.core.dtypes import CODES
 from registry.core.keys import Key, Place
 
@@ -12,7 +13,7 @@ class Spec:
     """`tags` tell apart the programs under one key: options, or the digest of a user's formula."""
 
     key: Key
-    program: Program
+    program: Program | Recipe
     tags: tuple[str, ...] = ()
 
     @property
@@ -21,9 +22,10 @@ class Spec:
         key = self.key
         code = CODES[key.dtype]
         parts = [key.place, code, key.layout, key.isa]
-        for word, ports in (("from", self.program.inputs), ("to", self.program.outputs)):
-            if any(port.type != code for port in ports):
-                parts += [word, *(port.type for port in ports[:8])]
+        if isinstance(self.program, Program):
+            for word, ports in (("from", self.program.inputs), ("to", self.program.outputs)):
+                if any(port.type != code for port in ports):
+                    parts += [word, *(port.type for port in ports[:8])]
         return f"kr_{identifier(key.op)}__{'_'.join(filter(None, [*parts, *self.tags]))}"
 
     @property

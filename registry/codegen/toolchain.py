@@ -16,7 +16,7 @@ from registry.codegen.expression import digest
 from registry.codegen.fingerprint import INCLUDE
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Isa, Place
-from registry.core.settings import TEMPLATES
+from registry.core.settings import TEMPLATES, cuda_archs
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _ISA_FLAGS = {
@@ -31,10 +31,7 @@ _C = ("-std=gnu11", "-pipe", "-fPIC", "-fvisibility=hidden")
 # Without contraction a formula rounds each step as NumPy does; the math library fuses by hand.
 _KERNEL = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 _INTERLEAVE = ("-fschedule-insns", "-fsched-pressure")  # GCC's alone; off by default on x86
-_CUDA = (
-    *("-std=c++17", "-O2", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions"),
-    "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]",
-)
+_CUDA = ("-std=c++17", "-O2", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions")
 
 
 @dataclass(frozen=True)
@@ -96,8 +93,10 @@ def _find_cc() -> Compiler:
 def _find_nvcc() -> Compiler:
     home = os.environ.get("CUDA_HOME")
     places = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    archs = cuda_archs()  # PTX for the lowest runs on every later GPU
+    codes = ",".join([*(f"sm_{arch}" for arch in archs), f"compute_{archs[0]}"])
     for path in filter(None, map(shutil.which, places)):
-        return Compiler((path,))
+        return Compiler((path, f"-gencode=arch=compute_{archs[0]},code=[{codes}]"))
     where = f"under CUDA_HOME ({home})" if home else "on PATH"
     raise NoCompilerError(f"there is no nvcc {where}; install the CUDA toolkit and set CUDA_HOME")
 
@@ -132,3 +131,8 @@ def compile_runtime(compiler: Compiler, target: Path) -> None:
     sources = sorted(TEMPLATES.glob("runtime/*.c"))
     flags = ("-O3", "-shared", "-pthread", "-I", INCLUDE, "-I", np.get_include())
     compile_extension(compiler, sources, target, *flags)
+
+
+def compile_device_library(compiler: Compiler, target: Path) -> None:
+    source = TEMPLATES / "runtime/device.cu"
+    compiler.run(*_CUDA, "-I", INCLUDE, source, "-shared", "-o", target, what=str(source))

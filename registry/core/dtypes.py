@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from registry.core.errors import UnknownNameError
 
 Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
 NumPyType: TypeAlias = np.dtype[Any]
 #: A dtype, or the type of a Python number, which takes on the dtype of what it meets.
 Kind: TypeAlias = NumPyType | type[int] | type[float]
@@ -39,6 +40,16 @@ class DType(StrEnum):
     int8 = "int8"
     uint8 = "uint8"
     bool = "bool"
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, type) and issubclass(other, np.generic):
+            other = other.__name__
+        return str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return not self == other
+
+    __hash__ = str.__hash__
 
     @classmethod
     def _missing_(cls, value: Any) -> "DType":

@@ -50,4 +50,16 @@ class NoCompilerError(BuildError, LookupError):
 
 
 class LaunchError(RegistryError, RuntimeError):
-    """A kernel returned a failure."""
+    """A kernel or a CUDA call returned a failure."""
+
+
+class NoDeviceError(RegistryError, RuntimeError):
+    """CUDA was asked for, and there is no driver or no GPU."""
+
+
+class ExportError(RegistryError, BufferError):
+    """A DLPack export that cannot be made as it was asked for."""
+
+
+class SampleIndexError(RegistryError, IndexError):
+    """A position past the end of a TensorList."""

@@ -40,6 +40,9 @@ class Isa(_Choice):
     neon = "neon"
 
 
+VECTOR_BYTES = {Isa.baseline: 16, Isa.neon: 16, Isa.avx2: 32, Isa.avx512: 64}
+
+
 @dataclass(frozen=True, slots=True)
 class Key:
     """What a kernel computes, where, and on what. `isa` is None away from the CPU."""

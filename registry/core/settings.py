@@ -1,6 +1,7 @@
 """The environment variables, and where the package keeps its files."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -43,6 +44,18 @@ def default_threads() -> int:
     cores = len(os.sched_getaffinity(0))
     shared = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(cores, int(shared) or cores) if shared.isdecimal() else cores
+
+
+def cuda_archs() -> list[int]:
+    """The compute capabilities to compile for, lowest first: 80 is sm_80."""
+    text = os.environ.get("REGISTRY_CUDA_ARCHS", "")
+    words = re.sub(r"[,;]", " ", text).split() or ["80", "90"]
+    found = [re.fullmatch(r"(?:sm_)?([0-9]{1,2})\.?([0-9])", word) for word in words]
+    if not all(found):
+        raise ArgumentError(
+            f"the CUDA architectures are {text!r}; give them as in 'sm_80 sm_90', '86' or '8.6'"
+        )
+    return sorted({int(each[1] + each[2]) for each in found if each})
 
 
 def cache_dir() -> Path:

@@ -1,18 +1,15 @@
 """Checks on a call's arguments. Each runs before anything is written."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from registry.codegen.formula import is_option
-from registry.core.dtypes import Array, NumPyType, is_float
+from registry.core.dtypes import Array, NumPyType, Shape, is_float
 from registry.core.errors import ArgumentError, OutputTypeError, SignatureError
-from registry.core.keys import Place
-from registry.tensor.intake import as_array, as_output
-
-Shape = tuple[int, ...]
+from registry.tensor.site import Site
 
 
 def match(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -23,20 +20,6 @@ def match(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> di
         raise SignatureError(f"{name}: {error}; its parameters are {names}") from None
     bound.apply_defaults()
     return bound.arguments
-
-
-def check_place(place: Place, stream: object) -> None:
-    if place != Place.cpu:
-        raise ArgumentError(
-            f"this is a {place} kernel, but the arrays are on the CPU; look up place='cpu'"
-        )
-    if stream is not None:
-        raise ArgumentError("stream= is for CUDA arrays, and these are on the CPU; leave it out")
-
-
-def as_operand(value: Any, name: str) -> Any:
-    """An array, or a Python number, which takes on the dtype of the arrays."""
-    return value if type(value) in (int, float) else as_array(value, name)
 
 
 def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
@@ -69,7 +52,9 @@ def broadcast(named: Sequence[tuple[str, Shape]]) -> Shape:
     return tuple(axis.pop() for axis in extents)
 
 
-def outputs(out: Any, shapes: Sequence[Shape | None], dtypes: Sequence[NumPyType]) -> list[Any]:
+def outputs(
+    site: Site, out: Any, shapes: Sequence[Shape | None], dtypes: Sequence[NumPyType]
+) -> list[Any]:
     """An array for each output that `out` gives. A shape of None is the caller's to vouch for."""
     count = len(dtypes)
     given = list(out) if isinstance(out, tuple) else [None] * count if out is None else [out]
@@ -79,32 +64,30 @@ def outputs(out: Any, shapes: Sequence[Shape | None], dtypes: Sequence[NumPyType
         if value is None or (value is ... and None in shapes):
             continue
         name = "out" if count == 1 else f"out[{k}]"
-        array = given[k] = as_output(value, name)
+        array = given[k] = site.output(value, name)
         if array.dtype != dtype:
             raise OutputTypeError(f"{name} has dtype {array.dtype}, but the result is {dtype}")
         if shape is not None and array.shape != shape:
             raise ArgumentError(f"{name} has shape {array.shape}, but the result has shape {shape}")
-        if any(isinstance(other, np.ndarray) and overlap(array, other) for other in given[:k]):
+        if overlaps_any(array, given[:k]):
             raise ArgumentError(f"{name} overlaps another output; give each its own memory")
     return given
-
-
-def as_given(result: Any, out: Any) -> Any:
-    """The result, with the caller's own objects in place of the views that were made of them."""
-    if out is None:
-        return result
-    given = out if isinstance(out, tuple) else (out,)
-    if not isinstance(result, tuple):
-        return result if given[0] is None else given[0]
-    return tuple(made if own is None else own for made, own in zip(result, given, strict=True))
 
 
 def overlap(a: Array, b: Array) -> bool:
     return np.may_share_memory(a, b, max_work=1000)  # type: ignore[arg-type]
 
 
+def overlaps_any(array: Any, others: Iterable[Any]) -> bool:
+    """Anything but an array overlaps nothing."""
+    arrays = [each for each in others if isinstance(each, np.ndarray)]
+    return isinstance(array, np.ndarray) and any(overlap(array, each) for each in arrays)
+
+
 def same_elements(a: Array, out: Array) -> bool:
     """Whether each element of `out` lies exactly on the element of `a` that it is computed from."""
-    steps = zip(np.broadcast_to(a, out.shape).strides, out.strides, out.shape, strict=True)
+    steps = zip(
+        np.broadcast_to(a, out.shape, subok=True).strides, out.strides, out.shape, strict=True
+    )
     same_start = a.ctypes.data == out.ctypes.data and a.itemsize == out.itemsize
     return same_start and all(own == other or extent == 1 for own, other, extent in steps)

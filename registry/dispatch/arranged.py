@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.codegen.operands import Operand
-from registry.core.dtypes import DType
+from registry.core.dtypes import DType, Shape
 from registry.core.errors import TraceError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
-from registry.dispatch.arguments import Shape
 from registry.dispatch.definition import Definition
-from registry.dispatch.engine import Engine, Step, native_table, run_first
+from registry.dispatch.engine import Engine, native_table
 from registry.dispatch.op import Op
+from registry.dispatch.runner import Args, Kwargs
 from registry.runtime.native import native
+from registry.tensor.site import Site
 
 
 class Result(NamedTuple):
@@ -39,9 +40,10 @@ Rule = Callable[..., Arrangement]
 
 
 class Arranged(Op):
+    _definition: Definition
+
     def __init__(self, definition: Definition, rule: Rule, arrays: int) -> None:
-        self._parameters = list(inspect.signature(rule).parameters.values())
-        super().__init__(definition, rule, self._parameters)
+        super().__init__(definition, rule, list(inspect.signature(rule).parameters.values()))
         self._rule, self._arrays = rule, arrays
 
     def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Engine:
@@ -51,55 +53,44 @@ class Arranged(Op):
 class _ArrangingEngine(Engine):
     def __init__(self, op: Arranged, place: Place, isa: Isa | None, dtype: DType | None) -> None:
         super().__init__(op._definition, place, isa, dtype)
-        self._op, self._arrays = op, op._arrays
+        self._op, self._signature = op, inspect.Signature(op._parameters)
         rule = lru_cache(maxsize=256, typed=True)(op._rule)
         own = native_table(op._parameters, op._arrays)
-        self.fast = partial(native().call_arranged, own, self._table, rule)
+        self._serve_by(partial(native().call_arranged, own, self._table, rule))
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         op = self._op
-        given = arguments.match(op.name, op.__signature__, args, kwargs)
-        out, stream = given.pop("out"), given.pop("stream")
+        given = arguments.match(op.name, self._signature, args, kwargs)
         if any(isinstance(each, Operand) for each in given.values()):
             raise TraceError(f"{op.name} is not a transform; call it outside the formula")
-        values = [arguments.as_operand(given.pop(name), name) for name in [*given][: op._arrays]]
-        arguments.check_place(self.place, stream)
+        values = [site.operand(given.pop(name), name) for name in [*given][: op._arrays]]
         sources, results = op._rule(*map(np.shape, values), **given)
         inputs = [_viewed(values[source], view) for source, view in sources]
 
-        ports = self._plan(self._read(inputs))[0].program.outputs
+        ports = self._plan(self._read(site, inputs))[1].program.outputs
         dtypes = [ports[result.output].dtype for result in results]
-        arrays = arguments.outputs(out, [result.shape for result in results], dtypes)
+        arrays = arguments.outputs(site, out, [result.shape for result in results], dtypes)
         launches = range(1 + max(result.launch for result in results))
-        steps = _detach(inputs, arrays) if len(launches) > 1 else []
+        if len(launches) > 1:  # an early launch must not overwrite what a later one reads
+            inputs = [
+                site.copy_of(each) if arguments.overlaps_any(each, arrays) else each
+                for each in inputs
+            ]
         for launch in launches:
             outs: list[Any] = [...] * len(ports)
             own = [(k, result) for k, result in enumerate(results) if result.launch == launch]
             for k, (shape, view, output, _) in own:
                 if arrays[k] is None and view is not None:
-                    arrays[k] = np.empty(shape, dtypes[k])
+                    arrays[k] = site.empty(shape, dtypes[k])
                 outs[output] = _viewed(arrays[k], view)
-            call = super().bind(tuple(inputs), {"out": tuple(outs)})
-            made = call._result if len(ports) > 1 else (call._result,)
+            made = super().emit(site, tuple(inputs), {}, tuple(outs))
+            made = made if len(ports) > 1 else (made,)
             for k, result in own:
                 arrays[k] = made[result.output] if arrays[k] is None else arrays[k]
-            run_first(call, steps)
-            steps = [call]
-        call._result = arguments.as_given(tuple(arrays) if len(arrays) > 1 else arrays[0], out)
-        return call
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
 
 def _viewed(operand: Any, view: Shape | None) -> Any:
     return (
         operand.reshape(view) if isinstance(operand, np.ndarray) and view is not None else operand
     )
-
-
-def _detach(inputs: list[Any], outs: list[Any]) -> list[Step]:
-    """Copy the inputs that an early launch would overwrite before a later one reads them."""
-    steps: list[Step] = []
-    for k, value in enumerate(inputs):
-        if any(out is not None and arguments.overlap(value, out) for out in outs):
-            inputs[k] = np.array(value)
-            steps.append(partial(np.copyto, inputs[k], value))
-    return steps

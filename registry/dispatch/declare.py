@@ -10,10 +10,12 @@ from registry.codegen.closure import Closure
 from registry.codegen.formula import Formula
 from registry.core.dtypes import FLOAT16, FLOATS, AnyDType, DType, as_dtype, is_float, promote
 from registry.core.errors import ArgumentError, SignatureError
+from registry.core.keys import Key
 from registry.dispatch import table
 from registry.dispatch.arranged import Arranged, Rule
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
+from registry.dispatch.templated import Templated, Templates, Variant
 
 P = ParamSpec("P")
 
@@ -110,6 +112,19 @@ def arranged(
     def declare(rule: Rule) -> Arranged:
         definition = Definition(rule.__name__, Formula(formula, summed=summed), tuple(dtypes), True)
         op = Arranged(definition, rule, arrays)
+        table.register(op)
+        return op
+
+    return declare
+
+
+def templated(
+    dtypes: Iterable[DType], variants: Callable[[Key], Iterable[Variant]]
+) -> Callable[[Callable[..., Any]], Templated]:
+    """Declare a built-in with templates of its own, from the function that plans its launches."""
+
+    def declare(plan: Callable[..., Any]) -> Templated:
+        op = Templated(Templates(plan.__name__, plan, tuple(dtypes), variants))
         table.register(op)
         return op
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from registry.codegen.expression import identifier
 from registry.codegen.formula import Formula, Kinds, Option, Trace
@@ -10,6 +10,29 @@ from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOAT16, DType, NumPyType, is_float, listed, numpy_type, promote
 from registry.core.errors import DTypeError
 from registry.core.keys import Isa, Key, Layout, Place
+
+
+class Declared(Protocol):
+    """What the table, lookup and the build know of any op's definition."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]: ...
+
+    @property
+    def builtin(self) -> bool: ...
+
+    def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
+        """The kernel that the key names, then the siblings that a build includes."""
+
+
+def check_served(name: str, dtype: DType, dtypes: Sequence[DType]) -> None:
+    if dtype not in dtypes:
+        raise DTypeError(
+            f"{name} has no {dtype} kernel; convert the arguments to one of {', '.join(dtypes)}"
+        )
 
 
 @dataclass(frozen=True)
@@ -32,11 +55,7 @@ class Definition:
         if self.promotes and not is_float(promoted):
             promoted = promote([promoted, FLOAT16])
         dtype = listed(promoted) or DType.int32  # int8 with uint8 is int16
-        if dtype not in self.dtypes:
-            raise DTypeError(
-                f"{self.name} has no {dtype} kernel; convert the arguments to one of "
-                f"{', '.join(self.dtypes)}"
-            )
+        check_served(self.name, dtype, self.dtypes)
         return dtype
 
     def plan(self, kinds: Kinds, place: Place, isa: Isa | None) -> tuple[Spec, Trace]:
@@ -59,7 +78,6 @@ class Definition:
         ]
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
-        """The kernel that the key names, then the siblings that a build includes."""
         for options in self.variants:
             kinds = self.formula.usual_kinds(numpy_type(dtype), options)
             yield self.plan(kinds, place, isa)[0]

@@ -1,50 +1,30 @@
-"""Runs one definition on one place and ISA.
+"""Runs a formula on one place and ISA.
 
-A warm, well-formed call is served in C by `fast`. Everything else comes through `bind`, which
-converts, checks and explains, and then teaches the native table that combination of types.
+A warm, well-formed call is served in C. Everything else comes through `emit`, which converts,
+checks and explains, and then teaches the native table that combination of types.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import Parameter
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from registry.codegen.formula import Kinds, Option, Trace, is_option
 from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, listed, promote
-from registry.core.errors import (
-    ArgumentError,
-    DTypeError,
-    OutOfMemoryError,
-    RangeError,
-    RegistryError,
-)
+from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import Definition
-from registry.runtime import loader
+from registry.dispatch.runner import Args, Kwargs, Runner
+from registry.runtime import launcher, loader
 from registry.runtime.native import native
-from registry.tensor.intake import as_array, viewed_if_possible
-
-Step = Callable[[], object]
-
-
-class BoundCall(Protocol):
-    """A checked call. It keeps its arrays alive, reads them afresh each time, and returns `out`."""
-
-    @property
-    def symbol(self) -> str: ...
-
-    def __call__(self) -> Any: ...
-
-
-def run_first(call: Any, steps: Sequence[Step]) -> None:
-    """Make a bound call run `steps` ahead of whatever it does now."""
-    everything = [*steps, *filter(None, [call._before])]
-    if everything:
-        call._before = everything[0] if len(everything) == 1 else lambda: [f() for f in everything]
+from registry.tensor import transfer
+from registry.tensor.site import Site
+from registry.tensor.views import DeviceView
 
 
 def native_table(
@@ -62,71 +42,88 @@ def native_table(
     )
 
 
-class Engine:
-    """With a `dtype`, it takes only arguments that promote to it."""
-
+class Engine(Runner):
     def __init__(
         self, definition: Definition, place: Place, isa: Isa | None, dtype: DType | None = None
     ) -> None:
-        self.definition, self.place, self.isa, self.dtype = definition, place, isa, dtype
-        formula = definition.formula
+        super().__init__(definition.name, place, isa, dtype)
+        self.definition, formula = definition, definition.formula
         self._table = native_table(formula.parameters, formula.arrays, definition.special)
-        self._arrays = formula.arrays
-        self.fast: Callable[[tuple[Any, ...], dict[str, Any]], Any] = self._table.call
+        self._serve_by(self._table.call)
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self.fast(args, kwargs)
-        if result is NotImplemented and any(hasattr(each, "__dlpack__") for each in args):
-            viewed = [viewed_if_possible(each) for each in args[: self._arrays]]
-            result = self.fast((*viewed, *args[self._arrays :]), kwargs)
-        return self.bind(args, kwargs)() if result is NotImplemented else result
+    def _serve_by(self, serve: Callable[..., Any]) -> None:
+        self._serve = serve
+        if self.place == Place.cpu:
+            self.fast = serve
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        formula, kwargs = self.definition.formula, dict(kwargs)
-        out, stream = kwargs.pop("out", None), kwargs.pop("stream", None)
-        given = arguments.match(self.definition.name, formula.signature, args, kwargs)
-        values = self._read(list(given.values()))
-        arguments.check_place(self.place, stream)
+    def call_at(self, site: Site, args: Args, kwargs: Kwargs) -> Any:
+        result = self._serve_views(site, args, kwargs)
+        return super().call_at(site, args, kwargs) if result is NotImplemented else result
+
+    def _serve_views(self, site: Site, args: Args, kwargs: Kwargs) -> Any:
+        """The warm path for Tensors and DLPack producers. `emit` explains what it declines."""
+        out = kwargs.get("out")
+        try:
+            viewed = tuple([_viewed(site, each) for each in args])
+            named = {
+                name: _viewed(site, each, name == "out")
+                for name, each in kwargs.items()
+                if name != "stream"
+            }
+        except RegistryError:
+            return NotImplemented
+        with site.turn:
+            site.claim()
+            result = self._serve(viewed, named, *filter(None, [site.device]))
+        return result if result is NotImplemented else site.present(result, out)
+
+    def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
+        formula = self.definition.formula
+        given = arguments.match(self.name, formula.signature, args, kwargs)
+        values = self._read(site, list(given.values()))
         spec, trace = self._plan(values)
-        values += trace.captured
+        values += map(site.mirrored, trace.captured)
 
         names = [each.name for each in formula.parameters] + ["a captured array"] * len(values)
         shape = arguments.broadcast([(names[k], np.shape(values[k])) for k in trace.sources])
         dtypes = [port.dtype for port in trace.program.outputs]
         shapes = [*[shape] * (len(dtypes) - 1), None if formula.summed else shape]
-        outs = arguments.outputs(out, shapes, dtypes)
+        outs = arguments.outputs(site, out, shapes, dtypes)
 
         # With no compiler, a built-in converts mixed inputs for its prebuilt kernel.
         converts = self.definition.builtin and listed(dtypes[0]) and not loader.is_available(spec)
-        steps = self._stage(values, outs, dtypes[0] if converts else None)
-        parameters, captured = values[: len(formula.parameters)], values[len(formula.parameters) :]
+        count = len(formula.parameters)
+        check = partial(_check, trace) if trace.checks else None
+        if check:
+            site.steps.append(partial(launcher.as_in_numpy, check, values[:count]))
+            site.steps[-1]()
+        staged = self._stage(site, values, outs, dtypes[0] if converts else None)
         if converts:
-            spec, trace = self.definition.plan(self._kinds(parameters), self.place, self.isa)
-        launcher = self._launcher(spec, trace, tuple(captured))
-        call = self._bound(launcher, tuple(parameters), tuple(outs))
-        if not (converts or steps):
-            self._table.learn(tuple(parameters), launcher)
+            spec, trace = self.definition.plan(self._kinds(staged[:count]), self.place, self.isa)
+        make = partial(launcher.make_launcher, self._address(spec), spec.symbol, trace, count)
+        call = launcher.bind(make(staged[count:]), staged[:count], outs, site.device)
+        in_place = all(map(operator.is_, staged, values))
+        if in_place and not converts and not (trace.captured and site.device):
+            self._table.learn(tuple(values[:count]), make(trace.captured, check))
 
-        steps += [partial(_on_host, check, parameters) for check in trace.checks]
         if formula.summed and 0 in shape:
-            steps.append(partial(outs[-1].fill, 0))
-        run_first(call, steps)
-        call._result = arguments.as_given(call._result, out)
-        return call
+            site.copy(outs[-1], outs[-1].dtype.type(0))
+        site.launch(call)
+        return call._result
 
-    def _read(self, given: list[Any]) -> list[Any]:
+    def _read(self, site: Site, given: list[Any]) -> list[Any]:
         formula = self.definition.formula
         named = list(zip(given, formula.parameters, strict=True))
         arrays, scalars = named[: formula.arrays], named[formula.arrays :]
-        values = [arguments.as_operand(value, parameter.name) for value, parameter in arrays]
+        values = [site.operand(value, parameter.name) for value, parameter in arrays]
         if not any(isinstance(value, np.ndarray) for value in values):
-            values = [as_array(value, parameter.name) for value, parameter in arrays]
+            values = [site.array(value, parameter.name) for value, parameter in arrays]
         return values + [arguments.as_scalar(value, parameter) for value, parameter in scalars]
 
     def _kinds(self, values: Sequence[Any]) -> Kinds:
         kinds = [
             _native_order(value)
-            if isinstance(value, np.ndarray)
+            if isinstance(value, np.ndarray | np.generic)
             else Option(value)
             if is_option(value)
             else type(value)
@@ -141,20 +138,17 @@ class Engine:
 
     def _plan(self, values: Sequence[Any]) -> tuple[Spec, Trace]:
         kinds = self._kinds(values)
-        if self.dtype and (found := self.definition.key_dtype(kinds)) != self.dtype:
-            raise DTypeError(
-                f"this is the {self.dtype} kernel of {self.definition.name}, but the arguments are "
-                f"{found}; convert them, or look up dtype='{found}'"
-            )
+        if self.dtype:
+            self._check_dtype(self.definition.key_dtype(kinds))
         return self.definition.plan(kinds, self.place, self.isa)
 
-    def _stage(self, values: list[Any], outs: list[Any], dtype: Any) -> list[Step]:
-        """Swap in a copy for each input that cannot be read in place; return their refills."""
+    def _stage(self, site: Site, values: list[Any], outs: list[Any], dtype: Any) -> list[Any]:
+        """The inputs, with a copy for each that cannot be read in place."""
         written = [(out, out is outs[-1] and self.definition.formula.summed) for out in outs]
-        steps: list[Step] = []
-        for k, value in enumerate(values):
+
+        def staged(value: Any) -> Any:
             if not isinstance(value, np.ndarray):
-                continue
+                return value.astype(dtype) if dtype and isinstance(value, np.generic) else value
             wanted = _native_order(value) if dtype is None else dtype
             if value.dtype != wanted or any(
                 arguments.overlap(value, out)
@@ -162,55 +156,34 @@ class Engine:
                 for out, summed in written
                 if isinstance(out, np.ndarray)
             ):
-                values[k] = value.astype(wanted)
-                steps.append(partial(np.copyto, values[k], value, casting="unsafe"))
-        return steps
+                return site.copy_of(value, wanted, like=value)
+            return value
 
-    def _address(self, spec: Spec) -> int:
-        return loader.load(spec).address
-
-    def _launcher(self, spec: Spec, trace: Trace, captured: tuple[Array, ...]) -> Any:
-        program = trace.program
-        ports = (*program.inputs, *program.outputs, *program.scalars)
-        scalars = [scalar.source for scalar in trace.scalars]
-        sources = [*trace.sources, *[0] * len(program.outputs), *(each or 0 for each in scalars)]
-
-        def derive(parameters: tuple[Any, ...]) -> tuple[Any, ...]:
-            for check in trace.checks:
-                check(parameters)
-            return tuple([scalar.host(parameters) for scalar in trace.scalars])
-
-        return native().Launcher(
-            self._address(spec),
-            spec.symbol,
-            (len(self.definition.formula.parameters), len(program.inputs), len(program.outputs)),
-            tuple(zip((port.dtype for port in ports), sources, strict=True)),
-            captured,
-            derive if trace.checks or None in scalars else None,
-            program.summed,
-            trace.returns_tuple,
-        )
-
-    def _bound(self, launcher: Any, parameters: tuple[Any, ...], outs: tuple[Any, ...]) -> Any:
-        call = _on_host(launcher.bind, parameters, outs)
-        if call is NotImplemented:
-            raise ArgumentError("the result is too large, or has over 32 unmergeable axes")
-        return call
+        return list(map(staged, values))
 
 
-def _native_order(array: Array) -> Any:
+def _native_order(array: Any) -> Any:
     return array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
 
 
-def _on_host(function: Callable[..., Any], *args: Any) -> Any:
-    """Converting scalars and allocating outputs can fail as they would in NumPy."""
-    try:
-        return function(*args)
-    except RegistryError:
-        raise
-    except OverflowError as error:
-        raise RangeError(f"{error}; convert the array to a wider dtype") from None
-    except MemoryError as error:
-        raise OutOfMemoryError(str(error)) from None
-    except (ArithmeticError, TypeError, ValueError) as error:
-        raise ArgumentError(f"the arguments cannot be used: {error}") from error
+def _viewed(site: Site, value: Any, writes: bool = False) -> Any:
+    if writes and isinstance(value, tuple):
+        return tuple([_viewed(site, each, writes) for each in value])
+    array = site.view(value, "", writes)
+    return value if array is None else array
+
+
+class _Fetched:
+    """Device memory that is copied to the host if a check comes to read it."""
+
+    def __init__(self, view: Array) -> None:
+        self._view = view
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return transfer.to_host(self._view)
+
+
+def _check(trace: Trace, values: Sequence[Any]) -> None:
+    readable = [_Fetched(each) if isinstance(each, DeviceView) else each for each in values]
+    for check in trace.checks:
+        check(readable)

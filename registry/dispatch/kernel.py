@@ -6,9 +6,9 @@ from typing import Any
 
 from registry.codegen.spec import Spec
 from registry.core.keys import Key
-from registry.dispatch.engine import BoundCall
 from registry.dispatch.op import Op
 from registry.runtime import loader
+from registry.tensor.site import BoundCall
 
 
 class Kernel:
@@ -49,8 +49,7 @@ class Kernel:
 
     def bind(self, /, *args: Any, **kwargs: Any) -> BoundCall:
         """Check the arguments once, and return a call that neither checks nor allocates."""
-        call: BoundCall = self._engine.bind(args, kwargs)
-        return call
+        return self._engine.bind(args, kwargs)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.key}>"

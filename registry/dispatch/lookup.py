@@ -6,7 +6,7 @@ from registry.core.dtypes import AnyDType, DType, as_dtype
 from registry.core.errors import DTypeError, MissError, RangeError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import table
-from registry.dispatch.definition import Definition
+from registry.dispatch.definition import Declared
 from registry.dispatch.kernel import Kernel
 from registry.dispatch.op import Op
 from registry.runtime import loader
@@ -44,7 +44,7 @@ def kernels(name: str | Op) -> list[Key]:
     return [spec.key for spec in specs if loader.is_available(spec)]
 
 
-def spec_for(definition: Definition, place: Place, dtype: DType, isa: Isa | None) -> Spec:
+def spec_for(definition: Declared, place: Place, dtype: DType, isa: Isa | None) -> Spec:
     reason = ""
     if dtype in definition.dtypes:
         try:
@@ -55,7 +55,7 @@ def spec_for(definition: Definition, place: Place, dtype: DType, isa: Isa | None
     raise MissError(f"{definition.name} has no kernel for dtype {dtype}; it has {others}{reason}")
 
 
-def served_dtypes(definition: Definition) -> list[DType]:
+def served_dtypes(definition: Declared) -> list[DType]:
     def traces(dtype: DType) -> bool:
         try:
             return bool(next(definition.specs(dtype, Place.cpu, Isa.baseline)))

@@ -12,10 +12,12 @@ from registry.codegen.operands import Operand, Value
 from registry.core.dtypes import DType
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
-from registry.dispatch.definition import Definition
+from registry.dispatch.definition import Declared, Definition
 from registry.dispatch.engine import Engine
+from registry.dispatch.runner import Runner
 from registry.runtime.cpu import usable_isas
 from registry.runtime.native import native
+from registry.tensor.site import locate
 
 P = ParamSpec("P")
 
@@ -31,9 +33,9 @@ class Op:
     # Each op has a __call__ of its own, so that a warm one can be native and cost no Python frame.
     __slots__ = ("__call__", "__dict__", "__weakref__")
 
-    def __init__(self, definition: Definition, source: Any, parameters: list[Any]) -> None:
-        self._definition = definition
-        self._engine: Engine | None = None
+    def __init__(self, definition: Declared, source: Any, parameters: list[Any]) -> None:
+        self._definition, self._parameters = definition, parameters
+        self._engines: dict[Place, Runner] = {}
         self._enter_by(self._cold_call)
         self._kernels: dict[Any, Any] = {}
         self.__name__ = getattr(source, "__name__", definition.name)
@@ -54,7 +56,7 @@ class Op:
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         return self  # `help` shows the signature of anything that looks like a method
 
-    def _current(self) -> Definition:
+    def _current(self) -> Declared:
         return self._definition
 
     def _enter_by(self, function: Callable[..., Any]) -> None:
@@ -64,20 +66,29 @@ class Op:
         return self._general_call(args, kwargs)
 
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._engine is None:
-            self._engine = self._make_engine(Place.cpu, usable_isas()[-1])
-            self._warm_up(self._engine)
-        return self._engine.call(args, kwargs)
+        site = locate(args, kwargs)
+        return self._engine(site.place).call_at(site, args, kwargs)
 
-    def _warm_up(self, engine: Engine) -> None:
+    def _engine(self, place: Place) -> Runner:
+        engine = self._engines.get(place)
+        if engine is None:
+            isa = usable_isas()[-1] if place == Place.cpu else None
+            engine = self._engines[place] = self._make_engine(place, isa)
+            if place == Place.cpu:
+                self._warm_up(engine)
+        return engine
+
+    def _warm_up(self, engine: Runner) -> None:
         self._enter_by(native().entrance(engine.fast, self._general_call))
 
-    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Engine:
-        return Engine(self._definition, place, isa, dtype)
+    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
+        raise NotImplementedError
 
 
 class Transform(Op, Generic[P]):
     """A formula applied to broadcast arrays in one pass. `__wrapped__` is the formula itself."""
+
+    _definition: Definition
 
     def __init__(self, definition: Definition) -> None:
         formula = definition.formula
@@ -101,7 +112,8 @@ class Transform(Op, Generic[P]):
     def _cold_call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Also the warm call of a formula with constants to watch."""
         self._current()
-        result = self._engine.fast(args, kwargs) if self._engine else NotImplemented
+        engine = self._engines.get(Place.cpu)
+        result = engine.fast(args, kwargs) if engine else NotImplemented
         return self._general_call(args, kwargs) if result is NotImplemented else result
 
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -109,9 +121,12 @@ class Transform(Op, Generic[P]):
             return self._inline(args, kwargs)
         return super()._general_call(args, kwargs)
 
-    def _warm_up(self, engine: Engine) -> None:
+    def _warm_up(self, engine: Runner) -> None:
         if self._watched is None:
             super()._warm_up(engine)
+
+    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
+        return Engine(self._definition, place, isa, dtype)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Become part of the formula that is being traced."""
@@ -129,7 +144,7 @@ class Transform(Op, Generic[P]):
             formula = Formula(self.__wrapped__)
             self._watched = formula.closure = Closure(self.__wrapped__)
             self._definition = replace(self._definition, formula=formula)
-            self._engine, self._kernels = None, {}
+            self._engines, self._kernels = {}, {}
         return self._definition
 
     def _freeze(self) -> None:

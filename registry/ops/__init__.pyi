@@ -1,8 +1,12 @@
 """The built-in ops. Written by build.py from their declarations; do not edit."""
 
-from typing import Any, Literal, Protocol, TypeAlias
+# mypy: disable-error-code="overload-overlap"
+
+from typing import Any, Literal, Protocol, TypeAlias, overload
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from registry.tensor.tensor import Tensor
 
 class _DLPack(Protocol):
     def __dlpack_device__(self) -> Any: ...
@@ -11,272 +15,191 @@ _Operand: TypeAlias = ArrayLike | _DLPack
 _Array: TypeAlias = NDArray[Any]
 _Out: TypeAlias = _Array | _DLPack | None
 
-def abs(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def abs(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def abs(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The absolute value."""
 
-def add(
-    x: _Operand,
-    y: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def add(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def add(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x + y."""
 
-def cast(
-    x: _Operand,
-    dtype: DTypeLike,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+def bb_flip(boxes: Any, ltrb: bool = False, horizontal: Any = 1, vertical: Any = 0, *, out: Any = None, stream: object = None) -> Any:
+    """Boxes mirrored within the unit square: one array, or a TensorList in one launch.
+
+    A box is (x, y, width, height), or with `ltrb` (left, top, right, bottom). `horizontal` and
+    `vertical` are one number, or one for each sample; non-zero flips."""
+
+@overload
+def cast(x: Tensor, dtype: DTypeLike, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def cast(x: _Operand, dtype: DTypeLike, *, out: _Out = None, stream: object = None) -> _Array:
     """x converted to `dtype`, as by `astype`."""
 
-def clip(
-    x: _Operand,
-    min: float | None = None,
-    max: float | None = None,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def clip(x: Tensor, min: float | None = None, max: float | None = None, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def clip(x: _Operand, min: float | None = None, max: float | None = None, *, out: _Out = None, stream: object = None) -> _Array:
     """x limited to [min, max]. Either bound may be None."""
 
-def divide(
-    x: _Operand,
-    y: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def divide(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def divide(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x / y. Integers give float64."""
 
-def elementwise_add(
-    x: _Operand,
-    y: _Operand,
-    axis: int = -1,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def elementwise_add(x: Tensor, y: _Operand, axis: int = -1, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def elementwise_add(x: _Operand, y: _Operand, axis: int = -1, *, out: _Out = None, stream: object = None) -> _Array:
     """x + y, with the lower-rank operand starting at `axis` of the other; -1 is NumPy's rule."""
 
-def elementwise_add_grad(
-    x: _Operand,
-    y: _Operand,
-    dout: _Operand,
-    axis: int = -1,
-    *,
-    out: tuple[_Out, _Out] | None = None,
-    stream: object = None,
-) -> tuple[_Array, _Array]:
+@overload
+def elementwise_add_grad(x: Tensor, y: _Operand, dout: _Operand, axis: int = -1, *, out: tuple[_Out, _Out] | None = None, stream: object = None) -> tuple[Tensor, Tensor]: ...
+@overload
+def elementwise_add_grad(x: _Operand, y: _Operand, dout: _Operand, axis: int = -1, *, out: tuple[_Out, _Out] | None = None, stream: object = None) -> tuple[_Array, _Array]:
     """(dx, dy) of elementwise_add: dout summed over the axes where each was broadcast."""
 
-def erf(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def erf(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def erf(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The error function."""
 
-def exp(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def exp(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def exp(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """e ** x."""
 
-def floor_divide(
-    x: _Operand,
-    y: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def floor_divide(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def floor_divide(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x // y. An integer divided by zero gives 0."""
 
-def gelu(
-    x: _Operand,
-    approximate: bool = False,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def gelu(x: Tensor, approximate: bool = False, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def gelu(x: _Operand, approximate: bool = False, *, out: _Out = None, stream: object = None) -> _Array:
     """x times the normal CDF of x, or with `approximate`, the tanh form."""
 
-def hard_sigmoid(
-    x: _Operand,
-    slope: float = 0.16666666666666666,
-    offset: float = 0.5,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def hard_sigmoid(x: Tensor, slope: float = 0.16666666666666666, offset: float = 0.5, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def hard_sigmoid(x: _Operand, slope: float = 0.16666666666666666, offset: float = 0.5, *, out: _Out = None, stream: object = None) -> _Array:
     """slope * x + offset, limited to [0, 1]."""
 
-def hard_swish(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def hard_swish(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def hard_swish(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x * hard_sigmoid(x)."""
 
-def leaky_relu(
-    x: _Operand,
-    slope: float = 0.01,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def leaky_relu(x: Tensor, slope: float = 0.01, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def leaky_relu(x: _Operand, slope: float = 0.01, *, out: _Out = None, stream: object = None) -> _Array:
     """x where x > 0, else slope * x."""
 
-def log(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def log(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def log(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The natural logarithm."""
 
-def maximum(
-    x: _Operand,
-    y: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def maximum(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def maximum(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The larger of x and y, or NaN if either is NaN."""
 
-def minimum(
-    x: _Operand,
-    y: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def minimum(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def minimum(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The smaller of x and y, or NaN if either is NaN."""
 
-def mish(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def mish(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def mish(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x * tanh(softplus(x))."""
 
-def multiply(
-    x: _Operand,
-    y: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def multiply(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def multiply(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x * y."""
 
-def negative(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def negative(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def negative(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """-x."""
 
-def power(
-    x: _Operand,
-    y: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def power(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def power(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x ** y. An integer to a negative integer power is an error."""
 
-def prelu(
-    x: _Operand,
-    alpha: _Operand,
-    mode: Literal["all", "channel", "element"] = "all",
-    axis: int = 1,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def prelu(x: Tensor, alpha: _Operand, mode: Literal["all", "channel", "element"] = "all", axis: int = 1, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def prelu(x: _Operand, alpha: _Operand, mode: Literal["all", "channel", "element"] = "all", axis: int = 1, *, out: _Out = None, stream: object = None) -> _Array:
     """x where x > 0, else alpha * x.
 
     alpha is one value (`all`), one for each index of `axis` (`channel`), or of shape
     `(1, *x.shape[1:])` (`element`)."""
 
-def prelu_grad(
-    x: _Operand,
-    alpha: _Operand,
-    dout: _Operand,
-    mode: Literal["all", "channel", "element"] = "all",
-    axis: int = 1,
-    *,
-    out: tuple[_Out, _Out] | None = None,
-    stream: object = None,
-) -> tuple[_Array, _Array]:
+@overload
+def prelu_grad(x: Tensor, alpha: _Operand, dout: _Operand, mode: Literal["all", "channel", "element"] = "all", axis: int = 1, *, out: tuple[_Out, _Out] | None = None, stream: object = None) -> tuple[Tensor, Tensor]: ...
+@overload
+def prelu_grad(x: _Operand, alpha: _Operand, dout: _Operand, mode: Literal["all", "channel", "element"] = "all", axis: int = 1, *, out: tuple[_Out, _Out] | None = None, stream: object = None) -> tuple[_Array, _Array]:
     """(dx, dalpha) of prelu, in one pass. At x = 0 the slope is alpha."""
 
-def relu(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def relu(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def relu(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """max(x, 0)."""
 
-def relu6(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def relu6(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def relu6(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x limited to [0, 6]."""
 
-def sigmoid(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def sigmoid(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def sigmoid(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """1 / (1 + exp(-x))."""
 
-def sqrt(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def sqrt(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def sqrt(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The square root."""
 
-def subtract(
-    x: _Operand,
-    y: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def subtract(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def subtract(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x - y."""
 
-def swish(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def swish(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def swish(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x * sigmoid(x)."""
 
-def tanh(
-    x: _Operand,
-    *,
-    out: _Out = None,
-    stream: object = None,
-) -> _Array:
+@overload
+def tanh(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def tanh(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The hyperbolic tangent."""

@@ -6,9 +6,10 @@ import numpy as np
 
 from registry.codegen.functions import limits
 from registry.codegen.operands import Scalar, Value
-from registry.core.dtypes import FLOATS, NUMBERS, AnyDType, DType, as_dtype, numpy_type
+from registry.core.dtypes import FLOATS, NUMBERS, DType
 from registry.dispatch.declare import builtin
 from registry.ops import _special
+from registry.tensor import transfer
 
 
 @builtin(DType, arrays=2)
@@ -95,10 +96,7 @@ def erf(x: Any) -> Any:
     return _special.erf(x)
 
 
-@builtin(DType, variants=[{"dtype": dtype} for dtype in DType])
-def cast(x: Any, dtype: AnyDType) -> Any:
-    """x converted to `dtype`, as by `astype`."""
-    return x.astype(numpy_type(as_dtype(dtype)))
+cast = builtin(DType, variants=[{"dtype": dtype} for dtype in DType])(transfer.cast)
 
 
 @builtin(NUMBERS)

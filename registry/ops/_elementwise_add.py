@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-from registry.core.dtypes import FLOATS, DType
+from registry.core.dtypes import FLOATS, DType, Shape
 from registry.core.errors import ArgumentError
-from registry.dispatch.arguments import Shape
 from registry.dispatch.arranged import Arrangement, Result
 from registry.dispatch.declare import arranged
 from registry.ops._shapes import as_axis, check_dout

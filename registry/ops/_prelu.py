@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from registry.core.dtypes import FLOATS
+from registry.core.dtypes import FLOATS, Shape
 from registry.core.errors import ArgumentError
-from registry.dispatch.arguments import Shape
 from registry.dispatch.arranged import Arrangement, Result
 from registry.dispatch.declare import arranged
 from registry.ops._shapes import as_axis, check_dout

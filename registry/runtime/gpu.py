@@ -2,24 +2,49 @@
 
 from typing import Any
 
+from registry.core.errors import NoDeviceError
 
-def gpu_names() -> list[str]:
+
+def require_gpus() -> list[str]:
+    """Their names. This needs neither nvcc nor a built library."""
     import cffi
 
     ffi: Any = cffi.FFI()
     ffi.cdef(
-        "int cuInit(unsigned); int cuDeviceGetCount(int *);"
+        "int cuInit(unsigned); int cuDeviceGetCount(int *); int cuGetErrorName(int, char **);"
         "int cuDeviceGet(int *, int); int cuDeviceGetName(char *, int, int);"
     )
     try:
         driver = ffi.dlopen("libcuda.so.1")
     except OSError:
-        return []
+        raise NoDeviceError(
+            "CUDA needs NVIDIA's driver, and libcuda.so.1 was not found; install the driver, "
+            "or use place='cpu'"
+        ) from None
+
+    def check(status: int) -> None:
+        if status:
+            text = ffi.new("char **")
+            known = not driver.cuGetErrorName(status, text)
+            raise NoDeviceError(
+                "NVIDIA's driver offers no usable GPU "
+                f"({ffi.string(text[0]).decode() if known else status}); "
+                "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use place='cpu'"
+            )
+
     count, device, name = ffi.new("int *"), ffi.new("int *"), ffi.new("char[256]")
-    if driver.cuInit(0) or driver.cuDeviceGetCount(count):
+    check(driver.cuInit(0))
+    check(driver.cuDeviceGetCount(count))
+    names = []
+    for index in range(count[0]):
+        check(driver.cuDeviceGet(device, index))
+        check(driver.cuDeviceGetName(name, 256, device[0]))
+        names.append(ffi.string(name).decode())
+    return names
+
+
+def gpu_names() -> list[str]:
+    try:
+        return require_gpus()
+    except NoDeviceError:
         return []
-    return [
-        ffi.string(name).decode()
-        for index in range(count[0])
-        if not (driver.cuDeviceGet(device, index) or driver.cuDeviceGetName(name, 256, device[0]))
-    ]

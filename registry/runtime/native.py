@@ -31,7 +31,7 @@ def built() -> Manifest | None:
 def _status_error(symbol: str, status: int) -> RegistryError:
     if status == _NO_MEMORY:
         return OutOfMemoryError(f"{symbol} could not allocate its scratch memory")
-    return LaunchError(f"{symbol} failed with CUDA error {status}")
+    return LaunchError(f"{symbol} failed with status {status}")
 
 
 @cache

@@ -1,1 +1,1 @@
-"""Arrays as users bring them."""
+"""Arrays as users bring them, on the CPU or a GPU: Tensor, TensorList, ArgValue and DLPack."""

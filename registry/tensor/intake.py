@@ -1,78 +1,86 @@
-"""Turns what users pass into NumPy arrays, without a copy wherever it has memory of its own."""
+"""Turns what users pass into arrays, without a copy wherever it has memory of its own."""
 
 import sys
 from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import Array, DType, listed, numpy_type
-from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RegistryError
-from registry.runtime.native import native
-
-_HOST_DEVICES = (1, 3)  # DLPack's kDLCPU and kDLCUDAHost
-
-
-class _Exporter:
-    """Passes a DLPack tensor on to NumPy, which knows no bfloat16, as uint16."""
-
-    def __init__(self, producer: Any) -> None:
-        self.producer, self.relabelled = producer, False
-        self.__dlpack_device__ = producer.__dlpack_device__
-
-    def __dlpack__(self, **options: Any) -> Any:
-        capsule = self.producer.__dlpack__(**options)
-        self.relabelled = native().relabel_bfloat16(capsule)
-        return capsule
+from registry.core.dtypes import Array, DType, listed
+from registry.core.errors import ArgumentError, DTypeError, MissError
+from registry.core.keys import Layout, Place
+from registry.runtime.stream import Stream, as_stream, device_of_stream
+from registry.tensor import dlpack, views
+from registry.tensor.tensor import Placed, Tensor, moved
 
 
-def _view(value: Any, name: str) -> Array | None:
-    """The value's own memory, if it is an array of some kind."""
+def device_of(value: Any, name: str = "an argument") -> int | None:
+    """The GPU that holds a value, or None for anything else."""
+    if isinstance(value, np.ndarray):
+        return views.device_of(value)
+    if isinstance(value, Placed):
+        return value.device
+    return dlpack.device_of(value, name) if hasattr(value, "__dlpack__") else None
+
+
+def view(value: Any, name: str, stream: Stream | None = None) -> Array | None:
+    """The value's own memory, if it is an array of some kind. `stream` will use it first."""
+    if isinstance(value, Tensor):
+        return value._array
     if isinstance(value, np.ndarray):
         if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
             raise DTypeError(f"{name} is a masked array; pass {name}.filled(value) or {name}.data")
-        return np.asarray(value)
+        return value if isinstance(value, views.DeviceView) else np.asarray(value)
+    if isinstance(value, Placed):
+        raise DTypeError(f"{name} is a TensorList, but one array is needed; pass a sample of it")
     if not hasattr(value, "__dlpack__"):
         return None
+    device = dlpack.device_of(value, name)
+    if device is None:
+        return dlpack.from_host(value, name)
+    nearby = stream if stream and stream.device == device else as_stream(None, device)
+    return dlpack.from_device(value, name, nearby._queue)
+
+
+def as_any_array(value: Any, name: str, stream: Stream | None = None) -> Array:
+    array = view(value, name, stream)
     try:
-        if value.__dlpack_device__()[0] in _HOST_DEVICES:
-            exporter = _Exporter(value)
-            array = np.from_dlpack(exporter)
-            return array.view(numpy_type(DType.bfloat16)) if exporter.relabelled else array
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise DTypeError(f"{name} could not be read through DLPack: {error}") from error
-    raise ArgumentError(f"{name} is not in host memory; copy it to the CPU first")
+        return np.asarray(value) if array is None else array
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
 
 
-def viewed_if_possible(value: Any) -> Any:
-    """For a quick first try. Whatever is wrong with the value, `as_array` says."""
-    try:
-        array = _view(value, "")
-    except RegistryError:
-        return value
-    return value if array is None else array
-
-
-def as_array(value: Any, name: str) -> Array:
+def as_array(value: Any, name: str, stream: Stream | None = None) -> Array:
     """An array of a supported dtype, in either byte order."""
-    array = _view(value, name)
-    if array is None:
-        try:
-            array = np.asarray(value)
-        except (TypeError, ValueError) as error:
-            raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
+    array = as_any_array(value, name, stream)
     if not listed(array.dtype):
         raise DTypeError(f"{name} has dtype {array.dtype}; convert it to one of {', '.join(DType)}")
     return array
 
 
-def as_output(value: Any, name: str) -> Array:
-    array = _view(value, name)
-    if array is None:
-        raise OutputTypeError(f"{name} must be an array, not {type(value).__name__}")
-    if not array.flags.writeable:
-        raise ArgumentError(f"{name} is read-only; pass a writable array, or leave it out")
-    if native().overlaps_itself(array):
-        raise ArgumentError(
-            f"{name} overlaps itself (its strides are {array.strides}); pass a copy"
-        )
-    return array
+def asarray(
+    x: Any,
+    place: Place | str | None = None,
+    layout: Layout | str | None = None,
+    *,
+    stream: Any = None,
+    device: int | None = None,
+) -> Tensor:
+    """A Tensor that shares x's memory, or a copy if x is elsewhere.
+
+    x is a Tensor, a NumPy array, any DLPack producer, a list or a number. `place` and `layout`
+    default to x's own. For `stream` and `device`, see `Tensor.to`.
+    """
+    if Layout(layout or Layout.plain) != Layout.plain:
+        raise MissError(f"there is no kernel for layout {layout}; the only layout is plain")
+    if isinstance(x, Tensor):
+        return x.to(place, stream, device=device)
+    here = device_of(x, "x")
+    shared = here is not None and device_of_stream(stream) in (None, here)
+    first = as_stream(stream, here) if shared else None
+    array = as_array(x, "x", first)
+    if here is not None:
+        storage = views.storage_of(array)
+        storage.claim(storage.writer)  # the producer may write again before the next use
+    elif not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder())
+    return Tensor._of(moved(array, place, stream, device))

@@ -68,7 +68,7 @@ static int same_elements(const operands *all, PyArrayObject *a, PyArrayObject *b
 static int accepts_output(const operands *all, const kr_launcher *launcher, int k, int checked) {
     PyArrayObject *out = all->array[k];
     const int summed = launcher->summed && k == launcher->inputs + launcher->outputs - 1;
-    if (!PyArray_CheckExact((PyObject *)out) || !PyArray_ISWRITEABLE(out) || !has_shape(all, out, summed)) return 0;
+    if (!kr_is_array((PyObject *)out) || !PyArray_ISWRITEABLE(out) || !has_shape(all, out, summed)) return 0;
     if (PyArray_DESCR(out) != launcher->dtype[k] && !PyArray_EquivTypes(PyArray_DESCR(out), launcher->dtype[k]))
         return 0;
     for (int j = 0; !checked && j < k; j++) {
@@ -80,8 +80,17 @@ static int accepts_output(const operands *all, const kr_launcher *launcher, int 
     return checked || !kr_overlaps_itself(out);
 }
 
+PyObject *kr_allocate(PyObject *device, int rank, const npy_intp *shape, PyArray_Descr *dtype, PyArrayObject *model) {
+    if (device)
+        return PyObject_CallFunction(PyTuple_GetItem(device, KR_ALLOCATE), "NOO", PyArray_IntTupleFromIntp(rank, shape),
+                                     dtype, model ? (PyObject *)model : Py_None);
+    Py_INCREF((PyObject *)dtype);
+    if (model) return PyArray_NewLikeArray(model, NPY_KEEPORDER, dtype, 0);
+    return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, NULL, NULL, 0, NULL);
+}
+
 /* Follows the memory order of the full-size inputs, as NumPy does; C order wins a disagreement. */
-static PyObject *allocate(const operands *all, int inputs, PyArray_Descr *dtype) {
+static PyObject *allocate(const operands *all, int inputs, PyArray_Descr *dtype, PyObject *device) {
     PyArrayObject *model = NULL;
     for (int k = 0; k < inputs && all->rank > 1; k++) {
         PyArrayObject *array = all->array[k];
@@ -92,11 +101,9 @@ static PyObject *allocate(const operands *all, int inputs, PyArray_Descr *dtype)
         }
         if (!model) model = array;
     }
-    Py_INCREF((PyObject *)dtype);
-    if (model) return PyArray_NewLikeArray(model, NPY_KEEPORDER, dtype, 0);
     npy_intp shape[NPY_MAXDIMS];
     for (int axis = 0; axis < all->rank; axis++) shape[all->rank - 1 - axis] = all->shape[axis];
-    return PyArray_NewFromDescr(&PyArray_Type, dtype, all->rank, shape, NULL, NULL, 0, NULL);
+    return kr_allocate(device, all->rank, shape, dtype, model);
 }
 
 /* Orders the axes by the leading operand's memory, walks that forwards, and merges neighbours that
@@ -159,17 +166,17 @@ static int fill_scalars(kr_scalar *slots, const kr_launcher *launcher, PyObject 
 }
 
 PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *const *parameters, PyObject *out,
-                        int checked) {
+                        int checked, PyObject *device) {
     const int inputs = launcher->inputs, count = inputs + launcher->outputs;
     operands all;
     all.rank = 0;
     for (int k = 0; k < inputs; k++) {
         const int source = launcher->source[k], past = source - launcher->parameters;
         PyObject *given = past < 0 ? parameters[source] : PyTuple_GetItem(launcher->captured, past);
-        all.array[k] = PyArray_CheckExact(given) ? (PyArrayObject *)given : NULL;
-        if (!all.array[k] && pack(launcher->dtype[k], &frame->numbers[k], given) < 0) return NULL;
+        all.array[k] = kr_is_array(given) ? (PyArrayObject *)given : NULL;
+        if (!all.array[k] && pack(launcher->dtype[k], &frame->operands[k].number, given) < 0) return NULL;
         if (all.array[k] && !broadcast(&all, all.array[k])) Py_RETURN_NOTIMPLEMENTED;
-        frame->operands[k].data = all.array[k] ? PyArray_BYTES(all.array[k]) : (char *)&frame->numbers[k];
+        frame->operands[k].data = all.array[k] ? PyArray_BYTES(all.array[k]) : (char *)&frame->operands[k].number;
     }
     frame->elements = PyArray_OverflowMultiplyList(all.shape, all.rank);
     if (frame->elements < 0 || (!frame->elements && !checked)) Py_RETURN_NOTIMPLEMENTED;
@@ -182,7 +189,7 @@ PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *
     PyObject *results = PyTuple_New(launcher->outputs);
     for (int k = inputs; results && k < count; k++) {
         PyObject *given = listed ? PyTuple_GetItem(out, k - inputs) : out;
-        PyObject *result = given == Py_None ? allocate(&all, inputs, launcher->dtype[k]) : Py_NewRef(given);
+        PyObject *result = given == Py_None ? allocate(&all, inputs, launcher->dtype[k], device) : Py_NewRef(given);
         if (!result) {
             Py_CLEAR(results);
             break;

@@ -4,6 +4,7 @@
 #include <structmember.h>
 #include <unistd.h>
 
+#include "pool.h"
 #include "tiling.h"
 
 /* Below this many elements a kernel is over sooner than another thread could use the GIL. */
@@ -17,51 +18,62 @@ __attribute__((constructor)) static void measure_cache(void) {
     uncached_bytes = size > 16 << 20 ? size : 16 << 20;
 }
 
-int kr_launch(const kr_launcher *launcher, const kr_frame *frame) {
-    const kr_context context = {.run = kr_run, .uncached_bytes = frame->fresh ? 0 : uncached_bytes};
-    if (!frame->elements) return 0;
-    PyThreadState *thread = frame->elements < HOLDS_GIL_BELOW ? NULL : PyEval_SaveThread();
-    const int status = launcher->entry(&frame->space, &context);
+static int launch(kr_entry entry, PyObject *symbol, const void *arguments, kr_i64 elements, int fresh, PyObject *on_device) {
+    if (!elements) return 0;
+    if (on_device) {
+        PyObject *done = PyObject_CallFunction(on_device, "OKK", symbol, (kr_u64)entry, (kr_u64)arguments);
+        Py_XDECREF(done);
+        return done ? 0 : -1;
+    }
+    const kr_context context = {
+        .run = kr_run, .uncached_bytes = fresh ? 0 : uncached_bytes, .parallel = kr_parallel, .threads = kr_threads()};
+    PyThreadState *thread = elements < HOLDS_GIL_BELOW ? NULL : PyEval_SaveThread();
+    const int status = entry(arguments, &context);
     if (thread) PyEval_RestoreThread(thread);
     if (status == KR_OK) return 0;
-    PyObject *error = PyObject_CallFunction(kr_status_error, "Oi", launcher->symbol, status);
+    PyObject *error = PyObject_CallFunction(kr_status_error, "Oi", symbol, status);
     if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
     return -1;
 }
 
+static PyObject *launch_function(PyObject *device) { return device ? PyTuple_GetItem(device, KR_LAUNCH) : NULL; }
+
+int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device) {
+    return launch(launcher->entry, launcher->symbol, &frame->space, frame->elements, frame->fresh, launch_function(device));
+}
+
 typedef struct {
     PyObject_HEAD
-    kr_launcher *launcher;
+    kr_entry entry;
     PyObject *symbol;
-    PyObject *held;   /* every array that the frame points into */
-    PyObject *before; /* null, or what to call first */
+    PyObject *held;      /* every array that the arguments point into */
+    PyObject *on_device; /* null, or the function that launches */
     PyObject *result;
-    kr_frame frame;
+    kr_frame *frame; /* a transform's arguments, or null */
+    const void *packed;
 } call;
 
 static PyObject *call_run(call *self, PyObject *args, PyObject *kwargs) {
     if (PyTuple_Size(args) || (kwargs && PyDict_Size(kwargs)))
         return PyErr_Format(PyExc_TypeError, "a bound call takes no arguments");
-    if (self->before) {
-        PyObject *done = PyObject_CallNoArgs(self->before);
-        if (!done) return NULL;
-        Py_DECREF(done);
-    }
-    return kr_launch(self->launcher, &self->frame) < 0 ? NULL : Py_NewRef(self->result ? self->result : Py_None);
+    const kr_frame *frame = self->frame;
+    const int status = frame ? launch(self->entry, self->symbol, &frame->space, frame->elements, frame->fresh, self->on_device)
+                             : launch(self->entry, self->symbol, self->packed, HOLDS_GIL_BELOW, 0, self->on_device);
+    return status < 0 ? NULL : Py_NewRef(self->result ? self->result : Py_None);
 }
 
 static void call_free(call *self) {
-    Py_XDECREF((PyObject *)self->launcher);
+    Py_XDECREF(self->symbol);
     Py_XDECREF(self->held);
-    Py_XDECREF(self->before);
+    Py_XDECREF(self->on_device);
     Py_XDECREF(self->result);
+    PyMem_Free(self->frame);
     kr_free_object((PyObject *)self);
 }
 
 static PyMemberDef call_members[] = {
     {"symbol", T_OBJECT, offsetof(call, symbol), READONLY, "The exported name of the kernel that this call runs."},
-    {"_before", T_OBJECT, offsetof(call, before), 0, NULL},
     {"_result", T_OBJECT, offsetof(call, result), 0, NULL},
     {NULL},
 };
@@ -71,19 +83,37 @@ PyType_Spec kr_call_spec = {
     (PyType_Slot[]){{Py_tp_call, call_run}, {Py_tp_dealloc, call_free}, {Py_tp_members, call_members}, {0}},
 };
 
-/* bind(parameters, out) -> Call, or NotImplemented. The caller has dealt with overlap. */
+static call *new_call(kr_entry entry, PyObject *symbol, PyObject *device) {
+    call *made = (call *)PyType_GenericAlloc((PyTypeObject *)kr_call_type, 0);
+    if (made) made->entry = entry, made->symbol = Py_NewRef(symbol), made->on_device = Py_XNewRef(launch_function(device));
+    return made;
+}
+
+/* bind_packed(address, symbol, the bytes of an argument struct, what to keep alive, device or None) -> Call */
+PyObject *kr_bind_packed(PyObject *module, PyObject *args) {
+    unsigned long long address;
+    PyObject *symbol, *packed, *held, *device;
+    if (!PyArg_ParseTuple(args, "KUSOO", &address, &symbol, &packed, &held, &device)) return NULL;
+    call *bound = new_call((kr_entry)address, symbol, device == Py_None ? NULL : device);
+    if (!bound) return NULL;
+    bound->packed = PyBytes_AsString(packed);
+    if (!(bound->held = PyTuple_Pack(2, packed, held))) Py_CLEAR(bound);
+    return (PyObject *)bound;
+}
+
+/* bind(parameters, out, device or None) -> Call, or NotImplemented. The caller has dealt with overlap. */
 static PyObject *launcher_bind(kr_launcher *self, PyObject *args) {
-    PyObject *given, *out, *parameters[KR_MAX_PARAMETERS];
-    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &given, &out)) return NULL;
+    PyObject *given, *out, *device, *parameters[KR_MAX_PARAMETERS];
+    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &given, &out, &device)) return NULL;
     for (int i = 0; i < self->parameters; i++)
         if (!(parameters[i] = PyTuple_GetItem(given, i))) return NULL;
-    call *bound = (call *)PyType_GenericAlloc((PyTypeObject *)kr_call_type, 0);
+    if (device == Py_None) device = NULL;
+    call *bound = new_call(self->entry, self->symbol, device);
     if (!bound) return NULL;
-    bound->launcher = (kr_launcher *)Py_NewRef((PyObject *)self);
-    bound->symbol = self->symbol;
-    bound->result = kr_fill_frame(&bound->frame, self, parameters, out, 1);
+    bound->frame = PyMem_Malloc(sizeof(kr_frame));
+    bound->result = bound->frame ? kr_fill_frame(bound->frame, self, parameters, out, 1, device) : PyErr_NoMemory();
     const int declined = bound->result == Py_NotImplemented;
-    if (!declined && bound->result && (bound->held = PyTuple_Pack(2, given, bound->result))) return (PyObject *)bound;
+    if (!declined && bound->result && (bound->held = PyTuple_Pack(3, self, given, bound->result))) return (PyObject *)bound;
     Py_DECREF((PyObject *)bound);
     return declined ? Py_NewRef(Py_NotImplemented) : NULL;
 }

@@ -40,10 +40,6 @@ static PyObject *set_status_error(PyObject *module, PyObject *factory) {
     Py_RETURN_NONE;
 }
 
-static PyObject *overlaps_itself(PyObject *module, PyObject *array) {
-    return PyBool_FromLong(PyArray_Check(array) && kr_overlaps_itself((PyArrayObject *)array));
-}
-
 static PyObject *enter(PyObject *paths, PyObject *args, PyObject *kwargs) {
     kwargs = kwargs ? Py_NewRef(kwargs) : PyDict_New();
     PyObject *result = kwargs ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(paths, 0), args, kwargs, NULL) : NULL;
@@ -61,33 +57,6 @@ static PyObject *entrance(PyObject *module, PyObject *paths) {
     return PyCFunction_NewEx(&method, paths, NULL);
 }
 
-/* The start of DLPack's DLTensor, and what precedes it in a DLManagedTensorVersioned. */
-typedef struct {
-    void *data;
-    kr_i32 device_type, device_id, rank;
-    kr_u8 code, bits;
-} dl_tensor;
-typedef struct {
-    kr_u32 major, minor;
-    void *manager, *deleter;
-    kr_u64 flags;
-    dl_tensor tensor;
-} dl_versioned;
-enum { DL_UINT = 1, DL_BFLOAT = 4 };
-
-/* relabel_bfloat16(capsule) -> whether it held bfloat16. It then says uint16, which NumPy can import. */
-static PyObject *relabel_bfloat16(PyObject *module, PyObject *capsule) {
-    dl_tensor *tensor = NULL;
-    if (PyCapsule_IsValid(capsule, "dltensor")) tensor = PyCapsule_GetPointer(capsule, "dltensor");
-    if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
-        dl_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
-        if (managed->major == 1) tensor = &managed->tensor;
-    }
-    if (!tensor || tensor->code != DL_BFLOAT || tensor->bits != 16) Py_RETURN_FALSE;
-    tensor->code = DL_UINT;
-    Py_RETURN_TRUE;
-}
-
 static PyMethodDef functions[] = {
     {"call_arranged", (PyCFunction)(void (*)(void))kr_call_arranged, METH_FASTCALL, NULL},
     {"entrance", entrance, METH_VARARGS, NULL},
@@ -95,8 +64,7 @@ static PyMethodDef functions[] = {
     {"threads", threads, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
     {"set_status_error", set_status_error, METH_O, NULL},
-    {"overlaps_itself", overlaps_itself, METH_O, NULL},
-    {"relabel_bfloat16", relabel_bfloat16, METH_O, NULL},
+    {"bind_packed", kr_bind_packed, METH_VARARGS, NULL},
     {NULL},
 };
 
@@ -107,6 +75,7 @@ PyMODINIT_FUNC PyInit_kr_runtime(void) {
     PyObject *module = PyModule_Create(&definition);
     if (!module || !(kr_launcher_type = PyType_FromSpec(&kr_launcher_spec)) ||
         !(kr_call_type = PyType_FromSpec(&kr_call_spec)) || !(kr_table_type = PyType_FromSpec(&kr_table_spec)) ||
+        PyModule_AddFunctions(module, kr_view_functions) < 0 ||
         PyModule_AddObjectRef(module, "Launcher", kr_launcher_type) < 0 ||
         PyModule_AddObjectRef(module, "Table", kr_table_type) < 0)
         Py_CLEAR(module);

@@ -37,7 +37,6 @@ typedef struct {
 
 /* A kernel's argument struct, with room for the largest. */
 typedef struct {
-    kr_scalar numbers[KR_MAX_OPERANDS]; /* the data of inputs that were given as numbers */
     kr_i64 elements;
     int fresh; /* the outputs are new for this launch, and the system has just written their pages */
     kr_space space;
@@ -58,24 +57,36 @@ typedef struct {
 extern PyType_Spec kr_launcher_spec, kr_call_spec, kr_table_spec;
 extern PyObject *kr_launcher_type, *kr_call_type, *kr_table_type;
 extern PyObject *kr_status_error; /* (symbol, status) -> exception */
+extern PyObject *kr_view_type;    /* the subclass of ndarray that describes device memory */
+
+static inline int kr_is_array(PyObject *value) {
+    return PyArray_CheckExact(value) || (PyObject *)Py_TYPE(value) == kr_view_type;
+}
+
+/* A `device` is null for the CPU, and otherwise a pair of Python functions:
+ * allocate(shape, dtype, model or None) -> array, and launch(symbol, entry, address of the arguments). */
+enum { KR_ALLOCATE, KR_LAUNCH };
+PyObject *kr_allocate(PyObject *device, int rank, const npy_intp *shape, PyArray_Descr *dtype, PyArrayObject *model);
 
 /* Fills the frame, allocating the outputs that `out` leaves as None; Ellipsis drops an output.
  * Returns the result, or NotImplemented to decline. `checked` vouches for overlap and emptiness. */
 PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *const *parameters, PyObject *out,
-                        int checked);
+                        int checked, PyObject *device);
 int kr_overlaps_itself(PyArrayObject *array);
 
 /* Returns -1 with an exception set if the kernel fails. */
-int kr_launch(const kr_launcher *launcher, const kr_frame *frame);
+int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device);
 
 /* Borrows each parameter and `out` from a call's arguments. Returns 0 if they do not fit. */
 int kr_match(const kr_table *table, PyObject *args, PyObject *kwargs, PyObject **parameters, PyObject **out);
 PyObject *kr_find_launcher(const kr_table *table, PyObject *const *parameters);
 /* Both return a result or NotImplemented, and null only for a failed kernel or an interrupt. */
-PyObject *kr_serve(PyObject *launcher, PyObject *const *parameters, PyObject *out);
+PyObject *kr_serve(PyObject *launcher, PyObject *const *parameters, PyObject *out, PyObject *device);
 PyObject *kr_decline(void);
 
 PyObject *kr_call_arranged(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
+PyObject *kr_bind_packed(PyObject *module, PyObject *args);
+extern PyMethodDef kr_view_functions[];
 
 static inline void kr_free_object(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);

@@ -6,8 +6,6 @@
 
 #define KR_MAX_THREADS 1024
 
-typedef void (*kr_task)(const void *state, kr_i64 begin, kr_i64 end);
-
 void kr_set_threads(int count);
 int kr_threads(void);
 

@@ -7,7 +7,7 @@ enum { PYTHON_INT = 2, PYTHON_FLOAT, FIRST_DTYPE };
 
 static PyObject *array_code(PyObject *value) {
     int number;
-    if (PyArray_CheckExact(value)) {
+    if (kr_is_array(value)) {
         if (!PyArray_ISNOTSWAPPED((PyArrayObject *)value)) return NULL;
         number = PyArray_TYPE((PyArrayObject *)value);
     } else if (PyArray_IsScalar(value, Generic)) {
@@ -77,11 +77,11 @@ PyObject *kr_decline(void) {
     Py_RETURN_NOTIMPLEMENTED;
 }
 
-PyObject *kr_serve(PyObject *launcher, PyObject *const *parameters, PyObject *out) {
+PyObject *kr_serve(PyObject *launcher, PyObject *const *parameters, PyObject *out, PyObject *device) {
     kr_frame frame;
-    PyObject *result = kr_fill_frame(&frame, (kr_launcher *)launcher, parameters, out, 0);
+    PyObject *result = kr_fill_frame(&frame, (kr_launcher *)launcher, parameters, out, 0, device);
     if (!result) return kr_decline();
-    if (result != Py_NotImplemented && kr_launch((kr_launcher *)launcher, &frame) < 0) Py_CLEAR(result);
+    if (result != Py_NotImplemented && kr_launch((kr_launcher *)launcher, &frame, device) < 0) Py_CLEAR(result);
     return result;
 }
 
@@ -92,14 +92,14 @@ static PyObject *python_number(PyObject *value) {
     return PyArray_IsScalar(value, Integer) ? PyNumber_Index(value) : Py_NewRef(value);
 }
 
-/* call(args, kwargs) -> the result, or NotImplemented with nothing written. */
+/* call(args, kwargs[, device]) -> the result, or NotImplemented with nothing written. */
 static PyObject *table_call(kr_table *self, PyObject *const *argv, Py_ssize_t argc) {
     PyObject *parameters[KR_MAX_PARAMETERS], *out;
-    if (argc != 2 || !kr_match(self, argv[0], argv[1], parameters, &out)) return kr_decline();
+    if (argc < 2 || !kr_match(self, argv[0], argv[1], parameters, &out)) return kr_decline();
     int ready = self->arrays;
     while (ready < self->parameters && (parameters[ready] = python_number(parameters[ready]))) ready++;
     PyObject *launcher = ready == self->parameters ? kr_find_launcher(self, parameters) : NULL;
-    PyObject *result = launcher ? kr_serve(launcher, parameters, out) : kr_decline();
+    PyObject *result = launcher ? kr_serve(launcher, parameters, out, argc > 2 ? argv[2] : NULL) : kr_decline();
     Py_XDECREF(launcher);
     while (ready > self->arrays) Py_DecRef(parameters[--ready]);
     return result;

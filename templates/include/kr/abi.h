@@ -1,8 +1,9 @@
 /* The calling convention that kernels and the runtime share.
  *
  * A kernel is `int symbol(const arguments *, const kr_context *)` and returns a status.
- * Its argument struct holds one kr_space, then a kr_operand for each input and each output,
- * then one kr_scalar for each run-time scalar. The caller allocates every buffer. */
+ * A transform's argument struct holds one kr_space, then a kr_operand for each input and each output,
+ * then one kr_scalar for each run-time scalar. A template op declares its own struct in Python.
+ * The caller allocates every buffer. */
 #ifndef KR_ABI_H
 #define KR_ABI_H
 
@@ -33,13 +34,6 @@ typedef struct {
     kr_i64 shape[KR_MAX_RANK];
 } kr_space;
 
-/* Strides are in bytes, and 0 along an axis that is broadcast or summed.
- * An output whose data is null is computed and dropped. */
-typedef struct {
-    char *data;
-    kr_i64 stride[KR_MAX_RANK];
-} kr_operand;
-
 typedef union {
     kr_f64 f64;
     kr_f32 f32;
@@ -52,6 +46,14 @@ typedef union {
     kr_i8 i8;
     kr_u8 u8;
 } kr_scalar;
+
+/* Strides are in bytes, and 0 along an axis that is broadcast or summed. An output whose data is null
+ * is computed and dropped. An input that was given as a number has data pointing at `number`. */
+typedef struct {
+    char *data;
+    kr_i64 stride[KR_MAX_RANK];
+    kr_scalar number;
+} kr_operand;
 
 /* One operand's part of a tile. Element j of a row is at index `j & mask`:
  * the mask is -1 for a contiguous row and 0 for a row that repeats one value. */
@@ -78,6 +80,8 @@ typedef struct {
     int total_size;
 } kr_loop;
 
+typedef void (*kr_task)(const void *state, kr_i64 begin, kr_i64 end);
+
 typedef struct kr_context {
     /* CPU: walks the space on the thread pool. */
     int (*run)(const kr_loop *, const kr_space *, const kr_operand *const *, const void *arguments,
@@ -88,7 +92,15 @@ typedef struct kr_context {
     kr_i64 scratch_bytes;
     /* CPU: an output of at least this many bytes is written past the cache. 0 means never. */
     kr_i64 uncached_bytes;
+    /* CPU: covers [0, count) with calls of `task` on `threads` threads, at most this context's. */
+    void (*parallel)(kr_task task, const void *state, kr_i64 count, int threads);
+    int threads;
 } kr_context;
+
+/* The threads to use for work that is enough for `worthwhile` of them. */
+static inline __attribute__((unused)) int kr_threads_for(const kr_context *context, kr_i64 worthwhile) {
+    return worthwhile >= context->threads ? context->threads : worthwhile > 1 ? (int)worthwhile : 1;
+}
 
 typedef int (*kr_entry)(const void *arguments, const kr_context *context);
 

@@ -1,13 +1,9 @@
-/* A stand-in for CUDA on the host, for tests. It runs a launch at once, block by block, with a
- * block's threads as coroutines that switch at __syncthreads. It says nothing about a real GPU's
- * speed or memory model. */
+/* A stand-in for the part of CUDA that the templates use, so that a host compiler takes the very
+ * same .cu files. It says nothing about a real GPU's speed, memory model or math library. */
 #pragma once
 
-#include <math.h>
+#include <stddef.h>
 #include <string.h>
-#include <ucontext.h>
-
-#include <functional>
 
 #include "kr/abi.h"
 
@@ -16,61 +12,109 @@
 #define __global__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
+
+typedef int cudaError_t;
+enum {
+    cudaSuccess = 0,
+    cudaErrorInvalidValue = 1,
+    cudaErrorMemoryAllocation = 2,
+    cudaErrorInvalidConfiguration = 9,
+    cudaErrorInvalidDevice = 101,
+    cudaErrorInvalidResourceHandle = 400,
+    cudaErrorNotReady = 600,
+    cudaErrorIllegalAddress = 700,
+    cudaErrorMisalignedAddress = 716,
+    cudaErrorLaunchFailure = 719,
+};
+enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2, cudaHostAllocDefault = 0 };
+enum { cudaMemAllocationTypePinned = 1, cudaMemLocationTypeDevice = 1, cudaMemPoolAttrReleaseThreshold = 4 };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+typedef struct emulated_stream *cudaStream_t;
+typedef struct emulated_event *cudaEvent_t;
+typedef struct emulated_pool *cudaMemPool_t;
+struct cudaMemPoolProps {
+    int allocType;
+    struct {
+        int type, id;
+    } location;
+};
 
 struct dim3 {
     unsigned x;
     dim3(unsigned count = 1) : x(count) {}
 };
-typedef void *cudaStream_t;
-static dim3 threadIdx, blockIdx, gridDim;
+
+#pragma GCC visibility push(default)
+extern "C" {
+extern dim3 threadIdx, blockIdx, gridDim;
+void __syncthreads();
+kr_u64 emulated_shuffle_xor(kr_u64 value, int mask);
+cudaError_t emulated_launch(void (*call)(void *kernel, void *job), void *kernel, unsigned blocks, unsigned threads,
+                            const void *job, size_t size, cudaStream_t);
+
+const char *cudaGetErrorName(cudaError_t);
+const char *cudaGetErrorString(cudaError_t);
+cudaError_t cudaGetDeviceCount(int *);
+cudaError_t cudaGetDevice(int *);
+cudaError_t cudaSetDevice(int);
+cudaError_t cudaDeviceSynchronize();
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *, unsigned);
+cudaError_t cudaStreamDestroy(cudaStream_t);
+cudaError_t cudaStreamSynchronize(cudaStream_t);
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *, unsigned);
+cudaError_t cudaEventDestroy(cudaEvent_t);
+cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t);
+cudaError_t cudaEventQuery(cudaEvent_t);
+cudaError_t cudaEventSynchronize(cudaEvent_t);
+cudaError_t cudaMemPoolCreate(cudaMemPool_t *, const cudaMemPoolProps *);
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, int, void *);
+cudaError_t cudaMallocFromPoolAsync(void **, size_t, cudaMemPool_t, cudaStream_t);
+cudaError_t cudaFreeAsync(void *, cudaStream_t);
+cudaError_t cudaMemGetInfo(size_t *, size_t *);
+cudaError_t cudaHostAlloc(void **, size_t, unsigned);
+cudaError_t cudaMemcpyAsync(void *, const void *, size_t, cudaMemcpyKind, cudaStream_t);
+cudaError_t cudaMemcpyPeerAsync(void *, int, const void *, int, size_t, cudaStream_t);
+
+/* The C library's, since C++'s <math.h> takes longer to parse than a kernel to compile. */
+#define UNARY(name) double name(double) noexcept; float name##f(float) noexcept;
+#define BINARY(name) double name(double, double) noexcept; float name##f(float, float) noexcept;
+UNARY(fabs) UNARY(sqrt) UNARY(cbrt) UNARY(rint) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(exp) UNARY(exp2)
+UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin)
+UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(erf)
+BINARY(copysign) BINARY(pow) BINARY(atan2) BINARY(hypot) BINARY(fmod)
+#undef UNARY
+#undef BINARY
+}
+#pragma GCC visibility pop
+
+static inline float floor(float x) { return floorf(x); }
+static inline float fmod(float x, float y) { return fmodf(x, y); }
+static inline float copysign(float x, float y) { return copysignf(x, y); }
+static inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+static inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+static inline double normcdf(double x) { return __builtin_erfcl(-x * __builtin_sqrtl(0.5)) / 2; }
+static inline float normcdff(float x) { return normcdf(x); }
 
 template <typename To, typename From> static To same_bits(From from) {
-    To to;
-    memcpy(&to, &from, sizeof to);
+    To to = 0;
+    memcpy(&to, &from, sizeof to < sizeof from ? sizeof to : sizeof from);
     return to;
 }
 #define __uint_as_float same_bits<float, unsigned>
 #define __float_as_uint same_bits<unsigned, float>
 static inline unsigned __umulhi(unsigned a, unsigned b) { return (kr_u64)a * b >> 32; }
-static inline double normcdf(double x) { return erfcl(-x * sqrtl(0.5)) / 2; }
-static inline float normcdff(float x) { return normcdf(x); }
 static inline float kr_widen_f16(kr_f16 half) { return same_bits<_Float16>(half); }
 static inline kr_f16 kr_stored_f16(float x) { return same_bits<kr_f16>((_Float16)x); }
 
-static struct {
-    ucontext_t context;
-    bool done;
-    char stack[32768];
-} fibers[1024];
-static ucontext_t scheduler;
-static std::function<void()> thread_body;
-
-static inline void __syncthreads() { swapcontext(&fibers[threadIdx.x].context, &scheduler); }
-
-static void run_block(unsigned threads) {
-    for (unsigned t = 0; t < threads; t++) {
-        getcontext(&fibers[t].context);
-        fibers[t].context.uc_stack = {fibers[t].stack, 0, sizeof fibers[t].stack};
-        fibers[t].context.uc_link = &scheduler;
-        fibers[t].done = false;
-        makecontext(&fibers[t].context, [] { thread_body(), fibers[threadIdx.x].done = true; }, 0);
-    }
-    for (unsigned left = threads; left;)
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
-            if (!fibers[threadIdx.x].done) {
-                swapcontext(&scheduler, &fibers[threadIdx.x].context);
-                left -= fibers[threadIdx.x].done;
-            }
+template <typename T> static T __shfl_xor_sync(unsigned, T value, int mask) {
+    return same_bits<T>(emulated_shuffle_xor(same_bits<kr_u64>(value), mask));
 }
 
-/* Large grids are cut to three blocks, which a grid-stride loop must not notice. */
 template <typename Job>
-static int cudaLaunchKernel(void (*kernel)(Job), dim3 grid, dim3 block, void **parameters, size_t, cudaStream_t) {
-    if (!grid.x || block.x > 1024) return 9; /* cudaErrorInvalidConfiguration */
-    gridDim = grid.x < 3 ? grid.x : 3;
-    thread_body = [&] { kernel(*(Job *)parameters[0]); };
-    for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) run_block(block.x);
-    return 0;
+static cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 grid, dim3 block, void **parameters, size_t, cudaStream_t stream) {
+    const auto call = [](void *function, void *job) { ((void (*)(Job))function)(*(Job *)job); };
+    return emulated_launch(call, (void *)kernel, grid.x, block.x, parameters[0], sizeof(Job), stream);
 }

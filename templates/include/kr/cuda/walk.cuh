@@ -7,8 +7,11 @@
 /* Every function is static or forced inline. An unnamed namespace would not do: nvcc gives its
  * members external linkage on the host. */
 
-constexpr int KR_BLOCK = 256;
+constexpr int KR_BLOCK = 256, KR_WARP = 32;
 constexpr kr_i64 KR_MAX_BLOCKS = 1 << 20; /* larger jobs stride over the grid */
+
+#define KR_EACH_ITEM(item, count) \
+    for (kr_i64 item = (kr_i64)blockIdx.x * KR_BLOCK + threadIdx.x; item < (count); item += (kr_i64)gridDim.x * KR_BLOCK)
 
 static __host__ __device__ constexpr kr_i64 kr_least(kr_i64 a, kr_i64 b) { return a < b ? a : b; }
 static __host__ __device__ constexpr kr_i64 kr_pieces(kr_i64 count, kr_i64 piece) { return (count + piece - 1) / piece; }
@@ -32,7 +35,8 @@ struct kr_divisor {
 /* The axes of a space, innermost first, with the strides of N operands. */
 template <int N> struct kr_axes {
     int rank;
-    char *data[N];
+    char *data[N]; /* null for an input that is a number, or an output that is dropped */
+    kr_scalar number[N];
     struct {
         kr_divisor extent;
         kr_i64 stride[N];
@@ -40,12 +44,15 @@ template <int N> struct kr_axes {
 
     __forceinline__ void start(const kr_operand *const *operands) {
         rank = 0;
-        for (int k = 0; k < N; k++) data[k] = operands[k]->data;
+        for (int k = 0; k < N; k++) {
+            data[k] = operands[k]->data == (const char *)&operands[k]->number ? nullptr : operands[k]->data;
+            number[k] = operands[k]->number;
+        }
     }
 
-    __forceinline__ void add(const kr_operand *const *operands, int from, kr_i64 extent) {
+    __forceinline__ void add(const kr_operand *const *operands, int from, kr_i64 extent, kr_i64 step = 1) {
         axis[rank].extent.set(extent);
-        for (int k = 0; k < N; k++) axis[rank].stride[k] = operands[k]->stride[from];
+        for (int k = 0; k < N; k++) axis[rank].stride[k] = operands[k]->stride[from] * step;
         rank++;
     }
 
@@ -63,11 +70,11 @@ template <int N> struct kr_axes {
 };
 
 /* COUNT neighbouring elements. They move in one access when contiguous, whole and aligned. */
-template <typename T, int COUNT> struct alignas(sizeof(T) * COUNT) kr_pack {
+template <typename T, int COUNT> struct alignas(kr_least(sizeof(T) * COUNT, 16)) kr_pack {
     T value[COUNT];
 
     static __device__ __forceinline__ bool fits(const char *at, kr_i64 stride, int count) {
-        return stride == sizeof(T) && count == COUNT && (kr_u64)at % sizeof(kr_pack) == 0;
+        return stride == sizeof(T) && count == COUNT && (kr_u64)at % alignof(kr_pack) == 0;
     }
 
     __device__ __forceinline__ void load(const char *from, kr_i64 stride, int count) {
@@ -80,6 +87,20 @@ template <typename T, int COUNT> struct alignas(sizeof(T) * COUNT) kr_pack {
         for (int i = 1; i < COUNT; i++) value[i] = stride && i < count ? *(const T *)(from + i * stride) : value[0];
     }
 
+    __device__ __forceinline__ void fill(const kr_scalar &number) {
+        T one;
+        memcpy(&one, &number.u64, sizeof one);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) value[i] = one;
+    }
+
+    __device__ __forceinline__ void load_whole(const char *aligned, kr_i64 index, const kr_scalar &otherwise) {
+        if (aligned) *this = ((const kr_pack *)aligned)[index];
+        else fill(otherwise);
+    }
+
+    __device__ __forceinline__ void store_whole(char *aligned, kr_i64 index) const { ((kr_pack *)aligned)[index] = *this; }
+
     __device__ __forceinline__ void store(char *to, kr_i64 stride, int count) const {
         if (fits(to, stride, count)) {
             *(kr_pack *)to = *this;
@@ -91,8 +112,9 @@ template <typename T, int COUNT> struct alignas(sizeof(T) * COUNT) kr_pack {
     }
 };
 
-template <typename Job> static int kr_launch(void (*kernel)(Job), kr_i64 blocks, Job &job, const kr_context *context) {
-    void *parameters[] = {&job};
+template <typename Job> static int kr_launch(void (*kernel)(Job), kr_i64 blocks, const Job &job, const kr_context *context) {
+    if (!blocks) return KR_OK;
+    void *parameters[] = {(void *)&job};
     const dim3 grid((unsigned)kr_least(blocks, KR_MAX_BLOCKS)), block(KR_BLOCK);
     return cudaLaunchKernel(kernel, grid, block, parameters, 0, (cudaStream_t)context->stream);
 }

@@ -1,0 +1,75 @@
+"""A kernel that is written as a template of its own, and the struct that carries its arguments."""
+
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple, get_type_hints
+
+from registry.codegen.expression import Program, digest
+from registry.core.dtypes import Array
+
+_C_TYPES = {int: "kr_i64 ", float: "double ", Array: "char *", Array | None: "char *"}
+_FORMATS = {"kr_i64 ": "q", "double ": "d", "char *": "P"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`template` names cpu/{template}.c.j2 and cuda/{template}.cu.j2, which get `parameters`."""
+
+    template: str
+    #: A NamedTuple of ints, floats, arrays and such tuples. Its C declaration is generated.
+    arguments: type
+    parameters: tuple[tuple[str, Any], ...] = ()
+    #: A formula for the template to apply.
+    formula: Program | None = None
+
+    @cached_property
+    def digest(self) -> str:
+        formula = self.formula.digest if self.formula else ""
+        return digest(self.template, repr((structs(self.arguments), self.parameters)), formula)
+
+
+class Struct(NamedTuple):
+    name: str
+    members: tuple[str, ...]
+
+
+def _c_name(kind: type) -> str:
+    words = "".join(f"_{c.lower()}" if c.isupper() else c for c in kind.__name__)
+    return f"kr_{words.strip('_')}"
+
+
+@cache
+def structs(kind: type) -> tuple[Struct, ...]:
+    """The declarations of a NamedTuple, after those of the ones inside it."""
+    fields = get_type_hints(kind)
+    inner = [each for own in fields.values() if own not in _C_TYPES for each in structs(own)]
+    members = tuple(
+        f"{_C_TYPES.get(own) or _c_name(own) + ' '}{name}" for name, own in fields.items()
+    )
+    return (*dict.fromkeys(inner), Struct(_c_name(kind), members))
+
+
+@cache
+def _format(kind: type) -> str:
+    kinds = get_type_hints(kind).values()
+    return "".join(_FORMATS[_C_TYPES[own]] if own in _C_TYPES else _format(own) for own in kinds)
+
+
+def _leaves(arguments: tuple[Any, ...]) -> Iterator[Any]:
+    for value in arguments:
+        if isinstance(value, tuple):
+            yield from _leaves(value)
+        else:
+            yield value
+
+
+def pack(arguments: tuple[Any, ...], address: Callable[[Array], int]) -> bytes:
+    """Every member is eight bytes wide, so there is no padding."""
+    codes = _format(type(arguments))
+    values = [
+        value if code != "P" else 0 if value is None else address(value)
+        for code, value in zip(codes, _leaves(arguments), strict=True)
+    ]
+    return struct.pack(codes, *values)

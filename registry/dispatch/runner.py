@@ -1,0 +1,71 @@
+"""What every kind of op does with a call, on one place and ISA."""
+
+from collections.abc import Callable
+from typing import Any
+
+from registry.codegen.spec import Spec
+from registry.core.dtypes import DType
+from registry.core.errors import ArgumentError, DTypeError
+from registry.core.keys import Isa, Place
+from registry.runtime import loader
+from registry.tensor.site import BoundCall, Site, locate
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+def _declined(args: Args, kwargs: Kwargs) -> Any:
+    return NotImplemented
+
+
+class Runner:
+    """With a `dtype`, it takes only arguments that promote to it."""
+
+    def __init__(self, name: str, place: Place, isa: Isa | None, dtype: DType | None) -> None:
+        self.name, self.place, self.isa, self.dtype = name, place, isa, dtype
+        #: Serves a warm call on NumPy arrays without running Python, or returns NotImplemented.
+        self.fast: Callable[[Args, Kwargs], Any] = _declined
+
+    def call(self, args: Args, kwargs: Kwargs) -> Any:
+        result = self.fast(args, kwargs)
+        if result is NotImplemented:
+            return self.call_at(self._site(args, kwargs), args, kwargs)
+        return result
+
+    def call_at(self, site: Site, args: Args, kwargs: Kwargs) -> Any:
+        return self._bind_at(site, args, kwargs)()
+
+    def bind(self, args: Args, kwargs: Kwargs) -> BoundCall:
+        site = self._site(args, kwargs)
+        call = self._bind_at(site, args, kwargs)
+        site.claim()  # uses up the DLPack handshakes just made, so that the first run repeats them
+        return call
+
+    def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
+        """Check the arguments, add the call's steps to the site, and return its arrays."""
+        raise NotImplementedError
+
+    def _site(self, args: Args, kwargs: Kwargs) -> Site:
+        site = locate(args, kwargs)
+        if site.place != self.place:
+            where = "the CPU" if site.place == Place.cpu else "a GPU"
+            raise ArgumentError(
+                f"this is a {self.place} kernel, but the arrays are on {where}; "
+                f"look up place='{site.place}', or move them with registry.asarray"
+            )
+        return site
+
+    def _bind_at(self, site: Site, args: Args, kwargs: Kwargs) -> BoundCall:
+        own = {name: value for name, value in kwargs.items() if name not in ("out", "stream")}
+        out = kwargs.get("out")
+        return site.bound(site.present(self.emit(site, args, own, out), out))
+
+    def _check_dtype(self, found: DType) -> None:
+        if self.dtype and found != self.dtype:
+            raise DTypeError(
+                f"this is the {self.dtype} kernel of {self.name}, but the arguments are "
+                f"{found}; convert them, or look up dtype='{found}'"
+            )
+
+    def _address(self, spec: Spec) -> int:
+        return loader.load(spec).address

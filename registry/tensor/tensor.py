@@ -1,0 +1,151 @@
+"""Tensor: an array that knows its place."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from registry.core.dtypes import Array, DType, Shape, listed
+from registry.core.errors import ArgumentError, DTypeError, ExportError, SignatureError
+from registry.core.keys import Layout, Place
+from registry.runtime.cuda import as_device
+from registry.runtime.stream import as_stream, device_of_stream
+from registry.tensor import dlpack, transfer, views
+
+
+def refuse_stream(stream: object) -> None:
+    if stream is not None:
+        raise ArgumentError("stream= is for CUDA arrays, and these are on the CPU; leave it out")
+
+
+def moved(array: Array, place: Place | str | None, stream: Any, device: int | None) -> Array:
+    """The array itself, if it is there already."""
+    here = views.device_of(array)
+    if place is None:
+        place = Place.cpu if here is None and device is None else Place.cuda
+    if Place(place) == Place.cpu:
+        if device is not None:
+            raise ArgumentError("device= is for place='cuda'; leave it out")
+        if here is None:
+            refuse_stream(stream)
+        return transfer.to_host(array, stream)
+    if device is not None:
+        device = as_device(device)
+    elif device_of_stream(stream) is None:
+        device = here
+    ordered = as_stream(stream, device)
+    if ordered.device != here:
+        return transfer.to_device(array, ordered)
+    if stream is not None:
+        views.storage_of(array).claim(ordered._queue)
+    return array
+
+
+class Placed:
+    """What a Tensor and a TensorList share: one array, on the host or a GPU."""
+
+    __slots__ = ("__weakref__", "_array")
+    _array: Array
+
+    @property
+    def dtype(self) -> DType:
+        """A formula's int16, say, has no DType, and is given as NumPy's dtype."""
+        return listed(self._array.dtype) or self._array.dtype  # type: ignore[return-value]
+
+    @property
+    def place(self) -> Place:
+        return Place.cuda if isinstance(self._array, views.DeviceView) else Place.cpu
+
+    @property
+    def device(self) -> int | None:
+        """The GPU's index, or None on the CPU."""
+        return views.device_of(self._array)
+
+    @property
+    def nbytes(self) -> int:
+        return self._array.nbytes
+
+    def to(
+        self, place: Place | str | None = None, stream: Any = None, *, device: int | None = None
+    ) -> Self:
+        """A copy on `place`, or this very object if it is there already.
+
+        The copy is ordered on `stream`, after the work that produced it. A copy to the CPU is
+        complete on return. The GPU is `device`, else the stream's, else the current one.
+        """
+        array = moved(self._array, place, stream, device)
+        return self if array is self._array else self._holding(array, stream)
+
+    def _holding(self, array: Array, stream: Any) -> Self:
+        raise NotImplementedError
+
+    def _where(self) -> str:
+        return "the CPU" if self.device is None else f"GPU {self.device}"
+
+
+class Tensor(Placed):
+    """An array on the CPU or a GPU. `registry.asarray` makes one, and ops return them."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        raise SignatureError("make a Tensor with registry.asarray")
+
+    @classmethod
+    def _of(cls, array: Array) -> Self:
+        made = cls.__new__(cls)
+        made._array = array
+        return made
+
+    def _holding(self, array: Array, stream: Any) -> Self:
+        return self._of(array)
+
+    @property
+    def shape(self) -> Shape:
+        return self._array.shape
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.plain
+
+    def numpy(self) -> Array:
+        """On the CPU, a view. On a GPU, a copy, after waiting for the work that writes it."""
+        return transfer.to_host(self._array).view(np.ndarray)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self.device is not None:
+            raise DTypeError(f"this Tensor is on {self._where()}; call .numpy() to copy it")
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if self.device is None else (dlpack.CUDA, self.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        array, device = self._array, self.device
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            if dl_device[0] != dlpack.CPU or copy is False:
+                raise ExportError(f"this Tensor is on {self._where()}; move it with .to()")
+            array, stream = self.numpy(), None
+        elif copy:
+            array = (
+                array.copy()
+                if device is None
+                else transfer.to_device(array, as_stream(None, device))
+            )
+        return dlpack.export(array, stream, max_version)
+
+    def __reduce__(self) -> Any:
+        return _restored, (self.numpy(), self.place)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.dtype}{list(self.shape)} {self.layout} on {self._where()}>"
+
+
+def _restored(array: Array, place: Place) -> Tensor:
+    return Tensor._of(array).to(place)

@@ -1,0 +1,24 @@
+import contextlib
+import ctypes
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from registry import Place
+from registry.codegen import toolchain
+
+
+@contextlib.contextmanager
+def counted_array_buffers():
+    """Yields a function that gives how many host buffers were allocated or freed so far."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, path = Path(__file__).with_suffix(".c"), Path(folder, "allocations.so")
+        compiler = toolchain.find_compiler(Place.cpu)
+        toolchain.compile_extension(compiler, [source], path, "-shared", "-I", np.get_include())
+        library = ctypes.PyDLL(path)
+    library.watch(1)
+    try:
+        yield lambda: ctypes.c_long.in_dll(library, "count").value
+    finally:
+        library.watch(0)

@@ -1,0 +1,68 @@
+"""Another library's arrays and streams, as far as DLPack and the stream protocol show them."""
+
+import numpy as np
+
+from registry.runtime import cuda, staging
+from registry.runtime.memory import Pooled
+from registry.runtime.native import native
+from registry.tensor import views
+
+
+class Disguised:
+    """Any array, showing nothing but DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class ForeignStream:
+    def __init__(self, device=0):
+        self.queue, self.device_index = cuda.Queue(device), device
+
+    def __cuda_stream__(self):
+        return 0, self.queue.handle
+
+    def read(self, address, like):
+        """Waits for this stream alone."""
+        result = np.empty_like(like)
+        self.queue.do("download", result.ctypes.data, address, result.nbytes)
+        return result
+
+
+class ForeignArray:
+    """It works on its own stream, frees in that stream's order, and tracks nothing else."""
+
+    def __init__(self, values, stream):
+        self.stream, self.like, self.asked = stream, values, []
+        self.memory = Pooled(stream.queue, values.nbytes)
+        self.fill(values)
+
+    def fill(self, values):
+        staging.upload(self.stream.queue, self.memory.address, values.ctypes.data, values.nbytes)
+
+    def __dlpack_device__(self):
+        return 2, self.memory.device
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        assert stream != 0
+        assert cuda.current_device() == self.memory.device
+        self.asked.append(stream)
+        consumer = cuda.Queue(self.memory.device, 0 if stream in (None, 1) else stream)
+        consumer.wait_for(self.stream.queue)
+        view = views.device_view(self.memory, self.memory.address, self.like.shape, self.like.dtype)
+        capsule = view.__dlpack__(max_version=max_version)
+        native().relabel(capsule, 2, self.memory.device, -1, -1)
+        return capsule
+
+
+class Consumed:
+    """What `from_dlpack` of another library holds."""
+
+    def __init__(self, producer, stream):
+        self._capsule = producer.__dlpack__(stream=stream, max_version=(1, 0))
+        native().relabel(self._capsule, 1, 0, -1, -1)
+        held = np.from_dlpack(self)
+        self.address, self.owner = held.ctypes.data, held.base
+
+    def __dlpack__(self, **options):
+        return self.__dict__.pop("_capsule")
