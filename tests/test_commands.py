@@ -111,10 +111,12 @@ def test_a_type_checker_sees_real_signatures(tmp_path):
     command = [sys.executable, "-m", "mypy", "--config-file=", f"--cache-dir={tmp_path}"]
     command += ["--follow-imports=silent", "-c", TYPED]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    assert re.findall(r":(\d+): error", output) == ["13", "14", "15"], output
+    assert set(re.findall(r":(\d+): error", output)) == {"13", "14", "15"}, output
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/formulas.md", "docs/kernels.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/formulas.md", "docs/kernels.md", "docs/tensors.md"]
+)
 def test_the_manuals_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -1,0 +1,117 @@
+"""Builds, tests, sanitizes and benchmarks on this machine's GPU, offline, within 8 minutes."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+DEADLINE = time.monotonic() + 470
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "-p", "no:cacheprovider"]
+#: Prebuilt kernels only, since the sanitizer slows everything that it watches.
+SANITIZED = {
+    "memcheck": "test_recorded or odd_element or large_flat or one_array_of_any_length",
+    "racecheck": "test_recorded or sums_repeat",
+    "synccheck": "test_recorded or sums_repeat",
+}
+
+
+class Step(NamedTuple):
+    name: str
+    command: list[str]
+    #: Seconds that must be left for the steps after it.
+    leaves: int
+
+
+def stages(rehearsing: bool, logs: Path) -> Iterator[list[Step]]:
+    """The steps of a stage run side by side."""
+    build = [sys.executable, "build.py", "--places", "cpu", "cuda"]
+    workers = str(min(12, len(os.sched_getaffinity(0))))
+    tests, benchmark = [*PYTEST, "-n", workers], [sys.executable, "benchmarks/gpu.py"]
+    subsets = SANITIZED
+    if rehearsing:
+        build += ["--ops", "relu", "--dtypes", "float32", "--output", str(logs / "build")]
+        tests = [*PYTEST, "tests/test_cuda.py", "-k", "odd_element"]
+        subsets = {"memcheck": "odd_element"}
+        benchmark = [sys.executable, "tests/support/rehearsal.py"]
+    yield [Step("build", build, 0)]
+    yield [Step("tests", tests, 150)]
+    sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    options = [
+        "--error-exitcode=1",
+        "--report-api-errors=no",
+        "--target-processes=application-only",
+    ]
+    yield [
+        Step(tool, [sanitizer, f"--tool={tool}", *options, *PYTEST, "-k", subset], 70)
+        for tool, subset in subsets.items()
+    ]
+    yield [Step("benchmark", benchmark, 0)]
+
+
+def run(step: Step, logs: Path) -> tuple[bool, list[tuple[str, str]]]:
+    """Whether it passed, and its rows of the table."""
+    log, started = logs / f"{step.name}.log", time.monotonic()
+    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    try:
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                step.command, cwd=ROOT, env=env, stdout=file, stderr=file, start_new_session=True
+            )
+    except OSError as error:
+        return False, [(step.name, f"NOT RUN: {error}")]
+    try:
+        verdict = "FAILED" if process.wait(DEADLINE - step.leaves - started) else "passed"
+    except subprocess.TimeoutExpired:
+        verdict = "OUT OF TIME"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    lines = log.read_text(errors="replace").splitlines()
+    figures = [(line.split("\t")[0], line.split("\t")[1]) for line in lines if "\t" in line]
+    figures *= step.name == "benchmark"
+    last = "" if not lines or (figures and verdict == "passed") else f": {lines[-1].strip('= ')}"
+    summary = f"{verdict} in {time.monotonic() - started:.0f} s{last}"
+    return verdict == "passed", [(step.name, summary), *figures]
+
+
+def main() -> int:
+    from registry import RegistryError
+    from registry.runtime.gpu import require_gpus
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--logs", type=Path, help="a folder for each step's output")
+    parser.add_argument("--rehearse", action="store_true", help="a short run that needs no GPU")
+    options = parser.parse_args()
+    try:
+        title = "REHEARSAL: these are not GPU results" if options.rehearse else require_gpus()[0]
+    except RegistryError as error:
+        parser.exit(1, f"error: {error}\n")
+    logs = (options.logs or Path(tempfile.mkdtemp(prefix="registry-gpu-"))).absolute()
+    logs.mkdir(parents=True, exist_ok=True)
+    results: list[tuple[bool, list[tuple[str, str]]]] = []
+    for stage in stages(options.rehearse, logs):
+        print(f"running {', '.join(step.name for step in stage)}", file=sys.stderr)
+        with ThreadPoolExecutor() as pool:
+            results += pool.map(lambda step: run(step, logs), stage)
+        if not results[0][0]:  # nothing can run without the build
+            break
+    table = [("GPU", title), *(row for _, rows in results for row in rows), ("logs", str(logs))]
+    for left, right in table:
+        print(f"{left:{max(len(row[0]) for row in table)}}  {right}")
+    return int(not all(passed for passed, _ in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,136 @@
+"""Large transforms on the GPU, beside torch, CuPy and a plain copy. Each allocates its output."""
+
+import importlib.util
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import registry
+from registry import ops
+from registry.runtime.stream import as_stream
+from registry.tensor import transfer
+
+OURS, COPY = "registry", "copy"
+CHANNELS = 64
+
+
+class Library(NamedTuple):
+    """A peer. All work is on the default stream, so one wait serves everyone."""
+
+    module: Any
+    put: Callable[[Any], Any]
+    get: Callable[[Any], Any]
+    fuse: Callable[[Any], Any] = lambda function: function
+
+
+class Case(NamedTuple):
+    ours: Callable[..., Any]
+    formula: Callable[..., Any]  # of a NumPy-like module and the arrays
+    arrays: str  # F is a full array, and C has one value a channel
+    in_torch: Callable[..., Any] | None = None
+
+
+@registry.transform
+def swish_add(x: Any, y: Any) -> Any:
+    return (t := 1.5 * x + y) / (1 + np.exp(-t))
+
+
+CASES = {
+    "add": Case(ops.add, lambda xp, x, y: x + y, "FF"),
+    "exp": Case(ops.exp, lambda xp, x: xp.exp(x), "F"),
+    "tanh": Case(ops.tanh, lambda xp, x: xp.tanh(x), "F"),
+    "relu": Case(ops.relu, lambda xp, x: x * (x > 0), "F", lambda torch, x: torch.relu(x)),
+    "swish_add": Case(swish_add, lambda xp, x, y: (t := 1.5 * x + y) / (1 + xp.exp(-t)), "FF"),
+    "add a bias": Case(ops.add, lambda xp, x, y: x + y, "FC"),
+    "prelu": Case(
+        partial(ops.prelu, mode="channel"),
+        lambda xp, x, alpha: xp.where(x > 0, x, alpha * x),
+        "FC",
+        lambda torch, x, alpha: torch.prelu(x, alpha.flatten()),
+    ),
+    "a bias's gradient": Case(
+        lambda x, y: ops.elementwise_add_grad(x, y, x)[1],
+        lambda xp, x, y: (x * 1).sum((0, 2)).reshape(y.shape),
+        "FC",
+    ),
+}
+
+
+def installed() -> dict[str, Library]:
+    found = {}
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            found["torch"] = Library(
+                torch, lambda x: torch.from_numpy(x).cuda(), lambda x: x.cpu().numpy()
+            )
+    if importlib.util.find_spec("cupy"):
+        import cupy
+
+        found["cupy"] = Library(cupy, cupy.asarray, cupy.asnumpy, cupy.fuse())
+    return found
+
+
+def race(contenders: dict[str, Callable[[], Any]], calls: int) -> dict[str, float]:
+    best, stream = dict.fromkeys(contenders, float("inf")), as_stream(None, None)
+    for _ in range(5):
+        for name, run in contenders.items():
+            stream.synchronize()
+            started = time.perf_counter()
+            for _ in range(calls):
+                run()
+            stream.synchronize()
+            best[name] = min(best[name], (time.perf_counter() - started) / calls)
+    return best
+
+
+def _peer(name: str, library: Library, case: Case, args: list[Any]) -> Callable[[], Any]:
+    formula = case.in_torch if name == "torch" and case.in_torch else case.formula
+    plain = partial(formula, library.module)
+    if case.arrays == "FF":
+        plain = library.fuse(lambda x, y: formula(library.module, x, y))
+    return partial(plain, *map(library.put, args))
+
+
+def _check(name: str, got: Any, expected: Any) -> None:
+    part = got[: len(expected)].astype(np.float64)
+    error = np.linalg.norm((part - expected).ravel()) / np.linalg.norm(expected.ravel())
+    if not error <= (1e-5 if got.dtype == np.float32 else 3e-3):
+        raise AssertionError(f"{name} is off by {error:.1e}")
+
+
+def rows(libraries: dict[str, Library], batch: int, pixels: int, calls: int) -> Iterator[str]:
+    """Tab-separated: the case, then what it reached."""
+    rng = np.random.default_rng(0)
+    pool = rng.standard_normal((2, batch, CHANNELS, pixels), "f4")
+    for dtype in ("float32", "float16"):
+        full, slopes = pool.astype(dtype), pool[0, 0, :, :1].astype(dtype)
+        for label, case in CASES.items():
+            args = [full[k] if kind == "F" else slopes for k, kind in enumerate(case.arrays)]
+            tensors = [registry.asarray(each, "cuda") for each in args]
+            contenders = {name: _peer(name, each, case, args) for name, each in libraries.items()}
+            got = case.ours(*tensors).numpy()
+            checked = [
+                each[:1] if each.shape == got.shape == full[0].shape else each for each in args
+            ]
+            expected = case.formula(np, *(each.astype(np.float64) for each in checked))
+            _check(OURS, got, expected)
+            for name, run in contenders.items():
+                _check(name, libraries[name].get(run()), expected)
+            contenders[OURS] = partial(case.ours, *tensors)
+            contenders[COPY] = partial(transfer.to_device, tensors[0]._array, as_stream(None, None))
+            times = race(contenders, calls)
+            moved = (case.arrays.count("F") + 1) * full[0].nbytes
+            share = moved / times[OURS] / (2 * full[0].nbytes / times[COPY])
+            ratios = "".join(f", {times[name] / times[OURS]:.2f}x {name}" for name in libraries)
+            speed = f"{moved / times[OURS] / 1e9:.0f} GB/s, {share:.0%} of copy"
+            yield f"{label} {dtype}\t{speed}{ratios}"
+
+
+if __name__ == "__main__":
+    for row in rows(installed(), batch=64, pixels=2**14, calls=20):
+        print(row, flush=True)

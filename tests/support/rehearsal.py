@@ -1,0 +1,23 @@
+"""Runs the GPU benchmark's code on small arrays, with peers on the host. Its times mean nothing."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path[:1] = [str(ROOT / "tests"), str(ROOT / "benchmarks")]
+
+if __name__ == "__main__":
+    import gpu
+
+    from support import cuda
+
+    cuda.install()
+    libraries = {**gpu.installed(), "numpy": gpu.Library(np, np.asarray, np.asarray)}
+    if "torch" not in libraries and importlib.util.find_spec("torch"):
+        import torch
+
+        libraries["torch"] = gpu.Library(torch, torch.from_numpy, np.asarray)
+    print(*gpu.rows(libraries, batch=2, pixels=32, calls=1), sep="\n")
