@@ -9,8 +9,8 @@ from registry.dispatch.kernel import Kernel
 from registry.dispatch.lookup import kernels, lookup
 from registry.runtime.cpu import set_num_threads
 from registry.runtime.stream import Stream
+from registry.tensor.asarray import asarray
 from registry.tensor.batch import TensorList
-from registry.tensor.intake import asarray
 from registry.tensor.tensor import Tensor
 
 __all__ = [

@@ -15,6 +15,7 @@ _STUB = '''\
 
 # mypy: disable-error-code="overload-overlap"
 
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypeAlias, overload
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -35,7 +36,11 @@ _GROUPS = {tuple(DType): "all", NUMBERS: "numbers", FLOATS: "floats"}
 def _annotation(parameter: inspect.Parameter) -> str:
     if parameter.annotation == AnyDType:
         return "DTypeLike"
-    return inspect.formatannotation(parameter.annotation).replace("'", '"')
+    return (
+        inspect.formatannotation(parameter.annotation)
+        .replace("'", '"')
+        .replace("collections.abc.", "")
+    )
 
 
 def _declaration(op: Op) -> str:

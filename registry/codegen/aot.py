@@ -99,7 +99,7 @@ def _compile(
         objects.append(folder / "objects" / f"{spec.symbol}-{stamp}.o")
         if not objects[-1].exists():
             target = objects[-1].with_suffix(".unchecked.o")
-            unchecked[target] = spec.symbol
+            unchecked[target] = [spec.symbol, *spec.aliases]
             if not target.exists():
                 step = partial(toolchain.compile_kernel, compiler, spec.key.isa, path)
                 steps.append(partial(_make, target, step))

@@ -19,7 +19,8 @@ class Recipe:
 
     template: str
     #: A NamedTuple of ints, floats, arrays and such tuples. Its C declaration is generated.
-    arguments: type
+    #: None for a kernel that takes a transform's arguments.
+    arguments: type | None
     parameters: tuple[tuple[str, Any], ...] = ()
     #: A formula for the template to apply.
     formula: Program | None = None
@@ -41,8 +42,10 @@ def _c_name(kind: type) -> str:
 
 
 @cache
-def structs(kind: type) -> tuple[Struct, ...]:
+def structs(kind: type | None) -> tuple[Struct, ...]:
     """The declarations of a NamedTuple, after those of the ones inside it."""
+    if kind is None:
+        return ()
     fields = get_type_hints(kind)
     inner = [each for own in fields.values() if own not in _C_TYPES for each in structs(own)]
     members = tuple(

@@ -12,7 +12,7 @@ from registry.codegen.lowering import Body, lower
 from registry.codegen.recipe import Recipe, structs
 from registry.codegen.spec import Spec
 from registry.core.dtypes import CODES
-from registry.core.keys import VECTOR_BYTES, Isa, Key
+from registry.core.keys import VECTOR_BYTES, Isa, Key, Layout
 from registry.core.settings import TEMPLATES
 
 
@@ -85,6 +85,7 @@ def _from_recipe(recipe: Recipe, key: Key) -> tuple[str, dict[str, Any]]:
 
 
 def render(spec: Spec) -> str:
+    spec = spec.for_layout(Layout.plain)
     key, program = spec.key, spec.program
     template, values = (
         _transform(program, key) if isinstance(program, Program) else _from_recipe(program, key)
@@ -92,4 +93,6 @@ def render(spec: Spec) -> str:
     if key.isa:
         values["vector_bytes"] = VECTOR_BYTES[key.isa]
     named = replace(key, op=identifier(key.op))
-    return environment().get_template(template).render(symbol=spec.symbol, key=named, **values)
+    text = environment().get_template(template).render(symbol=spec.symbol, key=named, **values)
+    ending = environment().get_template("aliases.j2")
+    return text + ending.render(symbol=spec.symbol, aliases=spec.aliases)

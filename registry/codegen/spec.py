@@ -1,11 +1,12 @@
 """Everything that determines one kernel's source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from registry.codegen.expression import Program, identifier
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import CODES
-from registry.core.keys import Key, Place
+from registry.core.keys import Key, Layout, Place
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,19 @@ class Spec:
     program: Program | Recipe
     tags: tuple[str, ...] = ()
 
+    def for_layout(self, layout: Layout) -> "Spec":
+        """One body serves every layout. The plain one's Spec is compiled, and exports them all."""
+        return (
+            self
+            if layout == self.key.layout
+            else replace(self, key=replace(self.key, layout=layout))
+        )
+
     @property
+    def aliases(self) -> list[str]:
+        return [self.for_layout(layout).symbol for layout in Layout if layout != self.key.layout]
+
+    @cached_property
     def symbol(self) -> str:
         """kr_{op}__{place}_{dtype}_{layout}[_{isa}][_from_{inputs}][_to_{outputs}][_{tag}...]"""
         key = self.key

@@ -1,7 +1,7 @@
 """The check that keeps a linker from choosing between two bodies for one name."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
@@ -20,14 +20,14 @@ def defined_symbols(path: Path) -> set[str]:
         return {symbol.name for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF"}
 
 
-def check_symbols(objects: Mapping[Path, str]) -> None:
-    """Each object must define its own symbol and no other."""
+def check_symbols(objects: Mapping[Path, Sequence[str]]) -> None:
+    """Each object must define its own symbol, which is listed first, and none but its aliases."""
     strays: dict[str, list[str]] = defaultdict(list)
-    for path, own in objects.items():
+    for path, (own, *aliases) in objects.items():
         defined = defined_symbols(path)
         if own not in defined:
             raise BuildError(f"{path.name} does not define its symbol {own}")
-        for name in defined - {own}:
+        for name in defined - {own, *aliases}:
             strays[name].append(own)
     if strays:
         lines = [

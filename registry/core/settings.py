@@ -23,6 +23,10 @@ def may_compile() -> bool:
     return not _switch("REGISTRY_NO_COMPILE")
 
 
+def may_use_winograd() -> bool:
+    return not _switch("REGISTRY_NO_WINOGRAD")
+
+
 def log(message: str) -> None:
     if _switch("REGISTRY_VERBOSE"):
         print(f"registry: {message}", file=sys.stderr)

@@ -1,7 +1,8 @@
 """Checks on a call's arguments. Each runs before anything is written."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from registry.codegen.formula import is_option
 from registry.core.dtypes import Array, NumPyType, Shape, is_float
 from registry.core.errors import ArgumentError, OutputTypeError, SignatureError
+from registry.tensor.layout import Laid, as_laid, pieces
 from registry.tensor.site import Site
 
 
@@ -52,26 +54,45 @@ def broadcast(named: Sequence[tuple[str, Shape]]) -> Shape:
     return tuple(axis.pop() for axis in extents)
 
 
-def outputs(
-    site: Site, out: Any, shapes: Sequence[Shape | None], dtypes: Sequence[NumPyType]
+def _checked_outputs(
+    take: Callable[[Any, str], Any],
+    out: Any,
+    shapes: Sequence[Shape | None],
+    dtypes: Sequence[NumPyType],
 ) -> list[Any]:
-    """An array for each output that `out` gives. A shape of None is the caller's to vouch for."""
     count = len(dtypes)
     given = list(out) if isinstance(out, tuple) else [None] * count if out is None else [out]
     if len(given) != count:
         raise OutputTypeError(f"out must be a tuple of {count} arrays, or None for any of them")
+    earlier: list[Array] = []
     for k, (value, shape, dtype) in enumerate(zip(given, shapes, dtypes, strict=True)):
         if value is None or (value is ... and None in shapes):
             continue
         name = "out" if count == 1 else f"out[{k}]"
-        array = given[k] = site.output(value, name)
-        if array.dtype != dtype:
-            raise OutputTypeError(f"{name} has dtype {array.dtype}, but the result is {dtype}")
-        if shape is not None and array.shape != shape:
-            raise ArgumentError(f"{name} has shape {array.shape}, but the result has shape {shape}")
-        if overlaps_any(array, given[:k]):
+        own = given[k] = take(value, name)
+        if own.dtype != dtype:
+            raise OutputTypeError(f"{name} has dtype {own.dtype}, but the result is {dtype}")
+        if shape is not None and own.shape != shape:
+            raise ArgumentError(f"{name} has shape {own.shape}, but the result has shape {shape}")
+        laid = as_laid(own)
+        parts = [laid.array] if laid.is_whole else [each for each, _ in pieces(laid, laid)]
+        if any(overlaps_any(part, earlier) for part in parts):
             raise ArgumentError(f"{name} overlaps another output; give each its own memory")
+        earlier += parts
     return given
+
+
+def outputs(
+    site: Site, out: Any, shapes: Sequence[Shape | None], dtypes: Sequence[NumPyType]
+) -> list[Any]:
+    """An array for each output that `out` gives. A shape of None is the caller's to vouch for."""
+    return _checked_outputs(site.output, out, shapes, dtypes)
+
+
+def laid_outputs(
+    site: Site, out: Any, shapes: Sequence[Shape], dtypes: Sequence[NumPyType]
+) -> list[Laid | None]:
+    return _checked_outputs(partial(site.laid, writes=True), out, shapes, dtypes)
 
 
 def overlap(a: Array, b: Array) -> bool:

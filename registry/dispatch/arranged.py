@@ -63,9 +63,18 @@ class _ArrangingEngine(Engine):
         given = arguments.match(op.name, self._signature, args, kwargs)
         if any(isinstance(each, Operand) for each in given.values()):
             raise TraceError(f"{op.name} is not a transform; call it outside the formula")
-        values = [site.operand(given.pop(name), name) for name in [*given][: op._arrays]]
+        named = {name: site.laid_operand(given.pop(name), name) for name in [*given][: op._arrays]}
+        names, values = list(named), list(named.values())
         sources, results = op._rule(*map(np.shape, values), **given)
-        inputs = [_viewed(values[source], view) for source, view in sources]
+        inputs = []
+        for source, seen in sources:
+            value = values[source]
+            in_place = np.shape(value) == seen and not self.definition.formula.summed
+            inputs.append(value if in_place else _viewed(site.operand(value, names[source]), seen))
+        if not self.definition.formula.summed:  # the formula's one output is the op's
+            return super().emit(site, tuple(inputs), {}, out)
+        for value in values:
+            site.note_layout(value)
 
         ports = self._plan(self._read(site, inputs))[1].program.outputs
         dtypes = [ports[result.output].dtype for result in results]

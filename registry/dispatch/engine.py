@@ -17,7 +17,7 @@ from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, listed, promote
 from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Place
-from registry.dispatch import arguments
+from registry.dispatch import arguments, blocked
 from registry.dispatch.definition import Definition
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.runtime import launcher, loader
@@ -57,7 +57,8 @@ class Engine(Runner):
             self.fast = serve
 
     def call_at(self, site: Site, args: Args, kwargs: Kwargs) -> Any:
-        result = self._serve_views(site, args, kwargs)
+        laid_out = blocked.involved((*args, *kwargs.values()), kwargs.get("out"))
+        result = NotImplemented if laid_out else self._serve_views(site, args, kwargs)
         return super().call_at(site, args, kwargs) if result is NotImplemented else result
 
     def _serve_views(self, site: Site, args: Args, kwargs: Kwargs) -> Any:
@@ -79,8 +80,28 @@ class Engine(Runner):
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         formula = self.definition.formula
-        given = arguments.match(self.name, formula.signature, args, kwargs)
-        values = self._read(site, list(given.values()))
+        given = list(arguments.match(self.name, formula.signature, args, kwargs).values())
+        if blocked.involved(given, out) and not formula.summed:
+            names = [each.name for each in formula.parameters[: formula.arrays]]
+            operands = dict(zip(names, map(site.laid_operand, given, names), strict=False))
+            rest = given[formula.arrays :]
+            plain = [getattr(each, "array", each) for each in operands.values()]
+            trace = self._plan(self._read(site, plain + rest))[1]
+            given = [*operands.values(), *rest]
+            dtypes = [port.dtype for port in trace.program.outputs]
+
+            def on_arrays(inputs: list[Any], outs: tuple[Any, ...]) -> object:
+                return self._emit_arrays(site, inputs + rest, outs)
+
+            if not trace.captured and (
+                results := blocked.emit(site, operands, out, dtypes, on_arrays)
+            ):
+                return tuple(results) if trace.returns_tuple else results[0]
+        return self._emit_arrays(site, given, out)
+
+    def _emit_arrays(self, site: Site, given: list[Any], out: Any) -> Any:
+        formula = self.definition.formula
+        values = self._read(site, given)
         spec, trace = self._plan(values)
         values += map(site.mirrored, trace.captured)
 
@@ -100,7 +121,9 @@ class Engine(Runner):
         staged = self._stage(site, values, outs, dtypes[0] if converts else None)
         if converts:
             spec, trace = self.definition.plan(self._kinds(staged[:count]), self.place, self.isa)
-        make = partial(launcher.make_launcher, self._address(spec), spec.symbol, trace, count)
+        make = partial(
+            launcher.make_launcher, self._address(spec), self._symbol(spec), trace, count
+        )
         call = launcher.bind(make(staged[count:]), staged[:count], outs, site.device)
         in_place = all(map(operator.is_, staged, values))
         if in_place and not converts and not (trace.captured and site.device):

@@ -22,6 +22,7 @@ class Kernel:
     def __init__(self, op: Op, spec: Spec) -> None:
         self._spec, self._library = spec, loader.load(spec).library
         self._engine = op._make_engine(spec.key.place, spec.key.isa, spec.key.dtype)
+        self._engine.require_layout(spec.key.layout)
         self.__signature__: inspect.Signature = op.__signature__
 
     @property

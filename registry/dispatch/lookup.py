@@ -25,13 +25,12 @@ def lookup(
     `isa=None` is the best that the CPU has, under REGISTRY_ISA. Nothing else falls back.
     """
     op, place, dtype = table.find(name), Place(place), as_dtype(dtype)
-    if Layout(layout) != Layout.plain:
-        raise MissError(f"{op.name} has no kernel for layout {layout}; its only layout is plain")
+    layout = Layout(layout)
     isa = _choose_isa(place, None if isa is None else Isa(isa))
     definition = op._current()
-    if (place, dtype, isa) not in op._kernels:
-        op._kernels[place, dtype, isa] = Kernel(op, spec_for(definition, place, dtype, isa))
-    kernel: Kernel = op._kernels[place, dtype, isa]
+    if (key := (place, dtype, layout, isa)) not in op._kernels:
+        op._kernels[key] = Kernel(op, spec_for(definition, place, dtype, isa).for_layout(layout))
+    kernel: Kernel = op._kernels[key]
     return kernel
 
 
@@ -41,7 +40,8 @@ def kernels(name: str | Op) -> list[Key]:
     targets = [*((Place.cpu, isa) for isa in usable_isas()), (Place.cuda, None)]
     dtypes = served_dtypes(definition)
     specs = [spec_for(definition, place, dtype, isa) for place, isa in targets for dtype in dtypes]
-    return [spec.key for spec in specs if loader.is_available(spec)]
+    available = list(filter(loader.is_available, specs))
+    return [spec.for_layout(layout).key for layout in Layout for spec in available]
 
 
 def spec_for(definition: Declared, place: Place, dtype: DType, isa: Isa | None) -> Spec:

@@ -17,7 +17,7 @@ from registry.dispatch.engine import Engine
 from registry.dispatch.runner import Runner
 from registry.runtime.cpu import usable_isas
 from registry.runtime.native import native
-from registry.tensor.site import locate
+from registry.tensor.device_site import locate
 
 P = ParamSpec("P")
 

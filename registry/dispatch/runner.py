@@ -6,9 +6,12 @@ from typing import Any
 from registry.codegen.spec import Spec
 from registry.core.dtypes import DType
 from registry.core.errors import ArgumentError, DTypeError
-from registry.core.keys import Isa, Place
+from registry.core.keys import Isa, Layout, Place
 from registry.runtime import loader
-from registry.tensor.site import BoundCall, Site, locate
+from registry.tensor.copying import Copier
+from registry.tensor.device_site import locate
+from registry.tensor.site import BoundCall, Site
+from registry.tensor.tensor import Tensor
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -25,6 +28,12 @@ class Runner:
         self.name, self.place, self.isa, self.dtype = name, place, isa, dtype
         #: Serves a warm call on NumPy arrays without running Python, or returns NotImplemented.
         self.fast: Callable[[Args, Kwargs], Any] = _declined
+        self.layout: Layout | None = None
+
+    def require_layout(self, layout: Layout) -> None:
+        self.layout = layout
+        if layout != Layout.plain:
+            self.fast = _declined
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
         result = self.fast(args, kwargs)
@@ -53,11 +62,25 @@ class Runner:
                 f"this is a {self.place} kernel, but the arrays are on {where}; "
                 f"look up place='{site.place}', or move them with registry.asarray"
             )
+        if self.layout:
+            self._check_layout([*args, *kwargs.values()])
         return site
+
+    def _check_layout(self, values: list[Any]) -> None:
+        """Operands may differ: it is enough that the first, or the first not plain, is right."""
+        flat = [each for value in values for each in (value if type(value) is list else [value])]
+        layouts = [each.layout if isinstance(each, Tensor) else Layout.plain for each in flat]
+        found = next((each for each in layouts if each != Layout.plain), Layout.plain)
+        if self.layout not in (found, *layouts[:1]):
+            raise ArgumentError(
+                f"this is the {self.layout} kernel of {self.name}, but the arguments are {found}; "
+                f"look up layout='{found}', or convert them with registry.asarray"
+            )
 
     def _bind_at(self, site: Site, args: Args, kwargs: Kwargs) -> BoundCall:
         own = {name: value for name, value in kwargs.items() if name not in ("out", "stream")}
         out = kwargs.get("out")
+        site.op, site.copier = self.name, Copier(site.stream, self.isa, address=self._address)
         return site.bound(site.present(self.emit(site, args, own, out), out))
 
     def _check_dtype(self, found: DType) -> None:
@@ -68,4 +91,7 @@ class Runner:
             )
 
     def _address(self, spec: Spec) -> int:
-        return loader.load(spec).address
+        return loader.address(spec)
+
+    def _symbol(self, spec: Spec) -> str:
+        return spec.for_layout(self.layout or Layout.plain).symbol

@@ -16,6 +16,7 @@ from registry.dispatch.definition import check_served
 from registry.dispatch.op import Op
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.runtime.native import native
+from registry.tensor.layout import Laid
 from registry.tensor.site import Site
 
 
@@ -61,15 +62,49 @@ class Job:
         self.key = Key(planner.name, planner.place, found, Layout.plain, planner.isa)
         self.dtype = numpy_type(found)
 
-    def output(self, shape: Shape) -> Array:
-        """The caller's `out`, or a new array."""
-        [given] = arguments.outputs(self.site, self.out, [shape], [self.dtype])
-        return self.site.empty(shape, self.dtype) if given is None else given
+    def inputs(self, **named: Any) -> list[Laid]:
+        """Each as a Laid of the dtype that they promote to."""
+        given = {name: self.site.laid(each, name) for name, each in named.items()}
+        self.choose_dtype(*(each.array for each in given.values()))
+        return list(map(self.converted, given.values()))
+
+    def converted(self, laid: Laid) -> Laid:
+        if laid.dtype == self.dtype and laid.array.flags.aligned:
+            return laid
+        return laid.holding(self.site.copy_of(laid.array, self.dtype, like=laid.array))
+
+    def outputs(self, shapes: list[Shape], layout: Layout = Layout.plain) -> list[Laid]:
+        """The caller's `out`, in any layout, or else new tensors. Only 4-d ones have a layout."""
+        out = tuple(self.out) if isinstance(self.out, list) else self.out
+        given = arguments.laid_outputs(self.site, out, shapes, [self.dtype] * len(shapes))
+        return [
+            own
+            or self.site.laid_empty(shape, self.dtype, layout if len(shape) == 4 else Layout.plain)
+            for own, shape in zip(given, shapes, strict=True)
+        ]
+
+    def output(self, shape: Shape, layout: Layout = Layout.plain) -> Laid:
+        return self.outputs([shape], layout)[0]
+
+    def apart(self, source: Laid, *results: Laid) -> Laid:
+        """The input, or a copy if writing the results could change it."""
+        if not arguments.overlaps_any(source.array, [each.array for each in results]):
+            return source
+        return source.holding(self.site.copy_of(source.array, like=source.array))
+
+    def move(self, to: Laid, source: Laid) -> None:
+        """Launch this op's own copy kernel."""
+        for call in self.site.copier._replace(op=self.key.op).calls(to, source):
+            self.site.launch(call)
+
+    def fill(self, to: Array, source: Any) -> None:
+        self.site.launch(self.site.copier._replace(op=self.key.op).call(to, source))
 
     def launch(self, variant: Variant, values: tuple[Any, ...]) -> None:
-        spec, module = Spec(self.key, *variant), native()
-        packed, address = pack(values, module.address), self._planner._address(spec)
-        self.site.launch(module.bind_packed(address, spec.symbol, packed, values, self.site.device))
+        spec, module, planner = Spec(self.key, *variant), native(), self._planner
+        address, packed = planner._address(spec), pack(values, module.address)
+        call = module.bind_packed(address, planner._symbol(spec), packed, values, self.site.device)
+        self.site.launch(call)
 
 
 class Templated(Op):

@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="overload-overlap"
 
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypeAlias, overload
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -44,6 +45,20 @@ def clip(x: Tensor, min: float | None = None, max: float | None = None, *, out: 
 @overload
 def clip(x: _Operand, min: float | None = None, max: float | None = None, *, out: _Out = None, stream: object = None) -> _Array:
     """x limited to [min, max]. Either bound may be None."""
+
+def concat(xs: Any, axis: int = 0, *, out: Any = None, stream: object = None) -> Any:
+    """The arrays joined along `axis`, in the layout of the first that is not empty."""
+
+def conv2d(x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, residual: Any = None, activation: Any = None, winograd: bool = True, *, out: Any = None, stream: object = None) -> Any:
+    """activation(conv + bias + residual), with OIHW weights, which `bind` packs once.
+
+    `padding` is an int, (h, w), (top, bottom, left, right), "same" or "valid". `activation` is a
+    built-in's name or a one-input transform. `winograd=False` rules out Winograd's algorithm."""
+
+def conv2d_transpose(x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, output_padding: Any = 0, dilation: Any = 1, groups: int = 1, residual: Any = None, activation: Any = None, *, out: Any = None, stream: object = None) -> Any:
+    """The transposed convolution, with conv2d's epilogue. Weights are (inputs, outputs / groups, h, w).
+
+    `padding` crops the result, and `output_padding` adds to its bottom and right."""
 
 @overload
 def divide(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
@@ -111,6 +126,11 @@ def log(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
 def log(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The natural logarithm."""
 
+def matmul(a: Any, b: Any, bias: Any = None, residual: Any = None, activation: Any = None, *, out: Any = None, stream: object = None) -> Any:
+    """activation(a @ b + bias + residual), with NumPy's rules for batches and vectors.
+
+    `bias` has one value for each column, and `residual` broadcasts to the result."""
+
 @overload
 def maximum(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
 @overload
@@ -140,6 +160,11 @@ def negative(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: .
 @overload
 def negative(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """-x."""
+
+def pad(x: Any, pads: Any, mode: Literal["constant", "reflect", "edge", "wrap"] = "constant", value: float = 0, axes: Sequence[int] | None = None, *, out: Any = None, stream: object = None) -> Any:
+    """x with margins. `pads` is every beginning and then every end, or a pair for each axis.
+
+    A negative margin crops. With `axes`, `pads` covers only those."""
 
 @overload
 def power(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
@@ -180,6 +205,11 @@ def sigmoid(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ..
 def sigmoid(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """1 / (1 + exp(-x))."""
 
+def split(x: Any, num_or_sections: int | Sequence[int], axis: int = 0, *, out: Any = None, stream: object = None) -> Any:
+    """A list of copies of x's parts along `axis`.
+
+    A number must divide the axis exactly. Sections sum to it, and one of them may be -1."""
+
 @overload
 def sqrt(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
 @overload
@@ -203,3 +233,6 @@ def tanh(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
 @overload
 def tanh(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The hyperbolic tangent."""
+
+def transpose(x: Any, perm: Sequence[int] | None = None, *, out: Any = None, stream: object = None) -> Any:
+    """A copy whose axis k is x's axis perm[k]. By default the axes are reversed."""

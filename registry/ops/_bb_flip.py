@@ -81,7 +81,8 @@ def bb_flip(
         source, offsets, samples = site.array(boxes, "boxes"), None, 1
         _check_shape(source.shape, "boxes")
         job.choose_dtype(source)
-        out = job.output(source.shape)
+        [given] = arguments.outputs(site, job.out, [source.shape], [job.dtype])
+        out = site.empty(source.shape, job.dtype) if given is None else given
 
     flags = [
         ArgValue.of(value, name, samples, site, slot)

@@ -9,7 +9,7 @@ from registry.core.dtypes import FLOATS, Shape
 from registry.core.errors import ArgumentError
 from registry.dispatch.arranged import Arrangement, Result
 from registry.dispatch.declare import arranged
-from registry.ops._shapes import as_axis, check_dout
+from registry.ops._shapes import as_axis_of, check_dout
 
 
 def _slope_shape(x: Shape, alpha: Shape, mode: str, axis: int) -> Shape:
@@ -21,14 +21,13 @@ def _slope_shape(x: Shape, alpha: Shape, mode: str, axis: int) -> Shape:
             )
         return ()
     if mode == "channel":
-        if not -len(x) <= as_axis(axis) < len(x):
-            raise ArgumentError(f"axis {axis} is out of range for x of shape {x}")
+        axis = as_axis_of(x, axis)
         if math.prod(alpha) != x[axis] or len(alpha) - alpha.count(1) > 1:
             raise ArgumentError(
                 f"mode 'channel' takes one alpha for each of the {x[axis]} indices of axis {axis} "
                 f"of x {x}, not shape {alpha}"
             )
-        return (x[axis],) + (1,) * (len(x) - 1 - axis % len(x))
+        return (x[axis],) + (1,) * (len(x) - 1 - axis)
     if mode == "element":
         if alpha not in (x[1:], (1, *x[1:])):
             raise ArgumentError(f"mode 'element' takes alpha of shape {(1, *x[1:])}, not {alpha}")

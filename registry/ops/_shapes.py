@@ -1,12 +1,17 @@
 """What the shape rules share."""
 
+from collections.abc import Collection
 from operator import index
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from registry.core.dtypes import Shape
+from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, SignatureError
+
+Choice = TypeVar("Choice", bound=str)
+#: Far above any real size.
+MAX_EXTENT = 2**40
 
 
 def as_axis(axis: Any) -> int:
@@ -25,3 +30,48 @@ def as_flag(value: Any, name: str) -> bool:
     if not isinstance(value, int | np.integer | np.bool) or value not in (0, 1):
         raise SignatureError(f"{name} must be True or False, not {value!r:.40}")
     return bool(value)
+
+
+def as_int(value: Any, name: str, least: int | None = 0) -> int:
+    try:
+        number = index(value)
+    except TypeError:
+        raise SignatureError(f"{name} must hold ints, not {value!r:.40}") from None
+    if least is not None and number < least:
+        raise ArgumentError(f"{name} must be at least {least}, not {number}")
+    if abs(number) > MAX_EXTENT:
+        raise ArgumentError(f"{name} is {number}, which is past the limit of {MAX_EXTENT}")
+    return number
+
+
+def as_ints(value: Any, name: str, least: int | None = 0) -> tuple[int, ...]:
+    """One int, or a sequence of them."""
+    many = isinstance(value, list | tuple | range) or np.ndim(value) > 0
+    return tuple(as_int(each, name, least) for each in (value if many else [value]))
+
+
+def as_axis_of(shape: Shape, axis: Any) -> int:
+    if not -len(shape) <= as_axis(axis) < len(shape):
+        raise ArgumentError(f"axis {axis} is out of range for x of shape {shape}")
+    return as_axis(axis) % len(shape)
+
+
+def as_axes(shape: Shape, axes: Any, name: str) -> tuple[int, ...]:
+    chosen = tuple(as_axis_of(shape, axis) for axis in as_ints(axes, name, None))
+    if len(set(chosen)) < len(chosen):
+        raise ArgumentError(f"{name} is {axes}, which names an axis twice")
+    return chosen
+
+
+def as_choice(value: Any, name: str, choices: Collection[Choice]) -> Choice:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}")
+    return next(each for each in choices if each == value)
+
+
+def viewed_as(array: Array, shape: Shape) -> Array | None:
+    """None if that shape would need a copy."""
+    try:
+        return array.reshape(shape, copy=False)
+    except ValueError:
+        return None

@@ -9,6 +9,7 @@ from registry.codegen import fingerprint
 from registry.codegen.manifest import KERNELS_MODULE
 from registry.codegen.spec import Spec
 from registry.core import settings
+from registry.core.keys import Layout, Place
 from registry.runtime.native import built, import_extension
 
 
@@ -38,7 +39,16 @@ def is_available(spec: Spec) -> bool:
     return known or is_prebuilt(spec) or _on_demand().can_load(spec)
 
 
+def can_compile(place: Place) -> bool:
+    return bool(_on_demand().can_compile(place))
+
+
+def address(spec: Spec) -> int:
+    return load(spec).address
+
+
 def load(spec: Spec) -> Code:
+    spec = spec.for_layout(Layout.plain)
     key = spec.symbol, spec.program.digest
     if key not in _loaded:
         _loaded[key] = _from_build(spec) if is_prebuilt(spec) else Code(*_on_demand().load(spec))

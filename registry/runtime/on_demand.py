@@ -7,6 +7,7 @@ from registry.codegen import cache, fingerprint, toolchain
 from registry.codegen.expression import digest
 from registry.codegen.spec import Spec
 from registry.core.errors import BuildError, NoCompilerError
+from registry.core.keys import Place
 
 #: Nothing is unloaded: a bound call holds only an address.
 _libraries: list[Any] = []
@@ -16,11 +17,15 @@ def _source_digest(spec: Spec) -> str:
     return digest(fingerprint.of_generator(), spec.program.digest)
 
 
-def can_load(spec: Spec) -> bool:
+def can_compile(place: Place) -> bool:
     try:
-        return bool(cache.usable_compiler(spec.key.place))
+        return bool(cache.usable_compiler(place))
     except NoCompilerError:
-        return cache.find(spec.symbol, _source_digest(spec), None) is not None
+        return False
+
+
+def can_load(spec: Spec) -> bool:
+    return can_compile(spec.key.place) or bool(cache.find(spec.symbol, _source_digest(spec), None))
 
 
 def load(spec: Spec) -> tuple[int, Path]:

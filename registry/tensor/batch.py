@@ -11,7 +11,7 @@ from registry.core.dtypes import FLOAT32, Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SampleIndexError, SignatureError
 from registry.runtime.stream import as_stream
 from registry.tensor import transfer, views
-from registry.tensor.site import locate
+from registry.tensor.device_site import locate
 from registry.tensor.tensor import Placed, Tensor
 
 

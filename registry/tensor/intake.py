@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from registry.core.dtypes import Array, DType, listed
-from registry.core.errors import ArgumentError, DTypeError, MissError
-from registry.core.keys import Layout, Place
-from registry.runtime.stream import Stream, as_stream, device_of_stream
+from registry.core.errors import ArgumentError, DTypeError
+from registry.runtime.stream import Stream, as_stream
 from registry.tensor import dlpack, views
-from registry.tensor.tensor import Placed, Tensor, moved
+from registry.tensor.tensor import Placed, Tensor
 
 
 def device_of(value: Any, name: str = "an argument") -> int | None:
@@ -25,6 +24,8 @@ def device_of(value: Any, name: str = "an argument") -> int | None:
 def view(value: Any, name: str, stream: Stream | None = None) -> Array | None:
     """The value's own memory, if it is an array of some kind. `stream` will use it first."""
     if isinstance(value, Tensor):
+        if value._laid.block:
+            raise ArgumentError(f"{name} is in layout {value.layout}, and must be plain")
         return value._array
     if isinstance(value, np.ndarray):
         if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
@@ -51,36 +52,10 @@ def as_any_array(value: Any, name: str, stream: Stream | None = None) -> Array:
 
 def as_array(value: Any, name: str, stream: Stream | None = None) -> Array:
     """An array of a supported dtype, in either byte order."""
-    array = as_any_array(value, name, stream)
+    return check_dtype(as_any_array(value, name, stream), name)
+
+
+def check_dtype(array: Array, name: str) -> Array:
     if not listed(array.dtype):
         raise DTypeError(f"{name} has dtype {array.dtype}; convert it to one of {', '.join(DType)}")
     return array
-
-
-def asarray(
-    x: Any,
-    place: Place | str | None = None,
-    layout: Layout | str | None = None,
-    *,
-    stream: Any = None,
-    device: int | None = None,
-) -> Tensor:
-    """A Tensor that shares x's memory, or a copy if x is elsewhere.
-
-    x is a Tensor, a NumPy array, any DLPack producer, a list or a number. `place` and `layout`
-    default to x's own. For `stream` and `device`, see `Tensor.to`.
-    """
-    if Layout(layout or Layout.plain) != Layout.plain:
-        raise MissError(f"there is no kernel for layout {layout}; the only layout is plain")
-    if isinstance(x, Tensor):
-        return x.to(place, stream, device=device)
-    here = device_of(x, "x")
-    shared = here is not None and device_of_stream(stream) in (None, here)
-    first = as_stream(stream, here) if shared else None
-    array = as_array(x, "x", first)
-    if here is not None:
-        storage = views.storage_of(array)
-        storage.claim(storage.writer)  # the producer may write again before the next use
-    elif not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder())
-    return Tensor._of(moved(array, place, stream, device))

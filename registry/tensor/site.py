@@ -1,21 +1,23 @@
 """Where one call runs: it takes the arguments there, allocates there, and collects the steps."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from registry.core import settings
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, OutputTypeError
-from registry.core.keys import Place
+from registry.core.keys import Layout, Place
 from registry.runtime.launcher import as_in_numpy
-from registry.runtime.memory import Storage
 from registry.runtime.native import native
-from registry.runtime.stream import Stream, as_stream
-from registry.tensor import intake, transfer, views
-from registry.tensor.tensor import Tensor, refuse_stream
+from registry.runtime.stream import Stream
+from registry.tensor import intake, views
+from registry.tensor.copying import Copier
+from registry.tensor.layout import Laid, as_laid
+from registry.tensor.tensor import Tensor
 
 Step = Callable[[], object]
 
@@ -29,7 +31,7 @@ class BoundCall(Protocol):
     def __call__(self) -> Any: ...
 
 
-class _Steps:
+class Steps:
     def __init__(self, steps: Sequence[Step], turn: Any, symbol: str, result: Any) -> None:
         self._steps, self._turn, self.symbol, self._result = steps, turn, symbol, result
 
@@ -54,14 +56,37 @@ class Site:
         self.steps: list[Step] = []
         self.symbol = ""
         self.wraps = False  # the results are Tensors
+        self.op = "asarray"
+        self.copier = Copier(self.stream)
+        self._owed: list[tuple[Laid, Laid]] = []  # copies that end the call
+        self._layouts: dict[Shape, Layout] = {}  # of the inputs that were read as plain
 
     def view(self, value: Any, name: str, writes: bool = False) -> Array | None:
         """The value's own memory, if it is an array of some kind. It must be here."""
-        array = intake.view(value, name, self.stream)
+        if isinstance(value, Tensor | Laid) and value.layout != Layout.plain:
+            laid = self.laid(value, name, writes)
+            if writes:
+                return (
+                    self.on_the_way_to(laid, Layout.plain, name).array if laid.block else laid.array
+                )
+            self.note_layout(laid)
+            return self.unblocked(laid, name)
+        array = value.array if isinstance(value, Laid) else intake.view(value, name, self.stream)
         if array is not None:
             self.wraps |= isinstance(value, Tensor)
             self.use(array, name, writes)
         return array
+
+    def laid(self, value: Any, name: str, writes: bool = False) -> Laid:
+        """As `array` or `output`, for an op that can work in the value's own layout."""
+        if not isinstance(value, Tensor | Laid) or value.layout == Layout.plain:
+            return Laid(self.output(value, name) if writes else self.array(value, name))
+        laid = value._laid if isinstance(value, Tensor) else value
+        self.wraps = True
+        self.use(laid.array, name, writes)
+        if not writes:
+            intake.check_dtype(laid.array, name)
+        return laid
 
     def use(self, array: Array, name: str, writes: bool = False) -> None:
         here = self.stream.device if self.stream else None
@@ -84,6 +109,10 @@ class Site:
     def operand(self, value: Any, name: str) -> Any:
         """An array or a scalar. A Python number takes on the dtype of the arrays."""
         return value if type(value) in (int, float) else self.array(value, name)
+
+    def laid_operand(self, value: Any, name: str) -> Any:
+        has_layout = isinstance(value, Tensor | Laid)
+        return self.laid(value, name) if has_layout else as_laid(self.operand(value, name))
 
     def output(self, value: Any, name: str) -> Array:
         array = self.view(value, name, writes=True)
@@ -110,7 +139,7 @@ class Site:
         return array
 
     def copy(self, to: Array, source: Any) -> None:
-        """Add a step that converts and broadcasts an array or a NumPy scalar into `to`."""
+        """Add a step that converts an array of the same shape, or a NumPy scalar, into `to`."""
         self.steps.append(partial(np.copyto, to, source, casting="unsafe"))
 
     def copy_of(self, array: Array, dtype: NumPyType | None = None, like: Any = None) -> Array:
@@ -118,6 +147,63 @@ class Site:
         made = self.empty(array.shape, dtype or array.dtype.newbyteorder("="), like)
         self.copy(made, array)
         return made
+
+    def laid_empty(self, shape: Shape, dtype: NumPyType, layout: Layout) -> Laid:
+        """Its padding is zero from the start, and nothing may leave anything else there."""
+        laid: Laid = as_in_numpy(Laid.empty, shape, dtype, layout, self.stream)
+        self.use(laid.array, "", writes=True)
+        if laid.padding is not None:
+            with self.now():
+                self.zero_padding(laid)
+        return laid
+
+    def zero_padding(self, laid: Laid) -> None:
+        if (padding := laid.padding) is not None:
+            self.steps.append(self.copier.call(padding, laid.dtype.type(0)))
+
+    def move(self, to: Laid, source: Laid) -> None:
+        if source.dtype != to.dtype:
+            source = source.holding(self.copy_of(source.array, to.dtype, like=source.array))
+        self.steps += self.copier.calls(to, source)
+
+    def in_layout(self, laid: Laid, layout: Layout, name: str) -> Laid:
+        """It, or a copy that each run refreshes."""
+        if laid.layout == layout and laid.is_whole:
+            return laid
+        self._log_reorder(name, laid, laid.layout, layout)
+        made = self.laid_empty(laid.shape, laid.dtype.newbyteorder("="), layout)
+        self.move(made, laid)
+        return made
+
+    def unblocked(self, laid: Laid, name: str) -> Array:
+        return (self.in_layout(laid, Layout.plain, name) if laid.block else laid).array
+
+    def on_the_way_to(self, result: Laid, layout: Layout, name: str) -> Laid:
+        """A tensor to write, which is copied into `result` when the call ends."""
+        self._log_reorder(name, result, layout, result.layout)
+        made = self.laid_empty(result.shape, result.dtype, layout)
+        self._owed.append((result, made))
+        return made
+
+    def note_layout(self, value: Any) -> None:
+        """A result that is computed as a plain array of this value's shape takes its layout."""
+        if isinstance(value, Laid):
+            self._layouts.setdefault(value.shape, value.layout)
+
+    def _log_reorder(self, name: str, laid: Laid, start: Layout, end: Layout) -> None:
+        if start != end and laid.shape[2:] != (1, 1):
+            settings.log(f"{self.op} reorders {name} {laid.shape} from {start} to {end}")
+
+    @contextlib.contextmanager
+    def now(self) -> Iterator[None]:
+        """The steps that are added inside run at once, and are no part of the bound call."""
+        later, self.steps, symbol = self.steps, [], self.symbol
+        yield
+        with self.turn:
+            self.claim()
+            for step in self.steps:
+                step()
+        self.steps, self.symbol = later, symbol
 
     def launch(self, call: Any) -> None:
         self.steps.append(call)
@@ -135,91 +221,23 @@ class Site:
             [out] = out
         if out is not None:
             return out
-        return Tensor._of(result) if self.wraps and isinstance(result, np.ndarray) else result
+        if isinstance(result, np.ndarray) and self._layouts.get(result.shape, "plain") != "plain":
+            plain = Laid(result)
+            result = self.laid_empty(plain.shape, plain.dtype, self._layouts[plain.shape])
+            self._owed.append((result, plain))
+        if isinstance(result, np.ndarray | Laid):
+            return Tensor._of(result) if self.wraps else as_laid(result).array
+        return result
+
+    def settle(self) -> None:
+        """Add the copies that `on_the_way_to` has promised."""
+        while self._owed:
+            self.move(*self._owed.pop())
 
     def bound(self, result: Any) -> BoundCall:
+        self.settle()
         only: Any = self.steps[0] if len(self.steps) == 1 else None
         if hasattr(only, "_result"):  # one native launch needs no Python around it
             only._result = result
             return only  # type: ignore[no-any-return]
-        return _Steps(self.steps, self.turn, self.symbol, result)
-
-
-def _claim(stream: Stream, used: dict[Storage, bool]) -> None:
-    for storage, writes in used.items():
-        storage.claim(stream._queue, writes)
-
-
-class DeviceSite(Site):
-    """One stream of one GPU."""
-
-    place = Place.cuda
-    stream: Stream
-
-    def __init__(self, stream: Stream) -> None:
-        super().__init__()
-        self.stream, self.turn, self.wraps = stream, stream._lock, True
-        self._used: dict[Storage, bool] = {}  # whether each is written
-
-    @property
-    def device(self) -> Any:
-        return self.empty, self.stream._launch
-
-    def use(self, array: Array, name: str, writes: bool = False) -> None:
-        super().use(array, name)
-        storage = views.storage_of(array)
-        self._used[storage] = writes or self._used.get(storage, False)
-
-    def operand(self, value: Any, name: str) -> Any:
-        if isinstance(value, bool | np.generic):  # it travels with the launch
-            return intake.as_array(value, name)[()]
-        return super().operand(value, name)
-
-    def constant(self, array: Array) -> Array:
-        placed = transfer.to_device(array, self.stream)
-        self.use(placed, "")
-        return placed
-
-    def mirrored(self, array: Array) -> Array:
-        placed = self.empty(array.shape, array.dtype.newbyteorder("="))
-        self.steps.append(partial(transfer.send, placed, array, self.stream))
-        return placed
-
-    def empty(self, shape: Shape, dtype: NumPyType, like: Array | None = None) -> Array:
-        array = super().empty(shape, dtype, like)
-        self._used[views.storage_of(array)] = True
-        return array
-
-    def copy(self, to: Array, source: Any) -> None:
-        if isinstance(source, np.generic):
-            source = self.constant(np.asarray(source))
-        source = np.broadcast_to(source, to.shape, subok=True)
-        self.steps.append(transfer.converting_call(to, source, self.stream))
-
-    def claim(self) -> None:
-        _claim(self.stream, self._used)
-
-    def bound(self, result: Any) -> BoundCall:
-        steps: list[Step] = [partial(_claim, self.stream, self._used), *self.steps]
-        return _Steps(steps, self.turn, self.symbol, result)
-
-
-def _first_device(values: Iterable[Any], nested: bool = True) -> int | None:
-    for value in values:
-        if isinstance(value, tuple | list):
-            of_arrays = nested and value and not isinstance(value[0], int | float | list)
-            device = _first_device(value, nested=False) if of_arrays else None
-        else:
-            device = intake.device_of(value)
-        if device is not None:
-            return device
-    return None
-
-
-def locate(args: Sequence[Any], kwargs: dict[str, Any]) -> Site:
-    """The GPU of the first argument that is on one, or else the CPU."""
-    device, stream = _first_device((*args, *kwargs.values())), kwargs.get("stream")
-    if device is None:
-        refuse_stream(stream)
-        return Site()
-    return DeviceSite(as_stream(stream, device))
+        return Steps(self.steps, self.turn, self.symbol, result)

@@ -1,4 +1,4 @@
-"""Tensor: an array that knows its place."""
+"""Tensor: an array that knows its place and layout."""
 
 from typing import Any, Self
 
@@ -8,8 +8,11 @@ from registry.core.dtypes import Array, DType, Shape, listed
 from registry.core.errors import ArgumentError, DTypeError, ExportError, SignatureError
 from registry.core.keys import Layout, Place
 from registry.runtime.cuda import as_device
+from registry.runtime.launcher import as_in_numpy
 from registry.runtime.stream import as_stream, device_of_stream
 from registry.tensor import dlpack, transfer, views
+from registry.tensor.copying import Copier
+from registry.tensor.layout import Laid, as_laid
 
 
 def refuse_stream(stream: object) -> None:
@@ -85,35 +88,63 @@ class Placed:
 class Tensor(Placed):
     """An array on the CPU or a GPU. `registry.asarray` makes one, and ops return them."""
 
-    __slots__ = ()
+    __slots__ = ("_laid",)
+    _laid: Laid
 
     def __init__(self) -> None:
         raise SignatureError("make a Tensor with registry.asarray")
 
     @classmethod
-    def _of(cls, array: Array) -> Self:
+    def _of(cls, held: Array | Laid) -> Self:
         made = cls.__new__(cls)
-        made._array = array
+        made._laid = as_laid(held)
+        made._array = made._laid.array
         return made
 
     def _holding(self, array: Array, stream: Any) -> Self:
-        return self._of(array)
+        return self._of(self._laid.holding(array))
 
     @property
     def shape(self) -> Shape:
-        return self._array.shape
+        """The logical shape, which is NCHW in every layout."""
+        return self._laid.shape
 
     @property
     def layout(self) -> Layout:
-        return Layout.plain
+        return self._laid.layout
+
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> Self:
+        """A view in the same layout, such as `t[:, 16:48]` to use as an `out`."""
+        slices, laid = key if isinstance(key, tuple) else (key,), self._laid
+        if len(slices) > len(self.shape) or not all(isinstance(each, slice) for each in slices):
+            raise SignatureError(f"a Tensor's index is a slice for each axis, not {key!r}")
+        for axis, taken in enumerate(slices):
+            step = as_in_numpy(taken.indices, self.shape[axis])[2]
+            if step < 1 or (step > 1 and axis == 1 and laid.block):
+                raise ArgumentError(
+                    f"axis {axis} of this Tensor cannot be taken in steps of {step}"
+                )
+            laid = laid.part(axis, taken)
+        return self._of(laid)
 
     def numpy(self) -> Array:
-        """On the CPU, a view. On a GPU, a copy, after waiting for the work that writes it."""
-        return transfer.to_host(self._array).view(np.ndarray)
+        """In the logical shape. It is a view, unless the Tensor is blocked or on a GPU.
+
+        From a GPU, this waits for the work that writes the Tensor.
+        """
+        host = self._laid.holding(transfer.to_host(self._array))
+        if not host.block:
+            return host.array.view()
+        result = np.empty(host.shape, host.dtype)
+        for call in Copier(None).calls(Laid(result), host):
+            call()
+        return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.device is not None:
             raise DTypeError(f"this Tensor is on {self._where()}; call .numpy() to copy it")
+        if copy is False and self._laid.block:
+            raise ArgumentError(f"a Tensor in {self.layout} cannot be an array without a copy")
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -128,6 +159,10 @@ class Tensor(Placed):
         copy: bool | None = None,
     ) -> Any:
         array, device = self._array, self.device
+        if self._laid.block:
+            raise ExportError(
+                f"DLPack has no {self.layout}; use registry.asarray(t, layout='plain')"
+            )
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if dl_device[0] != dlpack.CPU or copy is False:
                 raise ExportError(f"this Tensor is on {self._where()}; move it with .to()")
@@ -141,11 +176,11 @@ class Tensor(Placed):
         return dlpack.export(array, stream, max_version)
 
     def __reduce__(self) -> Any:
-        return _restored, (self.numpy(), self.place)
+        return _restored, (self._laid.holding(transfer.to_host(self._array)), self.place)
 
     def __repr__(self) -> str:
         return f"<Tensor {self.dtype}{list(self.shape)} {self.layout} on {self._where()}>"
 
 
-def _restored(array: Array, place: Place) -> Tensor:
-    return Tensor._of(array).to(place)
+def _restored(laid: Laid, place: Place) -> Tensor:
+    return Tensor._of(laid).to(place)

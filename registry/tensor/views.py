@@ -25,7 +25,7 @@ class DeviceView(np.ndarray[Any, Any]):
 def device_view(
     storage: Storage, address: int, shape: Shape, dtype: NumPyType, strides: Shape | None = None
 ) -> Array:
-    view: Array = native().device_view(DeviceView, storage, address, shape, strides, dtype)
+    view: Array = native().view(DeviceView, storage, address, shape, strides, dtype)
     return view
 
 
@@ -47,6 +47,24 @@ def memory_order(array: Array) -> list[int]:
 def is_dense(array: Array) -> bool:
     """Whether the elements fill one block of memory, in some order of the axes."""
     return array.flags.c_contiguous or array.transpose(memory_order(array)).flags.c_contiguous
+
+
+def restrided(array: Array, shape: Shape, strides: Shape) -> Array:
+    """Another view of the memory that starts where `array` does."""
+    address = native().address(array)
+    if isinstance(array, DeviceView):
+        return device_view(storage_of(array), address, shape, array.dtype, strides)
+    view: Array = native().view(np.ndarray, array, address, shape, strides, array.dtype)
+    return view
+
+
+def aligned(shape: Shape, dtype: NumPyType, stream: Stream | None) -> Array:
+    """It starts on a cache line, so that no whole vector straddles two."""
+    if stream:
+        return empty(shape, dtype, None, stream)
+    nbytes = math.prod(shape) * dtype.itemsize
+    memory = np.empty(nbytes + 64, np.uint8)
+    return memory[-native().address(memory) % 64 :][:nbytes].view(dtype).reshape(shape)
 
 
 def empty(shape: Shape, dtype: NumPyType, like: Array | None, stream: Stream | None) -> Array:

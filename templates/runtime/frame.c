@@ -178,6 +178,10 @@ PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *
         if (all.array[k] && !broadcast(&all, all.array[k])) Py_RETURN_NOTIMPLEMENTED;
         frame->operands[k].data = all.array[k] ? PyArray_BYTES(all.array[k]) : (char *)&frame->operands[k].number;
     }
+    if (checked && !all.rank && count == 2 && !all.array[0]) { /* a lone number fills its output */
+        PyObject *filled = PyTuple_GetItem(out, 0);
+        if (kr_is_array(filled)) broadcast(&all, (PyArrayObject *)filled);
+    }
     frame->elements = PyArray_OverflowMultiplyList(all.shape, all.rank);
     if (frame->elements < 0 || (!frame->elements && !checked)) Py_RETURN_NOTIMPLEMENTED;
     if (fill_scalars((kr_scalar *)&frame->operands[count], launcher, parameters) < 0) return NULL;

@@ -25,8 +25,11 @@ static int launch(kr_entry entry, PyObject *symbol, const void *arguments, kr_i6
         Py_XDECREF(done);
         return done ? 0 : -1;
     }
-    const kr_context context = {
-        .run = kr_run, .uncached_bytes = fresh ? 0 : uncached_bytes, .parallel = kr_parallel, .threads = kr_threads()};
+    const kr_context context = {.run = kr_run,
+                                .uncached_bytes = fresh ? 0 : uncached_bytes,
+                                .parallel = kr_parallel,
+                                .parallel_with_scratch = kr_parallel_with_scratch,
+                                .threads = kr_threads()};
     PyThreadState *thread = elements < HOLDS_GIL_BELOW ? NULL : PyEval_SaveThread();
     const int status = entry(arguments, &context);
     if (thread) PyEval_RestoreThread(thread);

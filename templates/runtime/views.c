@@ -3,8 +3,8 @@
 
 PyObject *kr_view_type;
 
-/* device_view(type, owner, address, shape, strides or None, dtype) -> an instance of `type` */
-static PyObject *device_view(PyObject *module, PyObject *args) {
+/* view(type, owner, address, shape, strides or None, dtype) -> an instance of `type` */
+static PyObject *view(PyObject *module, PyObject *args) {
     PyObject *type, *owner, *shape, *strides;
     unsigned long long address;
     PyArray_Descr *dtype;
@@ -13,13 +13,13 @@ static PyObject *device_view(PyObject *module, PyObject *args) {
     npy_intp extents[NPY_MAXDIMS], steps[NPY_MAXDIMS];
     const int rank = PyArray_IntpFromSequence(shape, extents, NPY_MAXDIMS);
     if (rank < 0 || (strides != Py_None && PyArray_IntpFromSequence(strides, steps, NPY_MAXDIMS) < 0)) return NULL;
-    if (!kr_view_type) kr_view_type = Py_NewRef(type);
+    if (!kr_view_type && type != (PyObject *)&PyArray_Type) kr_view_type = Py_NewRef(type);
     Py_INCREF((PyObject *)dtype);
     /* Given a null address, as an empty array has, NumPy would allocate. */
-    PyObject *view = PyArray_NewFromDescr((PyTypeObject *)type, dtype, rank, extents, strides == Py_None ? NULL : steps,
+    PyObject *made = PyArray_NewFromDescr((PyTypeObject *)type, dtype, rank, extents, strides == Py_None ? NULL : steps,
                                           (void *)(address ? address : 256), NPY_ARRAY_WRITEABLE, NULL);
-    if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(owner)) < 0) Py_CLEAR(view);
-    return view;
+    if (made && PyArray_SetBaseObject((PyArrayObject *)made, Py_NewRef(owner)) < 0) Py_CLEAR(made);
+    return made;
 }
 
 static PyObject *address(PyObject *module, PyObject *array) {
@@ -64,7 +64,7 @@ static PyObject *relabel(PyObject *module, PyObject *args) {
 }
 
 PyMethodDef kr_view_functions[] = {
-    {"device_view", device_view, METH_VARARGS, NULL},
+    {"view", view, METH_VARARGS, NULL},
     {"address", address, METH_O, NULL},
     {"overlaps_itself", overlaps_itself, METH_O, NULL},
     {"relabel", relabel, METH_VARARGS, NULL},

@@ -82,6 +82,11 @@ typedef struct {
 
 typedef void (*kr_task)(const void *state, kr_i64 begin, kr_i64 end);
 
+/* `scratch` is the thread's own, and page-aligned. It starts with a header that is zero at the thread's
+ * first call of a job, where a task can note what the rest holds; the bytes asked for follow that. */
+#define KR_SCRATCH_HEADER 64
+typedef void (*kr_scratch_task)(const void *state, char *scratch, kr_i64 begin, kr_i64 end);
+
 typedef struct kr_context {
     /* CPU: walks the space on the thread pool. */
     int (*run)(const kr_loop *, const kr_space *, const kr_operand *const *, const void *arguments,
@@ -94,6 +99,7 @@ typedef struct kr_context {
     kr_i64 uncached_bytes;
     /* CPU: covers [0, count) with calls of `task` on `threads` threads, at most this context's. */
     void (*parallel)(kr_task task, const void *state, kr_i64 count, int threads);
+    int (*parallel_with_scratch)(kr_scratch_task task, const void *state, kr_i64 count, int threads, kr_i64 bytes);
     int threads;
 } kr_context;
 

@@ -1,0 +1,245 @@
+"""Plans a convolution on the CPU: which kernel, its bands and panels, and its packed weights."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from registry.core.dtypes import Array, DType, computed_as
+from registry.core.keys import Isa, Key
+from registry.dispatch.templated import Job, Variant
+from registry.ops._conv_problem import Conv, Problem, kernel, launch
+from registry.ops._image import Axis, lanes_of
+from registry.runtime.native import native
+from registry.tensor import views
+from registry.tensor.layout import Laid
+
+#: A thread's packed inputs stay in a second-level cache, and a depthwise band's in the first.
+_BAND_BYTES, _DEPTHWISE_BYTES, _WINOGRAD_BYTES = 160 * 2**10, 16 * 2**10, 256 * 2**10
+#: Every band reads all the weights, so a band has at least so many pixels even if it is large.
+_FEWEST_PIXELS, _MOST_PIXELS = 64, 256
+_FEWEST_TILES, _MOST_TILES = 18, 30
+
+
+class Band(NamedTuple):
+    """Along one axis: output i of a band reads packed position `i * step + tap_index * tap`."""
+
+    length: int
+    extent: int
+    by_taps: int  # each output has its own copy of its window, which is smaller when they skip
+    step: int
+    tap: int
+
+
+class Banded(NamedTuple):
+    conv: Conv
+    rows: Band
+    columns: Band
+    pitch: int  # between packed pixels
+    panel: int = 0  # vectors of output channels
+    segments: Array | None = None
+    segment_count: int = 0
+    chunk: int = 0  # of the depth
+    scratch_bytes: int = 0
+
+
+class Tiled(NamedTuple):
+    conv: Conv
+    pitch: int
+    panel: int
+    tiles: int  # a band
+    unprepared: Array | None = None  # if set, the launch transforms these weights and no more
+
+
+def _is_tuned(key: Key) -> bool:
+    return key.dtype == DType.float32 and key.isa != Isa.baseline
+
+
+def _widest(key: Key) -> int:
+    return 4 if key.isa == Isa.avx512 else 2
+
+
+def _tile(key: Key) -> dict[str, object]:
+    return {"widest": _widest(key), "heights": (1, 2, 3, 4, 5, 6) if _is_tuned(key) else (1, 4)}
+
+
+def direct(key: Key) -> Variant:
+    return kernel("direct", Banded, "", **_tile(key))
+
+
+def depthwise(key: Key) -> Variant:
+    windows = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)) if _is_tuned(key) else ()
+    return kernel("depthwise", Banded, windows=windows)
+
+
+def winograds(key: Key) -> dict[int, Variant]:
+    sizes = (2, 4) if _is_tuned(key) else ()
+    return {m: kernel("winograd", Tiled, str(m), m=m, **_tile(key)) for m in sizes}
+
+
+def _pieces(count: int, piece: int) -> int:
+    return -(-count // piece)
+
+
+def _even(count: int, most: int) -> int:
+    """The size of the fewest equal pieces that are no larger than `most`."""
+    return _pieces(count, _pieces(count, max(most, 1)))
+
+
+def _band(axis: Axis, length: int) -> Band:
+    spanned = (length - 1) * axis.stride + axis.span
+    if length * axis.window < spanned:
+        return Band(length, length * axis.window, True, axis.window, 1)
+    return Band(length, spanned, False, axis.stride, axis.dilation)
+
+
+def _bands(problem: Problem, pixels: int, widest: int, shares: int) -> tuple[Band, Band]:
+    """Of about `pixels` each, and if they are few, a number that the threads can share evenly."""
+    height, width = problem.rows.length, problem.columns.length
+    columns = _even(width, min(pixels, widest) if height > 1 else pixels)
+    rows = _even(height, pixels // columns)
+    count = _pieces(height, rows) * _pieces(width, columns)
+    if 1 < count < 4 * shares and count % shares:
+        if columns == width:
+            rows = _pieces(height, _pieces(count, shares) * shares)
+        elif height == 1:
+            columns = _pieces(width, _pieces(count, shares) * shares)
+    return _band(problem.rows, rows), _band(problem.columns, columns)
+
+
+def _pitch(channels: int) -> int:
+    """Pixels a multiple of 1 KiB apart would crowd into a few sets of the cache."""
+    return channels + 16 * (channels % 256 == 0)
+
+
+def _panel(job: Job, outputs: int) -> int:
+    return _even(_pieces(outputs, lanes_of(job.key)), _widest(job.key))
+
+
+def _packed(job: Job, weights: Array, panel: int) -> Array:
+    """[batch][group][panel][height][width][input][the panel's outputs], padded to whole vectors."""
+    site, lanes = job.site, lanes_of(job.key)
+    batches, groups, outputs, inputs, height, width = weights.shape
+    padded, wide, depth = _pieces(outputs, lanes) * lanes, panel * lanes, inputs * height * width
+    packed = views.aligned((batches, groups, padded * depth), computed_as(job.dtype), None)
+    whole = outputs // wide * wide
+    for low, high, room in (0, whole, wide), (whole, outputs, padded - whole):
+        if low == high:
+            continue
+        count, used = _pieces(high - low, room), min(high - low, room)
+        to = packed[:, :, low * depth :][:, :, : count * room * depth]
+        to = to.reshape(batches, groups, count, height, width, inputs, room)
+        to[..., used:] = 0
+        source = weights[:, :, low:high].reshape(
+            batches, groups, count, used, inputs, height, width
+        )
+        site.move(Laid(to[..., :used]), Laid(source.transpose(0, 1, 2, 5, 6, 4, 3)))
+    return packed
+
+
+def _packing(job: Job, problem: Problem) -> contextlib.AbstractContextManager[None]:
+    return job.site.now() if problem.constant else contextlib.nullcontext()
+
+
+def _segments(
+    problem: Problem, rows: Band, columns: Band, pitch: int, chunk: int
+) -> Iterator[tuple[int, int]]:
+    """The depth, in the order of the packed weights, as (offset, count) in the packed inputs."""
+    inputs, height, width = problem.weights.shape[3:]
+    joined = width if columns.tap == 1 and pitch == inputs else 1
+    run = joined * inputs
+    step = _pieces(_even(run, chunk), 4) * 4
+    for i in range(height):
+        for j in range(0, width, joined):
+            start = (i * rows.tap * columns.extent + j * columns.tap) * pitch
+            yield from ((start + done, min(step, run - done)) for done in range(0, run, step))
+
+
+def _run_direct(job: Job, problem: Problem) -> None:
+    _, groups, outputs, inputs = problem.weights.shape[:4]
+    panel, pitch = _panel(job, outputs), _pitch(inputs)
+    with _packing(job, problem):
+        packed = _packed(job, problem.weights, panel)
+    spread = math.prod(min(axis.stride, axis.window) for axis in (problem.rows, problem.columns))
+    pixels = _BAND_BYTES // (spread * pitch * packed.itemsize)
+    pixels = min(max(pixels, _FEWEST_PIXELS), _MOST_PIXELS)
+    shares = native().threads() if problem.y.shape[0] * groups == 1 else 1
+    rows, columns = _bands(problem, pixels, 128, shares)
+    chunk = 512 if job.key.isa == Isa.avx512 else 256
+    segments = np.array([*_segments(problem, rows, columns, pitch, chunk)], np.int64)
+    values = Banded(
+        problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), chunk
+    )
+    launch(job, problem, direct(job.key), values)
+
+
+def _run_depthwise(job: Job, problem: Problem) -> None:
+    lanes, (_, groups, _, _, height, width) = lanes_of(job.key), problem.weights.shape
+    with _packing(job, problem):
+        packed = _packed(job, problem.weights.reshape(1, 1, groups, 1, height, width), 1)
+    vector_bytes = lanes * packed.itemsize
+    spread = problem.rows.stride * problem.columns.stride
+    pixels = max(
+        _DEPTHWISE_BYTES // (vector_bytes * spread),
+        4 * height * min(problem.columns.length, 64) // spread,
+        8,
+    )
+    rows, columns = _bands(problem, pixels, 128, 1)
+    scratch = (rows.extent * columns.extent + 8 * columns.step) * vector_bytes
+    values = Banded(problem.arguments(packed), rows, columns, lanes, scratch_bytes=scratch)
+    launch(job, problem, depthwise(job.key), values)
+
+
+def _winograd_size(job: Job, problem: Problem) -> int | None:
+    """The tile with the least modelled time, counted in multiply-adds of one vector."""
+    _, groups, outputs, inputs = problem.weights.shape[:4]
+    axes, lanes = (problem.rows, problem.columns), lanes_of(job.key)
+    if groups > 1 or any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in axes):
+        return None
+    in_vectors, out_vectors = _pieces(inputs, lanes), _pieces(outputs, lanes)
+
+    def time(m: int | None) -> float:
+        side, points = (m, (m + 2) ** 2) if m else (1, 9)
+        tiles = problem.y.shape[0] * math.prod(_pieces(axis.length, side) for axis in axes)
+        weights = points * inputs * out_vectors
+        far = weights * lanes * 4 > 2**20  # too large for the cache, so each band fetches them
+        fetching = (
+            far
+            * weights
+            * (4 if lanes == 8 else 10)
+            * _pieces(tiles, _MOST_TILES if m else _MOST_PIXELS)
+        )
+        moving = tiles * points * (10 * in_vectors + 8 * out_vectors) if m else 0
+        return max(tiles * weights, fetching) + 0.25 * fetching + moving
+
+    return min([None, *winograds(job.key)], key=time)
+
+
+def _run_winograd(job: Job, problem: Problem, m: int) -> None:
+    outputs, inputs = problem.weights.shape[2:4]
+    lanes, panel, points = lanes_of(job.key), _panel(job, outputs), (m + 2) ** 2
+    pitch, variant = _pitch(_pieces(inputs, lanes) * lanes), winograds(job.key)[m]
+    count = (
+        problem.y.shape[0] * _pieces(problem.rows.length, m) * _pieces(problem.columns.length, m)
+    )
+    tiles = min(max(_WINOGRAD_BYTES // (points * pitch * 4), _FEWEST_TILES), _MOST_TILES)
+    bands, shares = _pieces(count, tiles), native().threads()
+    if 1 < bands < 4 * shares:
+        bands = _pieces(bands, shares) * shares
+    with _packing(job, problem):
+        unprepared = _packed(job, problem.weights, panel)
+        packed = views.aligned((1, unprepared.size // 9 * points), unprepared.dtype, None)
+        values = Tiled(problem.arguments(packed), pitch, panel, _pieces(count, bands))
+        job.launch(variant, values._replace(unprepared=unprepared))
+    launch(job, problem, variant, values)
+
+
+def run(job: Job, problem: Problem, winograd: bool) -> None:
+    if problem.is_depthwise:
+        _run_depthwise(job, problem)
+    elif m := winograd and _winograd_size(job, problem):
+        _run_winograd(job, problem, m)
+    else:
+        _run_direct(job, problem)

@@ -1,0 +1,71 @@
+"""What conv2d, conv2d_transpose and matmul share: one description of the work, for either place."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from registry.codegen.recipe import Recipe
+from registry.core.dtypes import Array
+from registry.dispatch.templated import Job, Variant
+from registry.ops._activation import Activation
+from registry.ops._image import Axis, Image
+from registry.tensor.layout import Laid
+
+
+class Conv(NamedTuple):
+    x: Image
+    y: Image
+    residual: Image
+    bias: Image
+    weights: Array
+    weights_per_image: int  # bytes; 0 unless this is a batched matmul
+    images: int
+    groups: int
+    group_inputs: int
+    group_outputs: int
+    rows: Axis
+    columns: Axis
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Problem:
+    x: Laid
+    #: (1 or images, groups, a group's outputs, a group's inputs, height, width), of any strides.
+    weights: Array
+    y: Laid
+    rows: Axis
+    columns: Axis
+    bias: Laid | None = None
+    residual: Laid | None = None
+    activation: Activation = Activation()
+    #: Whether the weights are packed once, rather than at each run.
+    constant: bool = True
+
+    @property
+    def is_depthwise(self) -> bool:
+        batches, groups, outputs, inputs = self.weights.shape[:4]
+        return groups > 1 and batches == outputs == inputs == 1
+
+    def arguments(self, packed: Array) -> Conv:
+        """`packed` has the batches of weights as its first axis."""
+        _, groups, outputs, inputs = self.weights.shape[:4]
+        images = (Image.of(each) for each in (self.x, self.y, self.residual, self.bias))
+        per_image = packed.strides[0] if len(packed) > 1 else 0
+        sizes = self.y.shape[0], groups, inputs, outputs
+        return Conv(
+            *images, packed, per_image, *sizes, self.rows, self.columns, *self.activation[:2]
+        )  # type: ignore[call-arg]
+
+
+def kernel(name: str, arguments: type, tag: str = "", **parameters: object) -> Variant:
+    recipe = Recipe(f"conv/{name}", arguments, tuple(parameters.items()))
+    return Variant(recipe, () if name == "direct" else (name + tag,))
+
+
+def launch(job: Job, problem: Problem, variant: Variant, values: tuple[object, ...]) -> None:
+    if program := problem.activation.program:
+        variant = Variant(
+            replace(variant.recipe, formula=program), (*variant.tags, program.digest[:8])
+        )
+    job.launch(variant, values)

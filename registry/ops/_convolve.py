@@ -1,0 +1,131 @@
+"""From an op's checked arguments to convolutions: layouts, overlap, empties and the epilogue."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from registry.core.dtypes import Shape
+from registry.core.errors import ArgumentError
+from registry.core.keys import Key, Layout
+from registry.dispatch import arguments
+from registry.dispatch.templated import Job, Variant
+from registry.ops import _conv_cpu, _conv_cuda, _image
+from registry.ops._activation import Activation
+from registry.ops._conv_problem import Problem
+from registry.ops._image import Axis
+from registry.runtime import loader
+from registry.tensor.layout import Laid
+
+
+def kernels(count: int | None) -> Callable[[Key], Iterable[Variant]]:
+    """The first `count` of: direct, depthwise, Winograd."""
+
+    def variants(key: Key) -> list[Variant]:
+        if key.isa is None:
+            return [_conv_cuda.DIRECT, _conv_cuda.DEPTHWISE][:count]
+        winograds = _conv_cpu.winograds(key).values()
+        return [_conv_cpu.direct(key), _conv_cpu.depthwise(key), *winograds][:count]
+
+    return variants
+
+
+def operands(job: Job, required: dict[str, Any], **optional: Any) -> list[Any]:
+    """The second required one, the weights, keeps its dtype until it is packed."""
+    named = required | {name: each for name, each in optional.items() if each is not None}
+    laid = {name: job.site.laid(each, name) for name, each in named.items()}
+    job.choose_dtype(*(each.array for each in laid.values()))
+    weights = list(required)[1]
+    laid = {name: each if name == weights else job.converted(each) for name, each in laid.items()}
+    return [laid.get(name) for name in (*required, *optional)]
+
+
+def as_bias(bias: Laid | None, outputs: int) -> Laid | None:
+    if bias is None:
+        return None
+    if bias.shape not in ((outputs,), (1, outputs, 1, 1), (outputs, 1, 1), (1, outputs)):
+        raise ArgumentError(f"bias has shape {bias.shape}, but there are {outputs} output channels")
+    return bias if len(bias.shape) == 4 else Laid(bias.array.reshape(1, outputs, 1, 1))
+
+
+def broadcast_residual(job: Job, residual: Laid | None, shape: Shape) -> Laid | None:
+    if residual is None or residual.shape == shape:
+        return residual
+    if arguments.broadcast([("residual", residual.shape), ("the result", shape)]) != shape:
+        raise ArgumentError(f"residual has shape {residual.shape}, but the result has {shape}")
+    return Laid(np.broadcast_to(job.site.unblocked(residual, "residual"), shape, subok=True))
+
+
+def _with_some_depth(job: Job, problem: Problem) -> Problem:
+    """With no taps or no input channels, the sums are those of one channel of zeros."""
+    if problem.weights.size:
+        return problem
+    n, outputs, height, width = problem.y.shape
+    zero = job.site.constant(np.zeros((), job.dtype))
+    x = np.broadcast_to(zero, (n, 1, height, width), subok=True)
+    weights = np.broadcast_to(zero, (1, 1, outputs, 1, 1, 1), subok=True)
+    rows, columns = Axis(height, height), Axis(width, width)
+    return replace(problem, x=Laid(x), weights=weights, rows=rows, columns=columns)
+
+
+def _flattened(problem: Problem) -> Problem:
+    """A window of one pixel sees an image as one long row, which cuts into bands more evenly."""
+    height, width = problem.y.shape[2:]
+    if (problem.rows, problem.columns) != (Axis(height, height), Axis(width, width)):
+        return problem
+    images = {name: each for name in ("x", "y", "residual") if (each := getattr(problem, name))}
+    arrays = [each.array for each in images.values()]
+    if any(array.strides[2] != width * array.strides[3] for array in arrays):
+        return problem
+    flat = {
+        name: each.holding(array.reshape(*array.shape[:2], 1, height * width, *array.shape[4:]))
+        for (name, each), array in zip(images.items(), arrays, strict=True)
+    }
+    return replace(problem, rows=Axis(1, 1), columns=Axis(height * width, height * width), **flat)
+
+
+def convolve(
+    job: Job,
+    whole: Problem,
+    parts: Callable[[Problem], Iterable[Problem]] = lambda problem: [problem],
+    winograd: bool = False,
+) -> None:
+    """`parts` cuts the problem, once its tensors are ready, into ones that the kernels can run."""
+    if not whole.y.array.size:
+        return
+    _, groups, outputs, inputs = whole.weights.shape[:4]
+    lanes, activation = _image.lanes_of(job.key), whole.activation
+    # Groups that end inside a block are contiguous only with channels last.
+    layout = Layout.nhwc if groups > 1 and outputs % lanes and not whole.is_depthwise else None
+    x, y, residual, bias = (
+        whole.x,
+        _image.writable(job, whole.y, layout),
+        whole.residual,
+        whole.bias,
+    )
+    if x.first_lane or whole.is_depthwise or inputs >= max(lanes, 8):
+        x = _image.readable(job, x, "x")
+    if residual:
+        residual = _image.readable(job, residual, "residual", layout)
+        in_place = residual.array.shape == y.array.shape and residual.layout == y.layout
+        if not (in_place and arguments.same_elements(residual.array, y.array)):
+            residual = job.apart(residual, y)
+    if bias:
+        bias = job.apart(_image.readable(job, bias, "bias") if bias.first_lane else bias, y)
+
+    fused = activation.program is not None and loader.can_compile(job.key.place)
+    epilogue = activation if fused or not activation.op else Activation()
+    ready = replace(
+        whole, x=job.apart(x, y), y=y, residual=residual, bias=bias, activation=epilogue
+    )
+    for part in parts(ready):
+        problem = _flattened(_with_some_depth(job, part))
+        if job.key.isa:
+            _conv_cpu.run(job, problem, winograd)
+        else:
+            _conv_cuda.run(job, problem)
+    if not fused:
+        symbol = job.site.symbol
+        activation.apply_in_place(job, y)
+        job.site.symbol = symbol

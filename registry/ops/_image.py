@@ -1,0 +1,133 @@
+"""Images and sliding windows, as the kernels of convolutions and pools address them."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from registry.core.dtypes import Array, DType, Shape
+from registry.core.errors import ArgumentError
+from registry.core.keys import VECTOR_BYTES, Key, Layout
+from registry.dispatch.templated import Job
+from registry.ops._shapes import as_choice, as_ints
+from registry.tensor.layout import Laid
+
+_UNBLOCKED = 62
+
+
+class Image(NamedTuple):
+    """Strides in bytes. Channel c is `c >> shift` blocks along, and then its low bits in lanes."""
+
+    data: Array | None = None
+    batch: int = 0
+    block: int = 0
+    row: int = 0
+    column: int = 0
+    lane: int = 0
+    shift: int = _UNBLOCKED
+    channels: int = 0
+    reach: int = 0  # the channels, and their padding
+
+    @classmethod
+    def of(cls, laid: Laid | None) -> Self:
+        if laid is None:
+            return cls()
+        array, channels = laid.array, laid.shape[1]
+        if not laid.block:
+            batch, lane, row, column = array.strides
+            return cls(array, batch, 0, row, column, lane, _UNBLOCKED, channels, channels)
+        reach = channels if laid.shares_last_block else array.shape[1] * laid.block
+        return cls(array, *array.strides, laid.block.bit_length() - 1, channels, reach)
+
+
+class Axis(NamedTuple):
+    """Output i reads inputs `i * stride - before + tap * dilation`, for each tap of the window."""
+
+    size: int
+    length: int  # of the output
+    window: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.window - 1) * self.dilation + 1
+
+
+def lanes_of(key: Key) -> int:
+    """The channels in one vector of a CPU kernel."""
+    return VECTOR_BYTES[key.isa] // (8 if key.dtype == DType.float64 else 4) if key.isa else 1
+
+
+def check_image(laid: Laid, name: str) -> Shape:
+    if len(laid.shape) != 4:
+        raise ArgumentError(f"{name} must have the shape (N, C, H, W), not {laid.shape}")
+    return laid.shape
+
+
+def as_pair(value: Any, name: str, least: int = 1) -> tuple[int, ...]:
+    numbers = as_ints(value, name, least)
+    if len(numbers) not in (1, 2):
+        raise ArgumentError(f"{name} must be one int or (height, width), not {value}")
+    return numbers * (3 - len(numbers))
+
+
+def as_margins(padding: Any) -> list[tuple[int, int]]:
+    numbers = as_ints(np.ravel(padding) if np.ndim(padding) == 2 else padding, "padding")
+    if len(numbers) not in (1, 2, 4):
+        raise ArgumentError(
+            f"padding must be an int, (height, width) or (top, bottom, left, right), not {padding}"
+        )
+    top, bottom, left, right = (numbers[k * len(numbers) // 4] for k in range(4))
+    return [(top, bottom), (left, right)]
+
+
+def slide(
+    shape: Shape, window: Shape, stride: Any, padding: Any, dilation: Any, ceil: bool = False
+) -> list[Axis]:
+    """The rows and the columns of a window that slides over an image."""
+    named = isinstance(padding, str) and as_choice(padding.lower(), "padding", ("same", "valid"))
+    margins = as_margins(0 if named else padding)
+    steps = zip(window, as_pair(stride, "stride"), as_pair(dilation, "dilation"), strict=True)
+    axes = []
+    for name, size, (taps, step, gap), (before, after) in zip(
+        ("height", "width"), shape[2:], steps, margins, strict=True
+    ):
+        span = (taps - 1) * gap + 1
+        if named == "same":
+            total = max(0, (-(-size // step) - 1) * step + span - size)
+            before, after = total // 2, total - total // 2
+        room = size + before + after - span + (step - 1) * (ceil and not named)
+        if room < 0:
+            raise ArgumentError(
+                f"the window spans {span} along the {name}, but x has {size} there, "
+                f"or {size + before + after} with its padding"
+            )
+        length = room // step + 1
+        length -= ceil and (length - 1) * step >= size + before  # it would start in the padding
+        axes.append(Axis(size, length, taps, step, gap, before, after))
+    return axes
+
+
+def _suits(job: Job, laid: Laid) -> bool:
+    """Whether a kernel can move a vector of its channels in one access. A GPU takes any strides."""
+    if laid.first_lane or not job.key.isa:
+        return not laid.first_lane
+    if laid.block:
+        return laid.block >= lanes_of(job.key)
+    return laid.shape[1] == 1 or laid.array.strides[1] == laid.dtype.itemsize
+
+
+def _own_layout(job: Job) -> Layout:
+    return Layout.nChw16c if lanes_of(job.key) > 8 else Layout.nChw8c
+
+
+def readable(job: Job, laid: Laid, name: str, layout: Layout | None = None) -> Laid:
+    return laid if _suits(job, laid) else job.site.in_layout(laid, layout or _own_layout(job), name)
+
+
+def writable(job: Job, laid: Laid, layout: Layout | None = None) -> Laid:
+    if _suits(job, laid):
+        return laid
+    return job.site.on_the_way_to(laid, layout or _own_layout(job), "the result")

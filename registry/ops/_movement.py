@@ -1,0 +1,177 @@
+"""split, concat, transpose and pad: ops that are nothing but strided copies."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Literal
+
+import numpy as np
+
+from registry.core.dtypes import Array, DType, Shape
+from registry.core.errors import ArgumentError, SignatureError
+from registry.core.keys import Layout
+from registry.dispatch.declare import templated
+from registry.dispatch.templated import Job, Variant
+from registry.ops._shapes import as_axes, as_axis_of, as_choice, as_int, as_ints
+from registry.runtime.launcher import as_in_numpy
+from registry.tensor import copying
+from registry.tensor.layout import Laid
+
+_declare = templated(DType, lambda key: [Variant(copying.RECIPE)])
+
+
+def _resized(shape: Shape, axis: int, extent: int) -> Shape:
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+def _parts(whole: Laid, axis: int, sizes: Sequence[int]) -> Iterator[Laid]:
+    return (whole.part(axis, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0)))
+
+
+def _sections(given: Any, extent: int, axis: int) -> list[int]:
+    if np.ndim(given) == 0:
+        count = as_int(given, "num_or_sections", least=1)
+        if extent % count or count > max(extent, 1024):
+            raise ArgumentError(
+                f"axis {axis} has size {extent}, which does not divide into {count} equal parts; "
+                "give a list of sections"
+            )
+        return [extent // count] * count
+    sizes = list(as_ints(given, "num_or_sections", least=-1))
+    known = sum(size for size in sizes if size > 0)
+    if sizes.count(-1) > 1 or not sizes or known > extent or (-1 not in sizes and known < extent):
+        raise ArgumentError(
+            f"the sections {sizes} sum to {known}, but axis {axis} has size {extent}; "
+            "they must sum to that, and one may be -1"
+        )
+    return [extent - known if size < 0 else size for size in sizes]
+
+
+@_declare
+def split(job: Job, x: Any, num_or_sections: int | Sequence[int], axis: int = 0) -> Any:
+    """A list of copies of x's parts along `axis`.
+
+    A number must divide the axis exactly. Sections sum to it, and one of them may be -1.
+    """
+    [whole] = job.inputs(x=x)
+    axis = as_axis_of(whole.shape, axis)
+    sizes = _sections(num_or_sections, whole.shape[axis], axis)
+    results = job.outputs([_resized(whole.shape, axis, size) for size in sizes], whole.layout)
+    for result, part in zip(results, _parts(job.apart(whole, *results), axis, sizes), strict=True):
+        job.move(result, part)
+    return results
+
+
+@_declare
+def concat(job: Job, xs: Any, axis: int = 0) -> Any:
+    """The arrays joined along `axis`, in the layout of the first that is not empty."""
+    if not isinstance(xs, list | tuple):
+        raise SignatureError(f"xs must be a list of arrays, not {type(xs).__name__}")
+    if not xs:
+        raise ArgumentError("xs is empty; concat needs at least one array")
+    parts = job.inputs(**{f"xs[{k}]": each for k, each in enumerate(xs)})
+    first = parts[0].shape
+    axis = as_axis_of(first, axis)
+    for k, part in enumerate(parts):
+        if len(part.shape) != len(first) or _resized(part.shape, axis, first[axis]) != first:
+            raise ArgumentError(
+                f"xs[{k}] has shape {part.shape}, but xs[0] has {first}; "
+                f"they may differ only along axis {axis}"
+            )
+    sizes = [part.shape[axis] for part in parts]
+    layout = next((part for part in parts if part.array.size), parts[0]).layout
+    result = job.output(_resized(first, axis, sum(sizes)), layout)
+    parts = [job.apart(part, result) for part in parts]
+    for place, part in zip(_parts(result, axis, sizes), parts, strict=True):
+        job.move(place, part)
+    return result
+
+
+@_declare
+def transpose(job: Job, x: Any, perm: Sequence[int] | None = None) -> Any:
+    """A copy whose axis k is x's axis perm[k]. By default the axes are reversed."""
+    [source] = job.inputs(x=x)
+    rank = len(source.shape)
+    order = tuple(reversed(range(rank))) if perm is None else as_axes(source.shape, perm, "perm")
+    if len(order) != rank:
+        raise ArgumentError(f"perm is {perm}, but must name each of x's {rank} axes once")
+    result = job.output(tuple(source.shape[axis] for axis in order), source.layout)
+    array = job.site.unblocked(job.apart(source, result), "x")
+    job.move(result, Laid(array.transpose(order)))
+    return result
+
+
+def _margins(pads: Any, shape: Shape, axes: Any) -> list[tuple[int, int]]:
+    chosen = tuple(range(len(shape))) if axes is None else as_axes(shape, axes, "axes")
+    flat = as_ints(np.transpose(pads).ravel() if np.ndim(pads) == 2 else pads, "pads", None)
+    if np.ndim(pads) == 0:
+        flat *= 2 * len(chosen)
+    if len(flat) != 2 * len(chosen) or np.shape(pads)[1:] not in ((), (2,)):
+        raise ArgumentError(
+            f"pads has {len(flat)} values, but {len(chosen)} axes need {2 * len(chosen)}: "
+            "all the beginnings and then all the ends, or a (begin, end) pair for each axis"
+        )
+    margins = dict(zip(chosen, zip(flat, flat[len(chosen) :], strict=False), strict=True))
+    return [margins.get(axis, (0, 0)) for axis in range(len(shape))]
+
+
+def _extend(job: Job, line: Array, start: int, size: int, mode: str) -> None:
+    """Fill axis 0 from `start + size` on, from the `size` indices before that."""
+    done = size
+    while start + done < len(line):
+        end = start + done
+        if mode == "edge" or size == 1:
+            count, source = len(line) - end, line[end - 1 : end]
+        elif mode == "wrap":
+            count = min(done, len(line) - end)
+            source = line[start : start + count]
+        else:
+            count = min(done - 1, len(line) - end)
+            source = line[end - 1 - count : end - 1][::-1]
+        job.fill(line[end : end + count], source)
+        done += count
+
+
+@_declare
+def pad(
+    job: Job,
+    x: Any,
+    pads: Any,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    value: float = 0,
+    axes: Sequence[int] | None = None,
+) -> Any:
+    """x with margins. `pads` is every beginning and then every end, or a pair for each axis.
+
+    A negative margin crops. With `axes`, `pads` covers only those.
+    """
+    [source] = job.inputs(x=x)
+    mode = as_choice(mode, "mode", ("constant", "reflect", "edge", "wrap"))
+    if np.ndim(value) or not isinstance(value, int | float | np.generic | np.ndarray):
+        raise SignatureError(f"value must be one number, not {value!r:.40}")
+    filler = as_in_numpy(np.array, value, job.dtype)[()]
+    margins, kept = _margins(pads, source.shape, axes), source
+    for axis, ((begin, end), extent) in enumerate(zip(margins, source.shape, strict=True)):
+        low, high = max(-begin, 0), extent - max(-end, 0)
+        if low > high or (low == high and mode != "constant" and max(begin, end) > 0):
+            raise ArgumentError(f"axis {axis} has size {extent}, too small for pads {begin, end}")
+        kept = kept.part(axis, slice(low, high))
+    shape = tuple(extent + sum(each) for extent, each in zip(source.shape, margins, strict=True))
+    result = target = job.output(shape, source.layout)
+    kept = job.apart(kept, result)
+    if result.block and (max(margins[1]) > 0 or not result.is_whole):
+        target = job.site.on_the_way_to(result, Layout.plain, "the result")
+
+    inner = [target]  # each is without the margins of one more axis
+    for axis, (begin, _) in enumerate(margins):
+        inner.append(inner[-1].part(axis, slice(max(begin, 0), max(begin, 0) + kept.shape[axis])))
+    job.move(inner[-1], kept)
+    for axis, (begin, end) in reversed(list(enumerate(margins))):
+        line, size = np.moveaxis(inner[axis].array, axis, 0), kept.shape[axis]
+        for view, before, after in (line, begin, end), (line[::-1], end, begin):
+            if after > 0 and mode == "constant":
+                job.fill(view[len(view) - after :], filler)
+            elif after > 0:
+                _extend(job, view, max(before, 0), size, mode)
+    if filler != 0:
+        job.site.zero_padding(target)
+    return result

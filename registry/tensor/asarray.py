@@ -1,0 +1,49 @@
+"""registry.asarray: any array as a Tensor, on a place and in a layout."""
+
+from typing import Any
+
+from registry.core.errors import ArgumentError
+from registry.core.keys import Layout, Place
+from registry.runtime.stream import as_stream, device_of_stream
+from registry.tensor import intake, views
+from registry.tensor.device_site import locate
+from registry.tensor.tensor import Tensor
+
+
+def _wrapped(x: Any, stream: Any) -> Tensor:
+    here = intake.device_of(x, "x")
+    shared = here is not None and device_of_stream(stream) in (None, here)
+    array = intake.as_array(x, "x", as_stream(stream, here) if shared else None)
+    if here is not None:
+        storage = views.storage_of(array)
+        storage.claim(storage.writer)  # the producer may write again before the next use
+    elif not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder())
+    return Tensor._of(array)
+
+
+def asarray(
+    x: Any,
+    place: Place | str | None = None,
+    layout: Layout | str | None = None,
+    *,
+    stream: Any = None,
+    device: int | None = None,
+) -> Tensor:
+    """A Tensor that shares x's memory, or a copy if x is elsewhere or in another layout.
+
+    x is a Tensor, a NumPy array, any DLPack producer, a list or a number; its shape is logical, so
+    NCHW for every layout. `place` and `layout` default to x's own. For the rest, see `Tensor.to`.
+    """
+    tensor = x if isinstance(x, Tensor) else _wrapped(x, stream)
+    wanted = tensor.layout if layout is None else Layout(layout)
+    if wanted != Layout.plain and len(tensor.shape) != 4:
+        raise ArgumentError(f"layout {wanted} is for (N, C, H, W), but x has shape {tensor.shape}")
+    tensor = tensor.to(place, stream, device=device)
+    if wanted == tensor.layout:
+        return tensor
+    site = locate([tensor], {"stream": None if tensor.device is None else stream})
+    result = site.laid_empty(tensor.shape, tensor._array.dtype, wanted)
+    site.move(result, site.laid(tensor, "x"))
+    site.bound(None)()
+    return Tensor._of(result)

@@ -1,0 +1,123 @@
+"""An array in a layout, and the views that carry channels from one layout to another."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from registry.core.dtypes import Array, NumPyType, Shape
+from registry.core.keys import Layout
+from registry.runtime.stream import Stream
+from registry.tensor import views
+
+BLOCKS = {Layout.nChw8c: 8, Layout.nChw16c: 16}
+
+
+@dataclass(frozen=True)
+class Laid:
+    """`array` has the logical shape, except when blocked: then it is (N, blocks, H, W, lanes)."""
+
+    array: Array
+    layout: Layout = Layout.plain
+    channels: int = 0  # when blocked
+    #: A range of another tensor's channels may start inside a block, and may end inside one whose
+    #: other lanes are that tensor's channels, not padding.
+    first_lane: int = 0
+    shares_last_block: bool = False
+
+    @classmethod
+    def empty(cls, shape: Shape, dtype: NumPyType, layout: Layout, stream: Stream | None) -> "Laid":
+        """The layout sizes the buffer. The caller must zero `padding`."""
+        if layout == Layout.plain:
+            return cls(views.empty(shape, dtype, None, stream))
+        n, c, h, w = shape
+        if layout == Layout.nhwc:
+            return cls(views.aligned((n, h, w, c), dtype, stream).transpose(0, 3, 1, 2), layout)
+        block = BLOCKS[layout]
+        return cls(views.aligned((n, -(-c // block), h, w, block), dtype, stream), layout, c)
+
+    @property
+    def block(self) -> int:
+        """0 when not blocked."""
+        return BLOCKS.get(self.layout, 0)
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.array.shape
+        return (shape[0], self.channels, *shape[2:4]) if self.block else shape
+
+    @property
+    def dtype(self) -> NumPyType:
+        return self.array.dtype
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every lane of `array` is a channel or padding of its own."""
+        return not (self.first_lane or self.shares_last_block)
+
+    @property
+    def padding(self) -> Array | None:
+        used = self.block and (self.first_lane + self.channels) % self.block
+        return self.array[:, -1:, :, :, used:] if used and not self.shares_last_block else None
+
+    def holding(self, array: Array) -> "Laid":
+        return replace(self, array=array)
+
+    def part(self, axis: int, taken: slice) -> "Laid":
+        """A view. Blocked channels can be taken only in steps of 1."""
+        if axis != 1 or not self.block:
+            return self.holding(self.array[(*[slice(None)] * axis, taken)])
+        start, stop, _ = taken.indices(self.channels)
+        if stop <= start:
+            return Laid(self.array[:, :0], self.layout)
+        low, high = self.first_lane + start, self.first_lane + stop
+        array = self.array[:, low // self.block : -(-high // self.block)]
+        shares = (self.shares_last_block or stop < self.channels) and high % self.block > 0
+        return Laid(array, self.layout, stop - start, low % self.block, shares)
+
+    def _lanes(self, start: int, periods: int, period: int, blocks: int, lanes: int) -> Array:
+        """(N, periods, blocks, H, W, lanes): `blocks` runs of channels, once every `period`."""
+        n, _, h, w = self.shape
+        batch, channel, row, column, *lane = self.array.strides
+        block = self.block or math.inf
+        if self.block:
+            at, within = divmod(self.first_lane + start, self.block)
+            origin = self.array[:, at:, :, :, within:]
+        else:
+            origin, lane = self.array[:, start:], [channel]
+
+        def stride(count: int) -> int:
+            return count * lane[0] if count < block else count // self.block * channel
+
+        strides = (batch, stride(period), stride(lanes), row, column, lane[0])
+        return views.restrided(origin, (n, periods, blocks, h, w, lanes), strides)
+
+
+def pieces(to: Laid, source: Laid) -> Iterator[tuple[Array, Array]]:
+    """Pairs of strided views, which together copy one tensor to another of the same shape."""
+    blocked = sorted((each for each in (to, source) if each.block), key=lambda each: each.block)
+    if not blocked:
+        yield to.array, source.array
+        return
+    # The pattern of block boundaries repeats with the larger block, between a head and a tail.
+    channels, small, period = to.shape[1], blocked[0].block, blocked[-1].block
+    head = min(channels, -blocked[-1].first_lane % period)
+    repeats = (channels - head) // period
+    tail = head + repeats * period
+    for low, high, times in (0, head, 1), (head, head + period, repeats), (tail, channels, 1):
+        cuts = [c for c in range(low + 1, high) if (blocked[0].first_lane + c) % small == 0]
+        runs: list[tuple[int, int, int]] = [(a, 1, b - a) for a, b in pairwise([low, *cuts, high])]
+        if all(lanes == small for _, _, lanes in runs):
+            runs = [(low, len(runs), small)]
+        for start, blocks, lanes in runs if times and low < high else ():
+            first, second = (
+                each._lanes(start, times, period, blocks, lanes) for each in (to, source)
+            )
+            yield first, second
+
+
+def as_laid(value: Any) -> Any:
+    return Laid(value) if isinstance(value, np.ndarray) else value
