@@ -91,7 +91,8 @@ def measure(
     if kind not in ("winograd", "depthwise"):
         kind = "1x1" if layer.weight[2:] == (1, 1) else "direct"
     turns = [
-        (harness.race({harness.OURS: ours, **peers}, 1), peak.gflops()) for _ in range(options.rounds)
+        (harness.race({harness.OURS: ours, **peers}, 1), peak.gflops())
+        for _ in range(options.rounds)
     ]
     times = {name: min(each[name] for each, _ in turns) for name in turns[0][0]}
     speed = 2 * exact.numel() * weight[0].size / times[harness.OURS] / 1e9

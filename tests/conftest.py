@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 from support import cuda as cuda_support
+from support.targets import Target
 
 import registry
 from registry.codegen import fingerprint, toolchain
@@ -11,6 +12,7 @@ from registry.runtime.cpu import usable_isas
 from registry.runtime.gpu import gpu_names
 from registry.runtime.native import built, native
 
+TARGETS = [*toolchain.ISAS, pytest.param("cuda", marks=pytest.mark.cuda)]
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=150)
 settings.load_profile("quick")
 
@@ -35,17 +37,30 @@ def cuda(cxx, monkeypatch):
     cuda_support.install(monkeypatch.setattr)
 
 
-@pytest.fixture(params=[*toolchain.ISAS, pytest.param("cuda", marks=pytest.mark.cuda)], ids=str)
-def find(request):
-    """Looks up an op's kernel for each ISA and for CUDA, as a function of host arrays."""
+def _prepare(request):
     if request.param == "cuda":
         request.getfixturevalue("cuda")
-        return lambda op, dtype="float32": cuda_support.on_device(
-            registry.lookup(op, "cuda", dtype)
-        )
-    if request.param not in usable_isas():
+    elif request.param not in usable_isas():
         pytest.skip(f"this CPU cannot run {request.param}")
-    return lambda op, dtype="float32": registry.lookup(op, dtype=dtype, isa=request.param)
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def find(request):
+    """Looks up an op's kernel for each ISA and for CUDA, as a function of host arrays."""
+    _prepare(request)
+    if request.param == "cuda":
+        return lambda op, dtype="f4": cuda_support.on_device(registry.lookup(op, "cuda", dtype))
+    return lambda op, dtype="f4": registry.lookup(op, dtype=dtype, isa=request.param)
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    """On a CPU that lacks AVX-512, its float32 sources run on the portable primitives."""
+    dtype = getattr(request.node.callspec, "params", {}).get("dtype", "float32")
+    if request.param == "avx512" and "avx512" not in usable_isas() and dtype == "float32":
+        return Target("wide")
+    _prepare(request)
+    return Target(request.param)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

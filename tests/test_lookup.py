@@ -40,7 +40,7 @@ def test_spellings_of_one_key_give_one_kernel():
         ("add", {"place": "tpu"}, "no place 'tpu'; choose from cpu, cuda"),
         ("add", {"dtype": "complex64"}, "no dtype 'complex64'; the dtypes are float32"),
         ("exp", {"dtype": "int32"}, "no kernel for dtype int32; it has float32, float64"),
-        ("add", {"layout": "nChw8c"}, "layout nChw8c.*plain"),
+        ("add", {"layout": "nChw4c"}, "no layout 'nChw4c'; choose from plain"),
         ("add", {"isa": "sse9"}, "no ISA 'sse9'"),
         ("add", {"isa": "neon"}, "ISA neon.*baseline"),
         ("add", {"place": "cuda", "isa": "avx2"}, "leave isa out"),

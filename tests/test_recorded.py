@@ -1,18 +1,20 @@
-"""Outputs that PaddlePaddle 3.3.1 and NVIDIA DALI 2.4.0 computed, for the ops that exist here."""
+"""Outputs that PaddlePaddle 3.3.1 and NVIDIA DALI 2.4.0 computed."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.stand_ins import wide_vectors
+from support.targets import LAYOUTS, logical
 
 import registry
 from registry import ops
 
 with np.load(Path(__file__).parent / "data/recorded.npz") as file:
     DATA = dict(file)
-CASES = [case for case in json.loads(str(DATA["cases"])) if case["op"] in ops.__all__]
+CASES = json.loads(str(DATA["cases"]))
 #: DALI's xywh results carry a rounding in the width and height.
 TOLERANCES = {"bb_flip": (0, 3e-7), "split": (0, 0), "concat": (0, 0)}
 each_case = pytest.mark.parametrize("case", CASES, ids=[case["op"] for case in CASES])
@@ -42,3 +44,20 @@ def test_on_each_isa_and_cuda(case, find):
 @each_case
 def test_avx512_source_on_portable_primitives(case):
     check(wide_vectors(getattr(ops, case["op"])), case)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_in_every_layout(layout, target):
+    def placed(given):
+        if isinstance(given, list) and isinstance(given[0], np.ndarray):
+            return list(map(placed, given))
+        return target.put(given, layout) if isinstance(given, np.ndarray) else given
+
+    def run(op, *args, **kwargs):
+        got = target(op, *map(placed, args), **kwargs)
+        return logical(got) if hasattr(got, "shape") else list(map(logical, got))
+
+    images = [case for case in CASES if value(case["expect"][0]).ndim == 4]
+    assert {case["op"] for case in images} >= {"conv2d", "split", "concat", "prelu"}
+    for case in images:
+        check(partial(run, case["op"]), case)

@@ -28,6 +28,9 @@ def add(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> T
 def add(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x + y."""
 
+def avg_pool2d(x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False, count_include_pad: bool = False, *, out: Any = None, stream: object = None) -> Any:
+    """The mean of each window. `stride` defaults to `kernel_size`."""
+
 def bb_flip(boxes: Any, ltrb: bool = False, horizontal: Any = 1, vertical: Any = 0, *, out: Any = None, stream: object = None) -> Any:
     """Boxes mirrored within the unit square: one array, or a TensorList in one launch.
 
@@ -56,9 +59,10 @@ def conv2d(x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any 
     built-in's name or a one-input transform. `winograd=False` rules out Winograd's algorithm."""
 
 def conv2d_transpose(x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, output_padding: Any = 0, dilation: Any = 1, groups: int = 1, residual: Any = None, activation: Any = None, *, out: Any = None, stream: object = None) -> Any:
-    """The transposed convolution, with conv2d's epilogue. Weights are (inputs, outputs / groups, h, w).
+    """The transposed convolution, with conv2d's epilogue.
 
-    `padding` crops the result, and `output_padding` adds to its bottom and right."""
+    Weights are (inputs, outputs / groups, h, w). `padding` crops the result, and `output_padding`
+    adds to its bottom and right."""
 
 @overload
 def divide(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
@@ -131,11 +135,20 @@ def matmul(a: Any, b: Any, bias: Any = None, residual: Any = None, activation: A
 
     `bias` has one value for each column, and `residual` broadcasts to the result."""
 
+def max(x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False, *, out: Any = None, stream: object = None) -> Any:
+    """The maximum over one axis, several or all. NaN wins. That of nothing is the lowest value."""
+
+def max_pool2d(x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False, *, out: Any = None, stream: object = None) -> Any:
+    """The maximum of each window, or NaN if it has one. `stride` defaults to `kernel_size`."""
+
 @overload
 def maximum(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
 @overload
 def maximum(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The larger of x and y, or NaN if either is NaN."""
+
+def mean(x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False, *, out: Any = None, stream: object = None) -> Any:
+    """The mean over one axis, several or all. That of nothing is NaN."""
 
 @overload
 def minimum(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None) -> Tensor: ...
@@ -199,11 +212,19 @@ def relu6(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
 def relu6(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x limited to [0, 6]."""
 
+def resize(x: Any, sizes: int | Sequence[int] | None = None, scales: float | Sequence[float] | None = None, mode: Literal["nearest", "linear"] = "nearest", coordinate_transformation_mode: str = "half_pixel", nearest_mode: str = "round_prefer_floor", axes: Sequence[int] | None = None, *, out: Any = None, stream: object = None) -> Any:
+    """x resampled to `sizes`, or by `scales`, as ONNX's Resize does without antialiasing.
+
+    They apply to `axes`, or else to the last axes. One number applies to the last two."""
+
 @overload
 def sigmoid(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
 @overload
 def sigmoid(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """1 / (1 + exp(-x))."""
+
+def softmax(x: Any, axis: int = -1, *, out: Any = None, stream: object = None) -> Any:
+    """exp(x - max) over its sum, along one axis."""
 
 def split(x: Any, num_or_sections: int | Sequence[int], axis: int = 0, *, out: Any = None, stream: object = None) -> Any:
     """A list of copies of x's parts along `axis`.
@@ -221,6 +242,9 @@ def subtract(x: Tensor, y: _Operand, *, out: _Out = None, stream: object = None)
 @overload
 def subtract(x: _Operand, y: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """x - y."""
+
+def sum(x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False, *, out: Any = None, stream: object = None) -> Any:
+    """The sum over one axis, several or all, in x's dtype."""
 
 @overload
 def swish(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...

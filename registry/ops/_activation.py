@@ -56,7 +56,8 @@ def _inlined(formula: Formula, name: str, dtype: NumPyType) -> Program | None:
     results = [port.dtype for port in Formula(alone).trace((dtype,)).program.outputs]
     if trace.returns_tuple or results != [dtype]:
         raise DTypeError(
-            f"activation must give one {dtype} array, and {name} gives {', '.join(map(str, results))}"
+            f"activation must give one {dtype} array, "
+            f"and {name} gives {', '.join(map(str, results))}"
         )
     widened = lower(trace.program, Place.cpu).lane_bytes > computed_as(dtype).itemsize
     return None if trace.captured or widened else trace.program

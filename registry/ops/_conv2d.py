@@ -114,9 +114,10 @@ def conv2d_transpose(
     residual: Any = None,
     activation: Any = None,
 ) -> Any:
-    """The transposed convolution, with conv2d's epilogue. Weights are (inputs, outputs / groups, h, w).
+    """The transposed convolution, with conv2d's epilogue.
 
-    `padding` crops the result, and `output_padding` adds to its bottom and right.
+    Weights are (inputs, outputs / groups, h, w). `padding` crops the result, and `output_padding`
+    adds to its bottom and right.
     """
     named = {"x": x, "weight": weight}
     x, weight, bias, residual = _convolve.operands(job, named, bias=bias, residual=residual)
@@ -135,7 +136,7 @@ def conv2d_transpose(
         full = (size - 1) * step + (window - 1) * gap + 1 + extra
         if full <= before + after or not size:
             raise ArgumentError(
-                f"x of shape {shape} gives {full} along one axis, and padding crops {before + after}"
+                f"x of shape {shape} gives {full} along an axis, and padding crops {before + after}"
             )
         axes.append(Axis(size, full - before - after, window, step, gap, before, after))
     shape = (shape[0], groups * weight.shape[1], axes[0].length, axes[1].length)

@@ -1,6 +1,6 @@
 """What conv2d, conv2d_transpose and matmul share: one description of the work, for either place."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from registry.codegen.recipe import Recipe
@@ -38,7 +38,7 @@ class Problem:
     columns: Axis
     bias: Laid | None = None
     residual: Laid | None = None
-    activation: Activation = Activation()
+    activation: Activation = field(default_factory=Activation)
     #: Whether the weights are packed once, rather than at each run.
     constant: bool = True
 

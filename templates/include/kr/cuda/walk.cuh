@@ -30,6 +30,12 @@ struct kr_divisor {
     __device__ __forceinline__ kr_i64 into(kr_i64 n) const {
         return (n | value) >> 31 ? n / value : (__umulhi((kr_u32)n, multiplier) + (kr_u32)n) >> shift;
     }
+
+    /* The remainder; `n` becomes the quotient. */
+    __device__ __forceinline__ kr_i64 take(kr_i64 &n) const {
+        const kr_i64 whole = n;
+        return whole - (n = into(whole)) * value;
+    }
 };
 
 /* The axes of a space, innermost first, with the strides of N operands. */

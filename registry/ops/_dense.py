@@ -1,0 +1,48 @@
+"""For kernels that read and write dense memory, with the axes in any order."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from registry.core.dtypes import Array
+from registry.core.keys import Layout
+from registry.dispatch.templated import Job
+from registry.tensor import views
+from registry.tensor.layout import Laid
+
+
+class Dense(NamedTuple):
+    """Both are C-contiguous and apart. Their axis k is the op's axis `order[k]`."""
+
+    x: Array
+    y: Array
+    order: list[int]
+
+
+def contiguous(job: Job, array: Array) -> Array:
+    if array.flags.c_contiguous:
+        return array
+    made = job.site.laid_empty(array.shape, array.dtype, Layout.plain)
+    job.site.move(made, Laid(array))
+    return made.array
+
+
+def contiguous_output(job: Job, array: Array) -> Array:
+    if array.flags.c_contiguous:
+        return array
+    return job.site.on_the_way_to(Laid(array), Layout.plain, "the result").array
+
+
+def arrays(job: Job, x: Laid, y: Laid, axes: Collection[int]) -> tuple[Array, Array]:
+    """Of an op that works along `axes`. Off the channels, blocks are only one more axis."""
+    site = job.site
+    alike = x.layout == y.layout and x.is_whole and y.is_whole
+    if not (x.block and alike and 1 not in axes):
+        x = Laid(site.unblocked(x, "x"))
+        y = site.on_the_way_to(y, Layout.plain, "the result") if y.block else y
+    return job.apart(x, y).array, y.array
+
+
+def in_memory_order(job: Job, x: Array, y: Array) -> Dense:
+    order = views.memory_order(x) if views.is_dense(x) else list(range(x.ndim))
+    source, target = x.transpose(order), y.transpose(order)
+    return Dense(contiguous(job, source), contiguous_output(job, target), order)

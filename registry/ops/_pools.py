@@ -1,0 +1,69 @@
+"""max_pool2d and avg_pool2d."""
+
+from typing import Any, NamedTuple
+
+from registry.codegen.recipe import Recipe
+from registry.core.dtypes import FLOATS
+from registry.dispatch.declare import templated
+from registry.dispatch.templated import Job, Variant
+from registry.ops._image import Axis, Image, as_pair, check_image, readable, slide, writable
+from registry.ops._shapes import as_flag
+from registry.tensor.layout import Laid
+
+
+class Pool(NamedTuple):
+    x: Image
+    y: Image
+    images: int
+    rows: Axis
+    columns: Axis
+    counts_padding: int
+
+
+_MAX, _MEAN = (Variant(Recipe("pool", Pool, (("averages", each),))) for each in (False, True))
+
+
+def _pool(
+    job: Job, kernel: Variant, x: Any, geometry: tuple[Any, ...], counts_padding: bool
+) -> Laid:
+    size, stride, padding, dilation, ceil_mode = geometry
+    [source] = job.inputs(x=x)
+    shape, window = check_image(source, "x"), as_pair(size, "kernel_size")
+    stride, ceil = window if stride is None else stride, as_flag(ceil_mode, "ceil_mode")
+    rows, columns = slide(shape, window, stride, padding, dilation, ceil)
+    result = job.output((*shape[:2], rows.length, columns.length), source.layout)
+    if result.array.size:
+        y = writable(job, result)
+        images = Image.of(job.apart(readable(job, source, "x"), y)), Image.of(y)
+        job.launch(kernel, Pool(*images, shape[0], rows, columns, counts_padding))
+    return result
+
+
+@templated(FLOATS, lambda key: [_MAX])
+def max_pool2d(
+    job: Job,
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    """The maximum of each window, or NaN if it has one. `stride` defaults to `kernel_size`."""
+    return _pool(job, _MAX, x, (kernel_size, stride, padding, dilation, ceil_mode), False)
+
+
+@templated(FLOATS, lambda key: [_MEAN])
+def avg_pool2d(
+    job: Job,
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+) -> Any:
+    """The mean of each window. `stride` defaults to `kernel_size`."""
+    counts_padding = as_flag(count_include_pad, "count_include_pad")
+    return _pool(job, _MEAN, x, (kernel_size, stride, padding, dilation, ceil_mode), counts_padding)

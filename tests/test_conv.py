@@ -1,0 +1,350 @@
+"""conv2d, conv2d_transpose and matmul against float64, in every layout, between guard pages."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.special
+from support import windows
+from support.arrays import assert_same, sample, scattered, widened
+from support.errors import refused
+from support.processes import run
+from support.targets import LAYOUTS, assert_near, logical, pick
+
+import registry
+from registry import ops
+
+CHANNELS = [1, 2, 3, 7, 8, 9, 16, 17, 24, 32, 40, 67, 80]
+PADDED = ((1, 1), (1, 1))
+
+
+@registry.transform
+def shifted_tanh(x, *, by=0.5):
+    return np.tanh(x / 9) + by
+
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+}
+
+
+def cases(target, dtype, count):
+    """Fewer where each costs more, or where the code is float32's again."""
+    count //= (1 if dtype == "float32" else 4) * (3 if target.name in ("cuda", "wide") else 1)
+    return map(np.random.default_rng, range(count))
+
+
+def check_epilogue(target, op, args, kwargs, sums, rng, bias_shape=(-1, 1, 1)):
+    """Adds a random bias, residual and clamp, and checks the op with them."""
+    dtype, channels = args[0].dtype, sums.shape[-len(bias_shape)]
+    bias = sample(channels, dtype, 2) if rng.random() < 0.7 else None
+    residual = sample(sums.shape, dtype, 3) if rng.random() < 0.4 else None
+    activation = pick(rng, list(ACTIVATIONS))
+    exact = sums + (0 if bias is None else widened(bias).reshape(bias_shape))
+    exact = ACTIVATIONS[activation](exact + (0 if residual is None else widened(residual)))
+    layout = pick(rng, LAYOUTS)
+    placed = [target.put(args[0], layout), target.put(args[1]), target.put(bias)]
+    others = target.put(residual, layout if rng.random() < 0.7 else pick(rng, LAYOUTS))
+    given = {**kwargs, "residual": others, "activation": activation}
+    got = target.check(op, placed, given, exact, rng)
+    assert_near(got, exact, f"{placed} {given}")
+
+
+def random_geometry(rng):
+    window = [pick(rng, [1, 1, 2, 3, 3, 5, 7])] * 2 if rng.random() < 0.6 else rng.integers(1, 6, 2)
+    stride, dilation = (rng.integers(1, top, 2) if rng.random() < 0.4 else (1, 1) for top in (5, 4))
+    margins = rng.integers(0, 4, (2, 2)) * (rng.random() < 0.7)
+    return tuple(window), tuple(stride), margins, tuple(dilation)
+
+
+def random_channels(rng):
+    """Groups, and a group's inputs and outputs."""
+    kind = rng.random()
+    if kind < 0.3:
+        return pick(rng, CHANNELS), 1, 1
+    if kind < 0.5:
+        return pick(rng, [2, 3]), *rng.choice(CHANNELS[:9], 2)
+    return 1, *rng.choice(CHANNELS, 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+def test_random_convolutions(dtype, target, threads):
+    threads(3)
+    for rng in cases(target, dtype, 240):
+        window, stride, margins, dilation = random_geometry(rng)
+        groups, inputs, outputs = random_channels(rng)
+        sizes = [
+            (k - 1) * d + pick(rng, [1, 2, 7, 12, 23])
+            for k, d in zip(window, dilation, strict=True)
+        ]
+        x = sample((pick(rng, [1, 1, 2]), groups * inputs, *sizes), dtype)
+        weight = (sample((groups * outputs, inputs, *window), seed=1) / 16).astype(x.dtype)
+        sums = windows.conv2d(x, weight, stride, margins, dilation, groups)
+        options = {"stride": stride, "padding": margins.ravel(), "dilation": dilation}
+        check_epilogue(target, "conv2d", (x, weight), {**options, "groups": groups}, sums, rng)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "stride", "groups"),
+    [
+        ((1, 600, 5, 5), (20, 600, 1, 1), 1, 1),  # several chunks of the depth
+        ((1, 256, 9, 9), (72, 256, 3, 3), 2, 1),  # a padded pitch
+        ((1, 3, 40, 300), (16, 3, 7, 7), 2, 1),  # bands across and down
+        ((1, 20, 70, 150), (20, 1, 3, 3), 1, 20),
+        ((2, 24, 30, 31), (24, 1, 5, 5), 2, 24),
+        ((1, 9, 37, 41), (9, 9, 1, 1), 1, 1),
+    ],
+)
+def test_sizes_that_are_cut_into_pieces(shape, weight, stride, groups, target, threads):
+    threads(2)
+    x, weight, margin = sample(shape), sample(weight, seed=1) / 16, weight[2] // 2
+    sums = windows.conv2d(x, weight, (stride,) * 2, [(margin, margin)] * 2, groups=groups)
+    for rng in map(np.random.default_rng, range(3)):
+        options = {"stride": stride, "padding": margin, "groups": groups}
+        check_epilogue(target, "conv2d", (x, weight), options, sums, rng)
+
+
+def test_winograd(target, threads):
+    threads(3)
+    for rng in cases(target, "float32", 60):
+        inputs, outputs = rng.choice([16, 19, 32, 40, 70], 2)
+        x = sample((pick(rng, [1, 1, 3]), inputs, *rng.choice([3, 4, 6, 7, 13, 30], 2)))
+        weight, margins = sample((outputs, inputs, 3, 3), seed=1) / 16, rng.integers(0, 3, (2, 2))
+        sums = windows.conv2d(x, weight, margins=margins)
+        check_epilogue(target, "conv2d", (x, weight), {"padding": margins.ravel()}, sums, rng)
+
+
+def test_winograds_error_its_spread_of_nan_and_its_switches(isa, monkeypatch):
+    if isa == "baseline":
+        pytest.skip("the baseline ISA has no Winograd kernel")
+    kernel, used = registry.lookup("conv2d", isa=isa), set()
+    for channels, size in [(512, 14), (64, 24), (64, 2)]:
+        # Inputs that follow a relu are far from zero on average, which is the hard case.
+        x, weight = abs(sample((3, channels, size, size))) + 1, sample((32, channels, 3, 3), seed=1)
+        call = kernel.bind(x, weight, padding=1)
+        used.add(call.symbol.rpartition("_")[2])
+        assert_near(call(), windows.conv2d(x, weight, margins=PADDED))
+    assert used == {"winograd2", "winograd4"}
+
+    x = sample((1, 64, 24, 24))
+    for row, column in [(8, 8), (11, 13), (0, 23)]:
+        spoiled = x.copy()
+        spoiled[0, 5, row, column] = np.nan
+        away = np.maximum(*abs(np.indices((24, 24)) - np.reshape([row, column], (2, 1, 1))))
+        found = np.isnan(kernel(spoiled, weight, padding=1))
+        assert found[..., away <= 1].all()
+        assert not found[..., away > 3].any()
+        assert (np.isnan(kernel(spoiled, weight, padding=1, winograd=False)) == (away <= 1)).all()
+    monkeypatch.setenv("REGISTRY_NO_WINOGRAD", "1")
+    assert kernel.bind(x, weight).symbol == kernel.symbol
+
+
+def test_results_do_not_depend_on_threads_or_layout(threads):
+    for shape in [(40, 24, 1, 1), (40, 24, 3, 3), (40, 24, 5, 2), (24, 1, 3, 3)]:
+        x, weight, results = sample((1, 24, 30, 35)), sample(shape, seed=1), set()
+        for count, layout in zip((1, 2, 3, 5), LAYOUTS, strict=True):
+            threads(count)
+            y = ops.conv2d(registry.asarray(x, layout=layout), weight, groups=24 // shape[1])
+            results.add(y.numpy().tobytes())
+        assert len(results) == 1
+
+
+@pytest.mark.parametrize("shape", [(20, 24, 1, 1), (20, 24, 3, 3), (24, 1, 3, 3)])
+def test_any_transform_is_fused_and_leaves_the_padding_zero(shape, place):
+    x, weight = sample((1, 24, 14, 14))[:, :, :, :13], sample(shape, seed=1) / 16
+    sums = windows.conv2d(x, weight, groups=24 // shape[1])
+    residual = sample(sums.shape, seed=2)
+    args = registry.asarray(x, place, "nChw16c"), registry.asarray(weight, place)
+    options = {"groups": 24 // shape[1], "residual": registry.asarray(residual, place)}
+    for activation, reference in [
+        ("sigmoid", scipy.special.expit),
+        (shifted_tanh, shifted_tanh.__wrapped__),
+    ]:
+        call = registry.lookup("conv2d", place, layout="nChw16c").bind(
+            *args, **options, activation=activation
+        )
+        assert_near(logical(call()), reference(sums + residual))
+        assert len(call.symbol.rpartition("_")[2]) == 8  # the formula's digest
+
+
+def test_activations_that_cannot_be_inlined_run_as_a_pass():
+    scale, x, weight = sample((4, 1, 1)), sample((1, 3, 5, 5)), sample((4, 3, 2, 2))
+    for formula in (lambda y: y * scale, lambda y: (y.astype("f8") / 3).astype("f4")):
+        got = ops.conv2d(x, weight, activation=registry.transform(formula))
+        assert_near(got, formula(windows.conv2d(x, weight)).astype("f8"))
+
+
+def test_with_no_compiler_built_in_activations_still_work(prebuilt, tmp_path):
+    code = """
+    x, w = np.ones((1, 12, 9, 9), "f4"), np.full((12, 12, 3, 3), 0.01, "f4")
+    y = ops.conv2d(registry.asarray(x, layout="nChw16c"), w, activation="gelu")
+    np.testing.assert_allclose(y.numpy(), ops.gelu(np.float32(1.08)), rtol=1e-5)
+    """
+    run(code, REGISTRY_NO_COMPILE=1, REGISTRY_CACHE_DIR=tmp_path)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("bounds", [(0, 16), (16, 40), (8, 13), (5, 30), (32, 43)])
+def test_a_channel_range_of_a_larger_tensor(bounds, layout, target):
+    (low, high), x = bounds, sample((2, 16, 9, 9))
+    for weight in (sample((high - low, 16, k, k), seed=1) for k in (1, 3)):
+        margin, whole = weight.shape[2] // 2, target.junk((2, 43, 9, 9), "f4", layout)
+        target(
+            "conv2d",
+            target.put(x, layout),
+            target.put(weight),
+            padding=margin,
+            out=whole[:, low:high],
+        )
+        got = logical(whole)
+        assert_near(got[:, low:high], windows.conv2d(x, weight, margins=[(margin, margin)] * 2))
+        assert (np.delete(got, range(low, high), axis=1) == 77).all()
+        again = target("conv2d", whole[:, low:high], target.put(weight.swapaxes(0, 1)))
+        assert_near(logical(again), windows.conv2d(got[:, low:high], weight.swapaxes(0, 1)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_output_may_be_the_input_and_the_residual(layout, target):
+    x, weight = sample((1, 32, 12, 12)), sample((32, 32, 3, 3), seed=1)
+    for winograd in (False, True):
+        t = target.put(x, layout)
+        target("conv2d", t, target.put(weight), padding=1, residual=t, winograd=winograd, out=t)
+        assert_near(logical(t), windows.conv2d(x, weight, margins=PADDED) + x)
+
+
+def test_bind_packs_the_weights_once_and_reads_the_rest_afresh(place):
+    arrays = [sample(shape) for shape in ((1, 9, 6, 6), (5, 9, 3, 3), 5)]
+    tensors = [registry.asarray(each.copy(), place) for each in arrays]
+    call = registry.lookup("conv2d", place).bind(*tensors)
+    for each in tensors:
+        ops.multiply(each, 2, out=each)
+    assert_near(call().numpy(), 2 * (windows.conv2d(*arrays[:2]) + arrays[2][:, None, None]))
+
+
+def test_a_bound_call_allocates_nothing_and_scratch_is_small():
+    x = registry.asarray(sample((1, 32, 300, 300)), layout="nChw16c")
+    call = registry.lookup("conv2d", layout="nChw16c").bind(x, sample((32, 32, 3, 3)), stride=2)
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak == 0
+    code = """
+    import resource
+    x = registry.asarray(np.ones((1, 32, 600, 600), "f4"), layout="nChw16c")
+    out, before = ops.relu(x), None
+    for window in (3, 3, 5):
+        ops.conv2d(x, np.ones((32, 32, window, window), "f4"), padding="same", out=out)
+        before = before or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    """
+    assert int(run(code)) < 4096  # KiB; the image alone is 45,000
+
+
+def test_numpy_arrays_as_users_bring_them():
+    rng, x, weight = np.random.default_rng(0), sample((2, 9, 7, 8)), sample((4, 9, 3, 2), seed=1)
+    expected = ops.conv2d(x, weight, [1, 2, 3, 4.0])
+    assert (type(expected), expected.dtype) == (np.ndarray, np.float64)
+    for _ in range(8):
+        disguised = (scattered(each, rng)[0] for each in (x, weight.astype(">f4")))
+        out = scattered(expected * 0, rng)[0]
+        assert_same(ops.conv2d(*disguised, np.arange(1.0, 5), out=out), expected)
+
+
+def test_same_padding_and_empties(find):
+    conv2d, x, weight = find("conv2d"), sample((1, 2, 6, 7)), sample((3, 2, 3, 2), seed=1)
+    exact = windows.conv2d(x, weight, margins=[(2, 2), (1, 1)], dilation=(2, 2))
+    assert_near(conv2d(x, weight, padding="same", dilation=2), exact)
+    exact = windows.conv2d(x, weight, (2, 2), [(0, 1), (0, 1)])
+    assert_near(conv2d(x, weight, padding="same", stride=2), exact)
+    assert conv2d(x[:0], weight, padding="valid").shape == (0, 3, 4, 6)
+    assert conv2d(x, weight[:0]).shape == (1, 0, 4, 6)
+    assert (conv2d(x[:, :0], weight[:, :0], np.ones(3, "f4")) == np.ones((1, 3, 4, 6))).all()
+    assert_same(find("matmul")(x[0, 0, :, :0], x[0, 0, :0]), np.zeros((6, 7), "f4"))
+
+
+def test_nan_stays_in_its_group_and_survives_a_clamp(find):
+    x = sample((1, 6, 3, 3))
+    x[0, 2] = np.nan
+    for groups in (3, 6):
+        y = find("conv2d")(x, sample((6, 6 // groups, 1, 1)), groups=groups, activation="relu6")
+        assert np.flatnonzero(np.isnan(y).all((0, 2, 3))).tolist() == [2, 3][: 6 // groups]
+        assert np.isnan(y).sum() == 9 * 6 // groups
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "message"),
+    [
+        (
+            {"x": np.ones((6, 5, 5))},
+            ValueError,
+            r"x must have the shape \(N, C, H, W\), not \(6, 5, 5\)",
+        ),
+        (
+            {"x": np.ones((1, 5, 5, 5))},
+            ValueError,
+            r"5 channels.*\(4, 6, 3, 3\) with groups=1 takes 6",
+        ),
+        ({"x": np.ones((1, 6, 2, 5))}, ValueError, "spans 3 along the height, but x has 2"),
+        ({"weight": np.ones((4, 6, 3))}, ValueError, r"not \(4, 6, 3\)"),
+        ({"groups": 3}, ValueError, "4 outputs, which 3 groups do not divide"),
+        ({"groups": 2}, ValueError, "6 channels.* takes 12"),
+        ({"groups": 0}, ValueError, "at least 1, not 0"),
+        ({"stride": (1, 0)}, ValueError, "stride must be at least 1"),
+        ({"stride": 1.5}, TypeError, "ints"),
+        ({"dilation": 3}, ValueError, "spans 7"),
+        ({"padding": (1, 2, 3)}, ValueError, "top, bottom, left, right"),
+        ({"padding": -1}, ValueError, "at least 0"),
+        ({"padding": 2**39}, (ValueError, MemoryError), "limit|large|big|allocate"),
+        ({"padding": "full"}, ValueError, "same, valid"),
+        ({"bias": np.ones(5)}, ValueError, r"\(5,\), but there are 4 output"),
+        ({"residual": np.ones((1, 4, 5, 5))}, ValueError, r"residual \(1, 4, 5, 5\)"),
+        ({"activation": "rellu"}, LookupError, "did you mean relu"),
+        ({"activation": "add"}, ValueError, "one array"),
+        ({"activation": np.tanh}, TypeError, "registry.transform"),
+        ({"activation": registry.transform(lambda x: x > 0)}, TypeError, "gives bool"),
+        ({"out": np.ones((1, 4, 3, 2))}, ValueError, r"the result has shape \(1, 4, 3, 3\)"),
+    ],
+)
+def test_what_conv2d_refuses(arguments, kind, message):
+    usual = {"x": np.ones((1, 6, 5, 5)), "weight": np.ones((4, 6, 3, 3))}
+    refused(kind, message, ops.conv2d, **usual | arguments)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+def test_random_transposed_convolutions(dtype, target):
+    for rng in cases(target, dtype, 100):
+        window, _, margins, dilation = random_geometry(rng)
+        stride, extra = tuple(rng.integers(1, 5, 2)), tuple(rng.integers(0, 2, 2))
+        groups, inputs, outputs = random_channels(rng)
+        x = sample((pick(rng, [1, 2]), groups * inputs, *rng.integers(7, 11, 2)), dtype)
+        weight = (sample((groups * inputs, outputs, *window), seed=1) / 16).astype(x.dtype)
+        sums = windows.conv2d_transpose(x, weight, stride, margins, extra, dilation, groups)
+        options = {"stride": stride, "padding": margins.ravel(), "output_padding": extra}
+        options |= {"dilation": dilation, "groups": groups}
+        check_epilogue(target, "conv2d_transpose", (x, weight), options, sums, rng)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_random_matmuls(dtype, target):
+    batches = [((), ()), ((3,), ()), ((), (2,)), ((2,), (2,)), ((2, 1), (3,)), ((2, 3), (1, 3))]
+    for rng in cases(target, dtype, 120):
+        m, k, n = rng.choice([*CHANNELS, 300], 3)
+        left, right = pick(rng, batches)
+        a = sample(k if rng.random() < 0.1 else (*left, m, k), dtype)
+        b = (sample((*right, k, n), seed=1) / 16).astype(a.dtype)
+        check_epilogue(target, "matmul", (a, b), {}, widened(a) @ widened(b), rng, (-1,))
+
+
+def test_matmul_of_vectors_and_strided_matrices_reads_both_afresh(find):
+    rng, a, b = np.random.default_rng(0), sample((3, 20, 30)), sample((30, 17), seed=1)
+    for left, right in [(a, b), (a, b[:, 0]), (a[0, 0], b[:, 0]), (b.T, a.swapaxes(1, 2))]:
+        got = find("matmul")(scattered(left, rng)[0], scattered(right, rng)[0])
+        assert_near(got, widened(left) @ widened(right))
+    call = registry.lookup("matmul").bind(a, b)
+    b *= 2
+    assert_near(call(), widened(a) @ widened(b))
+    refused(ValueError, r"\(30, 17\) and b has \(30, 17\)", ops.matmul, b, b)
+    refused(ValueError, r"a's batch \(3,\), b's batch \(2,\)", ops.matmul, a, np.ones((2, 30, 1)))
