@@ -340,9 +340,19 @@ def test_random_matmuls(dtype, target):
 
 def test_matmul_of_vectors_and_strided_matrices_reads_both_afresh(find):
     rng, a, b = np.random.default_rng(0), sample((3, 20, 30)), sample((30, 17), seed=1)
-    for left, right in [(a, b), (a, b[:, 0]), (a[0, 0], b[:, 0]), (b.T, a.swapaxes(1, 2))]:
+    for left, right in [
+        (a, b),
+        (a, b[:, 0]),
+        (a[0, 0], b[:, 0]),
+        (b.T, a.swapaxes(1, 2)),
+        (a[:, :2], a.swapaxes(1, 2)),
+    ]:
         got = find("matmul")(scattered(left, rng)[0], scattered(right, rng)[0])
         assert_near(got, widened(left) @ widened(right))
+        assert_near(find("matmul")(left, right), widened(left) @ widened(right))
+    row, wide = sample((2, 150)), sample((1100, 150), seed=1)
+    for right in (wide.T, wide.T.copy()):
+        assert_near(find("matmul")(row, right), widened(row) @ widened(right))
     call = registry.lookup("matmul").bind(a, b)
     b *= 2
     assert_near(call(), widened(a) @ widened(b))

@@ -146,3 +146,13 @@ BLOCKED = registry.asarray(np.ones((1, 9, 1, 1)), layout="nChw8c")
 )
 def test_what_is_refused(call, kind, message):
     refused(kind, message, call)
+
+
+@pytest.mark.parametrize("channels", [32, 24])
+def test_reorders_too_large_for_the_cache(channels):
+    """Their stores bypass the cache, and fault unless they are aligned."""
+    x = np.arange(channels * 800 * 801, dtype="f4").reshape(1, channels, 800, 801)
+    t = registry.asarray(x, layout="nChw8c")
+    for layout in ("nhwc", "nChw16c", "nChw8c"):
+        t = registry.asarray(t, layout=layout)
+    assert np.array_equal(t.numpy(), x)

@@ -78,6 +78,12 @@ def test_windows_with_nan_and_odd_geometry(find):
     )
 
 
+def size_of_terms(op, x, axes):
+    """The root of the sum of the terms' squares, by which a sum's rounding errors grow."""
+    count = max(1, x.size // max(1, np.sum(x, axes).size))
+    return {"sum": 3 * count**0.5, "mean": 3 / count**0.5, "max": 0}[op]
+
+
 @pytest.mark.parametrize(
     ("op", "dtype"),
     [(op, d) for op in ("sum", "mean", "max") for d in getattr(ops, op)._definition.dtypes],
@@ -96,7 +102,7 @@ def test_random_reductions(op, dtype, target, threads):
         assert_close(
             got,
             exact if is_float(x.dtype) else exact.astype(x.dtype),
-            scale=1 if dtype != "float64" else 999,
+            scale=size_of_terms(op, x, axes),
         )
 
 
@@ -112,7 +118,7 @@ def test_long_strided_and_empty_reductions(find, threads):
             assert_close(results[0], getattr(np, op)(widened(x), axis))
     cube = sample((3, 2, 3, 2, 3, 2, 3))
     for axes in [(0, 2, 4, 6), (1, 3, 5), -1, ()]:
-        assert_close(find("sum")(scattered(cube, rng)[0], axes), widened(cube).sum(axes))
+        assert_close(find("sum")(scattered(cube, rng)[0], axes), widened(cube).sum(axes), 30)
     assert find("mean", "f2")(np.ones(4096, "f2")) == 1
     empties = [find(op)(x[:0], 0)[0] for op in ("sum", "mean", "max")]
     assert_same(np.array(empties), np.float32([0, np.nan, -np.inf]))

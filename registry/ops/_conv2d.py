@@ -42,7 +42,7 @@ def _check_channels(x: Shape, weight: Shape, groups: int, inputs: int) -> None:
         )
 
 
-@templated(FLOATS, _convolve.kernels(None))
+@templated(FLOATS, _convolve.kernels)
 def conv2d(
     job: Job,
     x: Any,
@@ -100,7 +100,7 @@ def _by_phases(whole: Problem) -> Iterator[Problem]:
         yield replace(whole, y=y, residual=residual, weights=weights, rows=rows, columns=columns)
 
 
-@templated(FLOATS, _convolve.kernels(2))
+@templated(FLOATS, _convolve.kernels)
 def conv2d_transpose(
     job: Job,
     x: Any,

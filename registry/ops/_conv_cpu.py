@@ -19,7 +19,7 @@ from registry.tensor.layout import Laid
 #: A thread's packed inputs stay in a second-level cache, and a depthwise band's in the first.
 _BAND_BYTES, _DEPTHWISE_BYTES, _WINOGRAD_BYTES = 160 * 2**10, 16 * 2**10, 256 * 2**10
 #: Every band reads all the weights, so a band has at least so many pixels even if it is large.
-_FEWEST_PIXELS, _MOST_PIXELS = 64, 256
+_FEWEST_PIXELS, _MOST_PIXELS = 64, 448
 _FEWEST_TILES, _MOST_TILES = 18, 30
 
 
@@ -53,16 +53,29 @@ class Tiled(NamedTuple):
     unprepared: Array | None = None  # if set, the launch transforms these weights and no more
 
 
+class Thin(NamedTuple):
+    conv: Conv
+    along: int  # the weights' stride between outputs
+    down: int  # and between inputs
+
+
+_THIN_ROWS = 3
+THIN = kernel("thin", Thin, rows=_THIN_ROWS)
+
+
 def _is_tuned(key: Key) -> bool:
     return key.dtype == DType.float32 and key.isa != Isa.baseline
 
 
-def _widest(key: Key) -> int:
-    return 4 if key.isa == Isa.avx512 else 2
+def _heights(key: Key) -> tuple[tuple[int, ...], ...]:
+    """The register tiles: for each width in vectors, the heights in pixels."""
+    if not _is_tuned(key):
+        return ((1, 4),) * 2
+    return ((1, 4, 5, 6),) * 4 if key.isa == Isa.avx512 else ((1, 4, 5, 6), (1, 4, 5, 6), (1, 3, 4))
 
 
 def _tile(key: Key) -> dict[str, object]:
-    return {"widest": _widest(key), "heights": (1, 2, 3, 4, 5, 6) if _is_tuned(key) else (1, 4)}
+    return {"heights": _heights(key), "tuned": _is_tuned(key)}
 
 
 def direct(key: Key) -> Variant:
@@ -115,7 +128,7 @@ def _pitch(channels: int) -> int:
 
 
 def _panel(job: Job, outputs: int) -> int:
-    return _even(_pieces(outputs, lanes_of(job.key)), _widest(job.key))
+    return _even(_pieces(outputs, lanes_of(job.key)), len(_heights(job.key)))
 
 
 def _packed(job: Job, weights: Array, panel: int) -> Array:
@@ -236,8 +249,24 @@ def _run_winograd(job: Job, problem: Problem, m: int) -> None:
     launch(job, problem, variant, values)
 
 
+def _is_thin(job: Job, problem: Problem) -> bool:
+    """Whether this is a matmul of few rows, whose factors can be read as they are."""
+    weights, size = problem.weights, job.dtype.itemsize
+    if problem.constant or problem.columns.length > _THIN_ROWS or weights.dtype != job.dtype:
+        return False
+    in_dots = weights.strides[3] == problem.x.array.strides[1] == size
+    return not problem.x.block and (weights.strides[2] == size or in_dots)
+
+
 def run(job: Job, problem: Problem, winograd: bool) -> None:
-    if problem.is_depthwise:
+    if _is_thin(job, problem):
+        launch(
+            job,
+            problem,
+            THIN,
+            Thin(problem.arguments(problem.weights), *problem.weights.strides[2:4]),
+        )
+    elif problem.is_depthwise:
         _run_depthwise(job, problem)
     elif m := winograd and _winograd_size(job, problem):
         _run_winograd(job, problem, m)

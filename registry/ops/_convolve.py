@@ -19,16 +19,13 @@ from registry.runtime import loader
 from registry.tensor.layout import Laid
 
 
-def kernels(count: int | None) -> Callable[[Key], Iterable[Variant]]:
-    """The first `count` of: direct, depthwise, Winograd."""
-
-    def variants(key: Key) -> list[Variant]:
-        if key.isa is None:
-            return [_conv_cuda.DIRECT, _conv_cuda.DEPTHWISE][:count]
-        winograds = _conv_cpu.winograds(key).values()
-        return [_conv_cpu.direct(key), _conv_cpu.depthwise(key), *winograds][:count]
-
-    return variants
+def kernels(key: Key) -> list[Variant]:
+    if key.isa is None:
+        return [_conv_cuda.DIRECT, *[_conv_cuda.DEPTHWISE] * (key.op != "matmul")]
+    if key.op == "matmul":
+        return [_conv_cpu.direct(key), _conv_cpu.THIN]
+    winograds = _conv_cpu.winograds(key).values() if key.op == "conv2d" else ()
+    return [_conv_cpu.direct(key), _conv_cpu.depthwise(key), *winograds]
 
 
 def operands(job: Job, required: dict[str, Any], **optional: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from registry.core.dtypes import Array, DType, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import VECTOR_BYTES, Key, Layout
 from registry.dispatch.templated import Job
-from registry.ops._shapes import as_choice, as_ints
+from registry.ops._shapes import as_choice, as_ints, rank_of
 from registry.tensor.layout import Laid
 
 _UNBLOCKED = 62
@@ -74,7 +74,7 @@ def as_pair(value: Any, name: str, least: int = 1) -> tuple[int, ...]:
 
 
 def as_margins(padding: Any) -> list[tuple[int, int]]:
-    numbers = as_ints(np.ravel(padding) if np.ndim(padding) == 2 else padding, "padding")
+    numbers = as_ints(np.ravel(padding) if rank_of(padding, "padding") == 2 else padding, "padding")
     if len(numbers) not in (1, 2, 4):
         raise ArgumentError(
             f"padding must be an int, (height, width) or (top, bottom, left, right), not {padding}"

@@ -30,7 +30,7 @@ def _image(stack: Array) -> Laid:
     return Laid(stack.transpose(0, 2, 1)[:, :, None])
 
 
-@templated(FLOATS, _convolve.kernels(1))
+@templated(FLOATS, _convolve.kernels)
 def matmul(
     job: Job, a: Any, b: Any, bias: Any = None, residual: Any = None, activation: Any = None
 ) -> Any:
@@ -65,7 +65,7 @@ def matmul(
     weights = _stacked(job, right, right.shape if shared else (*batch, k, n), (count, k, n))
     if residual:
         residual = _image(_stacked(job, site.unblocked(residual, "residual"), shape, y.shape))
-    weights = weights.transpose(0, 2, 1)[:, None, :, :, None, None]
+    weights = job.apart(Laid(weights), result).array.transpose(0, 2, 1)[:, None, :, :, None, None]
     axes = Axis(1, 1), Axis(rows, rows)
     problem = Problem(
         _image(x), weights, _image(y), *axes, bias, residual, epilogue, constant=False

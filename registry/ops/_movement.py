@@ -11,7 +11,7 @@ from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Layout
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
-from registry.ops._shapes import as_axes, as_axis_of, as_choice, as_int, as_ints
+from registry.ops._shapes import as_axes, as_axis_of, as_choice, as_int, as_ints, rank_of
 from registry.runtime.launcher import as_in_numpy
 from registry.tensor import copying
 from registry.tensor.layout import Laid
@@ -28,7 +28,7 @@ def _parts(whole: Laid, axis: int, sizes: Sequence[int]) -> Iterator[Laid]:
 
 
 def _sections(given: Any, extent: int, axis: int) -> list[int]:
-    if np.ndim(given) == 0:
+    if rank_of(given, "num_or_sections") == 0:
         count = as_int(given, "num_or_sections", least=1)
         if extent % count or count > max(extent, 1024):
             raise ArgumentError(
@@ -102,8 +102,9 @@ def transpose(job: Job, x: Any, perm: Sequence[int] | None = None) -> Any:
 
 def _margins(pads: Any, shape: Shape, axes: Any) -> list[tuple[int, int]]:
     chosen = tuple(range(len(shape))) if axes is None else as_axes(shape, axes, "axes")
-    flat = as_ints(np.transpose(pads).ravel() if np.ndim(pads) == 2 else pads, "pads", None)
-    if np.ndim(pads) == 0:
+    rank = rank_of(pads, "pads")
+    flat = as_ints(np.transpose(pads).ravel() if rank == 2 else pads, "pads", None)
+    if rank == 0:
         flat *= 2 * len(chosen)
     if len(flat) != 2 * len(chosen) or np.shape(pads)[1:] not in ((), (2,)):
         raise ArgumentError(
@@ -146,7 +147,7 @@ def pad(
     """
     [source] = job.inputs(x=x)
     mode = as_choice(mode, "mode", ("constant", "reflect", "edge", "wrap"))
-    if np.ndim(value) or not isinstance(value, int | float | np.generic | np.ndarray):
+    if not isinstance(value, int | float | np.generic | np.ndarray) or np.ndim(value):
         raise SignatureError(f"value must be one number, not {value!r:.40}")
     filler = as_in_numpy(np.array, value, job.dtype)[()]
     margins, kept = _margins(pads, source.shape, axes), source

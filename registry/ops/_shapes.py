@@ -44,9 +44,16 @@ def as_int(value: Any, name: str, least: int | None = 0) -> int:
     return number
 
 
+def rank_of(value: Any, name: str) -> int:
+    try:
+        return int(np.ndim(value))
+    except ValueError:
+        raise ArgumentError(f"{name} has rows of different lengths: {value!r:.60}") from None
+
+
 def as_ints(value: Any, name: str, least: int | None = 0) -> tuple[int, ...]:
     """One int, or a sequence of them."""
-    many = isinstance(value, list | tuple | range) or np.ndim(value) > 0
+    many = isinstance(value, list | tuple | range) or rank_of(value, name) > 0
     return tuple(as_int(each, name, least) for each in (value if many else [value]))
 
 

@@ -82,7 +82,7 @@ class Site:
         if not isinstance(value, Tensor | Laid) or value.layout == Layout.plain:
             return Laid(self.output(value, name) if writes else self.array(value, name))
         laid = value._laid if isinstance(value, Tensor) else value
-        self.wraps = True
+        self.wraps |= isinstance(value, Tensor)
         self.use(laid.array, name, writes)
         if not writes:
             intake.check_dtype(laid.array, name)
@@ -240,4 +240,7 @@ class Site:
         if hasattr(only, "_result"):  # one native launch needs no Python around it
             only._result = result
             return only  # type: ignore[no-any-return]
-        return Steps(self.steps, self.turn, self.symbol, result)
+        whole: BoundCall = native().sequence(tuple(self.steps), self.symbol, result)
+        return (
+            Steps(self.steps, self.turn, self.symbol, result) if whole is NotImplemented else whole
+        )

@@ -18,6 +18,22 @@ __attribute__((constructor)) static void measure_cache(void) {
     uncached_bytes = size > 16 << 20 ? size : 16 << 20;
 }
 
+static kr_context cpu_context(int fresh) {
+    return (kr_context){.run = kr_run,
+                        .uncached_bytes = fresh ? 0 : uncached_bytes,
+                        .parallel = kr_parallel,
+                        .parallel_with_scratch = kr_parallel_with_scratch,
+                        .threads = kr_threads()};
+}
+
+static int checked(int status, PyObject *symbol) {
+    if (status == KR_OK) return 0;
+    PyObject *error = PyObject_CallFunction(kr_status_error, "Oi", symbol, status);
+    if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    return -1;
+}
+
 static int launch(kr_entry entry, PyObject *symbol, const void *arguments, kr_i64 elements, int fresh, PyObject *on_device) {
     if (!elements) return 0;
     if (on_device) {
@@ -25,19 +41,11 @@ static int launch(kr_entry entry, PyObject *symbol, const void *arguments, kr_i6
         Py_XDECREF(done);
         return done ? 0 : -1;
     }
-    const kr_context context = {.run = kr_run,
-                                .uncached_bytes = fresh ? 0 : uncached_bytes,
-                                .parallel = kr_parallel,
-                                .parallel_with_scratch = kr_parallel_with_scratch,
-                                .threads = kr_threads()};
+    const kr_context context = cpu_context(fresh);
     PyThreadState *thread = elements < HOLDS_GIL_BELOW ? NULL : PyEval_SaveThread();
     const int status = entry(arguments, &context);
     if (thread) PyEval_RestoreThread(thread);
-    if (status == KR_OK) return 0;
-    PyObject *error = PyObject_CallFunction(kr_status_error, "Oi", symbol, status);
-    if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-    Py_XDECREF(error);
-    return -1;
+    return checked(status, symbol);
 }
 
 static PyObject *launch_function(PyObject *device) { return device ? PyTuple_GetItem(device, KR_LAUNCH) : NULL; }
@@ -46,7 +54,7 @@ int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *devi
     return launch(launcher->entry, launcher->symbol, &frame->space, frame->elements, frame->fresh, launch_function(device));
 }
 
-typedef struct {
+typedef struct call {
     PyObject_HEAD
     kr_entry entry;
     PyObject *symbol;
@@ -55,12 +63,26 @@ typedef struct {
     PyObject *result;
     kr_frame *frame; /* a transform's arguments, or null */
     const void *packed;
+    struct call **parts; /* if set, this call is those, up to a null one */
 } call;
+
+static int run_parts(call **part) {
+    const kr_context context = cpu_context(0);
+    int status = KR_OK;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (; *part && !status; part++) {
+        const kr_frame *frame = (*part)->frame;
+        if (!frame || frame->elements) status = (*part)->entry(frame ? &frame->space : (*part)->packed, &context);
+    }
+    PyEval_RestoreThread(thread);
+    return status ? checked(status, part[-1]->symbol) : 0;
+}
 
 static PyObject *call_run(call *self, PyObject *args, PyObject *kwargs) {
     if (PyTuple_Size(args) || (kwargs && PyDict_Size(kwargs)))
         return PyErr_Format(PyExc_TypeError, "a bound call takes no arguments");
     const kr_frame *frame = self->frame;
+    if (self->parts) return run_parts(self->parts) < 0 ? NULL : Py_NewRef(self->result);
     const int status = frame ? launch(self->entry, self->symbol, &frame->space, frame->elements, frame->fresh, self->on_device)
                              : launch(self->entry, self->symbol, self->packed, HOLDS_GIL_BELOW, 0, self->on_device);
     return status < 0 ? NULL : Py_NewRef(self->result ? self->result : Py_None);
@@ -72,6 +94,7 @@ static void call_free(call *self) {
     Py_XDECREF(self->on_device);
     Py_XDECREF(self->result);
     PyMem_Free(self->frame);
+    PyMem_Free(self->parts);
     kr_free_object((PyObject *)self);
 }
 
@@ -102,6 +125,25 @@ PyObject *kr_bind_packed(PyObject *module, PyObject *args) {
     bound->packed = PyBytes_AsString(packed);
     if (!(bound->held = PyTuple_Pack(2, packed, held))) Py_CLEAR(bound);
     return (PyObject *)bound;
+}
+
+/* sequence(steps, symbol, result) -> one Call that runs them with the GIL released, or NotImplemented
+ * unless each is a single launch on the CPU. */
+PyObject *kr_sequence(PyObject *module, PyObject *args) {
+    PyObject *steps, *symbol, *result;
+    if (!PyArg_ParseTuple(args, "O!UO", &PyTuple_Type, &steps, &symbol, &result)) return NULL;
+    call *whole = new_call(NULL, symbol, NULL);
+    if (!whole) return NULL;
+    whole->held = Py_NewRef(steps), whole->result = Py_NewRef(result);
+    whole->parts = PyMem_Calloc(PyTuple_Size(steps) + 1, sizeof(call *));
+    PyObject *answer = whole->parts ? (PyObject *)whole : PyErr_NoMemory();
+    for (Py_ssize_t k = 0; answer && k < PyTuple_Size(steps); k++) {
+        call *part = whole->parts[k] = (call *)PyTuple_GetItem(steps, k);
+        if ((PyObject *)Py_TYPE((PyObject *)part) != kr_call_type || part->on_device || part->parts) answer = Py_NotImplemented;
+    }
+    Py_XINCREF(answer);
+    Py_DECREF((PyObject *)whole);
+    return answer;
 }
 
 /* bind(parameters, out, device or None) -> Call, or NotImplemented. The caller has dealt with overlap. */

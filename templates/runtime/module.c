@@ -64,6 +64,7 @@ static PyMethodDef functions[] = {
     {"threads", threads, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
     {"set_status_error", set_status_error, METH_O, NULL},
+    {"sequence", kr_sequence, METH_VARARGS, NULL},
     {"bind_packed", kr_bind_packed, METH_VARARGS, NULL},
     {NULL},
 };

@@ -86,6 +86,7 @@ PyObject *kr_decline(void);
 
 PyObject *kr_call_arranged(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
 PyObject *kr_bind_packed(PyObject *module, PyObject *args);
+PyObject *kr_sequence(PyObject *module, PyObject *args);
 extern PyMethodDef kr_view_functions[];
 
 static inline void kr_free_object(PyObject *self) {

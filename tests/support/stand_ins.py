@@ -7,6 +7,7 @@ from pathlib import Path
 
 from registry import Isa, Place
 from registry.codegen import toolchain
+from registry.codegen.fingerprint import INCLUDE
 from registry.codegen.render import render
 
 
@@ -14,8 +15,16 @@ from registry.codegen.render import render
 def _load(spec):
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(folder, spec.file_name), Path(folder, "kernel.so")
-        source.write_text(render(spec))
-        toolchain.compile_kernel(toolchain.find_compiler(Place.cpu), Isa.baseline, source, library)
+        source.write_text(text := render(spec))
+        compiler = toolchain.find_compiler(Place.cpu)
+        # Optimizing vectors that are four registers wide takes most of a minute for a convolution.
+        flags = [
+            *toolchain.kernel_flags(compiler, Isa.baseline),
+            "-O0" if "conv/" in text else "-O1",
+        ]
+        compiler.run(
+            *flags, "-I", INCLUDE, source, "-shared", "-lm", "-o", library, what=spec.symbol
+        )
         return ctypes.cast(ctypes.CDLL(library)[spec.symbol], ctypes.c_void_p).value
 
 
