@@ -1,5 +1,6 @@
-"""AVX-512 kernels must give AVX2's results bit for bit, so that AVX2's tests cover them too."""
+"""AVX-512 kernels as real machine code, in an emulator. Formulas must match AVX2 bit for bit."""
 
+import itertools
 import shutil
 from dataclasses import replace
 
@@ -7,13 +8,16 @@ import numpy as np
 import pytest
 from support import accuracy, bochs
 from support.arrays import sample, widened
+from support.stand_ins import wide_vectors
+from support.targets import assert_near
 from test_tracing import EXACT, TYPES, defined, every_exact_ufunc
 
 import registry
 from registry import DType, Isa, Place, ops
+from registry.codegen.spec import Spec
 from registry.dispatch import table
 from registry.dispatch.engine import Engine
-from registry.dispatch.templated import Templated
+from registry.dispatch.templated import Job, Templated
 from registry.runtime.cpu import hardware_isas
 
 USES_FMOD = ("floor_divide", "remainder", "fmod", "divmod")
@@ -73,12 +77,63 @@ def cases():
             yield case(accuracy.formula(name), *(arg[None] for arg in args))
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_avx512_machine_code_matches_avx2(tmp_path):
+@pytest.fixture
+def emulator():
     if hardware_isas()[-1] != Isa.avx2:
         pytest.skip("emulating AVX-512 is for a CPU whose best ISA is AVX2")
     if not shutil.which("bochs"):
         pytest.skip("bochs is not installed, so no AVX-512 instruction was run")
+
+
+def template_op_calls():
+    def image(*shape):
+        return registry.asarray(sample(shape), layout="nChw16c")
+
+    x, bias = image(1, 40, 9, 11), sample(90)
+    for outputs in (16, 29, 48, 64, 90):
+        weight = sample((outputs, 40, 1, 1), seed=1)
+        options = {"residual": image(1, outputs, 9, 11), "activation": "relu"}
+        yield ops.conv2d, (x, weight, bias[:outputs]), options
+    yield ops.conv2d, (sample((1, 3, 14, 15)), sample((20, 3, 7, 7))), {"stride": 2, "padding": 3}
+    for size in (2, 14):
+        yield ops.conv2d, (image(3, 64, size, size), sample((70, 64, 3, 3))), {"padding": 1}
+    for window, stride in [(3, 1), (3, 2), (5, 1), (4, 3)]:
+        yield ops.conv2d, (x, sample((40, 1, window, window)), bias[:40], stride, 1, 1, 40), {}
+    yield ops.matmul, (sample((2, 70)), sample((70, 37))), {}
+    yield ops.max_pool2d, (x, 3, 1, 1), {}
+    yield ops.avg_pool2d, (x, 2), {}
+    yield ops.resize, (x, None, 1.5, "linear"), {}
+    for op, axis in itertools.product((ops.sum, ops.max, ops.softmax), (0, 1)):
+        yield op, (sample((37, 150)), axis), {}
+
+
+def test_avx512_machine_code_of_template_ops_matches_their_portable_form(
+    emulator, tmp_path, monkeypatch
+):
+    launch, data, recorded = Job.launch, bytearray(), []
+
+    def recording(job, variant, values):
+        spec = Spec(job.key, *variant)
+        job.site.steps.append(lambda: recorded.append((spec, *bochs.snapshot(spec, values, data))))
+        launch(job, variant, values)
+
+    monkeypatch.setattr(Job, "launch", recording)
+    for op, args, kwargs in template_op_calls():
+        wide_vectors(op)(*args, **kwargs)
+    specs, calls, expected = zip(*recorded, strict=True)
+    assert {"winograd2", "winograd4", "depthwise", "thin"} <= {
+        tag for each in specs for tag in each.tags
+    }
+    results = bochs.execute(list(set(specs)), calls, data, tmp_path)
+    for spec, call, got, array in zip(specs, calls, results, expected, strict=True):
+        if call["words"][-1].startswith("(") and "winograd" in spec.symbol:
+            continue  # this launch only transforms weights
+        exact = array.ravel("K").astype(np.float64)
+        assert_near(np.frombuffer(got, np.float32), exact, spec.symbol)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_avx512_machine_code_matches_avx2(emulator, tmp_path):
     chosen = list(cases())
     # Bochs 2.7 rounds float16 ties away from zero, so for those AVX2 runs in it too.
     twins = [

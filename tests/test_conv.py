@@ -129,7 +129,7 @@ def test_winograds_error_its_spread_of_nan_and_its_switches(isa, monkeypatch):
     assert used == {"winograd2", "winograd4"}
 
     x = sample((1, 64, 24, 24))
-    for row, column in [(8, 8), (11, 13), (0, 23)]:
+    for row, column in [(8, 8), (7, 10), (11, 13), (0, 23)]:
         spoiled = x.copy()
         spoiled[0, 5, row, column] = np.nan
         away = np.maximum(*abs(np.indices((24, 24)) - np.reshape([row, column], (2, 1, 1))))

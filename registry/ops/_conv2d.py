@@ -93,9 +93,8 @@ def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
 def _by_phases(whole: Problem) -> Iterator[Problem]:
     pairs = itertools.product(_phases(whole.rows), _phases(whole.columns))
     for (row, row_taps, rows), (column, column_taps, columns) in pairs:
-        y, residual = (
-            each and each.part(2, row).part(3, column) for each in (whole.y, whole.residual)
-        )
+        y = whole.y.part(2, row).part(3, column)
+        residual = whole.residual and whole.residual.part(2, row).part(3, column)
         weights = whole.weights[..., row_taps, column_taps]
         yield replace(whole, y=y, residual=residual, weights=weights, rows=rows, columns=columns)
 

@@ -225,7 +225,7 @@ def _winograd_size(job: Job, problem: Problem) -> int | None:
             * _pieces(tiles, _MOST_TILES if m else _MOST_PIXELS)
         )
         moving = tiles * points * (10 * in_vectors + 8 * out_vectors) if m else 0
-        return max(tiles * weights, fetching) + 0.25 * fetching + moving
+        return float(max(tiles * weights, fetching) + fetching / 4 + moving)
 
     return min([None, *winograds(job.key)], key=time)
 

@@ -45,17 +45,16 @@ class Problem:
     @property
     def is_depthwise(self) -> bool:
         batches, groups, outputs, inputs = self.weights.shape[:4]
-        return groups > 1 and batches == outputs == inputs == 1
+        return bool(groups > 1 and batches == outputs == inputs == 1)
 
     def arguments(self, packed: Array) -> Conv:
         """`packed` has the batches of weights as its first axis."""
         _, groups, outputs, inputs = self.weights.shape[:4]
-        images = (Image.of(each) for each in (self.x, self.y, self.residual, self.bias))
+        x, y, residual, bias = map(Image.of, (self.x, self.y, self.residual, self.bias))
         per_image = packed.strides[0] if len(packed) > 1 else 0
-        sizes = self.y.shape[0], groups, inputs, outputs
-        return Conv(
-            *images, packed, per_image, *sizes, self.rows, self.columns, *self.activation[:2]
-        )  # type: ignore[call-arg]
+        sizes = self.y.shape[0], groups, inputs, outputs, self.rows, self.columns
+        clamp = self.activation.low, self.activation.high
+        return Conv(x, y, residual, bias, packed, per_image, *sizes, *clamp)
 
 
 def kernel(name: str, arguments: type, tag: str = "", **parameters: object) -> Variant:

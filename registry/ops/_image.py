@@ -36,7 +36,9 @@ class Image(NamedTuple):
             batch, lane, row, column = array.strides
             return cls(array, batch, 0, row, column, lane, _UNBLOCKED, channels, channels)
         reach = channels if laid.shares_last_block else array.shape[1] * laid.block
-        return cls(array, *array.strides, laid.block.bit_length() - 1, channels, reach)
+        batch, block, row, column, lane = array.strides
+        shift = laid.block.bit_length() - 1
+        return cls(array, batch, block, row, column, lane, shift, channels, reach)
 
 
 class Axis(NamedTuple):

@@ -1,5 +1,6 @@
 """Runs the real AVX-512 machine code on a CPU that lacks it, in the Bochs emulator."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import jinja2
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from registry.codegen import aot, fingerprint
 from registry.core import settings
@@ -50,9 +52,44 @@ def _describe(spec, trace, parameters, outputs, data):
 
 def run(cases, folder):
     """Yields the outputs of each (spec, trace, parameters, arrays like its outputs)."""
-    aot.build([spec for spec, *_ in cases], folder)
     data = bytearray()
     calls = [_describe(*case, data) for case in cases]
+    lines = execute([spec for spec, *_ in cases], calls, data, folder)
+    for *_, outputs in cases:
+        yield [np.frombuffer(next(lines), like.dtype).reshape(like.shape) for like in outputs]
+
+
+def snapshot(spec, values, data):
+    """One launch of a template op, whose arrays are appended to `data` as they are now."""
+    words, output = [], None
+    for name, value in _fields(values):
+        if isinstance(value, np.ndarray):
+            low, high = byte_bounds(value)
+            data += bytes((low - len(data)) % 64)
+            words.append(f"(kr_u64)data + {len(data) + value.ctypes.data - low}")
+            output = (len(data), value) if name in ("y", "y.data") else output
+            data += ctypes.string_at(low, high - low)
+        else:
+            real = name in ("low", "high")
+            words.append(f"{np.array(value or 0, 'f8' if real else 'i8').view('u8')}u")
+    return {
+        "symbol": spec.symbol,
+        "words": words,
+        "outputs": [(output[0], output[1].nbytes)],
+    }, output[1]
+
+
+def _fields(values, prefix=""):
+    for name, value in values._asdict().items():
+        if isinstance(value, tuple):
+            yield from _fields(value, "" if name == "conv" else f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def execute(specs, calls, data, folder):
+    """Yields the bytes of each call's outputs."""
+    aot.build(specs, folder)
     (folder / "data.bin").write_bytes(data)
     template = jinja2.Template((HERE / "program.c.j2").read_text())
     (folder / "program.c").write_text(template.render(calls=calls, data="data.bin", mark=MARK))
@@ -84,9 +121,5 @@ def run(cases, folder):
         capture_output=True,
         timeout=600,
     )
-    lines = iter(re.findall(rb"^=([0-9a-f]*)\r?$", done.stdout, re.MULTILINE))
-    for *_, outputs in cases:
-        yield [
-            np.frombuffer(bytes.fromhex(next(lines).decode()), like.dtype).reshape(like.shape)
-            for like in outputs
-        ]
+    for line in re.findall(rb"^=([0-9a-f]*)\r?$", done.stdout, re.MULTILINE):
+        yield bytes.fromhex(line.decode())
