@@ -63,7 +63,7 @@ def timed(run: Callable[[], Any], seconds: float = 0.01) -> float:
     return best
 
 
-def race(contenders: Contenders, rounds: int = 12) -> dict[str, float]:
+def race(contenders: Contenders, rounds: int = 12, seconds: float = 0.01) -> dict[str, float]:
     """Each contender's best time. A peer far behind the leading peer sits out the later rounds."""
     best = dict.fromkeys(contenders, float("inf"))
     for done in range(rounds):
@@ -73,7 +73,7 @@ def race(contenders: Contenders, rounds: int = 12) -> dict[str, float]:
             if close or name == OURS:
                 place_threads(apart=name not in (OURS, "numexpr"))
                 time.sleep(0.01)  # lets the last contender's workers stop spinning
-                best[name] = min(best[name], timed(run))
+                best[name] = min(best[name], timed(run, seconds))
     place_threads(apart=False)
     return best
 

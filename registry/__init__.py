@@ -7,6 +7,8 @@ from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch.declare import transform
 from registry.dispatch.kernel import Kernel
 from registry.dispatch.lookup import kernels, lookup
+from registry.graph.plan import Plan, compile
+from registry.graph.source import Graph
 from registry.runtime.cpu import set_num_threads
 from registry.runtime.stream import Stream
 from registry.tensor.asarray import asarray
@@ -15,16 +17,19 @@ from registry.tensor.tensor import Tensor
 
 __all__ = [
     "DType",
+    "Graph",
     "Isa",
     "Kernel",
     "Key",
     "Layout",
     "Place",
+    "Plan",
     "RegistryError",
     "Stream",
     "Tensor",
     "TensorList",
     "asarray",
+    "compile",
     "kernels",
     "lookup",
     "ops",

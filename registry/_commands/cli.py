@@ -1,10 +1,11 @@
-"""Look at the registry's ops, their generated code, and this machine."""
+"""Look at the registry's ops, their generated code and this machine, or run a model."""
 
 import argparse
 import importlib
 import sys
 from collections.abc import Sequence
 
+from registry._commands import models
 from registry.codegen import fingerprint, toolchain
 from registry.codegen.render import render
 from registry.core import settings
@@ -104,6 +105,7 @@ def _parser() -> argparse.ArgumentParser:
             "--module", action="append", default=[], help="import this module's ops"
         )
     commands.add_parser("info", help="ISA, compilers, GPU and cache").set_defaults(run=_info)
+    models.add_to(commands)
     return parser
 
 
@@ -114,7 +116,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.path.insert(0, "")
             importlib.import_module(name)
         options.run(options)
-    except (RegistryError, ModuleNotFoundError) as error:
+    except (RegistryError, ModuleNotFoundError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0

@@ -63,3 +63,15 @@ class ExportError(RegistryError, BufferError):
 
 class SampleIndexError(RegistryError, IndexError):
     """A position past the end of a TensorList."""
+
+
+class ModelError(RegistryError, ValueError):
+    """A model that is damaged or makes no sense."""
+
+
+class UnsupportedError(ModelError, NotImplementedError):
+    """A model that uses an operator, attribute or dtype that the registry lacks."""
+
+
+class MissingFileError(RegistryError, FileNotFoundError, ValueError):
+    """A model's file that does not exist."""

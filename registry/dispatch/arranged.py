@@ -15,7 +15,7 @@ from registry.dispatch import arguments
 from registry.dispatch.definition import Definition
 from registry.dispatch.engine import Engine, native_table
 from registry.dispatch.op import Op
-from registry.dispatch.runner import Args, Kwargs
+from registry.dispatch.runner import Args, Inferred, Kwargs
 from registry.runtime.native import native
 from registry.tensor.site import Site
 
@@ -57,6 +57,13 @@ class _ArrangingEngine(Engine):
         rule = lru_cache(maxsize=256, typed=True)(op._rule)
         own = native_table(op._parameters, op._arrays)
         self._serve_by(partial(native().call_arranged, own, self._table, rule))
+
+    def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
+        results = self.emit(Site(), args, kwargs, None)
+        many = isinstance(results, tuple)
+        return Inferred(
+            [(each.shape, each.dtype) for each in (results if many else [results])], many
+        )
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         op = self._op

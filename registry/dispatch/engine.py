@@ -14,12 +14,12 @@ import numpy as np
 
 from registry.codegen.formula import Kinds, Option, Trace, is_option
 from registry.codegen.spec import Spec
-from registry.core.dtypes import Array, DType, listed, promote
+from registry.core.dtypes import Array, DType, Shape, listed, promote
 from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments, blocked
 from registry.dispatch.definition import Definition
-from registry.dispatch.runner import Args, Kwargs, Runner
+from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
 from registry.runtime import launcher, loader
 from registry.runtime.native import native
 from registry.tensor import transfer
@@ -99,14 +99,27 @@ class Engine(Runner):
                 return tuple(results) if trace.returns_tuple else results[0]
         return self._emit_arrays(site, given, out)
 
+    def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
+        given = arguments.match(self.name, self.definition.formula.signature, args, kwargs)
+        values = self._read(Site(), list(given.values()))
+        trace = self._plan(values)[1]
+        shape = self._broadcast([*values, *trace.captured], trace)
+        return Inferred(
+            [(shape, port.dtype) for port in trace.program.outputs], trace.returns_tuple
+        )
+
+    def _broadcast(self, values: Sequence[Any], trace: Trace) -> Shape:
+        names = [each.name for each in self.definition.formula.parameters]
+        names += ["a captured array"] * len(trace.captured)
+        return arguments.broadcast([(names[k], np.shape(values[k])) for k in trace.sources])
+
     def _emit_arrays(self, site: Site, given: list[Any], out: Any) -> Any:
         formula = self.definition.formula
         values = self._read(site, given)
         spec, trace = self._plan(values)
         values += map(site.mirrored, trace.captured)
 
-        names = [each.name for each in formula.parameters] + ["a captured array"] * len(values)
-        shape = arguments.broadcast([(names[k], np.shape(values[k])) for k in trace.sources])
+        shape = self._broadcast(values, trace)
         dtypes = [port.dtype for port in trace.program.outputs]
         shapes = [*[shape] * (len(dtypes) - 1), None if formula.summed else shape]
         outs = arguments.outputs(site, out, shapes, dtypes)

@@ -1,10 +1,10 @@
 """What every kind of op does with a call, on one place and ISA."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from registry.codegen.spec import Spec
-from registry.core.dtypes import DType
+from registry.core.dtypes import DType, NumPyType, Shape
 from registry.core.errors import ArgumentError, DTypeError
 from registry.core.keys import Isa, Layout, Place
 from registry.runtime import loader
@@ -15,6 +15,11 @@ from registry.tensor.tensor import Tensor
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+
+class Inferred(NamedTuple):
+    types: list[tuple[Shape, NumPyType]]
+    many: bool  # they come as a tuple or list, even if there is one
 
 
 def _declined(args: Args, kwargs: Kwargs) -> Any:
@@ -52,6 +57,10 @@ class Runner:
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         """Check the arguments, add the call's steps to the site, and return its arrays."""
+        raise NotImplementedError
+
+    def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
+        """Check a call as `emit` does, but only to learn the types of its results."""
         raise NotImplementedError
 
     def _site(self, args: Args, kwargs: Kwargs) -> Site:

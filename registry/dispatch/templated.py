@@ -14,7 +14,7 @@ from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import check_served
 from registry.dispatch.op import Op
-from registry.dispatch.runner import Args, Kwargs, Runner
+from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
 from registry.runtime.native import native
 from registry.tensor.layout import Laid
 from registry.tensor.site import Site
@@ -107,6 +107,18 @@ class Job:
         self.site.launch(call)
 
 
+class _Typed(Exception):
+    """Ends the planning of a call once its results' types are known."""
+
+
+class _Probe(Job):
+    def outputs(self, shapes: list[Shape], layout: Layout = Layout.plain) -> list[Laid]:
+        raise _Typed(Inferred([(shape, self.dtype) for shape in shapes], True))
+
+    def output(self, shape: Shape, layout: Layout = Layout.plain) -> Laid:
+        raise _Typed(Inferred([(shape, self.dtype)], False))
+
+
 class Templated(Op):
     _definition: Templates
 
@@ -128,3 +140,11 @@ class _Planner(Runner):
         if any(isinstance(each, Operand) for each in given.values()):
             raise TraceError(f"{self.name} is not a transform; call it outside the formula")
         return self.definition.plan(Job(self, site, out), **given)
+
+    def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
+        given = arguments.match(self.name, self._signature, args, kwargs)
+        try:
+            result = self.definition.plan(_Probe(self, Site(), None), **given)
+        except _Typed as typed:
+            return Inferred(*typed.args[0])
+        return Inferred([(result.shape, result.dtype)], False)

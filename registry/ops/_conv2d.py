@@ -1,5 +1,6 @@
 """conv2d and conv2d_transpose."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -19,6 +20,11 @@ from registry.ops._shapes import as_flag, as_int
 from registry.tensor.layout import Laid
 
 
+def _is_fixed(job: Job, weight: Laid) -> bool:
+    """`bind` packs the weights once. A graph may compute them anew at each run."""
+    return not (job.site.plans and weight.array.flags.writeable)
+
+
 def _grouped(job: Job, weight: Laid, groups: Any, order: str) -> Array:
     """With its first axis cut into groups."""
     shape, count = weight.shape, as_int(groups, "groups", least=1)
@@ -29,7 +35,7 @@ def _grouped(job: Job, weight: Laid, groups: Any, order: str) -> Array:
             f"weight of shape {shape} has {shape[0]} {order.partition(',')[0]}, "
             f"which {count} groups do not divide"
         )
-    with job.site.now():
+    with job.site.now() if _is_fixed(job, weight) else contextlib.nullcontext():
         array = job.site.unblocked(weight, "weight")
     return array.reshape(1, count, shape[0] // count, *shape[1:])
 
@@ -70,7 +76,9 @@ def conv2d(
     bias = _convolve.as_bias(bias, shape[1])
     residual = _convolve.broadcast_residual(job, residual, shape)
     epilogue, y = as_activation(activation, job.dtype), job.output(shape, x.layout)
-    problem = Problem(x, weights, y, rows, columns, bias, residual, epilogue)
+    problem = Problem(
+        x, weights, y, rows, columns, bias, residual, epilogue, _is_fixed(job, weight)
+    )
     allowed = as_flag(winograd, "winograd") and settings.may_use_winograd()
     _convolve.convolve(job, problem, winograd=allowed)
     return y
@@ -142,6 +150,7 @@ def conv2d_transpose(
     bias = _convolve.as_bias(bias, shape[1])
     residual = _convolve.broadcast_residual(job, residual, shape)
     epilogue, y = as_activation(activation, job.dtype), job.output(shape, x.layout)
-    problem = Problem(x, weights.swapaxes(2, 3), y, axes[0], axes[1], bias, residual, epilogue)
+    (rows, columns), fixed = axes, _is_fixed(job, weight)
+    problem = Problem(x, weights.swapaxes(2, 3), y, rows, columns, bias, residual, epilogue, fixed)
     _convolve.convolve(job, problem, _by_phases)
     return y

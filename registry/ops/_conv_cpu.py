@@ -252,7 +252,7 @@ def _run_winograd(job: Job, problem: Problem, m: int) -> None:
 def _is_thin(job: Job, problem: Problem) -> bool:
     """Whether this is a matmul of few rows, whose factors can be read as they are."""
     weights, size = problem.weights, job.dtype.itemsize
-    if problem.constant or problem.columns.length > _THIN_ROWS or weights.dtype != job.dtype:
+    if job.key.op != "matmul" or problem.columns.length > _THIN_ROWS or weights.dtype != job.dtype:
         return False
     in_dots = weights.strides[3] == problem.x.array.strides[1] == size
     return not problem.x.block and (weights.strides[2] == size or in_dots)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import Array
 from registry.dispatch.templated import Job, Variant
-from registry.ops._activation import Activation
+from registry.ops._activation import Activation, Scalars
 from registry.ops._image import Axis, Image
 from registry.tensor.layout import Laid
 
@@ -26,6 +26,7 @@ class Conv(NamedTuple):
     columns: Axis
     low: float
     high: float
+    scalars: Scalars
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class Problem:
         x, y, residual, bias = map(Image.of, (self.x, self.y, self.residual, self.bias))
         per_image = packed.strides[0] if len(packed) > 1 else 0
         sizes = self.y.shape[0], groups, inputs, outputs, self.rows, self.columns
-        clamp = self.activation.low, self.activation.high
-        return Conv(x, y, residual, bias, packed, per_image, *sizes, *clamp)
+        settings = self.activation.low, self.activation.high, self.activation.scalars
+        return Conv(x, y, residual, bias, packed, per_image, *sizes, *settings)
 
 
 def kernel(name: str, arguments: type, tag: str = "", **parameters: object) -> Variant:

@@ -65,10 +65,11 @@ def matmul(
     weights = _stacked(job, right, right.shape if shared else (*batch, k, n), (count, k, n))
     if residual:
         residual = _image(_stacked(job, site.unblocked(residual, "residual"), shape, y.shape))
+    fixed = site.plans and right.ndim == 2 and not right.flags.writeable
     weights = job.apart(Laid(weights), result).array.transpose(0, 2, 1)[:, None, :, :, None, None]
     axes = Axis(1, 1), Axis(rows, rows)
     problem = Problem(
-        _image(x), weights, _image(y), *axes, bias, residual, epilogue, constant=False
+        _image(x), weights, _image(y), *axes, bias, residual, epilogue, constant=fixed
     )
     _convolve.convolve(job, problem)
     return result

@@ -31,14 +31,14 @@ class Resize(NamedTuple):
 
 _KERNEL = Variant(Recipe("resize", Resize))
 #: From output indices, the old size, and the new size before it was rounded down.
-_COORDINATES: dict[str, Callable[[Array, int, float], Any]] = {
+COORDINATES: dict[str, Callable[[Array, int, float], Any]] = {
     "half_pixel": lambda i, old, new: (i + 0.5) * old / new - 0.5,
     "half_pixel_symmetric": lambda i, old, new: (i + 0.5 + (new - len(i)) / 2) * old / new - 0.5,
     "pytorch_half_pixel": lambda i, old, new: ((i + 0.5) * old / new - 0.5) * (len(i) > 1),
     "align_corners": lambda i, old, new: i * (old - 1) / (new - 1 or 1),
     "asymmetric": lambda i, old, new: i * old / new,
 }
-_ROUNDINGS: dict[str, Callable[[Array], Any]] = {
+ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -66,7 +66,7 @@ def _new_sizes(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, fl
 
 
 def _sources(at: Array, old: int, rounding: str | None) -> Array:
-    at = np.clip(_ROUNDINGS[rounding](at) if rounding else at, 0, old - 1)
+    at = np.clip(ROUNDINGS[rounding](at) if rounding else at, 0, old - 1)
     low = np.floor(at)
     weights = (at - low).view(np.int64)
     return np.stack([low.astype(np.int64), np.ceil(at).astype(np.int64), weights], axis=1)
@@ -100,8 +100,8 @@ def resize(
     """
     [source] = job.inputs(x=x)
     linear = as_choice(mode, "mode", ("nearest", "linear")) == "linear"
-    rule = as_choice(coordinate_transformation_mode, "coordinate_transformation_mode", _COORDINATES)
-    rounding = as_choice(nearest_mode, "nearest_mode", _ROUNDINGS)
+    rule = as_choice(coordinate_transformation_mode, "coordinate_transformation_mode", COORDINATES)
+    rounding = as_choice(nearest_mode, "nearest_mode", ROUNDINGS)
     old, new = source.shape, _new_sizes(source.shape, sizes, scales, axes)
     new = {axis: size for axis, size in new.items() if size != old[axis]}
     result = job.output(tuple(int(new.get(k, size)) for k, size in enumerate(old)), source.layout)
@@ -116,7 +116,7 @@ def resize(
     current, y, order = _dense.in_memory_order(job, *_dense.arrays(job, source, result, new))
     tables = {}
     for axis, size in new.items():
-        positions = _COORDINATES[rule](np.arange(int(size), dtype=float), old[axis], size)
+        positions = COORDINATES[rule](np.arange(int(size), dtype=float), old[axis], size)
         tables[order.index(axis)] = _sources(positions, old[axis], None if linear else rounding)
     while tables:
         at = max(tables)

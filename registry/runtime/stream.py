@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -63,12 +64,25 @@ class Stream:
         return self._buffers[slot]
 
     def _launch(self, symbol: str, entry: int, arguments: int) -> None:
+        self._launch_all(symbol, [entry, arguments], 1)
+
+    def _launch_all(self, what: str, pairs: Any, count: int) -> None:
         queue, runtime = self._queue, cuda.runtime()
         scratch = self._scratch = self._scratch or Pooled(queue, _SCRATCH_BYTES)
         status = runtime.lib.kr_launch(
-            queue.device, queue.handle, entry, arguments, scratch.address, _SCRATCH_BYTES
+            queue.device, queue.handle, pairs, count, scratch.address, _SCRATCH_BYTES
         )
-        runtime.check(status, symbol)
+        runtime.check(status, what)
+
+    def _sequence(self, launches: Sequence[tuple[int, int]], held: object) -> Callable[[], None]:
+        """One call that makes them all in C. `held` keeps their arguments valid."""
+        pairs = cuda.runtime().ffi.new("uintptr_t[]", [each for pair in launches for each in pair])
+
+        def replay(held: object = held) -> None:
+            with self._lock:
+                self._launch_all("a step of the plan", pairs, len(launches))
+
+        return replay
 
 
 @cache

@@ -67,6 +67,13 @@ class DeviceSite(Site):
     def claim(self) -> None:
         _claim(self.stream, self._used)
 
+    def replay(self) -> Step:
+        self.claim()
+        launches = [getattr(step, "_launch", NotImplemented) for step in self.steps]
+        if NotImplemented in launches:
+            return Steps(self.steps, self.turn, self.symbol, None)
+        return self.stream._sequence([each for each in launches if each], self.steps)
+
     def bound(self, result: Any) -> BoundCall:
         self.settle()
         steps: list[Step] = [partial(_claim, self.stream, self._used), *self.steps]

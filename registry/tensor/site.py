@@ -49,6 +49,8 @@ class Site:
     stream: Stream | None = None
     #: For the native runtime; see templates/runtime/native.h.
     device: Any = None
+    #: Whether this is a Plan's. Read-only arrays then never change, and every copy is a kernel.
+    plans = False
     #: Held while the steps run.
     turn: Any = contextlib.nullcontext()
 
@@ -140,6 +142,9 @@ class Site:
 
     def copy(self, to: Array, source: Any) -> None:
         """Add a step that converts an array of the same shape, or a NumPy scalar, into `to`."""
+        if self.plans and to.dtype == source.dtype:
+            self.steps.append(self.copier.call(to, source))
+            return
         self.steps.append(partial(np.copyto, to, source, casting="unsafe"))
 
     def copy_of(self, array: Array, dtype: NumPyType | None = None, like: Any = None) -> Array:
@@ -233,6 +238,10 @@ class Site:
         """Add the copies that `on_the_way_to` has promised."""
         while self._owed:
             self.move(*self._owed.pop())
+
+    def replay(self) -> Step:
+        """The steps alone, for a caller that orders the use of their arrays itself."""
+        return self.bound(None)
 
     def bound(self, result: Any) -> BoundCall:
         self.settle()

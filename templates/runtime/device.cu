@@ -112,8 +112,9 @@ int kr_copy(int device, uintptr_t stream, uintptr_t to, uintptr_t from, size_t b
 
 /* A kernel's library may have a copy of the runtime of its own. All copies follow the driver's
  * current context, which `on` sets. */
-int kr_launch(int device, uintptr_t stream, uintptr_t entry, uintptr_t arguments, uintptr_t scratch, size_t scratch_bytes) {
+int kr_launch(int device, uintptr_t stream, const uintptr_t *pairs, size_t count, uintptr_t scratch, size_t scratch_bytes) {
     kr_context context = {};
     context.stream = (void *)stream, context.scratch = (void *)scratch, context.scratch_bytes = (kr_i64)scratch_bytes;
-    ON(device, return ((kr_entry)entry)((const void *)arguments, &context));
+    ON(device, for (size_t k = 0; k < count; k++) TRY(((kr_entry)pairs[2 * k])((const void *)pairs[2 * k + 1], &context));
+       return KR_OK);
 }

@@ -28,4 +28,5 @@ int kr_upload(int device, uintptr_t stream, uintptr_t to, uintptr_t from, size_t
 int kr_download(int device, uintptr_t stream, uintptr_t to, uintptr_t from, size_t bytes);
 int kr_copy(int device, uintptr_t stream, uintptr_t to, uintptr_t from, size_t bytes, int from_device);
 
-int kr_launch(int device, uintptr_t stream, uintptr_t entry, uintptr_t arguments, uintptr_t scratch, size_t scratch_bytes);
+/* Each pair is a kernel's entry and the address of its arguments. */
+int kr_launch(int device, uintptr_t stream, const uintptr_t *pairs, size_t count, uintptr_t scratch, size_t scratch_bytes);

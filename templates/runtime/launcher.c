@@ -104,9 +104,18 @@ static PyMemberDef call_members[] = {
     {NULL},
 };
 
+/* (entry, address of the arguments), or None if there is nothing to launch. */
+static PyObject *call_launch(call *self, void *unused) {
+    if (self->parts || (self->frame && !self->frame->elements)) Py_RETURN_NONE;
+    return Py_BuildValue("KK", (kr_u64)self->entry, (kr_u64)(self->frame ? &self->frame->space : self->packed));
+}
+
+static PyGetSetDef call_getters[] = {{"_launch", (getter)call_launch}, {NULL}};
+
 PyType_Spec kr_call_spec = {
     "registry.BoundCall", sizeof(call), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    (PyType_Slot[]){{Py_tp_call, call_run}, {Py_tp_dealloc, call_free}, {Py_tp_members, call_members}, {0}},
+    (PyType_Slot[]){{Py_tp_call, call_run}, {Py_tp_dealloc, call_free}, {Py_tp_members, call_members},
+                    {Py_tp_getset, call_getters}, {0}},
 };
 
 static call *new_call(kr_entry entry, PyObject *symbol, PyObject *device) {

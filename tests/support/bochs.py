@@ -70,7 +70,7 @@ def snapshot(spec, values, data):
             output = (len(data), value) if name in ("y", "y.data") else output
             data += ctypes.string_at(low, high - low)
         else:
-            real = name in ("low", "high")
+            real = name in ("low", "high") or name.startswith("scalars.")
             words.append(f"{np.array(value or 0, 'f8' if real else 'i8').view('u8')}u")
     return {
         "symbol": spec.symbol,

@@ -1,0 +1,181 @@
+"""Adds calls to a Net, finding each result's type from the op's own checks."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from registry.core.dtypes import Array, NumPyType, Shape
+from registry.core.errors import ArgumentError, RegistryError
+from registry.core.keys import Place
+from registry.dispatch import arguments, table
+from registry.dispatch.arranged import Arranged
+from registry.dispatch.op import Op, Transform
+from registry.graph.ir import COPY, VIEW, Net, Node, Value, constant
+from registry.tensor import intake, transfer
+from registry.tensor.layout import Laid
+
+#: Template ops' parameters that take arrays. A formula's are its first ones.
+_ARRAYS = {"x", "xs", "a", "b", "weight", "bias", "residual", "boxes"}
+#: The most elements of a run-time input that may decide a shape, an axis or an index.
+MAX_STATIC = 4096
+
+
+class NeedsValues(RegistryError):
+    """The graph's shapes depend on an input's values, which are not known yet."""
+
+
+def _phantom(value: Value) -> Array:
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+
+
+@cache
+def _as_formula(op: Arranged) -> Transform[Any]:
+    return Transform(op._definition)
+
+
+def run_now(node: Node, array_of: Callable[[Value], Array]) -> list[Array]:
+    """A node's results, on the CPU."""
+    if isinstance(node.op, Op):
+        args, kwargs = node.arguments(array_of)
+        result = node.op.__call__(*args, **kwargs)  # type: ignore[attr-defined]
+        return list(result) if isinstance(result, tuple | list) else [result]
+    source, view = array_of(node.args["x"]), node.outputs[0].view
+    return [view(Laid(source)).array if view else np.array(source, order="C")]
+
+
+def with_numbers(node: Node) -> dict[str, Any]:
+    """An elementwise node's arguments, with a Python number for each constant that can be one."""
+    args, [result] = dict(node.args), node.outputs
+    for name, value in node.args.items():
+        if isinstance(value, Value) and value.constant is not None and value.size == 1:
+            others = [each for key, each in args.items() if key != name and isinstance(each, Value)]
+            alike = any((each.shape, each.dtype) == (result.shape, value.dtype) for each in others)
+            if alike and value.dtype.kind != "b":
+                number = value.constant.ravel()[0]
+                args[name] = int(number) if value.dtype.kind in "iu" else float(number)
+    return args
+
+
+class Assembler:
+    def __init__(self, net: Net, given: Mapping[str, Array]) -> None:
+        self.net, self._given = net, given
+        #: The inputs whose values, and not only shapes, this Net was made for.
+        self.static: set[str] = set()
+        #: For the nodes that are added next.
+        self.name = ""
+        self._known: dict[Value, Array] = {}
+
+    def _add(
+        self, op: Op | str, args: dict[str, Any], types: Sequence[tuple[Shape, NumPyType]]
+    ) -> Node:
+        names = [self.name if len(types) == 1 else f"{self.name}[{k}]" for k in range(len(types))]
+        outputs = [Value(name, *kind) for name, kind in zip(names, types, strict=True)]
+        return self.net.add(Node(op, args, outputs, self.name))
+
+    def call(self, op: Op | str, /, *args: Any, **kwargs: Any) -> Any:
+        """A Value, or a list if the op has several results. Other arrays become constants."""
+        op = table.find(op)
+        op._current()
+        named = arguments.match(op.name, op.__signature__, args, kwargs)
+        if (named.pop("out"), named.pop("stream")) != (None, None):
+            raise ArgumentError("a graph places its own results; leave out= and stream= out")
+        count = op._arrays if isinstance(op, Arranged) else 0
+        count = op._definition.formula.arrays if isinstance(op, Transform) else count
+        for k, (name, each) in enumerate(named.items()):
+            if name == "xs" and not count and isinstance(each, list | tuple):
+                named[name] = [self.value(part, name) for part in each]
+            elif k < count if count else name in _ARRAYS and each is not None:
+                named[name] = (
+                    each if count and type(each) in (int, float) else self.value(each, name)
+                )
+            elif isinstance(each, Value):
+                named[name] = self.evaluate(each)
+        if isinstance(op, Arranged) and not op._definition.formula.summed:
+            return self._rearranged(op, named)
+        if "activation" in named and not count:
+            given = table.find(own) if isinstance(own := named["activation"], str) else own
+            named["activation"] = partial(given) if isinstance(given, Transform) else given
+        probe = Node(op, named, [], "")
+        types, many = op._engine(Place.cpu).infer(*probe.arguments(_phantom))
+        node = self._add(op, named, types)
+        if node.is_elementwise:
+            self.net.change(node, op, with_numbers(node))
+        return node.outputs if many else node.outputs[0]
+
+    def _rearranged(self, op: Arranged, named: dict[str, Any]) -> Any:
+        """As a transform of reshaped operands, which the passes can fuse."""
+        values = list(named.values())
+        shapes = [getattr(each, "shape", ()) for each in values[: op._arrays]]
+        sources = op._rule(*shapes, *values[op._arrays :]).inputs
+        operands = [
+            self.reshape(values[k], shape) if isinstance(values[k], Value) else values[k]
+            for k, shape in sources
+        ]
+        return self.call(_as_formula(op), *operands)
+
+    def broadcast_prelu(self, x: Value, slope: Value) -> Any:
+        op = table.find("prelu")
+        assert isinstance(op, Arranged)
+        return self.call(_as_formula(op), x, slope)
+
+    def value(self, given: Any, name: str) -> Value:
+        if isinstance(given, Value):
+            return given
+        array = intake.as_array(given, name)
+        return constant(array.astype(array.dtype.newbyteorder("="), copy=False), name)
+
+    def _view(self, x: Value, shape: Shape, view: Callable[[Array], Array]) -> Value:
+        if x.constant is not None:
+            return constant(view(x.constant), x.name)
+        [made] = self._add(VIEW, {"x": x}, [(shape, x.dtype)]).outputs
+        made.parent, made.view = x, lambda laid: Laid(view(laid.array))
+        return made
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        """Every plain value is contiguous, so this is always a view. One size may be -1."""
+        sizes = tuple(map(int, shape))
+        if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and x.size % known == 0:
+            sizes = tuple(x.size // known if size == -1 else size for size in sizes)
+        if math.prod(sizes) != x.size or min(sizes, default=0) < 0 or len(sizes) > 32:
+            raise ArgumentError(f"shape {x.shape} cannot be reshaped to {sizes}")
+        return x if sizes == x.shape else self._view(x, sizes, lambda array: array.reshape(sizes))
+
+    def slice(self, x: Value, index: tuple[slice, ...]) -> Value:
+        shape = _phantom(x)[(*index, ...)].shape
+        part = self._view(x, shape, lambda array: array[(*index, ...)])
+        return (
+            part
+            if x.constant is not None
+            else self._add(COPY, {"x": part}, [(shape, x.dtype)]).outputs[0]
+        )
+
+    def evaluate(self, value: Value) -> Array:
+        """What a value holds, for one that decides shapes."""
+        pending = [value]
+        while pending:
+            own = pending[-1]
+            if own.constant is not None or own in self._known:
+                self._known.setdefault(own, own.constant)  # type: ignore[arg-type]
+                pending.pop()
+            elif own.producer is None:
+                self._known[own] = self._static_input(own)
+            elif waiting := [each for each in own.producer.inputs if each not in self._known]:
+                pending += waiting
+            else:
+                results = run_now(own.producer, self._known.__getitem__)
+                self._known.update(zip(own.producer.outputs, results, strict=True))
+        return self._known[value]
+
+    def _static_input(self, value: Value) -> Array:
+        if value.size > MAX_STATIC:
+            raise ArgumentError(
+                f"a shape or an index depends on the values of input {value.name!r}, "
+                f"which has more than {MAX_STATIC} elements"
+            )
+        if value.name not in self._given:
+            raise NeedsValues(f"the shapes depend on the values of input {value.name!r}")
+        self.static.add(value.name)
+        return np.array(transfer.to_host(self._given[value.name]))

@@ -1,0 +1,92 @@
+"""A plan for people: as text, as a drawing, and as time by step."""
+
+import time
+from collections import Counter
+from itertools import groupby
+
+from registry.graph.ir import VIEW, Net, Node
+from registry.graph.program import Program
+from registry.runtime import cuda
+
+
+def _extras(node: Node) -> str:
+    if node.kind not in ("conv2d", "conv2d_transpose", "matmul"):
+        return ""
+    activation = node.args["activation"]
+    return " +residual" * bool(node.args["residual"]) + (
+        f" +{activation.func.name}" if activation else ""
+    )
+
+
+def _lines(program: Program) -> list[str]:
+    return [
+        f"{step.op}{_extras(step._node) * (step.op != 'copy')} {step.name!r} -> "
+        f"{', '.join(map(repr, step._node.outputs))}  {step.symbol}"
+        for step in program.steps
+    ]
+
+
+def text(program: Program) -> str:
+    net = program.net
+    lines = [f"Inputs: {', '.join(f'{name!r} {value}' for name, value in net.inputs.items())}"]
+    lines += [f"Outputs: {', '.join(f'{name!r} {value}' for name, value in net.outputs.items())}"]
+    lines += ["", f"Steps ({len(program.steps)}):"]
+    lines += [f"{k:5}  {line}" for k, line in enumerate(_lines(program))]
+    for name, notes in groupby(net.notes, lambda note: note[0]):
+        lines += ["", f"Pass {name}:"]
+        lines += [f"  {'made' if made else 'refused'}: {what}" for _, made, what in notes]
+    constants = {value for node in net for value in node.inputs if value.constant is not None}
+    lines += ["", f"Memory: an arena of {program.arena_bytes:,} bytes, and "]
+    lines[-1] += f"{sum(each.nbytes for each in constants):,} bytes of constants before packing"
+    return "\n".join(lines) + "\n"
+
+
+def profile(program: Program, runs: int = 10) -> str:
+    """Each step's best time over several runs in order, so that caches are as in a real run."""
+    best = [float("inf")] * len(program.steps)
+    with program._lock:
+        for _ in range(runs):
+            for k, step in enumerate(program.steps):
+                started = time.perf_counter()
+                step._run()
+                if program.net.device is not None:
+                    cuda.runtime().do("finish_device", program.net.device)
+                best[k] = min(best[k], time.perf_counter() - started)
+    total, by_op = sum(best) or 1.0, Counter[str]()
+    for step, seconds in zip(program.steps, best, strict=True):
+        by_op[step.op] += seconds  # type: ignore[assignment]
+    rows = [
+        *zip(_lines(program), best, strict=True),
+        *by_op.most_common(),
+        ("all steps", sum(best)),
+    ]
+    return "".join(f"{own * 1e6:10.1f} us {own / total:6.1%}  {line}\n" for line, own in rows)
+
+
+def _quoted(*lines: str) -> str:
+    """Names are the user's text, so nothing in them may end the string."""
+    escaped = (ascii(line)[1:-1].replace("\\", "\\\\").replace('"', '\\"') for line in lines)
+    return '"' + "\\n".join(escaped) + '"'
+
+
+def drawing(nets: dict[str, Net]) -> str:
+    """DOT, with the graphs side by side. Constants are left out."""
+    lines = ["digraph {", "  node [shape=box]"]
+    for number, (title, net) in enumerate(nets.items()):
+        lines += [f"  subgraph cluster_{number} {{", f"    label={_quoted(title)}"]
+        sources = {}
+        for k, (name, value) in enumerate(net.inputs.items()):
+            sources[value] = f"in{number}_{k}"
+            lines.append(f"    {sources[value]} [shape=ellipse, label={_quoted(name)}]")
+        readers = [
+            (node.kind + _extras(node), node.name, node.inputs, node.outputs) for node in net
+        ]
+        readers += [("output", name, [value], []) for name, value in net.outputs.items()]
+        for k, (kind, name, inputs, outputs) in enumerate(readers):
+            own, style = f"n{number}_{k}", ", style=dashed" * (kind == VIEW)
+            lines.append(f"    {own} [label={_quoted(kind, name)}{style}]")
+            for value in filter(sources.__contains__, inputs):
+                lines.append(f"    {sources[value]} -> {own} [label={_quoted(repr(value))}]")
+            sources.update(dict.fromkeys(outputs, own))
+        lines.append("  }")
+    return "\n".join([*lines, "}\n"])

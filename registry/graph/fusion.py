@@ -1,0 +1,129 @@
+"""Joins elementwise calls into one transform, and one of those to a convolution's epilogue."""
+
+import inspect
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from registry.codegen.formula import Formula
+from registry.core.dtypes import DType
+from registry.dispatch.definition import Definition
+from registry.dispatch.op import Transform
+from registry.graph.ir import Net, Node, Value
+from registry.ops._activation import as_activation
+from registry.runtime import loader
+
+#: The ops that take bias, residual and activation.
+WITH_EPILOGUE = ("conv2d", "conv2d_transpose", "matmul")
+NO_COMPILER = "the fused kernel would have to be compiled, and there is no compiler to use"
+
+
+class _Source(NamedTuple):
+    """A parameter of the fused formula, an earlier call's position, or an option."""
+
+    parameter: str | None = None
+    call: int | None = None
+    option: Any = None
+    spelling: str = ""  # tells True from 1
+
+
+@lru_cache(maxsize=1024)
+def _transform(calls: tuple[tuple[Any, ...], ...], arrays: int, scalars: int) -> Transform[Any]:
+    def function(*inputs: Any, **named: Any) -> Any:
+        named.update((f"x{k}", each) for k, each in enumerate(inputs))
+        results: list[Any] = []
+        for op, formula, sources in calls:
+            values = [
+                named[own.parameter]
+                if own.parameter
+                else own.option
+                if own.call is None
+                else results[own.call]
+                for own in sources
+            ]
+            rest = zip(formula.parameters, values, strict=True)
+            options = {each.name: value for each, value in rest if each.kind == each.KEYWORD_ONLY}
+            results.append(op._inline(tuple(values[: formula.positional]), options))
+        return results[-1]
+
+    kind = inspect.Parameter
+    parameters = [kind(f"x{k}", kind.POSITIONAL_OR_KEYWORD) for k in range(arrays)]
+    parameters += [kind(f"s{k}", kind.KEYWORD_ONLY) for k in range(scalars)]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    name = "+".join(op.name for op, *_ in calls)
+    return Transform(Definition(name, Formula(function), tuple(DType)))
+
+
+def joined(nodes: Sequence[Node]) -> tuple[Transform[Any], dict[str, Any]]:
+    """A transform that gives the last node's result, and its arguments.
+
+    Numbers become run-time scalars, so that layers which differ only in those share a kernel.
+    """
+    positions = {node.outputs[0]: k for k, node in enumerate(nodes)}
+    arrays: dict[Value, str] = {}
+    scalars: dict[str, Any] = {}
+
+    def source(argument: Any, special: Sequence[float]) -> _Source:
+        if isinstance(argument, Value):
+            if argument in positions:
+                return _Source(call=positions[argument])
+            return _Source(arrays.setdefault(argument, f"x{len(arrays)}"))
+        if type(argument) not in (int, float) or argument in special:
+            return _Source(option=argument, spelling=repr(argument))
+        scalars[name := f"s{len(scalars)}"] = argument
+        return _Source(name)
+
+    calls = []
+    for node in nodes:
+        assert isinstance(node.op, Transform)
+        definition = node.op._current()
+        sources = tuple(source(each, definition.special) for each in node.args.values())
+        calls.append((node.op, definition.formula, sources))
+    op = _transform(tuple(calls), len(arrays), len(scalars))
+    return op, {name: value for value, name in arrays.items()} | scalars
+
+
+def producer_with_epilogue(value: Any) -> Node | None:
+    node = value.producer if isinstance(value, Value) else None
+    return node if node and node.kind in WITH_EPILOGUE else None
+
+
+def why_no_activation(node: Node) -> str | None:
+    """Why an elementwise node is not a function of one array that keeps its type."""
+    if len(node.inputs) > 1:
+        return "it reads a second array, or a bound that is not constant"
+    [x], [y] = node.inputs, node.outputs
+    return None if (x.shape, x.dtype) == (y.shape, y.dtype) else "it changes the dtype"
+
+
+def epilogue(net: Net, conv: Node, node: Node) -> Any:
+    """The conv's activation with the node's after it; or a string that says why there is none."""
+    calls, [x] = [node], node.inputs
+    if earlier := conv.args["activation"]:
+        defaults = {each.name: each.default for each in earlier.func._parameters}
+        sums = Value("sums", x.shape, x.dtype)
+        args = defaults | earlier.keywords | {next(iter(defaults)): sums}
+        calls.insert(0, Node(earlier.func, args, [x], ""))
+    assert isinstance(node.op, Transform)
+    alone = len(calls) == node.op._definition.formula.arrays == 1
+    op, args = (node.op, node.args) if alone else joined(calls)
+    activation = partial(
+        op, **{name: each for name, each in args.items() if not isinstance(each, Value)}
+    )
+    ready = as_activation(activation, x.dtype)
+    if ready.op and not ready.program:
+        return "its formula cannot be inlined in a convolution"
+    return NO_COMPILER if ready.op and not loader.can_compile(net.place) else activation
+
+
+def fuse_activation(net: Net, node: Node) -> None:
+    """If the node is a function of a convolution's result alone, make it that one's epilogue."""
+    if not node.is_elementwise or len(node.inputs) != 1:
+        return
+    if conv := producer_with_epilogue(node.inputs[0]):
+        outcome = net.why_needed(node.inputs[0], node) or why_no_activation(node)
+        outcome = outcome or epilogue(net, conv, node)
+        if isinstance(outcome, str):
+            net.refuse(f"{node} after {conv}", outcome)
+        else:
+            net.absorb(conv, node, conv.op, conv.args | {"activation": outcome})

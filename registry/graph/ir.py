@@ -1,0 +1,162 @@
+"""The IR: calls of registry ops on values whose shapes and dtypes are all known."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from registry.core.dtypes import Array, NumPyType, Shape
+from registry.core.keys import Layout, Place
+from registry.dispatch.op import Op, Transform
+from registry.tensor.layout import BLOCKS, Laid
+
+#: Nodes that are no op. A VIEW launches nothing: its output, or its inputs, lie inside the other.
+VIEW, COPY, REORDER = "view", "copy", "reorder"
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    name: str
+    shape: Shape
+    dtype: NumPyType
+    constant: Array | None = None
+    producer: "Node | None" = None
+    readers: "dict[Node, None]" = field(default_factory=dict)  # an ordered set
+    layout: Layout = Layout.plain
+    #: It lies inside `parent`, where `view` finds it; or else at `offset` in the arena.
+    parent: "Value | None" = None
+    view: Callable[[Laid], Laid] | None = None
+    offset: int = 0
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The layout sizes the buffer."""
+        shape = list(self.shape)
+        if block := BLOCKS.get(self.layout):
+            shape[1] += -shape[1] % block
+        return math.prod(shape) * self.dtype.itemsize
+
+    @property
+    def root(self) -> "Value":
+        return self.parent.root if self.parent else self
+
+    def __repr__(self) -> str:
+        layout = "" if self.layout == Layout.plain else f" {self.layout}"
+        return f"{self.dtype.name}{list(self.shape)}{layout}"
+
+
+def mapped(function: Callable[[Value], Any], argument: Any) -> Any:
+    """The argument, with the function applied to each Value in it."""
+    if isinstance(argument, list):
+        return [mapped(function, each) for each in argument]
+    return function(argument) if isinstance(argument, Value) else argument
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: Op | str
+    args: dict[str, Any]  # by parameter; arrays are Values, or a list of them
+    outputs: list[Value]
+    #: What the user calls it.
+    name: str
+
+    @property
+    def kind(self) -> str:
+        return self.op if isinstance(self.op, str) else self.op.name
+
+    @property
+    def inputs(self) -> list[Value]:
+        found: list[Value] = []
+        mapped(found.append, list(self.args.values()))
+        return list(dict.fromkeys(found))
+
+    @property
+    def is_elementwise(self) -> bool:
+        return isinstance(self.op, Transform) and len(self.outputs) == 1
+
+    def arguments(self, function: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """For calling the op, with the function's result in the place of each Value."""
+        assert isinstance(self.op, Op)
+        named = {name: mapped(function, each) for name, each in self.args.items()}
+        bound = inspect.BoundArguments(self.op.__signature__, named)  # type: ignore[arg-type]
+        return bound.args, bound.kwargs
+
+    def __repr__(self) -> str:
+        return f"{self.kind} {self.name!r}"
+
+
+class Net:
+    """One graph, for one set of input shapes. Passes change it in place."""
+
+    def __init__(self, place: Place, device: int | None = None) -> None:
+        self.place, self.device = place, device
+        self.inputs: dict[str, Value] = {}
+        self.outputs: dict[str, Value] = {}
+        self._nodes: dict[Node, None] = {}
+        #: (pass, whether a rewrite was made, what or why not)
+        self.notes: list[tuple[str, bool, str]] = []
+        self.current_pass = ""
+        self.arena_bytes: int | None = None
+
+    def __iter__(self) -> Iterator[Node]:
+        """In an order that they can run in. Nodes that are removed meanwhile are left out."""
+        return (node for node in list(self._nodes) if node in self._nodes)
+
+    def add(self, node: Node) -> Node:
+        """At the end. A node that is already here moves there."""
+        self._nodes.pop(node, None)
+        self._nodes[node] = None
+        self.change(node, node.op, node.args)
+        for value in node.outputs:
+            value.producer = node
+        return node
+
+    def change(self, node: Node, op: Op | str, args: dict[str, Any]) -> None:
+        for value in node.inputs:
+            value.readers.pop(node, None)
+        node.op, node.args = op, args
+        for value in node.inputs:
+            value.readers[node] = None
+
+    def remove(self, node: Node) -> None:
+        self.change(node, node.op, {})
+        del self._nodes[node]
+
+    def absorb(self, earlier: Node, later: Node, op: Op | str, args: dict[str, Any]) -> None:
+        """Replace two nodes with one, which gives the later one's outputs in its turn."""
+        self.note(f"{later} into {earlier}")
+        self.change(later, op, args)
+        later.name = earlier.name
+        self.remove(earlier)
+
+    def why_needed(self, value: Value, reader: Node) -> str | None:
+        """Why the value must stay as it is for someone other than `reader`."""
+        if value in self.outputs.values():
+            return f"{value.name!r} is a graph output"
+        other = next((each for each in value.readers if each is not reader), None)
+        return other and f"{value.name!r} is also read by {other}"
+
+    def note(self, what: str, made: bool = True) -> None:
+        if (entry := (self.current_pass, made, what)) not in self.notes[-64:]:
+            self.notes.append(entry)
+
+    def refuse(self, what: object, why: str) -> None:
+        self.note(f"{what}: {why}", made=False)
+
+
+def constant(array: Any, name: str = "constant") -> Value:
+    """Read-only, so that no pass can change what another node shares."""
+    held = np.asarray(array).view()
+    held.flags.writeable = False
+    return Value(name, held.shape, held.dtype, held)

@@ -1,0 +1,47 @@
+"""The passes, in the order that they run. Each is a module with `run(net)`."""
+
+from collections.abc import Iterable
+
+from registry.core.errors import MissError
+from registry.graph.ir import Net
+from registry.graph.passes import (
+    buffer_reuse,
+    concat_split_views,
+    constant_folding,
+    conv_activation,
+    conv_concat_activation,
+    conv_residual,
+    conv_scale_bias,
+    dead_code,
+    elementwise_chains,
+    layout_choice,
+)
+
+PASSES = {
+    module.__name__.rpartition(".")[2]: module.run
+    for module in (
+        dead_code,
+        constant_folding,
+        conv_scale_bias,
+        conv_residual,
+        conv_concat_activation,
+        conv_activation,
+        elementwise_chains,
+        layout_choice,
+        concat_split_views,
+        buffer_reuse,
+    )
+}
+
+
+def chosen(names: Iterable[str] | None) -> list[str]:
+    wanted = list(PASSES) if names is None else [names] if isinstance(names, str) else list(names)
+    for name in wanted:
+        if not isinstance(name, str) or name not in PASSES:
+            raise MissError(f"there is no pass {name!r}; the passes are {', '.join(PASSES)}")
+    return [name for name in PASSES if name in wanted]
+
+
+def apply(net: Net, names: Iterable[str]) -> None:
+    for net.current_pass in names:
+        PASSES[net.current_pass](net)

@@ -1,0 +1,39 @@
+"""Rewrites act(concat(conv, conv, ...)) so that each convolution applies the activation."""
+
+from typing import Any
+
+from registry.graph import fusion
+from registry.graph.ir import Net, Node
+
+
+def _epilogues(net: Net, concat: Node, node: Node) -> dict[Node, Any] | str:
+    """Each convolution's new activation, or why the graph must stay as it is."""
+    [joined] = concat.outputs
+    if why := net.why_needed(joined, node) or fusion.why_no_activation(node):
+        return why
+    found = {}
+    for value in concat.inputs:
+        conv = fusion.producer_with_epilogue(value)
+        if conv is None or value.dtype != joined.dtype:
+            return f"{value.name!r} is not a convolution's result in {joined.dtype}"
+        found[conv] = net.why_needed(value, concat) or fusion.epilogue(net, conv, node)
+        if isinstance(found[conv], str):
+            return str(found[conv])
+    return found
+
+
+def run(net: Net) -> None:
+    for node in net:
+        concat = node.inputs[0].producer if node.is_elementwise else None
+        if not concat or concat.kind != "concat":
+            continue
+        outcome = _epilogues(net, concat, node)
+        if isinstance(outcome, str):
+            net.refuse(f"{node} after {concat}", outcome)
+            continue
+        for conv, activation in outcome.items():
+            conv.args["activation"] = activation
+        net.note(f"{node} into the {len(outcome)} convolutions before {concat}")
+        net.change(node, concat.op, concat.args)
+        node.name = concat.name
+        net.remove(concat)

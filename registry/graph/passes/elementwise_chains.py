@@ -1,0 +1,42 @@
+"""Merges elementwise nodes into one transform, or into a convolution's epilogue."""
+
+from registry.graph import fusion
+from registry.graph.ir import Net, Node
+from registry.runtime import loader
+
+#: Well inside what one kernel can take.
+_MOST_ARGUMENTS, _MOST_CALLS = 24, 32
+
+
+def _why_not(net: Net, earlier: Node, node: Node) -> str | None:
+    [value], [result] = earlier.outputs, node.outputs
+    if value.size < result.size:
+        return "the first would be computed again for each element that it is broadcast to"
+    calls = f"{earlier.kind}+{node.kind}".count("+") + 1
+    if len(earlier.args) + len(node.args) > _MOST_ARGUMENTS or calls > _MOST_CALLS:
+        return "the formula would be too large"
+    if value.dtype.kind in "iu" and "power" in node.kind:
+        return "an integer exponent is checked before the launch"
+    return net.why_needed(value, node) or (
+        None if loader.can_compile(net.place) else fusion.NO_COMPILER
+    )
+
+
+def _merge_one(net: Net, node: Node) -> bool:
+    for value in node.inputs:
+        earlier = value.producer
+        if earlier and earlier.is_elementwise and not _why_not(net, earlier, node):
+            net.absorb(earlier, node, *fusion.joined([earlier, node]))
+            return True
+    return False
+
+
+def run(net: Net) -> None:
+    for node in net:
+        while node.is_elementwise and _merge_one(net, node):
+            continue
+    for node in net:
+        fusion.fuse_activation(net, node)
+        for earlier in (value.producer for value in node.inputs if node.is_elementwise):
+            if earlier and earlier.is_elementwise and (why := _why_not(net, earlier, node)):
+                net.refuse(f"{node} after {earlier}", why)

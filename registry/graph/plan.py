@@ -1,0 +1,139 @@
+"""Plan: a graph made ready for each set of input shapes that it meets."""
+
+import copy
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from registry.core.dtypes import Array, Shape
+from registry.core.errors import ArgumentError, DTypeError, SignatureError
+from registry.core.keys import Place
+from registry.graph import explaining
+from registry.graph import passes as all_passes
+from registry.graph.assembly import Assembler, NeedsValues
+from registry.graph.ir import Net, Value
+from registry.graph.program import Program, Step
+from registry.graph.source import Declared, Graph
+from registry.runtime.launcher import as_in_numpy
+from registry.runtime.stream import as_stream
+from registry.tensor import intake, transfer
+from registry.tensor.asarray import asarray
+from registry.tensor.tensor import Tensor
+
+#: Each holds an arena and its own packed weights. The least recently used one goes first.
+MAX_PROGRAMS = 8
+
+
+def _checked(name: str, given: Any, declared: Declared) -> Array:
+    label = f"input {name!r}"
+    if isinstance(given, list | tuple | int | float):  # it has no dtype of its own
+        given = intake.as_any_array(given, label)
+        if np.can_cast(given.dtype, declared.dtype, "same_kind") or not given.size:
+            given = as_in_numpy(np.array, given.tolist(), declared.dtype)
+    array = intake.as_any_array(
+        asarray(given, layout="plain") if isinstance(given, Tensor) else given, label
+    )
+    if array.dtype.name != declared.dtype.name:
+        raise DTypeError(
+            f"{label} has dtype {array.dtype.name}, but the graph takes {declared.dtype}"
+        )
+    sizes = array.shape if declared.shape is None else declared.shape
+    if len(sizes) != array.ndim or any(
+        a not in (None, b) for a, b in zip(sizes, array.shape, strict=True)
+    ):
+        raise ArgumentError(f"{label} has shape {array.shape}, but the graph takes {sizes}")
+    return array
+
+
+class Plan:
+    """What `registry.compile` returns. Threads may share it."""
+
+    def __init__(self, graph: Graph, place: Place, passes: list[str]) -> None:
+        self._graph, self._place, self._passes = graph, place, passes
+        self._programs: OrderedDict[object, Program] = OrderedDict()
+        self._static: set[str] = set()
+        self._lock = threading.Lock()
+        self._latest: Program | None = None
+        self._device = as_stream(None, None).device if place == Place.cuda else None
+
+    @property
+    def steps(self) -> list[Step]:
+        """The launches of the latest run, in order."""
+        return list(self._latest.steps) if self._latest else []
+
+    def explain(self) -> str:
+        """The steps, each fusion that was made or refused and why, and the memory."""
+        if self._latest is None:
+            return "The steps depend on the inputs. Run the plan once, and ask again.\n"
+        return explaining.text(self._latest)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name: new NumPy arrays, or Tensors if an input is one or is on a GPU."""
+        declared = self._graph._inputs
+        if not isinstance(inputs, Mapping):
+            raise SignatureError(f"give the inputs as a dict with the keys {list(declared)}")
+        if inputs.keys() != declared.keys():
+            raise ArgumentError(
+                f"the inputs are {list(inputs)}, but the graph takes {list(declared)}"
+            )
+        arrays = {name: _checked(name, inputs[name], kind) for name, kind in declared.items()}
+        devices = {intake.device_of(each) for each in arrays.values()} - {None}
+        if devices - {self._device}:
+            raise ArgumentError(f"an input is on GPU {devices.pop()}, where this plan does not run")
+        wraps = bool(devices) or any(isinstance(each, Tensor) for each in inputs.values())
+        program = self._prepare({name: each.shape for name, each in arrays.items()}, arrays)
+        results = program.run(arrays, on_host=not devices)
+        return {name: Tensor._of(each) for name, each in results.items()} if wraps else results
+
+    def _assembled(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Net:
+        net = Net(self._place, self._device)
+        kinds = self._graph._inputs
+        net.inputs = {name: Value(name, shape, kinds[name].dtype) for name, shape in shapes.items()}
+        assembler = Assembler(net, arrays)
+        net.outputs = self._graph._assemble(assembler)
+        self._static |= assembler.static
+        return net
+
+    def _prepare(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Program:
+        def key() -> object:
+            values = [transfer.to_host(arrays[name]).tobytes() for name in sorted(self._static)]
+            return (*shapes.values(), *values)
+
+        with self._lock:
+            program = self._programs.pop(key(), None)
+            if program is None:
+                net = self._assembled(shapes, arrays)
+                all_passes.apply(net, self._passes)
+                program = Program(net)
+            self._latest = self._programs[key()] = program
+            if len(self._programs) > MAX_PROGRAMS:
+                self._programs.popitem(last=False)
+            return program
+
+
+def compile(
+    graph: Graph, place: Place | str = Place.cpu, passes: Iterable[str] | None = None
+) -> Plan:
+    """Optimize a graph, and bind it to a place. `passes` names those to run; None is all of them.
+
+    A graph with fixed shapes is made ready now, and any other at its first run with each shape.
+    """
+    if not isinstance(graph, Graph):
+        raise SignatureError(
+            f"compile takes a Graph, not {type(graph).__name__}; see registry.onnx.load"
+        )
+    if not graph._outputs:
+        raise ArgumentError("the graph has no outputs")
+    frozen = copy.copy(graph)
+    frozen.__dict__ = {name: copy.copy(each) for name, each in vars(graph).items()}
+    plan = Plan(frozen, Place(place), all_passes.chosen(passes))
+    shapes: dict[str, Any] = {name: each.shape for name, each in graph._inputs.items()}
+    if all(each is not None and None not in each for each in shapes.values()):
+        try:
+            plan._prepare(shapes, {})
+        except NeedsValues:
+            return plan
+    return plan

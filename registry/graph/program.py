@@ -1,0 +1,117 @@
+"""A Net bound to one arena: its launches, and the copies in and out around them."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from registry.core.dtypes import Array
+from registry.core.errors import RegistryError
+from registry.core.keys import Layout, Place
+from registry.graph.ir import REORDER, VIEW, Net, Node, Value
+from registry.graph.passes import buffer_reuse
+from registry.graph.source import located
+from registry.runtime.launcher import as_in_numpy
+from registry.runtime.stream import as_stream
+from registry.tensor import transfer, views
+from registry.tensor.device_site import DeviceSite
+from registry.tensor.layout import BLOCKS, Laid
+from registry.tensor.site import Site
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch. `op` is an op's name, or "copy" or "reorder"; `name` is the graph's own."""
+
+    op: str
+    symbol: str
+    name: str
+    _node: Node = field(repr=False, compare=False)
+    _run: Callable[[], object] = field(repr=False, compare=False)
+
+
+class Program:
+    def __init__(self, net: Net) -> None:
+        self.net, self._lock = net, threading.Lock()
+        self._stream = as_stream(None, net.device) if net.place == Place.cuda else None
+        self._site = DeviceSite(self._stream) if self._stream else Site()
+        self._site.plans = True
+        self.arena_bytes = net.arena_bytes or buffer_reuse.place(net, reuse=False)
+        self._arena = as_in_numpy(views.aligned, (self.arena_bytes,), np.dtype("u1"), self._stream)
+        self._laid: dict[Value, Laid] = {}
+        self.steps: list[Step] = []
+        for node in net:
+            try:
+                self._emit(node)
+            except RegistryError as error:
+                raise located(error, repr(node)) from error
+        self._replay = self._site.replay()
+        self._inputs, self._outputs = (
+            {name: self._find(value).array for name, value in each.items()}
+            for each in (net.inputs, net.outputs)
+        )
+        del self._laid, self._site
+
+    def _find(self, value: Value) -> Laid:
+        if value not in self._laid:
+            self._laid[value] = self._locate(value)
+        return self._laid[value]
+
+    def _locate(self, value: Value) -> Laid:
+        if value.parent and value.view:
+            return value.view(self._find(value.parent))
+        if value.constant is not None:
+            return self._constant(value, value.constant)
+        shape, block = value.shape, BLOCKS.get(value.layout)
+        if block:  # its padding holds leftovers, which no kernel takes for data
+            shape = (shape[0], -(-shape[1] // block), *shape[2:], block)
+        memory = self._arena[value.offset : value.offset + value.nbytes].view(value.dtype)
+        return Laid(memory.reshape(shape), value.layout, value.shape[1] if block else 0)
+
+    def _constant(self, value: Value, array: Array) -> Laid:
+        if value.layout != Layout.plain:
+            with self._site.now():
+                return self._site.in_layout(Laid(array), value.layout, value.name)
+        dense = array if array.flags.c_contiguous else array.copy()
+        placed = self._site.constant(dense).view()
+        placed.flags.writeable = False
+        return Laid(placed)
+
+    def _emit(self, node: Node) -> None:
+        site, first = self._site, len(self._site.steps)
+        outs = tuple(map(self._find, node.outputs))
+        if not any(each.array.size for each in outs) or node.op == VIEW:
+            return
+        if isinstance(node.op, str):
+            site.move(outs[0], self._find(node.args["x"]))
+        else:
+            site.op = node.kind
+            node.op._engine(self.net.place).emit(site, *node.arguments(self._find), outs)
+            site.settle()
+        for call in site.steps[first:]:
+            symbol = getattr(call, "symbol", "")
+            helps = symbol.startswith("kr_transpose__") and node.kind not in ("transpose", REORDER)
+            self.steps.append(
+                Step("copy" if helps or not symbol else node.kind, symbol, node.name, node, call)
+            )
+
+    def run(self, inputs: Mapping[str, Array], on_host: bool) -> dict[str, Array]:
+        """One thread at a time has the arena. The results are copies."""
+        stream = self._stream
+        with self._lock:
+            for name, array in inputs.items():
+                if stream is None:
+                    np.copyto(self._inputs[name], array)
+                elif isinstance(array, views.DeviceView):
+                    views.storage_of(array).claim(stream._queue)
+                    transfer.converting_call(self._inputs[name], array, stream)()
+                else:
+                    transfer.send(self._inputs[name], array, stream)
+            self._replay()
+            return {name: self._copy_out(each, on_host) for name, each in self._outputs.items()}
+
+    def _copy_out(self, array: Array, on_host: bool) -> Array:
+        if self._stream is None:
+            return np.array(array, order="C")
+        return transfer.to_host(array) if on_host else transfer.to_device(array, self._stream)

@@ -1,0 +1,146 @@
+"""ONNX's elementwise operators, and its normalizations."""
+
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from registry.core.errors import ArgumentError, DTypeError, UnsupportedError
+from registry.graph.ir import Value, constant
+from registry.onnx.operators import DTYPES, Context, operator
+
+
+def _unary(op: str, c: Context, x: Value) -> Any:
+    return c.cast(c(op, x), x.dtype)
+
+
+def _variadic(op: str, c: Context, first: Value, *rest: Value) -> Any:
+    return reduce(partial(_binary, op, c), rest, first)
+
+
+def _binary(op: str, c: Context, a: Value, b: Value) -> Any:
+    if a.dtype != b.dtype:
+        raise DTypeError(f"its inputs are {a.dtype} and {b.dtype}, and must have one dtype")
+    return c(op, a, b)
+
+
+for _name, _op in {
+    **{name: name.lower() for name in "Abs Erf Exp Log Mish Relu Sigmoid Sqrt Tanh".split()},
+    "HardSwish": "hard_swish",
+    "Neg": "negative",
+}.items():
+    operator(_name)(partial(_unary, _op))
+for _name, _op in {"Add": "add", "Sub": "subtract", "Mul": "multiply"}.items():
+    operator(_name)(partial(_binary, _op))
+for _name, _op in {"Sum": "add", "Max": "maximum", "Min": "minimum"}.items():
+    operator(_name)(partial(_variadic, _op))
+
+
+@operator("Div")
+def _divide(c: Context, a: Value, b: Value) -> Any:
+    if a.dtype.kind not in "iu":
+        return _binary("divide", c, a, b)
+    floor = _binary("floor_divide", c, a, b)
+    if a.dtype.kind == "u":
+        return floor
+    # Integers round towards zero, so a negative quotient that is not exact is one too low.
+    inexact = c("abs", c("clip", c("subtract", a, c("multiply", floor, b)), -1, 1))
+    return c("subtract", floor, c("multiply", inexact, c("clip", floor, -1, 0)))
+
+
+@operator("Pow")
+def _power(c: Context, x: Value, y: Value) -> Any:
+    return c.cast(c("power", x, y), x.dtype)
+
+
+@operator("Cast", to=DTYPES)
+def _cast(c: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+    return c.cast(x, DTYPES[to])  # the other two attributes concern only 8-bit floats
+
+
+@operator("Clip")
+def _clip(
+    c: Context, x: Value, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    if all(each is None or each.constant is not None for each in (low, high)):
+        [min], [max] = c.numbers(low, [min]), c.numbers(high, [max])
+        return c("clip", x, min, max)
+    x = x if low is None else _binary("maximum", c, x, c.reshape(low, ()))
+    return x if high is None else _binary("minimum", c, x, c.reshape(high, ()))
+
+
+@operator("Gelu", approximate=("none", "tanh"))
+def _gelu(c: Context, x: Value, *, approximate: str = "none") -> Any:
+    return c("gelu", x, approximate == "tanh")
+
+
+@operator("HardSigmoid")
+def _hard_sigmoid(c: Context, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+    return c("hard_sigmoid", x, alpha, beta)
+
+
+@operator("LeakyRelu")
+def _leaky_relu(c: Context, x: Value, *, alpha: float = 0.01) -> Any:
+    return c("leaky_relu", x, alpha)
+
+
+@operator("PRelu")
+def _prelu(c: Context, x: Value, slope: Value) -> Any:
+    y = c.assembler.broadcast_prelu(x, slope)
+    if y.shape != x.shape:
+        raise ArgumentError(f"slope of shape {slope.shape} does not broadcast to {x.shape}")
+    return y
+
+
+@operator("Identity")
+def _identity(c: Context, x: Value) -> Any:
+    return x
+
+
+@operator("Dropout", outputs=2)
+def _dropout(
+    c: Context,
+    x: Value,
+    rate: Any = None,
+    training: Any = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+) -> Any:
+    if c.numbers(training, [0])[0] and c.numbers(rate, [ratio])[0]:
+        raise UnsupportedError("training mode is not supported")
+    return [x, constant(np.broadcast_to(np.ones((), bool if c.opset >= 10 else x.dtype), x.shape))]
+
+
+@operator("BatchNormalization", training_mode=[0], spatial=[1])
+def _batch_norm(
+    c: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,  # it concerns only training
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> Any:
+    factor = c("divide", scale, c("sqrt", c("add", variance, epsilon)))
+    shift = c("subtract", bias, c("multiply", mean, factor))
+    shape = (*x.shape[1:2], *[1] * (x.ndim - 2))
+    return c.cast(
+        c("add", c("multiply", x, c.reshape(factor, shape)), c.reshape(shift, shape)), x.dtype
+    )
+
+
+@operator("LRN")
+def _local_response_norm(
+    c: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Any:
+    """The window runs along the channels, so they become the rows of a pool."""
+    squares = c.reshape(c("multiply", x, x), (x.shape[0], 1, x.shape[1], -1))
+    margins = ((size - 1) // 2, size // 2, 0, 0)
+    means = c("avg_pool2d", squares, (size, 1), 1, margins, count_include_pad=True)
+    base = c("add", c("multiply", c.reshape(means, x.shape), alpha), bias)
+    return c("multiply", x, c("power", base, -beta))

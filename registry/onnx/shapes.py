@@ -1,0 +1,158 @@
+"""ONNX's operators that make constants, or that only move elements."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from registry.core.errors import ArgumentError
+from registry.graph.ir import Value, constant
+from registry.onnx.operators import Context, as_constant, axis_in, operator
+
+
+@operator("Constant")
+def _constant(
+    c: Context,
+    *,
+    value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Any:
+    choices = [
+        (value, None),
+        (value_float, "f4"),
+        (value_floats, "f4"),
+        (value_int, "i8"),
+        (value_ints, "i8"),
+    ]
+    [array] = [np.asarray(given, dtype) for given, dtype in choices if given is not None]
+    return as_constant(array)
+
+
+@operator("ConstantOfShape")
+def _constant_of_shape(c: Context, shape: Value, *, value: Any = None) -> Any:
+    filler = np.zeros((), "f4") if value is None else value.reshape(())
+    return as_constant(np.broadcast_to(filler, c.numbers(shape)))
+
+
+@operator("Shape")
+def _shape(c: Context, x: Value, *, start: int = 0, end: int | None = None) -> Any:
+    return constant(np.array(x.shape[start:end], np.int64))
+
+
+@operator("Reshape")
+def _reshape(c: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Any:
+    sizes = c.numbers(shape)
+    return c.reshape(
+        x, [x.shape[k] if not (size or allowzero) else size for k, size in enumerate(sizes)]
+    )
+
+
+@operator("Flatten")
+def _flatten(c: Context, x: Value, *, axis: int = 1) -> Any:
+    axis = axis if axis == x.ndim else axis_in(x.ndim, axis)
+    return c.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def _squeeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> Any:
+    axes = c.numbers(given, axes) or [k for k, size in enumerate(x.shape) if size == 1]
+    dropped = {axis_in(x.ndim, axis) for axis in axes}
+    if any(x.shape[axis] != 1 for axis in dropped):
+        raise ArgumentError(f"axes {axes} of shape {x.shape} are not all of size 1")
+    return c.reshape(x, [size for k, size in enumerate(x.shape) if k not in dropped])
+
+
+@operator("Unsqueeze")
+def _unsqueeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> Any:
+    axes, sizes = c.numbers(given, axes), iter(x.shape)
+    rank = x.ndim + len(axes)
+    added = {axis_in(rank, axis) for axis in axes}
+    if len(added) < len(axes):
+        raise ArgumentError(f"axes {axes} name an axis twice")
+    return c.reshape(x, [1 if k in added else next(sizes) for k in range(rank)])
+
+
+@operator("Transpose")
+def _transpose(c: Context, x: Value, *, perm: Any = None) -> Any:
+    return c("transpose", x, perm)
+
+
+@operator("Concat")
+def _concat(c: Context, *xs: Value, axis: int) -> Any:
+    return c("concat", list(xs), axis)
+
+
+@operator("Split", outputs=None)
+def _split(
+    c: Context,
+    x: Value,
+    given: Any = None,
+    *,
+    axis: int = 0,
+    split: Any = None,
+    num_outputs: int = 0,
+) -> Any:
+    sections, extent = c.numbers(given, split), x.shape[axis_in(x.ndim, axis)]
+    if not sections and num_outputs:  # the last parts are the smaller ones
+        size = -(-extent // num_outputs)
+        sections = [min(size, max(extent - k * size, 0)) for k in range(num_outputs)]
+    return c("split", x, sections or c.outputs, axis)
+
+
+def _clamped(size: int, start: int, end: int, step: int) -> slice:
+    """Unlike Python's, a backward slice that starts before the first element still takes it."""
+    return slice(max(start, -size) if step < 0 else start, end, step)
+
+
+@operator("Slice")
+def _slice(
+    c: Context,
+    x: Value,
+    first: Any = None,
+    last: Any = None,
+    along: Any = None,
+    steps: Any = None,
+    *,
+    starts: Any = None,
+    ends: Any = None,
+    axes: Any = None,
+) -> Any:
+    starts, ends, index = c.numbers(first, starts), c.numbers(last, ends), [slice(None)] * x.ndim
+    axes, steps = c.numbers(along, axes) or range(len(starts)), c.numbers(steps, [1] * len(starts))
+    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
+        index[axis_in(x.ndim, axis)] = _clamped(x.shape[axis], *bounds)
+    return c.assembler.slice(x, tuple(index))
+
+
+@operator("Gather")
+def _gather(c: Context, x: Value, indices: Value, *, axis: int = 0) -> Any:
+    """The indices are fixed for the plan, so runs of them are slices."""
+    axis = axis_in(x.ndim, axis)
+    extent, taken = x.shape[axis], np.array(c.numbers(indices), np.int64)
+    if ((taken < -extent) | (taken >= extent)).any():
+        raise ArgumentError(f"an index is out of range for axis {axis} of shape {x.shape}")
+    taken %= max(extent, 1)
+    runs = np.split(taken, np.flatnonzero(np.diff(taken) != 1) + 1)
+    ranges = [slice(run[0], run[-1] + 1) if run.size else slice(0) for run in runs]
+    parts = [c.assembler.slice(x, (*[slice(None)] * axis, each)) for each in ranges]
+    joined = parts[0] if len(parts) == 1 else c("concat", parts, axis)
+    return c.reshape(joined, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@operator("Pad", mode=("constant", "reflect", "edge", "wrap"))
+def _pad(
+    c: Context,
+    x: Value,
+    given: Any = None,
+    filler: Any = None,
+    axes: Any = None,
+    *,
+    mode: str = "constant",
+    pads: Any = None,
+    value: float = 0.0,
+) -> Any:
+    [value] = c.numbers(filler) or [value]
+    return c("pad", x, c.numbers(given, pads), mode, value, c.numbers(axes))
