@@ -19,8 +19,11 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """One for the run, which xdist's workers share."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("REGISTRY_CACHE_DIR", str(tmp_path_factory.mktemp("kernel cache")))
+        patch.setenv("REGISTRY_CACHE_DIR", str(base / "kernel cache"))
         yield
 
 

@@ -115,7 +115,15 @@ def test_a_type_checker_sees_real_signatures(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/formulas.md", "docs/kernels.md", "docs/tensors.md", "docs/cnn.md"]
+    "page",
+    [
+        "README.md",
+        "docs/formulas.md",
+        "docs/kernels.md",
+        "docs/tensors.md",
+        "docs/cnn.md",
+        "docs/graphs.md",
+    ],
 )
 def test_the_manuals_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

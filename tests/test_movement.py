@@ -104,7 +104,9 @@ def test_random_pads(mode, target):
         assert_same(target.check("pad", args, {}, expected, rng), expected)
 
 
-def test_pad_of_some_axes():
+def test_pad_of_some_axes_and_past_the_data():
+    for pads in ([-4, 2], [2, -4]):
+        assert ops.pad([1, 2, 3], pads, value=9).tolist() == [9]
     x = sample((2, 3, 4))
     assert_same(ops.pad(x, [1, 0, 2, 3], axes=[-1, 0]), np.pad(x, [(0, 3), (0, 0), (1, 2)]))
     assert_same(ops.pad(x, 1, value=np.nan), np.pad(x, 1, constant_values=np.nan))

@@ -140,7 +140,10 @@ def test_one_error_lists_all_that_is_unsupported():
         node("MaxPool", ["c"], ["d", "where"], kernel_shape=[1]),
         node("Relu", ["d"], ["y"], domain="other"),
     ]
-    listed = "'Einsum'; Resize with mode='cubic'; Relu with attribute 'leak'; MaxPool with 2 outputs; operator 'other.Relu'"
+    listed = (
+        "'Einsum'; Resize with mode='cubic'; Relu with attribute 'leak'; "
+        "MaxPool with 2 outputs; operator 'other.Relu'"
+    )
     one_line(ValueError, listed, registry.onnx.load, model(nodes, {"x": [1]}))
     one_line(ValueError, "opset 7", registry.onnx.load, model(nodes[2:3], {"b": [1]}, "c", opset=7))
 

@@ -209,3 +209,19 @@ def test_random_graphs_give_the_same_with_any_passes(compiles, prebuilt, monkeyp
             *outputs,
             passes=None if rng.random() < 0.6 else [name for name in PASSES if rng.random() < 0.6],
         )
+
+
+@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize("half", [6, 27, 48])
+def test_channel_shuffles_become_picks(groups, half):
+    for passes in (None, ["channel_shuffle"]):
+        g = Builder((2, 8, 5, 6))
+        y = g.conv(g.x, 2 * half, window=1)
+        for _ in range(3):
+            parts = g.call("split", y, 2, 1)
+            y = g.call("concat", [parts[0], g.conv(parts[1], half, half, 1)], 1)
+            y = g.call("transpose", g.reshape(y, (2, groups, -1, 5, 6)), (0, 2, 1, 3, 4))
+            y = g.reshape(y, (2, -1, 5, 6))
+        plan = g.finish(y, g.call("concat", [parts[0], parts[0]], 2), passes=passes)
+        assert "transpose" not in counts(plan)
+        assert sum(step.symbol.endswith("_channels") for step in plan.steps) == 4

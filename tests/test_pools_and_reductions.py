@@ -192,7 +192,7 @@ def test_random_linear_resizes(dtype, target, threads):
         ({"scales": 0.6, "mode": "linear"}, [1 / 3, 2]),
         (
             {"scales": 0.6, "mode": "linear", "coordinate_transformation_mode": "align_corners"},
-            [0, 15 / 7],
+            [0, 3],
         ),
         (
             {

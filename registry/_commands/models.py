@@ -60,7 +60,7 @@ def _samples(plan: Plan, shapes: list[str]) -> dict[str, Array]:
 
 def _write(path: Path, results: dict[str, Array]) -> None:
     if path.suffix == ".npy":
-        np.save(path, *results.values())
+        np.save(path, next(iter(results.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:  # np.savez would take some names as its own options
         for name, array in results.items():

@@ -100,10 +100,13 @@ class Job:
     def fill(self, to: Array, source: Any) -> None:
         self.site.launch(self.site.copier._replace(op=self.key.op).call(to, source))
 
-    def launch(self, variant: Variant, values: tuple[Any, ...]) -> None:
+    def launch(self, variant: Variant, values: tuple[Any, ...], held: object = None) -> None:
+        """`held` is whatever else the arguments point into."""
         spec, module, planner = Spec(self.key, *variant), native(), self._planner
         address, packed = planner._address(spec), pack(values, module.address)
-        call = module.bind_packed(address, planner._symbol(spec), packed, values, self.site.device)
+        call = module.bind_packed(
+            address, planner._symbol(spec), packed, (values, held), self.site.device
+        )
         self.site.launch(call)
 
 

@@ -40,7 +40,7 @@ def run_now(node: Node, array_of: Callable[[Value], Array]) -> list[Array]:
     """A node's results, on the CPU."""
     if isinstance(node.op, Op):
         args, kwargs = node.arguments(array_of)
-        result = node.op.__call__(*args, **kwargs)  # type: ignore[attr-defined]
+        result = node.op._engine(Place.cpu).call(args, kwargs)
         return list(result) if isinstance(result, tuple | list) else [result]
     source, view = array_of(node.args["x"]), node.outputs[0].view
     return [view(Laid(source)).array if view else np.array(source, order="C")]
@@ -127,10 +127,10 @@ class Assembler:
         array = intake.as_array(given, name)
         return constant(array.astype(array.dtype.newbyteorder("="), copy=False), name)
 
-    def _view(self, x: Value, shape: Shape, view: Callable[[Array], Array]) -> Value:
+    def _view(self, x: Value, shape: Shape, /, view: Callable[[Array], Array], **how: Any) -> Value:
         if x.constant is not None:
             return constant(view(x.constant), x.name)
-        [made] = self._add(VIEW, {"x": x}, [(shape, x.dtype)]).outputs
+        [made] = self._add(VIEW, {"x": x, **how}, [(shape, x.dtype)]).outputs
         made.parent, made.view = x, lambda laid: Laid(view(laid.array))
         return made
 
@@ -141,11 +141,14 @@ class Assembler:
             sizes = tuple(x.size // known if size == -1 else size for size in sizes)
         if math.prod(sizes) != x.size or min(sizes, default=0) < 0 or len(sizes) > 32:
             raise ArgumentError(f"shape {x.shape} cannot be reshaped to {sizes}")
-        return x if sizes == x.shape else self._view(x, sizes, lambda array: array.reshape(sizes))
+        if sizes == x.shape:
+            return x
+        return self._view(x, sizes, lambda array: array.reshape(sizes), shape=sizes)
 
     def slice(self, x: Value, index: tuple[slice, ...]) -> Value:
-        shape = _phantom(x)[(*index, ...)].shape
-        part = self._view(x, shape, lambda array: array[(*index, ...)])
+        key: Any = (*index, ...)
+        shape = _phantom(x)[key].shape
+        part = self._view(x, shape, lambda array: array[key])
         return (
             part
             if x.constant is not None

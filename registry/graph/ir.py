@@ -89,7 +89,7 @@ class Node:
         """For calling the op, with the function's result in the place of each Value."""
         assert isinstance(self.op, Op)
         named = {name: mapped(function, each) for name, each in self.args.items()}
-        bound = inspect.BoundArguments(self.op.__signature__, named)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.op.__signature__, named)
         return bound.args, bound.kwargs
 
     def __repr__(self) -> str:
@@ -145,7 +145,7 @@ class Net:
         if value in self.outputs.values():
             return f"{value.name!r} is a graph output"
         other = next((each for each in value.readers if each is not reader), None)
-        return other and f"{value.name!r} is also read by {other}"
+        return f"{value.name!r} is also read by {other}" if other else None
 
     def note(self, what: str, made: bool = True) -> None:
         if (entry := (self.current_pass, made, what)) not in self.notes[-64:]:

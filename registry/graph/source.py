@@ -92,7 +92,7 @@ class Graph:
 
     def _given(self, assembler: Assembler) -> dict[str | int, Any]:
         """The values that exist before the first call, by name."""
-        return {**assembler.net.inputs}
+        return dict(assembler.net.inputs.items())
 
     def _assemble(self, assembler: Assembler) -> dict[str, Value]:
         """Add the calls to a Net that has its inputs, and return the outputs."""

@@ -26,7 +26,8 @@ class _Prepared(base.BackendRep):
                 )
             inputs = dict(zip(self._names, given, strict=True))
         results = self._plan.run(inputs)
-        return base.namedtupledict("Outputs", self._outputs)(*map(results.get, self._outputs))
+        outputs: Any = base.namedtupledict("Outputs", self._outputs)
+        return outputs(*map(results.get, self._outputs))  # type: ignore[no-any-return]
 
 
 class Backend(base.Backend):

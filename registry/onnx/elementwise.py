@@ -5,9 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from registry.codegen.formula import Formula
+from registry.core.dtypes import FLOATS, computed_as
 from registry.core.errors import ArgumentError, DTypeError, UnsupportedError
-from registry.graph.ir import Value, constant
+from registry.dispatch.definition import Definition
+from registry.dispatch.op import Transform
+from registry.graph.ir import Node, Value, constant
 from registry.onnx.operators import DTYPES, Context, operator
+from registry.runtime.loader import can_compile
 
 
 def _unary(op: str, c: Context, x: Value) -> Any:
@@ -25,7 +30,7 @@ def _binary(op: str, c: Context, a: Value, b: Value) -> Any:
 
 
 for _name, _op in {
-    **{name: name.lower() for name in "Abs Erf Exp Log Mish Relu Sigmoid Sqrt Tanh".split()},
+    **{name: name.lower() for name in "Abs Erf Exp Mish Relu Sigmoid Sqrt Tanh".split()},
     "HardSwish": "hard_swish",
     "Neg": "negative",
 }.items():
@@ -46,6 +51,47 @@ def _divide(c: Context, a: Value, b: Value) -> Any:
     # Integers round towards zero, so a negative quotient that is not exact is one too low.
     inexact = c("abs", c("clip", c("subtract", a, c("multiply", floor, b)), -1, 1))
     return c("subtract", floor, c("multiply", inexact, c("clip", floor, -1, 0)))
+
+
+def _below_one(x: Any) -> Any:
+    return np.where(x == 0, 0, np.exp(x)), (x == 0).astype(x.dtype)
+
+
+def _log_of_terms(small: Any, ones: Any) -> Any:
+    return np.log1p(small + (ones - 1))
+
+
+_BELOW_ONE, _LOG_OF_TERMS = (
+    Transform[...](Definition(each.__name__.strip("_"), Formula(each), FLOATS))
+    for each in (_below_one, _log_of_terms)
+)
+
+
+def _made_by(value: Any, *kinds: str) -> list[Node]:
+    """The value's producer, that of its x, and so on, if they are of these kinds."""
+    nodes = []
+    for kind in kinds:
+        node = getattr(value, "producer", None)
+        if node is None or node.kind != kind:
+            return []
+        nodes.append(node)
+        value = node.args["x"]
+    return nodes
+
+
+@operator("Log")
+def _log(c: Context, x: Value) -> Any:
+    """In log(sum(exp(x - max))), a sum of nearly 1 would round away all that matters of it."""
+    chain = _made_by(x, "sum", "exp", "subtract")
+    tops = _made_by(chain[2].args["y"], "max") if chain else []
+    if not tops or not can_compile(c.assembler.net.place):
+        return _unary("log", c, x)
+    total, [shifted] = chain[0].args, chain[2].outputs
+    if tops[0].args != {"x": chain[2].args["x"], "axis": total["axis"], "keepdims": True}:
+        return _unary("log", c, x)
+    terms = c.assembler.call(_BELOW_ONE, c.cast(shifted, computed_as(x.dtype)))
+    sums = [c("sum", each, total["axis"], total["keepdims"]) for each in terms]
+    return c.cast(c.assembler.call(_LOG_OF_TERMS, *sums), x.dtype)
 
 
 @operator("Pow")
@@ -139,8 +185,9 @@ def _local_response_norm(
     c: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Any:
     """The window runs along the channels, so they become the rows of a pool."""
+    dtype, x = x.dtype, c.cast(x, computed_as(x.dtype))
     squares = c.reshape(c("multiply", x, x), (x.shape[0], 1, x.shape[1], -1))
     margins = ((size - 1) // 2, size // 2, 0, 0)
     means = c("avg_pool2d", squares, (size, 1), 1, margins, count_include_pad=True)
     base = c("add", c("multiply", c.reshape(means, x.shape), alpha), bias)
-    return c("multiply", x, c("power", base, -beta))
+    return c.cast(c("multiply", x, c("power", base, -beta)), dtype)

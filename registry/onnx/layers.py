@@ -162,6 +162,11 @@ def _average_pool(
 ) -> Any:
     window = _Window(x, kernel_shape, strides, dilations, pads).pad(auto_pad)
     ceil = bool(ceil_mode) and auto_pad in ("NOTSET", "")
+    if ceil and count_include_pad and max(window.dilations) > 1:
+        # ONNX's own case counts the cells that ceil_mode adds, and ONNX Runtime does not.
+        raise UnsupportedError(
+            "dilations with both ceil_mode and count_include_pad are not supported"
+        )
     return _pool(
         c, "avg_pool2d", x, window, ceil_mode=ceil, count_include_pad=bool(count_include_pad)
     )
@@ -220,9 +225,11 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ArgumentError(f"its factors must be matrices, not {a.shape} and {b.shape}")
-    y = c("matmul", c("transpose", a) if transA else a, c("transpose", b) if transB else b)
+    if b.ndim != 2:
+        raise ArgumentError(f"its second factor must be a matrix, not of shape {b.shape}")
+    if transA and a.ndim > 1:
+        a = c("transpose", a, (*range(a.ndim - 2), -1, -2))
+    y = c("matmul", a, c("transpose", b) if transB else b)
     y = y if alpha == 1 else c("multiply", y, alpha)
     if addend is None or beta == 0:
         return y

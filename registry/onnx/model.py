@@ -158,7 +158,7 @@ class _Model(Graph):
                 raise located(error, where) from error
             except (*_MALFORMED, AttributeError) as error:
                 raise located(ModelError(f"it is malformed ({error})"), where) from error
-        return {**values}
+        return dict(values.items())
 
 
 def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:

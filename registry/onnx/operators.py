@@ -35,7 +35,7 @@ class Context:
         return otherwise if value is None else self.assembler.evaluate(value).ravel().tolist()
 
     def cast(self, x: Value, dtype: NumPyType) -> Value:
-        return x if x.dtype == dtype else self("cast", x, dtype)  # type: ignore[no-any-return]
+        return x if x.dtype == dtype else self("cast", x, dtype)
 
 
 class Operator(NamedTuple):

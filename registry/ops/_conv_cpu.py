@@ -20,6 +20,8 @@ from registry.tensor.layout import Laid
 _BAND_BYTES, _DEPTHWISE_BYTES, _WINOGRAD_BYTES = 160 * 2**10, 16 * 2**10, 256 * 2**10
 #: Every band reads all the weights, so a band has at least so many pixels even if it is large.
 _FEWEST_PIXELS, _MOST_PIXELS = 64, 448
+#: More blocks than this could collide in the first-level cache.
+_PANELS_IN_PLACE, _BLOCKS_IN_PLACE = 2, 4
 _FEWEST_TILES, _MOST_TILES = 18, 30
 
 
@@ -37,7 +39,7 @@ class Banded(NamedTuple):
     conv: Conv
     rows: Band
     columns: Band
-    pitch: int  # between packed pixels
+    pitch: int  # between packed pixels; 0 if the input is read where it is
     panel: int = 0  # vectors of output channels
     segments: Array | None = None
     segment_count: int = 0
@@ -170,6 +172,15 @@ def _segments(
             yield from ((start + done, min(step, run - done)) for done in range(0, run, step))
 
 
+def _reads_in_place(job: Job, problem: Problem, panels: int) -> bool:
+    """Packing does not pay for a 1 x 1 window with few channels on both sides."""
+    x, (height, width) = problem.x, problem.y.shape[2:]
+    pointwise = (problem.rows, problem.columns) == (Axis(height, height), Axis(width, width))
+    usable = x.block and x.dtype == computed_as(x.dtype) and problem.weights.shape[1] == 1
+    few = panels <= _PANELS_IN_PLACE and x.array.shape[1] <= _BLOCKS_IN_PLACE
+    return bool(pointwise and usable and few)
+
+
 def _run_direct(job: Job, problem: Problem) -> None:
     _, groups, outputs, inputs = problem.weights.shape[:4]
     panel, pitch = _panel(job, outputs), _pitch(inputs)
@@ -181,7 +192,11 @@ def _run_direct(job: Job, problem: Problem) -> None:
     shares = native().threads() if problem.y.shape[0] * groups == 1 else 1
     rows, columns = _bands(problem, pixels, 128, shares)
     chunk = 512 if job.key.isa == Isa.avx512 else 256
-    segments = np.array([*_segments(problem, rows, columns, pitch, chunk)], np.int64)
+    runs = _segments(problem, rows, columns, pitch, chunk)
+    if _reads_in_place(job, problem, _pieces(outputs, panel * lanes_of(job.key))):
+        block, apart, pitch = problem.x.block, problem.x.array.strides[1] // packed.itemsize, 0
+        runs = ((c // block * apart, min(block, inputs - c)) for c in range(0, inputs, block))
+    segments = np.array([*runs], np.int64)
     values = Banded(
         problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), chunk
     )

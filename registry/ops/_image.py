@@ -121,15 +121,15 @@ def _suits(job: Job, laid: Laid) -> bool:
     return laid.shape[1] == 1 or laid.array.strides[1] == laid.dtype.itemsize
 
 
-def _own_layout(job: Job) -> Layout:
+def own_layout(job: Job) -> Layout:
     return Layout.nChw16c if lanes_of(job.key) > 8 else Layout.nChw8c
 
 
 def readable(job: Job, laid: Laid, name: str, layout: Layout | None = None) -> Laid:
-    return laid if _suits(job, laid) else job.site.in_layout(laid, layout or _own_layout(job), name)
+    return laid if _suits(job, laid) else job.site.in_layout(laid, layout or own_layout(job), name)
 
 
 def writable(job: Job, laid: Laid, layout: Layout | None = None) -> Laid:
     if _suits(job, laid):
         return laid
-    return job.site.on_the_way_to(laid, layout or _own_layout(job), "the result")
+    return job.site.on_the_way_to(laid, layout or own_layout(job), "the result")

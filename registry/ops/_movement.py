@@ -11,6 +11,7 @@ from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Layout
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
+from registry.ops import _channels
 from registry.ops._shapes import as_axes, as_axis_of, as_choice, as_int, as_ints, rank_of
 from registry.runtime.launcher import as_in_numpy
 from registry.tensor import copying
@@ -61,7 +62,7 @@ def split(job: Job, x: Any, num_or_sections: int | Sequence[int], axis: int = 0)
     return results
 
 
-@_declare
+@templated(DType, lambda key: [Variant(copying.RECIPE), *_channels.kernels(key)])
 def concat(job: Job, xs: Any, axis: int = 0) -> Any:
     """The arrays joined along `axis`, in the layout of the first that is not empty."""
     if not isinstance(xs, list | tuple):
@@ -153,9 +154,9 @@ def pad(
     margins, kept = _margins(pads, source.shape, axes), source
     for axis, ((begin, end), extent) in enumerate(zip(margins, source.shape, strict=True)):
         low, high = max(-begin, 0), extent - max(-end, 0)
-        if low > high or (low == high and mode != "constant" and max(begin, end) > 0):
+        if extent + begin + end < 0 or (low >= high and mode != "constant" and max(begin, end) > 0):
             raise ArgumentError(f"axis {axis} has size {extent}, too small for pads {begin, end}")
-        kept = kept.part(axis, slice(low, high))
+        kept = kept.part(axis, slice(low, max(high, 0)))
     shape = tuple(extent + sum(each) for extent, each in zip(source.shape, margins, strict=True))
     result = target = job.output(shape, source.layout)
     kept = job.apart(kept, result)
@@ -170,7 +171,7 @@ def pad(
         line, size = np.moveaxis(inner[axis].array, axis, 0), kept.shape[axis]
         for view, before, after in (line, begin, end), (line[::-1], end, begin):
             if after > 0 and mode == "constant":
-                job.fill(view[len(view) - after :], filler)
+                job.fill(view[max(len(view) - after, 0) :], filler)
             elif after > 0:
                 _extend(job, view, max(before, 0), size, mode)
     if filler != 0:

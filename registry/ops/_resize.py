@@ -35,7 +35,7 @@ COORDINATES: dict[str, Callable[[Array, int, float], Any]] = {
     "half_pixel": lambda i, old, new: (i + 0.5) * old / new - 0.5,
     "half_pixel_symmetric": lambda i, old, new: (i + 0.5 + (new - len(i)) / 2) * old / new - 0.5,
     "pytorch_half_pixel": lambda i, old, new: ((i + 0.5) * old / new - 0.5) * (len(i) > 1),
-    "align_corners": lambda i, old, new: i * (old - 1) / (new - 1 or 1),
+    "align_corners": lambda i, old, new: i * (old - 1) / (len(i) - 1 or 1),
     "asymmetric": lambda i, old, new: i * old / new,
 }
 ROUNDINGS: dict[str, Callable[[Array], Any]] = {

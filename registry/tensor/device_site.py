@@ -69,7 +69,7 @@ class DeviceSite(Site):
 
     def replay(self) -> Step:
         self.claim()
-        launches = [getattr(step, "_launch", NotImplemented) for step in self.steps]
+        launches: list[Any] = [getattr(step, "_launch", NotImplemented) for step in self.steps]
         if NotImplemented in launches:
             return Steps(self.steps, self.turn, self.symbol, None)
         return self.stream._sequence([each for each in launches if each], self.steps)

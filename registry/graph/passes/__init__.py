@@ -6,6 +6,7 @@ from registry.core.errors import MissError
 from registry.graph.ir import Net
 from registry.graph.passes import (
     buffer_reuse,
+    channel_shuffle,
     concat_split_views,
     constant_folding,
     conv_activation,
@@ -27,6 +28,7 @@ PASSES = {
         conv_concat_activation,
         conv_activation,
         elementwise_chains,
+        channel_shuffle,
         layout_choice,
         concat_split_views,
         buffer_reuse,

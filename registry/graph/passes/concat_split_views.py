@@ -70,7 +70,7 @@ def _split(net: Net, node: Node) -> None:
 
 def run(net: Net) -> None:
     for node in net:
-        if node.kind == "concat":
+        if node.kind == "concat" and "axis" in node.args:
             _concat(net, node)
         net.add(node)
         if node.kind == "split":

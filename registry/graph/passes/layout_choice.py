@@ -11,6 +11,7 @@ import numpy as np
 from registry.core.keys import VECTOR_BYTES, Layout, Place
 from registry.dispatch.op import Transform
 from registry.graph.ir import REORDER, Net, Node, Value, mapped
+from registry.ops._channels import PICK
 from registry.runtime.cpu import usable_isas
 
 _PREFER_BLOCKS = ("conv2d", "conv2d_transpose", "max_pool2d", "avg_pool2d")
@@ -32,6 +33,8 @@ def _can_follow(node: Node) -> bool:
 
 def _wanted(node: Node, blocked: Layout) -> tuple[Layout, list[Value]]:
     """The layout of the node's outputs, and the inputs that should share it."""
+    if node.op is PICK:
+        return blocked, node.inputs
     if node.kind in _PREFER_BLOCKS:
         x, residual = node.args["x"], node.args.get("residual")
         stem = node.kind == "conv2d" and x.shape[1] < 8 and node.args["groups"] == 1

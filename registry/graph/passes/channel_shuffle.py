@@ -1,0 +1,77 @@
+"""Replaces a channel shuffle, and the concats and splits around it, by one pick for each reader.
+
+Channels that only pass through are never copied until something computes on them.
+"""
+
+from itertools import accumulate
+
+from registry.core.dtypes import FLOAT32
+from registry.core.keys import Place
+from registry.graph.ir import VIEW, Net, Node, Value
+from registry.graph.passes import dead_code
+from registry.ops._channels import PICK
+
+Channels = list[tuple[Value, int]]
+
+
+def _reshapes(node: Node | None) -> bool:
+    return bool(node and node.op == VIEW and "shape" in node.args)
+
+
+def _shuffled(node: Node) -> tuple[Value, int] | None:
+    """If the node ends reshape(transpose(reshape(x))) within x's channels: x, and the groups."""
+    swap = node.args["x"].producer if _reshapes(node) else None
+    if not swap or swap.kind != "transpose" or swap.args["perm"] is None:
+        return None
+    grouped, [y] = swap.args["x"], node.outputs
+    x = grouped.parent if _reshapes(grouped.producer) else None
+    if x is None or x.shape != y.shape or grouped.ndim < 4:
+        return None
+    swaps = list(swap.args["perm"]) == [0, 2, 1, *range(3, grouped.ndim)]
+    groups = grouped.shape[1]
+    within = (grouped.shape[0], groups * grouped.shape[2]) == x.shape[:2]
+    return (x, groups) if swaps and within else None
+
+
+def run(net: Net) -> None:
+    if net.place != Place.cpu:
+        return
+    found: dict[Value, Channels] = {}
+    mixed: set[Value] = set()  # those with a shuffle behind them
+    chain: set[Node] = set()
+
+    def channels(value: Value) -> Channels:
+        return found.get(value) or [(value, k) for k in range(value.shape[1])]
+
+    for node in net:
+        if any(each.ndim != 4 or each.dtype != FLOAT32 or not each.size for each in node.outputs):
+            continue
+        if shuffle := _shuffled(node):
+            (x, groups), [y] = shuffle, node.outputs
+            own, size = channels(x), x.shape[1] // groups
+            found[y] = [own[k % groups * size + k // groups] for k in range(len(own))]
+            mixed.add(y)
+            chain |= {node, swap := node.args["x"].producer, swap.args["x"].producer}
+        elif node.kind in ("concat", "split") and node.args.get("axis", 0) % 4 == 1:
+            parts = node.args.get("xs") or [node.args["x"]]
+            if any(each.dtype != FLOAT32 for each in parts):
+                continue
+            whole = [channel for each in parts for channel in channels(each)]
+            starts = accumulate((each.shape[1] for each in node.outputs), initial=0)
+            for y, start in zip(node.outputs, starts, strict=False):
+                found[y] = whole[start : start + y.shape[1]]
+            mixed.update(node.outputs if mixed.intersection(parts) else ())
+            chain.add(node)
+
+    for node in net if mixed else ():
+        net.add(node)
+        for y in [each for each in node.outputs if each in mixed]:
+            if y in net.outputs.values() or not chain.issuperset(y.readers):
+                sources = {source: k for k, source in enumerate(dict(found[y]))}
+                picks = tuple((sources[source], channel) for source, channel in found[y])
+                node.outputs[node.outputs.index(y)] = Value(y.name, y.shape, y.dtype, None, node)
+                y.parent = y.view = None
+                net.add(Node(PICK, {"xs": list(sources), "picks": picks}, [y], y.name))
+                net.note(f"{y.name!r} picks its channels from {len(sources)} tensors")
+    if mixed:
+        dead_code.run(net)

@@ -1,0 +1,61 @@
+"""Any channels of any tensors, in one launch. Graphs use it for a shuffle with its splits."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from registry.codegen.recipe import Recipe
+from registry.core.dtypes import Array, DType
+from registry.core.keys import Key
+from registry.dispatch.templated import Job, Templated, Templates, Variant
+from registry.ops._image import lanes_of, own_layout
+from registry.runtime.native import native
+
+
+class Picking(NamedTuple):
+    y: Array
+    shares: Array  # see templates/cpu/channels.c.j2
+    starts: Array  # each output vector's first share
+    images: int
+    batch: int  # y's stride
+    vectors: int
+    pixels: int
+    block: int
+
+
+_KERNEL = Variant(Recipe("channels", Picking), ("channels",))
+
+
+def kernels(key: Key) -> list[Variant]:
+    return [_KERNEL] if key.isa and key.dtype == DType.float32 else []
+
+
+def _plan(job: Job, xs: Any, picks: Sequence[tuple[int, int]]) -> Any:
+    """Output channel k is channel picks[k][1] of xs[picks[k][0]]. None overlaps it."""
+    sources = job.inputs(**{f"xs[{k}]": each for k, each in enumerate(xs)})
+    (images, _, height, width), layout, lanes = sources[0].shape, own_layout(job), lanes_of(job.key)
+    result = job.output((images, len(picks), height, width), layout)
+    site, y = job.site, result
+    if result.layout != layout or not result.array[:1].flags.c_contiguous:
+        y = site.on_the_way_to(result, layout, "the result")
+    arrays = [site.in_layout(each, layout, "xs").array for each in sources]
+    arrays = [each if each[:1].flags.c_contiguous else site.copy_of(each) for each in arrays]
+    shares, starts = [], [0]
+    for first in range(0, len(picks), lanes):
+        taken: dict[tuple[int, int], list[int]] = {}
+        for lane, (source, channel) in enumerate(picks[first : first + lanes]):
+            taken.setdefault((source, channel // lanes), [-1] * lanes)[lane] = channel % lanes
+        for (source, vector), own in taken.items():
+            block, lane = divmod(vector * lanes, y.block)
+            origin = arrays[source][:, block:, :, :, lane:]
+            shares.append([native().address(origin), origin.strides[0], *own])
+        starts.append(len(shares))
+    tables = np.array(shares, np.int64), np.array(starts, np.int64)
+    sizes = images, y.array.strides[0], len(starts) - 1, height * width, y.block
+    job.launch(_KERNEL, Picking(y.array, *tables, *sizes), held=arrays)
+    return result
+
+
+#: Its kernel is built as one of concat's.
+PICK = Templated(Templates("concat", _plan, (DType.float32,), kernels))
