@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ import harness
 import numpy as np
 import onnxruntime
 import openvino
+import peak
 
 import registry
 import registry.onnx
+from registry.graph import explaining
 
 
 def with_onnx_runtime(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
@@ -30,6 +33,46 @@ def with_openvino(path: Path, inputs: dict[str, Any], threads: int) -> Callable[
     settings |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True).to_tuple()
+
+
+def print_steps(plan: registry.Plan, threads: int) -> None:
+    """A step's roofline is its arithmetic at FMA peak or its bytes at memcpy's rate, if slower.
+
+    The arithmetic is a direct convolution's, so Winograd can pass 100%.
+    """
+    to, source = np.ones((2, 2**20), "f4")
+    rate = threads * 2 * to.nbytes / harness.timed(lambda: np.copyto(to, source))
+    limit, times = threads * peak.gflops() * 1e9, explaining.step_times(plan._latest)
+    timed = zip(plan.steps, times, strict=True)
+    for node, own in groupby(timed, lambda pair: pair[0]._node):
+        seconds, [y, *_] = sum(each for _, each in own), node.outputs
+        weight, operations = node.args.get("weight"), 0
+        if weight:
+            positions = node.args["x"] if node.kind == "conv2d_transpose" else y
+            operations = 2 * positions.size * weight.size // weight.shape[0]
+        elif node.kind == "matmul":
+            operations = 2 * y.size * node.args["a"].shape[-1]
+        moved = sum(each.nbytes for each in (*node.inputs, *node.outputs))
+        reached = max(operations / limit, moved / rate) / seconds
+        print(f"  {seconds / sum(times):6.1%} of the time, {reached:4.0%} of its roofline: {node}")
+
+
+def draw(results: list[harness.Result], threads: list[int], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(threads)
+    for k, count in enumerate(threads):
+        own = results[k :: len(threads)]
+        rows = np.arange(len(own)) + k * height
+        bars = axes.barh(rows, [each.ratio for each in own], height, label=f"threads: {count}")
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.set_yticks(rows - 0.4 + height / 2, [each.label.split()[0] for each in own])
+    axes.set_xlabel("Speed over the faster of ONNX Runtime and OpenVINO")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, dpi=100)
 
 
 def measure(word: str, threads: int, options: argparse.Namespace) -> harness.Result:
@@ -54,6 +97,8 @@ def measure(word: str, threads: int, options: argparse.Namespace) -> harness.Res
     if not error <= 1e-4:
         raise AssertionError(f"{path.name} is off by {error:.1e}")
     times = harness.race(contenders, options.rounds, seconds=0.1)
+    if options.steps:
+        print_steps(plan, threads)
     return harness.Result(f"{path.stem[:24]} {error:.0e} threads={threads}", times)
 
 
@@ -65,6 +110,8 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--passes", nargs="*", help="run only these")
     parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--steps", action="store_true", help="print each step against its roofline")
+    parser.add_argument("--chart", type=Path, help="draw the ratios into this image file")
     options, results = parser.parse_args(), []
     print("model, its relative L2 error against ONNX Runtime, and our speed over the faster peer's")
     for word in options.models:
@@ -72,6 +119,8 @@ def main() -> None:
             results.append(measure(word, threads, options))
             print(results[-1], flush=True)
     harness.summarize(results, ["", *(f"threads={each}" for each in options.threads)])
+    if options.chart:
+        draw(results, options.threads, options.chart)
 
 
 if __name__ == "__main__":

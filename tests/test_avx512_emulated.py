@@ -112,10 +112,10 @@ def test_avx512_machine_code_of_template_ops_matches_their_portable_form(
 ):
     launch, data, recorded = Job.launch, bytearray(), []
 
-    def recording(job, variant, values):
+    def recording(job, variant, values, held=None):
         spec = Spec(job.key, *variant)
         job.site.steps.append(lambda: recorded.append((spec, *bochs.snapshot(spec, values, data))))
-        launch(job, variant, values)
+        launch(job, variant, values, held)
 
     monkeypatch.setattr(Job, "launch", recording)
     for op, args, kwargs in template_op_calls():

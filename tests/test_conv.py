@@ -313,6 +313,20 @@ def test_what_conv2d_refuses(arguments, kind, message):
     refused(kind, message, ops.conv2d, **usual | arguments)
 
 
+def test_what_conv2d_transpose_refuses():
+    x, weight = np.ones((1, 2, 3, 3)), np.ones((2, 4, 2, 2))
+    refused(
+        ValueError,
+        "gives 4 along an axis, and padding crops 4",
+        ops.conv2d_transpose,
+        x,
+        weight,
+        padding=2,
+    )
+    refused(ValueError, "limit is 4096", ops.conv2d_transpose, x, weight, stride=(2**20, 1))
+    refused(ValueError, "x has 1 channels", ops.conv2d_transpose, x[:, :1], weight)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_random_transposed_convolutions(dtype, target):
     for rng in cases(target, dtype, 100):

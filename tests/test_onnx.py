@@ -165,6 +165,7 @@ def test_bad_models_get_one_line(tmp_path):
     for broken, message in [
         (node("Gather", ["x", "i"], ["y"], "pick"), "Gather 'pick': an index is out of range"),
         (node("Reshape", ["x", "i"], ["y"]), r"\(2,\) cannot be reshaped to \(5,\)"),
+        (node("Split", ["x"], ["y"], num_outputs=2**20), "another number of parts"),
         (node("Concat", ["x"], ["y"]), "malformed.*axis"),
         (node("Conv", ["x", ""], ["y"]), "malformed"),
     ]:

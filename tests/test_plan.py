@@ -146,3 +146,14 @@ def test_graphs_need_no_onnx():
 )
 def test_what_is_refused(build, kind, message):
     refused(kind, message, build, Builder())
+
+
+def test_a_fused_convolution_keeps_its_kernel_at_every_size():
+    g, symbols = registry.Graph(), set()
+    y = g.call("conv2d", g.input("x", (1, 64, None, None)), sample((64, 64, 3, 3)), padding=1)
+    g.output("y", g.call("leaky_relu", y))
+    plan = registry.compile(g)
+    for size in (1, 2, 7, 40):
+        plan.run({"x": sample((1, 64, size, size))})
+        symbols |= {step.symbol for step in plan.steps if step.op == "conv2d"}
+    assert len(symbols) == 1

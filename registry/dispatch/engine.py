@@ -81,23 +81,23 @@ class Engine(Runner):
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         formula = self.definition.formula
         given = list(arguments.match(self.name, formula.signature, args, kwargs).values())
-        if blocked.involved(given, out) and not formula.summed:
-            names = [each.name for each in formula.parameters[: formula.arrays]]
-            operands = dict(zip(names, map(site.laid_operand, given, names), strict=False))
-            rest = given[formula.arrays :]
-            plain = [getattr(each, "array", each) for each in operands.values()]
-            trace = self._plan(self._read(site, plain + rest))[1]
-            given = [*operands.values(), *rest]
-            dtypes = [port.dtype for port in trace.program.outputs]
+        if formula.summed or not blocked.involved(given, out):
+            return self._emit_arrays(site, given, out)
+        names, rest = [each.name for each in formula.parameters], given[formula.arrays :]
+        operands = dict(
+            zip(names, map(site.laid_operand, given[: formula.arrays], names), strict=False)
+        )
+        physical = [getattr(each, "array", each) for each in operands.values()]
+        trace = self._plan(self._read(site, physical + rest))[1]
+        dtypes = [port.dtype for port in trace.program.outputs]
 
-            def on_arrays(inputs: list[Any], outs: tuple[Any, ...]) -> object:
-                return self._emit_arrays(site, inputs + rest, outs)
+        def on_arrays(inputs: list[Any], outs: Any) -> Any:
+            return self._emit_arrays(site, inputs + rest, outs)
 
-            if not trace.captured and (
-                results := blocked.emit(site, operands, out, dtypes, on_arrays)
-            ):
-                return tuple(results) if trace.returns_tuple else results[0]
-        return self._emit_arrays(site, given, out)
+        results = None if trace.captured else blocked.emit(site, operands, out, dtypes, on_arrays)
+        if results is None:
+            return on_arrays(list(operands.values()), out)
+        return tuple(results) if trace.returns_tuple else results[0]
 
     def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
         given = arguments.match(self.name, self.definition.formula.signature, args, kwargs)

@@ -41,7 +41,7 @@ def text(program: Program) -> str:
     return "\n".join(lines) + "\n"
 
 
-def profile(program: Program, runs: int = 10) -> str:
+def step_times(program: Program, runs: int = 10) -> list[float]:
     """Each step's best time over several runs in order, so that caches are as in a real run."""
     best = [float("inf")] * len(program.steps)
     with program._lock:
@@ -52,6 +52,11 @@ def profile(program: Program, runs: int = 10) -> str:
                 if program.net.device is not None:
                     cuda.runtime().do("finish_device", program.net.device)
                 best[k] = min(best[k], time.perf_counter() - started)
+    return best
+
+
+def profile(program: Program) -> str:
+    best = step_times(program)
     total, by_op = sum(best) or 1.0, Counter[str]()
     for step, seconds in zip(program.steps, best, strict=True):
         by_op[step.op] += seconds  # type: ignore[assignment]

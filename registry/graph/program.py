@@ -1,7 +1,8 @@
 """A Net bound to one arena: its launches, and the copies in and out around them."""
 
+import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,6 +32,16 @@ class Step:
     _run: Callable[[], object] = field(repr=False, compare=False)
 
 
+def _with_progress(nodes: list[Node]) -> Iterable[Node]:
+    """Binding may compile fused kernels, for seconds. Only a terminal is told."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        return nodes
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(nodes, "Preparing the graph", console=Console(stderr=True), transient=True)
+
+
 class Program:
     def __init__(self, net: Net) -> None:
         self.net, self._lock = net, threading.Lock()
@@ -41,7 +52,7 @@ class Program:
         self._arena = as_in_numpy(views.aligned, (self.arena_bytes,), np.dtype("u1"), self._stream)
         self._laid: dict[Value, Laid] = {}
         self.steps: list[Step] = []
-        for node in net:
+        for node in _with_progress(list(net)):
             try:
                 self._emit(node)
             except RegistryError as error:
@@ -73,7 +84,7 @@ class Program:
         if value.layout != Layout.plain:
             with self._site.now():
                 return self._site.in_layout(Laid(array), value.layout, value.name)
-        dense = array if array.flags.c_contiguous else array.copy()
+        dense = array if array.flags.c_contiguous else as_in_numpy(array.copy)
         placed = self._site.constant(dense).view()
         placed.flags.writeable = False
         return Laid(placed)

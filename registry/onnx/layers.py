@@ -267,7 +267,8 @@ def _resize(
     axes, sizes = axes or list(range(x.ndim)), c.numbers(sizes) or None
     scales = None if sizes else c.numbers(scales)
     if sizes and keep_aspect_ratio_policy != "stretch":
-        old = np.array([x.shape[axis_in(x.ndim, axis)] for axis in axes])
-        scale = (np.min if keep_aspect_ratio_policy == "not_larger" else np.max)(sizes / old)
-        sizes = np.floor(scale * old + 0.5).astype(int).tolist()
+        old = [x.shape[axis_in(x.ndim, axis)] for axis in axes]
+        choose = min if keep_aspect_ratio_policy == "not_larger" else max
+        scale = choose(new / size for new, size in zip(sizes, old, strict=True))
+        sizes = [math.floor(scale * size + 0.5) for size in old]
     return c("resize", x, sizes, scales, mode, coordinate_transformation_mode, nearest_mode, axes)

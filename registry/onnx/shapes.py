@@ -96,6 +96,8 @@ def _split(
     num_outputs: int = 0,
 ) -> Any:
     sections, extent = c.numbers(given, split), x.shape[axis_in(x.ndim, axis)]
+    if (len(sections) if sections else num_outputs or c.outputs) != c.outputs:
+        raise ArgumentError(f"it has {c.outputs} outputs, and another number of parts")
     if not sections and num_outputs:  # the last parts are the smaller ones
         size = -(-extent // num_outputs)
         sections = [min(size, max(extent - k * size, 0)) for k in range(num_outputs)]

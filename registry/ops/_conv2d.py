@@ -19,6 +19,8 @@ from registry.ops._image import Axis, as_margins, as_pair, check_image, slide
 from registry.ops._shapes import as_flag, as_int
 from registry.tensor.layout import Laid
 
+_MOST_PHASES = 4096  # each is a launch
+
 
 def _is_fixed(job: Job, weight: Laid) -> bool:
     """`bind` packs the weights once. A graph may compute them anew at each run."""
@@ -146,6 +148,8 @@ def conv2d_transpose(
                 f"x of shape {shape} gives {full} along an axis, and padding crops {before + after}"
             )
         axes.append(Axis(size, full - before - after, window, step, gap, before, after))
+    if (phases := axes[0].stride * axes[1].stride) > _MOST_PHASES:
+        raise ArgumentError(f"the strides multiply to {phases}, and the limit is {_MOST_PHASES}")
     shape = (shape[0], groups * weight.shape[1], axes[0].length, axes[1].length)
     bias = _convolve.as_bias(bias, shape[1])
     residual = _convolve.broadcast_residual(job, residual, shape)

@@ -227,18 +227,17 @@ def _winograd_size(job: Job, problem: Problem) -> int | None:
     if groups > 1 or any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in axes):
         return None
     in_vectors, out_vectors = _pieces(inputs, lanes), _pieces(outputs, lanes)
+    # An inlined formula is compiled for its kernel, so that must not change with the image's size.
+    images, *sizes = (1, 28, 28) if problem.activation.program else np.delete(problem.y.shape, 1)
 
     def time(m: int | None) -> float:
         side, points = (m, (m + 2) ** 2) if m else (1, 9)
-        tiles = problem.y.shape[0] * math.prod(_pieces(axis.length, side) for axis in axes)
+        tiles = images * math.prod(_pieces(size, side) for size in sizes)
         weights = points * inputs * out_vectors
-        far = weights * lanes * 4 > 2**20  # too large for the cache, so each band fetches them
-        fetching = (
-            far
-            * weights
-            * (4 if lanes == 8 else 10)
-            * _pieces(tiles, _MOST_TILES if m else _MOST_PIXELS)
-        )
+        # Weights that are too large for the cache are fetched for each band, at about one
+        # multiply-add's time for each lane.
+        bands = _pieces(tiles, _MOST_TILES if m else _MOST_PIXELS)
+        fetching = weights * lanes * bands * (weights * lanes * 4 > 2**20)
         moving = tiles * points * (10 * in_vectors + 8 * out_vectors) if m else 0
         return float(max(tiles * weights, fetching) + fetching / 4 + moving)
 

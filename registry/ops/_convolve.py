@@ -95,12 +95,8 @@ def convolve(
     lanes, activation = _image.lanes_of(job.key), whole.activation
     # Groups that end inside a block are contiguous only with channels last.
     layout = Layout.nhwc if groups > 1 and outputs % lanes and not whole.is_depthwise else None
-    x, y, residual, bias = (
-        whole.x,
-        _image.writable(job, whole.y, layout),
-        whole.residual,
-        whole.bias,
-    )
+    x, residual, bias = whole.x, whole.residual, whole.bias
+    y = _image.writable(job, whole.y, layout)
     if x.first_lane or whole.is_depthwise or inputs >= max(lanes, 8):
         x = _image.readable(job, x, "x")
     if residual:

@@ -2,6 +2,7 @@
 
 from registry.graph.assembly import run_now, with_numbers
 from registry.graph.ir import Net, constant
+from registry.runtime.launcher import as_in_numpy
 
 #: A result may outgrow its inputs by this much. A larger one is cheaper to compute than to keep.
 MAX_GROWTH_BYTES = 2**26
@@ -16,7 +17,7 @@ def run(net: Net) -> None:
             results = run_now(node, lambda value: value.constant)  # type: ignore[arg-type,return-value]
             for value, array in zip(node.outputs, results, strict=True):
                 value.constant = constant(
-                    array.copy() if not array.flags.c_contiguous else array
+                    array if array.flags.c_contiguous else as_in_numpy(array.copy)
                 ).constant
                 value.producer = value.parent = value.view = None
             net.remove(node)
