@@ -49,7 +49,7 @@ def test_flags_choose_the_sources_and_the_manifest_lists_them(checkout):
         print(kernel.library.name, kernel(np.int8([127]), 1), len(registry.kernels("add")))
     """
     output = run(code, checkout, REGISTRY_NO_COMPILE=1, REGISTRY_CACHE_DIR=checkout / "empty")
-    assert output == f"{manifest['library_file']} [-128] 2\n"
+    assert output == f"{manifest['library_file']} [-128] 8\n"
 
 
 def test_only_what_changed_is_rebuilt(checkout):

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from functools import cache
 
 import numpy as np
 import pytest
@@ -44,11 +45,24 @@ def test_each_place_resolves_to_its_own_code(order, nvcc, tmp_path):
     assert (x == 2).all()
 
 
+@cache
+def distinct_kernels():
+    """Some ops' kernels differ from another's only in their names."""
+    every = select(places=[Place.cuda])
+    return list({(spec.program, spec.key.dtype): spec for spec in every}.values())
+
+
 @pytest.mark.parametrize("name", table.builtins())
 def test_nvcc_compiles_every_kernel_with_no_spills(name, nvcc, tmp_path):
     """One file for all of an op's kernels, since most of nvcc's time goes to its own headers."""
-    specs, source = select([name], [Place.cuda]), tmp_path / "all.cu"
-    texts = [render(spec) for spec in specs]
+    specs, source = (
+        [each for each in distinct_kernels() if each.key.op == name],
+        tmp_path / "all.cu",
+    )
+    if not specs:
+        pytest.skip(f"{name}'s CUDA code is compiled under another op's name")
+    # nvcc cannot resolve an alias inside a namespace, and those hold no code.
+    texts = [re.sub(r".*__attribute__\(\(alias.*", "", render(spec)) for spec in specs]
     headers = {line for text in texts for line in re.findall(r'#include "kr/cuda/.*', text)}
     parts = [f"namespace k{k} {{\n{text}}}" for k, text in enumerate(texts)]
     source.write_text("\n".join([*sorted(headers), *parts]))

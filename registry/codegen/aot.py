@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict
@@ -89,6 +89,7 @@ def _compile(
     ]
     identities = {place: compiler.identity for place, compiler in compilers.items()}
     objects, unchecked = [], {}
+    alike: dict[object, list[tuple[Spec, Path, Path]]] = defaultdict(list)
     for path, spec in sources.items():
         text, compiler = render(spec), compilers[spec.key.place]
         if not path.exists() or path.read_text() != text:
@@ -101,13 +102,32 @@ def _compile(
             target = objects[-1].with_suffix(".unchecked.o")
             unchecked[target] = [spec.symbol, *spec.aliases]
             if not target.exists():
-                step = partial(toolchain.compile_kernel, compiler, spec.key.isa, path)
-                steps.append(partial(_make, target, step))
+                alike[spec.key.isa, _without_names(text, spec)].append((spec, path, target))
+    for group in alike.values():
+        steps.append(partial(_compile_alike, compilers[group[0][0].key.place], group))
     _run_all(steps, jobs or len(os.sched_getaffinity(0)))
     check_symbols(unchecked)
     for path in unchecked:
         path.replace(path.with_name(path.name.replace(".unchecked", "")))
     return objects, len(unchecked)
+
+
+def _without_names(text: str, spec: Spec) -> str:
+    """Without its opening comment and symbols; but CUDA's are also inside its device code."""
+    if spec.key.place != Place.cpu:
+        return text
+    for name in (*spec.aliases, spec.symbol):
+        text = text.replace(name, "")
+    return text.partition("*/")[2]
+
+
+def _compile_alike(compiler: Compiler, group: Sequence[tuple[Spec, Path, Path]]) -> None:
+    """Sources that differ only in their names, as split's and concat's do, are compiled once."""
+    (first, source, compiled), *others = group
+    _make(compiled, partial(toolchain.compile_kernel, compiler, first.key.isa, source))
+    for spec, _, target in others:
+        names = zip((first.symbol, *first.aliases), (spec.symbol, *spec.aliases), strict=True)
+        _make(target, partial(toolchain.copy_renamed, compiled, dict(names)))
 
 
 def _run_all(steps: Sequence[Callable[[], object]], jobs: int) -> None:

@@ -117,6 +117,12 @@ def compile_kernel(compiler: Compiler, isa: Isa | None, source: Path, target: Pa
     )
 
 
+def copy_renamed(source: Path, names: dict[str, str], target: Path) -> None:
+    """objcopy comes with the assembler and linker that the C compiler needs."""
+    options = [f"--redefine-sym={old}={new}" for old, new in names.items()]
+    Compiler(("objcopy",)).run(*options, source, target, what=str(source))
+
+
 def compile_extension(
     compiler: Compiler, sources: Sequence[Path], target: Path, *flags: str | Path
 ) -> None:
