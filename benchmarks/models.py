@@ -1,6 +1,7 @@
 """Whole ONNX models, from NumPy input to NumPy output, beside ONNX Runtime and OpenVINO."""
 
 import argparse
+import statistics
 from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
@@ -96,7 +97,8 @@ def measure(word: str, threads: int, options: argparse.Namespace) -> harness.Res
     error = max(np.linalg.norm((a - b).ravel()) / np.linalg.norm(b.ravel()) for a, b in pairs)
     if not error <= 1e-4:
         raise AssertionError(f"{path.name} is off by {error:.1e}")
-    times = harness.race(contenders, options.rounds, seconds=0.1)
+    turns = [harness.race(contenders, 1, seconds=0.03) for _ in range(options.rounds)]
+    times = {name: statistics.median(each[name] for each in turns) for name in contenders}
     if options.steps:
         print_steps(plan, threads)
     return harness.Result(f"{path.stem[:24]} {error:.0e} threads={threads}", times)
@@ -109,7 +111,7 @@ def main() -> None:
     )
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--passes", nargs="*", help="run only these")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--steps", action="store_true", help="print each step against its roofline")
     parser.add_argument("--chart", type=Path, help="draw the ratios into this image file")
     options, results = parser.parse_args(), []
