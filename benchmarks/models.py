@@ -70,6 +70,7 @@ def draw(results: list[harness.Result], threads: list[int], path: Path) -> None:
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     axes.set_yticks(rows - 0.4 + height / 2, [each.label.split()[0] for each in own])
     axes.set_xlabel("Speed over the faster of ONNX Runtime and OpenVINO")
+    axes.margins(x=0.1)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.legend()
