@@ -39,6 +39,17 @@ def test_each_activation_moves_into_the_convolutions(op, options):
     assert_same_values(plan.run(g.feed)["y0"], exact)
 
 
+def test_activations_that_an_exporter_spelled_out_move_too():
+    for gate in (
+        lambda g, x: g.call("sigmoid", x),
+        lambda g, x: g.call("clip", g.call("add", x, 3), 0, 6),
+    ):
+        g = Builder()
+        joined = g.call("concat", [g.conv(g.x, window=1), g.conv(g.x, window=1)], 1)
+        y = g.call("divide", g.call("multiply", joined, gate(g, joined)), 6)
+        assert counts(g.finish(y, passes=ONLY)).keys() <= {"conv2d", "concat", "copy"}
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2, 3, -1, -3])
 def test_one_to_eight_branches_on_every_axis(axis):
     for branches in range(1, 9):
@@ -144,6 +155,11 @@ def test_constants_are_folded_and_dead_code_dropped():
     g.conv(g.x)
     y = g.call("add", g.x, g.call("exp", g.call("transpose", sample((6, 6)))))
     assert counts(g.finish(y, passes=["constant_folding", "dead_code"])) == {"add": 1}
+
+
+def test_a_call_on_numbers_alone():
+    g = Builder()
+    assert g.finish(g.call("add", 1, 2.5), passes=ONLY).run(g.feed)["y0"] == 3.5
 
 
 def test_a_network_is_reordered_once_at_each_end_and_reuses_its_buffers():

@@ -84,12 +84,14 @@ class Assembler:
             raise ArgumentError("a graph places its own results; leave out= and stream= out")
         count = op._arrays if isinstance(op, Arranged) else 0
         count = op._definition.formula.arrays if isinstance(op, Transform) else count
+        # A Python number takes on the dtype of the arrays, if there are any.
+        weak = any(type(each) not in (int, float) for each in list(named.values())[:count])
         for k, (name, each) in enumerate(named.items()):
             if name == "xs" and not count and isinstance(each, list | tuple):
                 named[name] = [self.value(part, name) for part in each]
             elif k < count if count else name in _ARRAYS and each is not None:
                 named[name] = (
-                    each if count and type(each) in (int, float) else self.value(each, name)
+                    each if weak and type(each) in (int, float) else self.value(each, name)
                 )
             elif isinstance(each, Value):
                 named[name] = self.evaluate(each)

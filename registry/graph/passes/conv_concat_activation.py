@@ -3,7 +3,8 @@
 from typing import Any
 
 from registry.graph import fusion
-from registry.graph.ir import Net, Node
+from registry.graph.ir import Net, Node, Value
+from registry.graph.passes.elementwise_chains import merge_one
 
 
 def _epilogues(net: Net, concat: Node, node: Node) -> dict[Node, Any] | str:
@@ -22,7 +23,27 @@ def _epilogues(net: Net, concat: Node, node: Node) -> dict[Node, Any] | str:
     return found
 
 
+def _source(value: Value) -> Value:
+    """What the value is a function of, if it is one of a single array."""
+    node = value.producer
+    return node.inputs[0] if node and node.is_elementwise and len(node.inputs) == 1 else value
+
+
+def _join_spelled_out(net: Net, node: Node) -> None:
+    """Exporters write swish as x * sigmoid(x), and others likewise: make that one node."""
+    sources = set(map(_source, node.inputs))
+    concat = (joined := sources.pop()).producer
+    if sources or not concat or concat.kind != "concat" or len(joined.readers) < 2:
+        return
+    if all(each.is_elementwise for each in joined.readers):
+        while any(each is not joined for each in node.inputs) and merge_one(net, node):
+            continue
+
+
 def run(net: Net) -> None:
+    for node in net:
+        if node.is_elementwise:
+            _join_spelled_out(net, node)
     for node in net:
         concat = node.inputs[0].producer if node.is_elementwise else None
         if not concat or concat.kind != "concat":

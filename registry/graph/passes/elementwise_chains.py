@@ -22,7 +22,7 @@ def _why_not(net: Net, earlier: Node, node: Node) -> str | None:
     )
 
 
-def _merge_one(net: Net, node: Node) -> bool:
+def merge_one(net: Net, node: Node) -> bool:
     for value in node.inputs:
         earlier = value.producer
         if earlier and earlier.is_elementwise and not _why_not(net, earlier, node):
@@ -33,7 +33,7 @@ def _merge_one(net: Net, node: Node) -> bool:
 
 def run(net: Net) -> None:
     for node in net:
-        while node.is_elementwise and _merge_one(net, node):
+        while node.is_elementwise and merge_one(net, node):
             continue
     for node in net:
         fusion.fuse_activation(net, node)
