@@ -1,6 +1,5 @@
 """conv2d and conv2d_transpose."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -37,7 +36,7 @@ def _grouped(job: Job, weight: Laid, groups: Any, order: str) -> Array:
             f"weight of shape {shape} has {shape[0]} {order.partition(',')[0]}, "
             f"which {count} groups do not divide"
         )
-    with job.site.now() if _is_fixed(job, weight) else contextlib.nullcontext():
+    with job.site.once_if(_is_fixed(job, weight)):
         array = job.site.unblocked(weight, "weight")
     return array.reshape(1, count, shape[0] // count, *shape[1:])
 

@@ -1,6 +1,5 @@
 """Plans a convolution on the CPU: which kernel, its bands and panels, and its packed weights."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -154,10 +153,6 @@ def _packed(job: Job, weights: Array, panel: int) -> Array:
     return packed
 
 
-def _packing(job: Job, problem: Problem) -> contextlib.AbstractContextManager[None]:
-    return job.site.now() if problem.constant else contextlib.nullcontext()
-
-
 def _segments(
     problem: Problem, rows: Band, columns: Band, pitch: int, chunk: int
 ) -> Iterator[tuple[int, int]]:
@@ -174,17 +169,16 @@ def _segments(
 
 def _reads_in_place(job: Job, problem: Problem, panels: int) -> bool:
     """Packing does not pay for a 1 x 1 window with few channels on both sides."""
-    x, (height, width) = problem.x, problem.y.shape[2:]
-    pointwise = (problem.rows, problem.columns) == (Axis(height, height), Axis(width, width))
+    x = problem.x
     usable = x.block and x.dtype == computed_as(x.dtype) and problem.weights.shape[1] == 1
     few = panels <= _PANELS_IN_PLACE and x.array.shape[1] <= _BLOCKS_IN_PLACE
-    return bool(pointwise and usable and few)
+    return bool(problem.is_pointwise and usable and few)
 
 
 def _run_direct(job: Job, problem: Problem) -> None:
     _, groups, outputs, inputs = problem.weights.shape[:4]
     panel, pitch = _panel(job, outputs), _pitch(inputs)
-    with _packing(job, problem):
+    with job.site.once_if(problem.constant):
         packed = _packed(job, problem.weights, panel)
     spread = math.prod(min(axis.stride, axis.window) for axis in (problem.rows, problem.columns))
     pixels = _BAND_BYTES // (spread * pitch * packed.itemsize)
@@ -205,7 +199,7 @@ def _run_direct(job: Job, problem: Problem) -> None:
 
 def _run_depthwise(job: Job, problem: Problem) -> None:
     lanes, (_, groups, _, _, height, width) = lanes_of(job.key), problem.weights.shape
-    with _packing(job, problem):
+    with job.site.once_if(problem.constant):
         packed = _packed(job, problem.weights.reshape(1, 1, groups, 1, height, width), 1)
     vector_bytes = lanes * packed.itemsize
     spread = problem.rows.stride * problem.columns.stride
@@ -255,7 +249,7 @@ def _run_winograd(job: Job, problem: Problem, m: int) -> None:
     bands, shares = _pieces(count, tiles), native().threads()
     if 1 < bands < 4 * shares:
         bands = _pieces(bands, shares) * shares
-    with _packing(job, problem):
+    with job.site.once_if(problem.constant):
         unprepared = _packed(job, problem.weights, panel)
         packed = views.aligned((1, unprepared.size // 9 * points), unprepared.dtype, None)
         values = Tiled(problem.arguments(packed), pitch, panel, _pieces(count, bands))

@@ -1,7 +1,5 @@
 """Plans a convolution on a GPU, whose kernels address every layout as it is."""
 
-import contextlib
-
 from registry.dispatch.templated import Job
 from registry.ops._conv_problem import Conv, Problem, kernel, launch
 from registry.tensor.layout import Laid
@@ -14,6 +12,6 @@ def run(job: Job, problem: Problem) -> None:
     order = (0, 2, 4, 5, 3, 1) if problem.is_depthwise else (0, 1, 4, 5, 3, 2)
     source = problem.weights.transpose(order)
     packed = job.site.empty(source.shape, job.dtype)
-    with job.site.now() if problem.constant else contextlib.nullcontext():
+    with job.site.once_if(problem.constant):
         job.site.move(Laid(packed), Laid(source))
     launch(job, problem, DEPTHWISE if problem.is_depthwise else DIRECT, problem.arguments(packed))

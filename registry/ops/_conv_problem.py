@@ -48,6 +48,12 @@ class Problem:
         batches, groups, outputs, inputs = self.weights.shape[:4]
         return bool(groups > 1 and batches == outputs == inputs == 1)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output pixel reads only the input pixel at its own position."""
+        height, width = self.y.shape[2:]
+        return (self.rows, self.columns) == (Axis(height, height), Axis(width, width))
+
     def arguments(self, packed: Array) -> Conv:
         """`packed` has the batches of weights as its first axis."""
         _, groups, outputs, inputs = self.weights.shape[:4]

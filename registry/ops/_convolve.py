@@ -68,9 +68,9 @@ def _with_some_depth(job: Job, problem: Problem) -> Problem:
 
 def _flattened(problem: Problem) -> Problem:
     """A window of one pixel sees an image as one long row, which cuts into bands more evenly."""
-    height, width = problem.y.shape[2:]
-    if (problem.rows, problem.columns) != (Axis(height, height), Axis(width, width)):
+    if not problem.is_pointwise:
         return problem
+    height, width = problem.y.shape[2:]
     images = {name: each for name in ("x", "y", "residual") if (each := getattr(problem, name))}
     arrays = [each.array for each in images.values()]
     if any(array.strides[2] != width * array.strides[3] for array in arrays):

@@ -42,7 +42,12 @@ def arrays(job: Job, x: Laid, y: Laid, axes: Collection[int]) -> tuple[Array, Ar
     return job.apart(x, y).array, y.array
 
 
+def axis_order(x: Array) -> list[int]:
+    """The one that makes x contiguous, if any does."""
+    return views.memory_order(x) if views.is_dense(x) else list(range(x.ndim))
+
+
 def in_memory_order(job: Job, x: Array, y: Array) -> Dense:
-    order = views.memory_order(x) if views.is_dense(x) else list(range(x.ndim))
+    order = axis_order(x)
     source, target = x.transpose(order), y.transpose(order)
     return Dense(contiguous(job, source), contiguous_output(job, target), order)

@@ -11,7 +11,6 @@ from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _dense
 from registry.ops._shapes import as_axes, as_axis_of, as_flag
-from registry.tensor import views
 from registry.tensor.layout import Laid
 
 
@@ -64,7 +63,7 @@ def _reduce(job: Job, given: Any, axis: Any, keepdims: Any) -> Laid:
     # Reducing nothing to the padding would leave NaN or -inf there.
     x, y = _dense.arrays(job, source, result, axes if keeps and source.array.size else [1])
     y = y.reshape([1 if k in axes else size for k, size in enumerate(x.shape)])
-    order = views.memory_order(x) if views.is_dense(x) else list(range(x.ndim))
+    order = _dense.axis_order(x)
     if len(_runs(x, order, axes)) > 5:
         order.sort(key=axes.__contains__)
     inner, *sizes = [*_runs(x, order, axes), 1, 1, 1, 1, 1][:5]

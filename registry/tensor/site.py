@@ -210,6 +210,10 @@ class Site:
                 step()
         self.steps, self.symbol = later, symbol
 
+    def once_if(self, fixed: bool) -> contextlib.AbstractContextManager[None]:
+        """`now` for steps whose inputs never change; any others run at each call, as usual."""
+        return self.now() if fixed else contextlib.nullcontext()
+
     def launch(self, call: Any) -> None:
         self.steps.append(call)
         self.symbol = call.symbol
