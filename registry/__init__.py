@@ -17,15 +17,22 @@ from registry.tensor.batch import TensorList
 from registry.tensor.tensor import Tensor
 
 if TYPE_CHECKING:
+    from registry.checking.check import check
+    from registry.dispatch.declare_template import template
     from registry.graph.plan import Plan, compile
     from registry.graph.source import Graph
 else:
+    _LATER = {
+        **dict.fromkeys(("Graph", "Plan", "compile"), "graph.plan"),
+        "check": "checking.check",
+        "template": "dispatch.declare_template",
+    }
 
     def __getattr__(name: str) -> object:
-        """Graphs are imported on first use, since they would add a fifth to the import's time."""
-        if name not in ("Graph", "Plan", "compile"):
+        """These are imported on first use, since they would add a third to the import's time."""
+        if name not in _LATER:
             raise AttributeError(f"module 'registry' has no attribute {name!r}")
-        return getattr(importlib.import_module("registry.graph.plan"), name)
+        return getattr(importlib.import_module(f"registry.{_LATER[name]}"), name)
 
 
 __all__ = [
@@ -42,10 +49,12 @@ __all__ = [
     "Tensor",
     "TensorList",
     "asarray",
+    "check",
     "compile",
     "kernels",
     "lookup",
     "ops",
     "set_num_threads",
+    "template",
     "transform",
 ]

@@ -30,6 +30,17 @@ def default_places() -> list[Place]:
     return list(Place) if gpu_names() else [Place.cpu]
 
 
+def targets_of(places: Sequence[Place], isas: Sequence[Isa]) -> list[tuple[Place, Isa | None]]:
+    if foreign := set(isas) - set(toolchain.ISAS):
+        known = ", ".join(toolchain.ISAS)
+        raise MissError(f"cannot build for ISA {foreign.pop()} here; choose from {known}")
+    return [
+        (place, isa)
+        for place in dict.fromkeys(places)
+        for isa in (dict.fromkeys(isas or toolchain.ISAS) if place == Place.cpu else [None])
+    ]
+
+
 def select(
     ops: Sequence[str] = (),
     places: Sequence[Place] = (Place.cpu,),
@@ -37,14 +48,7 @@ def select(
     isas: Sequence[Isa] = (),
 ) -> list[Spec]:
     """An empty choice of ops, dtypes or ISAs means all of them."""
-    if foreign := set(isas) - set(toolchain.ISAS):
-        known = ", ".join(toolchain.ISAS)
-        raise MissError(f"cannot build for ISA {foreign.pop()} here; choose from {known}")
-    targets: list[tuple[Place, Isa | None]] = [
-        (place, isa)
-        for place in dict.fromkeys(places)
-        for isa in (dict.fromkeys(isas or toolchain.ISAS) if place == Place.cpu else [None])
-    ]
+    targets = targets_of(places, isas)
     specs = [
         spec
         for op in dict.fromkeys(map(table.find, ops or table.builtins()))
@@ -58,18 +62,18 @@ def select(
     return specs
 
 
-def _chosen(words: list[str], parse: Callable[[str], Any]) -> list[Any]:
+def chosen(words: list[str], parse: Callable[[str], Any]) -> list[Any]:
     return [parse(part) for word in words for part in word.split(",") if part]
 
 
 def _build(options: argparse.Namespace) -> tuple[int, int]:
     """Returns how many kernels there are, and how many had to be compiled."""
-    places = _chosen(options.places, Place) or default_places()
+    places = chosen(options.places, Place) or default_places()
     choice = (
-        _chosen(options.ops, str),
+        chosen(options.ops, str),
         places,
-        _chosen(options.dtypes, DType),
-        _chosen(options.isas, Isa),
+        chosen(options.dtypes, DType),
+        chosen(options.isas, Isa),
     )
     compilers = [toolchain.find_compiler(place).identity for place in (Place.cpu, *places)]
     stamp = digest(fingerprint.of_package(), repr(choice), *compilers)
@@ -82,31 +86,40 @@ def _build(options: argparse.Namespace) -> tuple[int, int]:
     return len(specs), aot.build(specs, folder, options.jobs, stamp)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="build.py", description=__doc__)
-    for name, default in (
-        ("ops", "all"),
-        ("places", "cpu, and cuda if there is a GPU and nvcc"),
-        ("dtypes", "all"),
-        ("isas", ", ".join(toolchain.ISAS)),
-    ):
+def _jobs(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("--jobs must be 1 or more")
+    return int(text)
+
+
+def add_options(parser: argparse.ArgumentParser, **lists: str) -> None:
+    """`lists` gives each list's name, and its default in words."""
+    for name, default in lists.items():
         text = f"separated by spaces or commas (default: {default})"
         parser.add_argument(f"--{name}", nargs="+", action="extend", default=[], help=text)
     parser.add_argument(
         "--cuda-archs",
         nargs="+",
+        action="extend",
         metavar="ARCH",
         help="GPUs to compile for, plus PTX (default: REGISTRY_CUDA_ARCHS, else sm_80 sm_90)",
     )
-    parser.add_argument("--jobs", "-j", type=int, help="compilers at once (default: one a core)")
+    parser.add_argument("--jobs", "-j", type=_jobs, help="compilers at once (default: one a core)")
+
+
+def apply_options(options: argparse.Namespace) -> None:
+    if options.cuda_archs:
+        os.environ["REGISTRY_CUDA_ARCHS"] = " ".join(options.cuda_archs)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="build.py", description=__doc__)
+    places, isas = "cpu, and cuda if there is a GPU and nvcc", ", ".join(toolchain.ISAS)
+    add_options(parser, ops="all", places=places, dtypes="all", isas=isas)
     parser.add_argument(
         "--output", type=Path, default=settings.GENERATED, help="the folder (default: generated/)"
     )
-    options = parser.parse_args(argv)
-    if options.jobs is not None and options.jobs < 1:
-        parser.error("--jobs must be 1 or more")
-    if options.cuda_archs:
-        os.environ["REGISTRY_CUDA_ARCHS"] = " ".join(options.cuda_archs)
+    apply_options(options := parser.parse_args(argv))
     started = time.perf_counter()
     try:
         count, compiled = _build(options)

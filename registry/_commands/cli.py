@@ -1,11 +1,10 @@
-"""Look at the registry's ops, their generated code and this machine, or run a model."""
+"""Look at ops, their generated code and this machine; check and build your own; run a model."""
 
 import argparse
-import importlib
 import sys
 from collections.abc import Sequence
 
-from registry._commands import models
+from registry._commands import models, modules
 from registry.codegen import fingerprint, toolchain
 from registry.codegen.render import render
 from registry.core import settings
@@ -105,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
             "--module", action="append", default=[], help="import this module's ops"
         )
     commands.add_parser("info", help="ISA, compilers, GPU and cache").set_defaults(run=_info)
+    modules.add_to(commands)
     models.add_to(commands)
     return parser
 
@@ -113,8 +113,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         for name in options.module:
-            sys.path.insert(0, "")
-            importlib.import_module(name)
+            modules.imported(name)
         options.run(options)
     except (RegistryError, ModuleNotFoundError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from registry.codegen import fingerprint, toolchain
+from registry.codegen import fingerprint, pack, toolchain
 from registry.codegen.expression import digest
 from registry.codegen.manifest import DEVICE_LIBRARY, KERNELS_MODULE, RUNTIME_MODULE, Manifest
 from registry.codegen.spec import Spec
@@ -51,6 +51,30 @@ def build(specs: Sequence[Spec], folder: Path, jobs: int | None = None, stamp: s
         host, *device = (path.name for path in runtimes.values())
         Manifest(*fingerprints, stamp, library.name, host, kernels, *device).write(folder)
         _remove_outdated(folder, {*sources, *objects, library, *runtimes.values()})
+    return compiled
+
+
+def build_pack(specs: Sequence[Spec], folder: Path, work: Path, jobs: int | None = None) -> int:
+    """As `build`, for a kernel pack. Its sources and objects stay in `work`.
+
+    Each place has a library of its own, so that using the CPU's does not load CUDA's runtime.
+    """
+    unique = {spec.symbol: spec for spec in specs}
+    places = sorted({spec.key.place for spec in specs})
+    compilers = {place: toolchain.find_compiler(place) for place in places}
+    (work / "objects").mkdir(parents=True, exist_ok=True)
+    sources = {work / spec.key.place / spec.file_name: spec for spec in unique.values()}
+    with filelock.FileLock(work / "lock"):
+        objects, compiled = _compile(sources, compilers, work, {}, jobs)
+        folder.mkdir(parents=True, exist_ok=True)
+        libraries: dict[Path, list[Spec]] = {}
+        for place, linker in compilers.items():
+            pairs = zip(objects, sources.values(), strict=True)
+            own = {path: spec for path, spec in pairs if spec.key.place == place}
+            library = folder / f"{place}-{digest(*(path.name for path in own))}.so"
+            libraries[_make(library, partial(link_objects, linker, own))] = list(own.values())
+        pack.write(folder, libraries)
+        _remove_outdated(work, {*sources, *objects})
     return compiled
 
 
@@ -123,8 +147,10 @@ def _without_names(text: str, spec: Spec) -> str:
 
 def _compile_alike(compiler: Compiler, group: Sequence[tuple[Spec, Path, Path]]) -> None:
     """Sources that differ only in their names, as split's and concat's do, are compiled once."""
+    from registry.codegen.render import compile_rendered
+
     (first, source, compiled), *others = group
-    _make(compiled, partial(toolchain.compile_kernel, compiler, first.key.isa, source))
+    _make(compiled, partial(compile_rendered, compiler, first, source))
     for spec, _, target in others:
         names = zip((first.symbol, *first.aliases), (spec.symbol, *spec.aliases), strict=True)
         _make(target, partial(toolchain.copy_renamed, compiled, dict(names)))

@@ -80,8 +80,10 @@ class Formula:
         return function(*values[: self.positional], **dict(named[self.positional :]))
 
     def usual_kinds(self, dtype: NumPyType, given: Mapping[str, Any]) -> Kinds:
-        """Every array in `dtype`, and the other parameters like their defaults."""
-        kinds: list[Kind | Option] = [dtype] * self.arrays
+        """Every array in `dtype` and the other parameters like their defaults, unless `given`."""
+        kinds: list[Kind | Option] = [
+            numpy_type(given.get(each.name, dtype)) for each in self.parameters[: self.arrays]
+        ]
         for each in self.parameters[self.arrays :]:
             value = given.get(each.name, each.default)
             if value is each.empty:

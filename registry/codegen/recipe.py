@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple, get_type_hints
 
 from registry.codegen.expression import Program, digest
+from registry.codegen.template_files import TemplateFile
 from registry.core.dtypes import Array
 
 _C_TYPES = {int: "kr_i64 ", float: "double ", Array: "char *", Array | None: "char *"}
@@ -24,9 +25,16 @@ class Recipe:
     parameters: tuple[tuple[str, Any], ...] = ()
     #: A formula for the template to apply.
     formula: Program | None = None
+    #: A user's template, for `template` to include, and those that it includes in turn.
+    files: tuple[TemplateFile, ...] = ()
 
     @cached_property
     def digest(self) -> str:
+        if self.files:  # stored in kernel packs, so it must never change
+            members = [member for each in structs(self.arguments) for member in each.members]
+            return digest(
+                *members, *(part for each in self.files for part in (each.name, each.text))
+            )
         formula = self.formula.digest if self.formula else ""
         return digest(self.template, repr((structs(self.arguments), self.parameters)), formula)
 
@@ -48,9 +56,13 @@ def structs(kind: type | None) -> tuple[Struct, ...]:
         return ()
     fields = get_type_hints(kind)
     inner = [each for own in fields.values() if own not in _C_TYPES for each in structs(own)]
-    members = tuple(
-        f"{_C_TYPES.get(own) or _c_name(own) + ' '}{name}" for name, own in fields.items()
-    )
+    annotated = get_type_hints(kind, include_extras=True)  # an array may give its pointer's type
+
+    def c_type(name: str) -> str:
+        usual = _C_TYPES.get(fields[name]) or f"{_c_name(fields[name])} "
+        return str(getattr(annotated[name], "__metadata__", [usual])[0])
+
+    members = tuple(c_type(name) + name for name in fields)
     return (*dict.fromkeys(inner), Struct(_c_name(kind), members))
 
 
@@ -58,6 +70,11 @@ def structs(kind: type | None) -> tuple[Struct, ...]:
 def _format(kind: type) -> str:
     kinds = get_type_hints(kind).values()
     return "".join(_FORMATS[_C_TYPES[own]] if own in _C_TYPES else _format(own) for own in kinds)
+
+
+def packer(kind: Any) -> Callable[..., bytes]:
+    """Packs the members in order, given an address for each array."""
+    return struct.Struct(_format(kind)).pack
 
 
 def _leaves(arguments: tuple[Any, ...]) -> Iterator[Any]:

@@ -3,15 +3,18 @@
 import math
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from registry.codegen import toolchain, user_templates
 from registry.codegen.expression import Port, Program, identifier
 from registry.codegen.lowering import Body, lower
 from registry.codegen.recipe import Recipe, structs
 from registry.codegen.spec import Spec
 from registry.core.dtypes import CODES
+from registry.core.errors import BuildError
 from registry.core.keys import VECTOR_BYTES, Isa, Key, Layout
 from registry.core.settings import TEMPLATES
 
@@ -84,7 +87,8 @@ def _from_recipe(recipe: Recipe, key: Key) -> tuple[str, dict[str, Any]]:
     }
 
 
-def render(spec: Spec) -> str:
+def render(spec: Spec, marked: bool = False) -> str:
+    """`marked` notes on each line of a user's template where it came from."""
     spec = spec.for_layout(Layout.plain)
     key, program = spec.key, spec.program
     template, values = (
@@ -93,6 +97,22 @@ def render(spec: Spec) -> str:
     if key.isa:
         values["vector_bytes"] = VECTOR_BYTES[key.isa]
     named = replace(key, op=identifier(key.op))
-    text = environment().get_template(template).render(symbol=spec.symbol, key=named, **values)
+    values |= {"symbol": spec.symbol, "key": named}
+    if isinstance(program, Recipe) and program.files:
+        text = user_templates.render(environment(), program.files, template, values, marked)
+    else:
+        text = environment().get_template(template).render(values)
     ending = environment().get_template("aliases.j2")
     return text + ending.render(symbol=spec.symbol, aliases=spec.aliases)
+
+
+def compile_rendered(compiler: toolchain.Compiler, spec: Spec, source: Path, target: Path) -> None:
+    """A failure in a user's template is reported at the template's own line."""
+    try:
+        toolchain.compile_kernel(compiler, spec.key.isa, source, target)
+    except BuildError as error:
+        if not (isinstance(spec.program, Recipe) and spec.program.files):
+            raise
+        marked = render(spec, marked=True)
+        lines = user_templates.blamed(spec.program.files, marked, source.name, str(error))
+        raise BuildError(f"{spec.key} does not compile:{lines}\n{error}") from None

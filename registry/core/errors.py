@@ -74,4 +74,8 @@ class UnsupportedError(ModelError, NotImplementedError):
 
 
 class MissingFileError(RegistryError, FileNotFoundError, ValueError):
-    """A model's file that does not exist."""
+    """A model's or a template's file that does not exist."""
+
+
+class CheckError(RegistryError, AssertionError):
+    """A kernel that `registry.check` found to be wrong."""

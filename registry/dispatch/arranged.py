@@ -46,6 +46,9 @@ class Arranged(Op):
         super().__init__(definition, rule, list(inspect.signature(rule).parameters.values()))
         self._rule, self._arrays = rule, arrays
 
+    def _array_names(self) -> list[str]:
+        return [each.name for each in self._parameters[: self._arrays]]
+
     def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Engine:
         return _ArrangingEngine(self, place, isa, dtype)
 

@@ -1,13 +1,13 @@
 """The decorators that make ops."""
 
 import functools
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, overload
 
 import numpy as np
 
-from registry.codegen.closure import Closure
-from registry.codegen.formula import Formula
+from registry.codegen.formula import Formula, Option
 from registry.core.dtypes import FLOAT16, FLOATS, AnyDType, DType, as_dtype, is_float, promote
 from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Key
@@ -27,34 +27,65 @@ def transform(
     *,
     name: str | None = None,
     dtypes: Iterable[AnyDType] | None = None,
+    variants: Iterable[Mapping[str, Any]] = (),
 ) -> Transform[P]: ...
 
 
 @overload
 def transform(
-    *, name: str | None = None, dtypes: Iterable[AnyDType] | None = None
+    *,
+    name: str | None = None,
+    dtypes: Iterable[AnyDType] | None = None,
+    variants: Iterable[Mapping[str, Any]] = (),
 ) -> Callable[[Callable[P, Any]], Transform[P]]: ...
 
 
-def transform(function: Any = None, /, *, name: Any = None, dtypes: Any = None) -> Any:
+def transform(
+    function: Any = None, /, *, name: Any = None, dtypes: Any = None, variants: Any = ()
+) -> Any:
     """Make a NumPy formula an op that runs as one fused, vectorized, threaded pass.
 
     Positional parameters are arrays, which broadcast. Keyword-only parameters are run-time scalars.
     The op is named `module.function` unless `name` is given. `dtypes` limits it to arguments that
     promote to one of those. Nothing is traced or compiled until the op is called or looked up.
+
+    Each of `variants` gives some arrays' dtypes and some options, as in `{"x": "uint8"}`, for
+    `registry build` and `registry.check` to cover beside the usual ones.
     """
     if function is None:
-        return functools.partial(transform, name=name, dtypes=dtypes)
+        return functools.partial(transform, name=name, dtypes=dtypes, variants=variants)
     if isinstance(function, Transform):
         function = function.__wrapped__
-    formula = Formula(function)
-    formula.closure = Closure(function)
-    op: Transform[...] = Transform(Definition(_name(function, name), formula, _dtypes(dtypes)))
+    covered = _variants(Formula(function), variants)
+    op: Transform[...] = Transform._of(
+        function, name_of(function, name), dtypes_of(dtypes), covered
+    )
     table.register(op)
     return op
 
 
-def _name(function: Any, chosen: Any) -> str:
+def _variants(formula: Formula, given: Any) -> list[dict[str, Any]]:
+    """The usual call and those given, each with every setting of up to four bools."""
+    names = [each.name for each in formula.parameters]
+    listed: list[dict[str, Any]] = [{}]
+    for each in [given] if isinstance(given, Mapping | str) else given:
+        if not isinstance(each, Mapping) or not set(each) <= set(names):
+            raise SignatureError(
+                f"a variant maps some of {', '.join(names)} to values, not {each!r}"
+            )
+        arrays = {name: as_dtype(each[name]) for name in names[: formula.arrays] if name in each}
+        listed.append({**each, **arrays})
+    usual = formula.usual_kinds(FLOAT16, {})
+    bools = {
+        name: (kind.value, not kind.value)
+        for name, kind in zip(names, usual, strict=True)
+        if isinstance(kind, Option) and isinstance(kind.value, bool)
+    }
+    settings = itertools.product(*list(bools.values())[:4])
+    return [dict(zip(bools, own, strict=False)) | each for own in settings for each in listed]
+
+
+def name_of(function: Any, chosen: Any) -> str:
     if chosen is not None and not (isinstance(chosen, str) and chosen):
         raise SignatureError(f"an op's name must be a non-empty string, not {chosen!r}")
     if chosen and chosen not in table.builtins():
@@ -65,7 +96,7 @@ def _name(function: Any, chosen: Any) -> str:
     return f"{getattr(function, '__module__', None) or '__main__'}.{own}"
 
 
-def _dtypes(given: Any) -> tuple[DType, ...]:
+def dtypes_of(given: Any) -> tuple[DType, ...]:
     if given is None:
         return tuple(DType)
     dtypes = tuple(map(as_dtype, [given] if isinstance(given, str | type | np.dtype) else given))

@@ -8,7 +8,7 @@ from registry.codegen.expression import identifier
 from registry.codegen.formula import Formula, Kinds, Option, Trace
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOAT16, DType, NumPyType, is_float, listed, numpy_type, promote
-from registry.core.errors import DTypeError
+from registry.core.errors import DTypeError, RangeError
 from registry.core.keys import Isa, Key, Layout, Place
 
 
@@ -23,6 +23,9 @@ class Declared(Protocol):
 
     @property
     def builtin(self) -> bool: ...
+
+    @property
+    def places(self) -> tuple[Place, ...]: ...
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
         """The kernel that the key names, then the siblings that a build includes."""
@@ -43,10 +46,11 @@ class Definition:
     builtin: bool = False
     #: Integer arrays count as the float type that `np.exp` would give them.
     promotes: bool = False
-    #: Sets of options to prebuild. The first is the kernel that a key names.
+    #: Sets of options and arrays' dtypes to prebuild. The first is the kernel that a key names.
     variants: Sequence[Mapping[str, Any]] = field(default_factory=lambda: [{}])
     #: Python numbers that have kernels of their own as the last operand.
     special: tuple[float, ...] = ()
+    places: tuple[Place, ...] = tuple(Place)
 
     def key_dtype(self, kinds: Kinds) -> DType:
         """The dtype that the array arguments promote to, which must be one of this op's."""
@@ -78,8 +82,12 @@ class Definition:
         ]
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
-        for options in self.variants:
+        for position, options in enumerate(self.variants):
             kinds = self.formula.usual_kinds(numpy_type(dtype), options)
-            yield self.plan(kinds, place, isa)[0]
+            try:
+                yield self.plan(kinds, place, isa)[0]
+            except (DTypeError, RangeError):
+                if not position:  # any other need not make sense in every dtype
+                    raise
         for number in self.special_for(numpy_type(dtype)):
             yield self.plan((*kinds[:-1], Option(number)), place, isa)[0]

@@ -21,6 +21,7 @@ class Kernel:
 
     def __init__(self, op: Op, spec: Spec) -> None:
         self._spec, self._library = spec, loader.load(spec).library
+        self._op = op
         self._engine = op._make_engine(spec.key.place, spec.key.isa, spec.key.dtype)
         self._engine.require_layout(spec.key.layout)
         self.__signature__: inspect.Signature = op.__signature__
@@ -51,6 +52,12 @@ class Kernel:
     def bind(self, /, *args: Any, **kwargs: Any) -> BoundCall:
         """Check the arguments once, and return a call that neither checks nor allocates."""
         return self._engine.bind(args, kwargs)
+
+    def __reduce__(self) -> Any:
+        """The process that loads it chooses the ISA."""
+        from registry.dispatch.lookup import lookup
+
+        return lookup, (self._op, self.key.place, self.key.dtype, self.key.layout)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.key}>"

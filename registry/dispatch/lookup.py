@@ -38,6 +38,7 @@ def kernels(name: str | Op) -> list[Key]:
     """The keys that `lookup` can serve on this machine. Nothing is compiled to find out."""
     definition = table.find(name)._current()
     targets = [*((Place.cpu, isa) for isa in usable_isas()), (Place.cuda, None)]
+    targets = [(place, isa) for place, isa in targets if place in definition.places]
     dtypes = served_dtypes(definition)
     specs = [spec_for(definition, place, dtype, isa) for place, isa in targets for dtype in dtypes]
     available = list(filter(loader.is_available, specs))
@@ -58,7 +59,9 @@ def spec_for(definition: Declared, place: Place, dtype: DType, isa: Isa | None) 
 def served_dtypes(definition: Declared) -> list[DType]:
     def traces(dtype: DType) -> bool:
         try:
-            return bool(next(definition.specs(dtype, Place.cpu, Isa.baseline)))
+            place = definition.places[0]
+            isa = Isa.baseline if place == Place.cpu else None
+            return bool(next(definition.specs(dtype, place, isa)))
         except (DTypeError, RangeError):
             return False
 

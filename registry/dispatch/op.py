@@ -1,8 +1,10 @@
 """An op: a name, a signature and a definition. Calling it picks a kernel from the arguments."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
 from registry.codegen.closure import Closure
@@ -18,6 +20,9 @@ from registry.dispatch.runner import Runner
 from registry.runtime.cpu import usable_isas
 from registry.runtime.native import native
 from registry.tensor.device_site import locate
+
+if TYPE_CHECKING:
+    from registry.dispatch.gradient import Gradient
 
 P = ParamSpec("P")
 
@@ -56,14 +61,34 @@ class Op:
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         return self  # `help` shows the signature of anything that looks like a method
 
+    def __reduce__(self) -> Any:
+        from registry.dispatch.pickling import reduced
+
+        return reduced(self)
+
+    def _remade(self) -> tuple[Any, ...]:
+        """A function and its arguments, which make this op again in another process."""
+        raise NotImplementedError
+
+    def _array_names(self) -> list[str]:
+        raise NotImplementedError
+
     def _current(self) -> Declared:
         return self._definition
+
+    def _is_settled(self) -> bool:
+        """Whether `_current` will always give the same."""
+        return True
 
     def _enter_by(self, function: Callable[..., Any]) -> None:
         object.__setattr__(self, "__call__", function)
 
     def _cold_call(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._general_call(args, kwargs)
+        """Also the warm call of a formula with constants to watch."""
+        self._current()
+        engine = self._engines.get(Place.cpu)
+        result = engine.fast(args, kwargs) if engine else NotImplemented
+        return self._general_call(args, kwargs) if result is NotImplemented else result
 
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         site = locate(args, kwargs)
@@ -74,12 +99,9 @@ class Op:
         if engine is None:
             isa = usable_isas()[-1] if place == Place.cpu else None
             engine = self._engines[place] = self._make_engine(place, isa)
-            if place == Place.cpu:
-                self._warm_up(engine)
+            if place == Place.cpu and self._is_settled():
+                self._enter_by(native().entrance(engine.fast, self._general_call))
         return engine
-
-    def _warm_up(self, engine: Runner) -> None:
-        self._enter_by(native().entrance(engine.fast, self._general_call))
 
     def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
         raise NotImplementedError
@@ -109,21 +131,42 @@ class Transform(Op, Generic[P]):
 
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
-    def _cold_call(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Also the warm call of a formula with constants to watch."""
-        self._current()
-        engine = self._engines.get(Place.cpu)
-        result = engine.fast(args, kwargs) if engine else NotImplemented
-        return self._general_call(args, kwargs) if result is NotImplemented else result
+    @cached_property
+    def grad(self) -> "Gradient":
+        """An op from the arrays, a `dout` for each result and the scalars to the gradients."""
+        from registry.dispatch.gradient import Gradient
+
+        return Gradient(self)
+
+    def _remade(self) -> tuple[Any, ...]:
+        definition = self._current()
+        closure = definition.formula.closure
+        function = closure.as_it_was() if closure else self.__wrapped__
+        return Transform._of, (function, self.name, definition.dtypes, definition.variants)
+
+    @classmethod
+    def _of(cls, function: Any, name: str, dtypes: tuple[DType, ...], variants: Any) -> Self:
+        """A user's."""
+        formula = Formula(function)
+        formula.closure = Closure(function)
+        return cls(Definition(name, formula, dtypes, variants=variants))
+
+    def _array_names(self) -> list[str]:
+        return [each.name for each in self._parameters[: self._definition.formula.arrays]]
 
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(each, Operand) for each in (*args, *kwargs.values())):
+        values = (*args, *kwargs.values())
+        if any(isinstance(each, Operand) for each in values):
             return self._inline(args, kwargs)
+        if "xarray" in sys.modules or "dask.array" in sys.modules:
+            from registry.dispatch import lazy
+
+            if library := lazy.library_of(values):
+                return lazy.apply(library, self, args, kwargs)
         return super()._general_call(args, kwargs)
 
-    def _warm_up(self, engine: Runner) -> None:
-        if self._watched is None:
-            super()._warm_up(engine)
+    def _is_settled(self) -> bool:
+        return self._watched is None
 
     def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
         return Engine(self._definition, place, isa, dtype)

@@ -1,5 +1,7 @@
 """The table of ops, by name."""
 
+from functools import partial
+
 from registry.core.errors import MissError, SignatureError
 from registry.dispatch.op import Op, Transform
 
@@ -14,6 +16,24 @@ def register(op: Op) -> None:
     if isinstance(earlier, Transform):
         earlier._freeze()
     _ops[op.name] = op
+    adopt(op)
+
+
+def adopt(op: Op) -> None:
+    """Let an op find its kernel packs. An unpickled one must not displace a namesake here."""
+    if not op._definition.builtin:
+        from registry.runtime import packs
+
+        _ops.setdefault(op.name, op)
+        packs.watch(op.name, home_of(op))
+
+
+def home_of(op: Op) -> str:
+    """The module that declared it."""
+    function = getattr(op, "__wrapped__", op)
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__module__", None) or "__main__"
 
 
 def builtins() -> dict[str, Op]:
@@ -38,6 +58,8 @@ def find(op: Op | str) -> Op:
         return _ops[matches[0]]
     if matches:
         raise MissError(f"the op name {op!r} is ambiguous; use one of {', '.join(matches)}")
+    if op.endswith(".grad") and isinstance(forward := find(op.removesuffix(".grad")), Transform):
+        return forward.grad
     import difflib
 
     close = difflib.get_close_matches(op, {name.rpartition(".")[2] for name in names})

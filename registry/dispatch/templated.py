@@ -1,7 +1,7 @@
 """Ops that are templates of their own. A Python function checks a call and plans its launches."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +38,9 @@ class Templates:
     #: A key's kernels that a build includes. The first is the one that the key names.
     variants: Callable[[Key], Iterable[Variant]]
     builtin: bool = True
+    #: The parameters that take arrays. The built-ins all choose from these names.
+    arrays: tuple[str, ...] = ("x", "xs", "a", "b", "weight", "bias", "residual", "boxes")
+    places: tuple[Place, ...] = tuple(Place)
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
         key = Key(self.name, place, dtype, Layout.plain, isa)
@@ -50,7 +53,7 @@ class Job:
     key: Key
     dtype: NumPyType
 
-    def __init__(self, planner: "_Planner", site: Site, out: Any) -> None:
+    def __init__(self, planner: "Planner", site: Site, out: Any) -> None:
         self._planner, self.site, self.out = planner, site, out
 
     def choose_dtype(self, *arrays: Array) -> None:
@@ -73,18 +76,22 @@ class Job:
             return laid
         return laid.holding(self.site.copy_of(laid.array, self.dtype, like=laid.array))
 
-    def outputs(self, shapes: list[Shape], layout: Layout = Layout.plain) -> list[Laid]:
+    def outputs(
+        self, shapes: list[Shape], layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
+    ) -> list[Laid]:
         """The caller's `out`, in any layout, or else new tensors. Only 4-d ones have a layout."""
         out = tuple(self.out) if isinstance(self.out, list) else self.out
-        given = arguments.laid_outputs(self.site, out, shapes, [self.dtype] * len(shapes))
+        dtypes = dtypes or [self.dtype] * len(shapes)
+        given = arguments.laid_outputs(self.site, out, shapes, dtypes)
         return [
-            own
-            or self.site.laid_empty(shape, self.dtype, layout if len(shape) == 4 else Layout.plain)
-            for own, shape in zip(given, shapes, strict=True)
+            own or self.site.laid_empty(shape, dtype, layout if len(shape) == 4 else Layout.plain)
+            for own, shape, dtype in zip(given, shapes, dtypes, strict=True)
         ]
 
-    def output(self, shape: Shape, layout: Layout = Layout.plain) -> Laid:
-        return self.outputs([shape], layout)[0]
+    def output(
+        self, shape: Shape, layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
+    ) -> Laid:
+        return self.outputs([shape], layout, dtypes)[0]
 
     def apart(self, source: Laid, *results: Laid) -> Laid:
         """The input, or a copy if writing the results could change it."""
@@ -115,25 +122,35 @@ class _Typed(Exception):
 
 
 class _Probe(Job):
-    def outputs(self, shapes: list[Shape], layout: Layout = Layout.plain) -> list[Laid]:
-        raise _Typed(Inferred([(shape, self.dtype) for shape in shapes], True))
+    def outputs(
+        self, shapes: list[Shape], layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
+    ) -> list[Laid]:
+        types = zip(shapes, dtypes or [self.dtype] * len(shapes), strict=True)
+        raise _Typed(Inferred(list(types), True))
 
-    def output(self, shape: Shape, layout: Layout = Layout.plain) -> Laid:
-        raise _Typed(Inferred([(shape, self.dtype)], False))
+    def output(
+        self, shape: Shape, layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
+    ) -> Laid:
+        raise _Typed(Inferred([(shape, dtypes[0] if dtypes else self.dtype)], False))
 
 
 class Templated(Op):
     _definition: Templates
 
-    def __init__(self, definition: Templates) -> None:
-        own = list(inspect.signature(definition.plan).parameters.values())[1:]
-        super().__init__(definition, definition.plan, own)
+    def __init__(self, definition: Templates, reference: Callable[..., Any] | None = None) -> None:
+        """The parameters are the reference's, or else those of the plan after its Job."""
+        source = reference or definition.plan
+        own = list(inspect.signature(source).parameters.values())
+        super().__init__(definition, source, own if reference else own[1:])
+
+    def _array_names(self) -> list[str]:
+        return [each.name for each in self._parameters if each.name in self._definition.arrays]
 
     def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
-        return _Planner(self, place, isa, dtype)
+        return Planner(self, place, isa, dtype)
 
 
-class _Planner(Runner):
+class Planner(Runner):
     def __init__(self, op: Templated, place: Place, isa: Isa | None, dtype: DType | None) -> None:
         super().__init__(op.name, place, isa, dtype)
         self.definition, self._signature = op._definition, inspect.Signature(op._parameters)

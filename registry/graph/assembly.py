@@ -17,8 +17,6 @@ from registry.graph.ir import COPY, VIEW, Net, Node, Value, constant
 from registry.tensor import intake, transfer
 from registry.tensor.layout import Laid
 
-#: Template ops' parameters that take arrays. A formula's are its first ones.
-_ARRAYS = {"x", "xs", "a", "b", "weight", "bias", "residual", "boxes"}
 #: The most elements of a run-time input that may decide a shape, an axis or an index.
 MAX_STATIC = 4096
 
@@ -82,14 +80,14 @@ class Assembler:
         named = arguments.match(op.name, op.__signature__, args, kwargs)
         if (named.pop("out"), named.pop("stream")) != (None, None):
             raise ArgumentError("a graph places its own results; leave out= and stream= out")
-        count = op._arrays if isinstance(op, Arranged) else 0
-        count = op._definition.formula.arrays if isinstance(op, Transform) else count
+        arrays, is_formula = op._array_names(), isinstance(op, Arranged | Transform)
+        is_layer = op._definition.builtin and not is_formula
         # A Python number takes on the dtype of the arrays, if there are any.
-        weak = any(type(each) not in (int, float) for each in list(named.values())[:count])
-        for k, (name, each) in enumerate(named.items()):
-            if name == "xs" and not count and isinstance(each, list | tuple):
+        weak = is_formula and any(type(named[name]) not in (int, float) for name in arrays)
+        for name, each in named.items():
+            if name == "xs" and is_layer and isinstance(each, list | tuple):
                 named[name] = [self.value(part, name) for part in each]
-            elif k < count if count else name in _ARRAYS and each is not None:
+            elif name in arrays and not (is_layer and each is None):
                 named[name] = (
                     each if weak and type(each) in (int, float) else self.value(each, name)
                 )
@@ -97,7 +95,7 @@ class Assembler:
                 named[name] = self.evaluate(each)
         if isinstance(op, Arranged) and not op._definition.formula.summed:
             return self._rearranged(op, named)
-        if "activation" in named and not count:
+        if "activation" in named and is_layer:
             given = table.find(own) if isinstance(own := named["activation"], str) else own
             named["activation"] = partial(given) if isinstance(given, Transform) else given
         probe = Node(op, named, [], "")

@@ -1,10 +1,12 @@
 """Plan: a graph made ready for each set of input shapes that it meets."""
 
 import copy
+import os
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -58,6 +60,11 @@ class Plan:
         self._lock = threading.Lock()
         self._latest: Program | None = None
         self._device = as_stream(None, None).device if place == Place.cuda else None
+        self._token = os.urandom(16)
+
+    def __reduce__(self) -> Any:
+        """The graph travels, and is compiled for the machine that loads it."""
+        return _restored, (self._token, self._graph, self._place, self._passes)
 
     @property
     def steps(self) -> list[Step]:
@@ -136,4 +143,16 @@ def compile(
             plan._prepare(shapes, {})
         except NeedsValues:
             return plan
+    return plan
+
+
+#: A worker gets the same plan with each task, and should compile it once.
+_unpickled: WeakValueDictionary[bytes, Plan] = WeakValueDictionary()
+_last_unpickled: deque[Plan] = deque(maxlen=1)
+
+
+def _restored(token: bytes, graph: Graph, place: Place, passes: list[str]) -> Plan:
+    plan = _unpickled[token] = _unpickled.get(token) or Plan(graph, place, passes)
+    plan._token = token
+    _last_unpickled.append(plan)
     return plan

@@ -1,4 +1,4 @@
-"""Kernels that are not prebuilt: compiled into the disk cache, and opened with cffi."""
+"""Kernels that are not prebuilt: from a pack or the disk cache, and opened with cffi."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from registry.codegen.expression import digest
 from registry.codegen.spec import Spec
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Place
+from registry.runtime import packs
 
 #: Nothing is unloaded: a bound call holds only an address.
 _libraries: list[Any] = []
@@ -25,28 +26,38 @@ def can_compile(place: Place) -> bool:
 
 
 def can_load(spec: Spec) -> bool:
-    return can_compile(spec.key.place) or bool(cache.find(spec.symbol, _source_digest(spec), None))
+    if can_compile(spec.key.place) or packs.find(spec):
+        return True
+    return bool(cache.find(spec.symbol, _source_digest(spec), None))
 
 
 def load(spec: Spec) -> tuple[int, Path]:
-    import cffi
+    if entry := packs.find(spec):
+        return _opened(*entry, "it may need a newer C library; run `registry build` here")
 
     def build(compiler: toolchain.Compiler, target: Path) -> None:
-        from registry.codegen.render import render
+        from registry.codegen.render import compile_rendered, render
 
         source = target.with_name(spec.file_name)
-        source.write_text(render(spec))
-        toolchain.compile_kernel(compiler, spec.key.isa, source, target)
+        source.write_text(render(spec), "utf-8")
+        compile_rendered(compiler, spec, source, target)
 
-    path = cache.fetch(spec.symbol, _source_digest(spec), spec.key.place, build)
+    try:
+        path = cache.fetch(spec.symbol, _source_digest(spec), spec.key.place, build)
+    except NoCompilerError as error:
+        raise NoCompilerError(f"{error}{packs.why_not(spec)}") from None
+    return _opened(path, spec.symbol, "set REGISTRY_CACHE_DIR to a folder that allows exec")
+
+
+def _opened(path: Path, symbol: str, advice: str) -> tuple[int, Path]:
+    import cffi
+
     ffi = cffi.FFI()
-    ffi.cdef(f"int {spec.symbol}(const void *, const void *);")
+    ffi.cdef(f"int {symbol}(const void *, const void *);")
     try:
         library = ffi.dlopen(str(path))
-        function = getattr(library, spec.symbol)
+        function = getattr(library, symbol)
     except (OSError, AttributeError) as error:
-        raise BuildError(
-            f"cannot load {path} ({error}); set REGISTRY_CACHE_DIR to a folder that allows exec"
-        ) from error
+        raise BuildError(f"cannot load {path} ({error}); {advice}") from error
     _libraries.append((ffi, library))
     return int(ffi.cast("uintptr_t", function)), path

@@ -1,10 +1,8 @@
 """Sample data, comparison, and buffers that fault on a stray access."""
 
-import ctypes
-import mmap
-
 import numpy as np
 
+from registry.checking.memory import fenced as fenced
 from registry.core.dtypes import is_float, is_half, numpy_type
 
 
@@ -52,19 +50,6 @@ def assert_close(got, exact, scale=0.0):
     exact = np.where(np.isinf(rounded), rounded, exact)
     atol = tiny + 8 * min(step, 2**-23) * scale
     np.testing.assert_allclose(widened(got), exact, rtol=rtol, atol=atol)
-
-
-def fenced(array, at_end):
-    """A copy whose last (or first) byte touches a page that may not be read."""
-    room = -(-max(array.nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-    for offset in (0, mmap.PAGESIZE + room):
-        page = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (room - array.nbytes if at_end else 0)
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def scattered(array, rng):

@@ -1,0 +1,91 @@
+"""What a kernel may return, given its reference.
+
+A result must lie near the range spanned by the reference in float64, in the precision that kernels
+compute in, and on inputs moved by a few roundings. So a step or a cancellation that no float32 code
+could resolve is no failure, and a needlessly narrow accumulator is one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from registry.core.dtypes import Array, NumPyType, computed_as, is_float, is_half
+
+#: In units of the computing type's epsilon, times the larger of a value and a typical one.
+TOLERANCE = 64
+
+
+def mapped(function: Callable[[Array], Any], value: Any) -> Any:
+    """Arguments, with each array among them replaced."""
+    if isinstance(value, dict):
+        return {name: mapped(function, each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(mapped(function, each) for each in value)
+    return function(value) if isinstance(value, np.ndarray) else value
+
+
+def as_list(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def _epsilon(dtype: NumPyType) -> float:
+    one = np.ones((), dtype)
+    return float(np.nextafter(one, one + one)) - 1
+
+
+def _moved(steps: int) -> Callable[[Array], Array]:
+    def convert(x: Array) -> Array:
+        if not is_float(x.dtype):
+            return x.copy()
+        return np.asarray(x.astype(np.float64) * (1 + steps * _epsilon(computed_as(x.dtype))))
+
+    return convert
+
+
+def references(reference: Callable[..., Any], args: Any, kwargs: Any) -> list[list[Array]]:
+    """Versions of the results. The first is the exact one, and only its failure is raised."""
+
+    def run(convert: Callable[[Array], Array]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            results = reference(*mapped(convert, args), **mapped(convert, kwargs))
+        return [np.asarray(each) for each in as_list(results)]
+
+    versions = [run(_moved(0))]
+    others: list[Callable[[Array], Array]] = [
+        lambda x: x.astype(computed_as(x.dtype)),
+        _moved(4),
+        _moved(-4),
+    ]
+    if any(is_half(each.dtype) for each in versions[0]):  # NumPy takes exp of an int8 in float16
+        others.append(lambda x: x.astype(np.float64))
+    for convert in others:
+        try:
+            versions.append(run(convert))
+        except (TypeError, ValueError, ArithmeticError):
+            continue
+    return versions
+
+
+def typical(exact: Array) -> float:
+    sizes = np.abs(exact.astype(np.float64).ravel())
+    sizes = sizes[np.isfinite(sizes)]
+    return float(np.quantile(sizes, 0.9, method="lower")) if sizes.size else 0.0
+
+
+def wrong(got: Array, versions: Sequence[Array], scale: float) -> Array:
+    """Where `got` is unacceptable. NaN and infinity must be matched, not approached."""
+    with np.errstate(all="ignore"):
+        rounded = [np.broadcast_to(each, got.shape).astype(got.dtype) for each in versions]
+        matched = np.any([(got == each) | ((got != got) & (each != each)) for each in rounded], 0)
+        if not is_float(got.dtype):
+            return np.asarray(~matched)
+        exact = np.array([np.broadcast_to(each, got.shape) for each in versions], np.float64)
+        exact[~np.isfinite(exact)] = np.nan
+        low, high = np.fmin.reduce(exact), np.fmax.reduce(exact)
+        size = np.abs(exact[0])
+        slack = TOLERANCE * _epsilon(computed_as(got.dtype)) * np.maximum(size, scale)
+        slack += float(np.nextafter(np.zeros((), got.dtype), np.ones((), got.dtype)))
+        slack += _epsilon(got.dtype) * size
+        value = got.astype(np.float64)
+        return np.asarray(~(matched | ((low - slack <= value) & (value <= high + slack))))

@@ -1,0 +1,270 @@
+"""Users' template ops. Their kernels get dense arrays that are apart, sizes and scalars."""
+
+import inspect
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from numbers import Real
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import numpy as np
+
+from registry.codegen.recipe import Recipe, packer
+from registry.codegen.spec import Spec
+from registry.codegen.template_files import TemplateFile
+from registry.core.dtypes import CODES, Array, DType, NumPyType, listed, numpy_type, stand_ins
+from registry.core.errors import DTypeError, MissError, RangeError, RegistryError, SignatureError
+from registry.core.keys import Isa, Key, Layout, Place
+from registry.dispatch import arguments
+from registry.dispatch.runner import Args, Kwargs, Runner
+from registry.dispatch.shape_rule import ShapeRule
+from registry.dispatch.templated import Job, Planner, Templated, Templates, Variant
+from registry.runtime.native import native
+from registry.tensor.layout import Laid
+
+#: Words that C, C++ or the vocabulary would not take as a struct's member, or Python as a field.
+_RESERVED = """
+    asm auto bool case catch char const default delete do double enum explicit export extern false
+    float friend goto inline int linux long mutable namespace new operator private protected public
+    register restrict short signed sizeof static struct switch template this throw true typedef
+    typename typeof union unix unsigned using virtual void volatile out stream SIZE LOAD STORE REAL
+""".split()
+_KINDS: dict[Any, type] = {
+    key: kind for kind in (bool, int, float) for key in (kind, kind.__name__)
+}
+
+
+def _stored(dtype: DType) -> str:
+    return "u8" if dtype == DType.bool else CODES[dtype]
+
+
+def scalar_kinds(reference: Callable[..., Any]) -> dict[str, type]:
+    """Each keyword-only parameter's type: its annotation, else its default's, else float."""
+    kinds = {}
+    for name, each in inspect.signature(reference).parameters.items():
+        if each.kind == each.KEYWORD_ONLY:
+            if each.default is not each.empty and not isinstance(each.default, Real):
+                raise SignatureError(f"{name} must be a number or a bool, not {each.default!r}")
+            kinds[name] = _KINDS.get(each.annotation) or _KINDS.get(type(each.default), float)
+    return kinds
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """All that `registry.template` was given."""
+
+    name: str
+    reference: Callable[..., Any]
+    rule: ShapeRule
+    files: Mapping[Place, tuple[TemplateFile, ...]]
+    dtypes: tuple[DType, ...]
+    fixed: Mapping[str, DType]
+    sample: Callable[..., Mapping[str, Any]] | None
+
+    def __post_init__(self) -> None:
+        rule, parameters = self.rule, inspect.signature(self.reference).parameters
+        positional = [name for name in parameters if name not in self.scalars]
+        own = [parameters[name] for name in positional]
+        if positional != list(rule.inputs) or any(each.default is not each.empty for each in own):
+            raise SignatureError(
+                f"inputs names {list(rule.inputs)}, but the function's positional parameters are "
+                f"({', '.join(map(str, own))}); they must agree in order and have no defaults, "
+                "and scalars go after a *"
+            )
+        members = [*rule.inputs, *rule.outputs, *rule.sizes, *self.scalars]
+        for name in members:
+            if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", str(name)) or name in _RESERVED:
+                raise SignatureError(f"{name!r} cannot name a member of a C struct; rename it")
+            if members.count(name) > 1:
+                raise SignatureError(f"{name!r} names two of the arrays, sizes and scalars")
+        if unknown := set(self.fixed) - {*rule.inputs, *rule.outputs}:
+            raise SignatureError(f"fixed_dtypes names {unknown.pop()!r}, which is no array")
+        if set(rule.inputs) <= set(self.fixed):
+            raise SignatureError("fixed_dtypes must leave an input to choose the kernel's dtype")
+
+    @cached_property
+    def scalars(self) -> dict[str, type]:
+        return scalar_kinds(self.reference)
+
+    def dtype_of(self, array: str, dtype: DType) -> NumPyType:
+        return numpy_type(self.fixed.get(array, dtype))
+
+    def variant(self, place: Place, dtype: DType) -> Variant:
+        if place not in self.files:
+            raise MissError(
+                f"{self.name} has no template for place {place}; it has {', '.join(self.files)}"
+            )
+        fields: list[tuple[str, Any]] = []
+        for qualifier, arrays in ("const ", self.rule.inputs), ("", self.rule.outputs):
+            for name in arrays:
+                pointer = f"{qualifier}kr_{_stored(self.fixed.get(name, dtype))} *"
+                fields.append((name, Annotated[Array, pointer]))
+        fields += [(name, int) for name in self.rule.sizes]
+        fields += [(name, float if kind is float else int) for name, kind in self.scalars.items()]
+        stored = _stored(dtype)
+        register = {"f16": "f32", "bf16": "f32", "i8": "i32", "u8": "i32"}.get(stored, stored)
+        names = ("T", stored), ("R", register), ("dtype", str(dtype))
+        struct: Any = NamedTuple("Arguments", fields)  # type: ignore[misc]
+        recipe = Recipe("custom", struct, names, files=self.files[place])
+        return Variant(recipe, (recipe.digest[:8],))
+
+    def numbers(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _number(name, given[name], kind) for name, kind in self.scalars.items()}
+
+
+def _number(name: str, given: Any, kind: type) -> Any:
+    value = given[()] if isinstance(given, np.ndarray) else given
+    try:
+        if not isinstance(value, Real | np.bool):
+            raise TypeError
+        number = operator.index(value) if kind is int else kind(value)  # type: ignore[arg-type]
+    except TypeError:
+        hint = "; annotate it as a float" * isinstance(value, float)
+        raise SignatureError(
+            f"{name} must be one {kind.__name__}, not {given!r:.60}{hint}"
+        ) from None
+    except OverflowError:
+        number = None
+    if number is None or (kind is int and not -(2**63) <= number < 2**63):
+        raise RangeError(f"{name} does not fit in 64 bits")
+    return number
+
+
+def _is_ready(array: Array) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned
+
+
+class Custom(Templated):
+    """What `registry.template` makes. `__wrapped__` is the reference."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        self._declaration, self.__wrapped__ = declaration, declaration.reference
+        self._variant = lru_cache(None)(declaration.variant)
+        definition = Templates(
+            declaration.name,
+            self._plan,
+            declaration.dtypes,
+            lambda key: [self._variant(key.place, key.dtype)],
+            builtin=False,
+            arrays=tuple(declaration.rule.inputs),
+            places=tuple(declaration.files),
+        )
+        super().__init__(definition, declaration.reference)
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
+        return _CustomPlanner(self, place, isa, dtype)
+
+    def _remade(self) -> tuple[Any, ...]:
+        return Custom, (self._declaration,)
+
+    def _plan(self, job: Job, /, **given: Any) -> Any:
+        declared, site = self._declaration, job.site
+        laid = {name: site.laid(given[name], name) for name in declared.rule.inputs}
+        job.choose_dtype(*(each.array for name, each in laid.items() if name not in declared.fixed))
+        variant, numbers = self._variant(job.key.place, job.key.dtype), declared.numbers(given)
+        sizes, shapes = declared.rule.apply([each.shape for each in laid.values()], numbers)
+        wanted = {name: declared.dtype_of(name, job.key.dtype) for name in laid}
+        for name, each in laid.items():
+            kinds, _ = stand_ins([each.dtype.newbyteorder("="), wanted[name]])
+            if name in declared.fixed and not np.can_cast(kinds[0], kinds[1]):
+                raise DTypeError(f"{name} has dtype {each.dtype}; convert it to {wanted[name]}")
+        dtypes = [declared.dtype_of(name, job.key.dtype) for name in declared.rule.outputs]
+        layout = next(iter(laid.values())).layout
+        many = len(shapes) > 1
+        results = (
+            job.outputs(shapes, layout, dtypes) if many else [job.output(shapes[0], layout, dtypes)]
+        )
+        if any(map(math.prod, shapes)):
+            outputs = [
+                each.array
+                if not each.block and _is_ready(each.array)
+                else site.on_the_way_to(each, Layout.plain, "the result").array
+                for each in results
+            ]
+            inputs = [
+                self._dense(job, each, name, wanted[name], outputs) for name, each in laid.items()
+            ]
+            struct: Any = variant.recipe.arguments
+            job.launch(variant, struct(*inputs, *outputs, *sizes, *numbers.values()))
+        return tuple(results) if many else results[0]
+
+    @staticmethod
+    def _dense(job: Job, laid: Laid, name: str, dtype: NumPyType, outputs: list[Array]) -> Array:
+        array = job.site.unblocked(laid, name)
+        if array.dtype == dtype and _is_ready(array) and not arguments.overlaps_any(array, outputs):
+            return array
+        made = job.site.empty(array.shape, dtype)
+        if array.dtype == dtype:
+            job.site.move(Laid(made), Laid(array))
+        else:
+            job.site.copy(made, array)
+        return made
+
+
+class _CustomPlanner(Planner):
+    """Remembers what each set of shapes comes to, so that a warm call on dense arrays is short."""
+
+    def __init__(self, op: Custom, place: Place, isa: Isa | None, dtype: DType | None) -> None:
+        super().__init__(op, place, isa, dtype)
+        self._op = op
+        self._prepared = lru_cache(maxsize=256, typed=True)(self._prepare)
+        if place == Place.cpu:
+            self.fast = self._serve
+
+    def _prepare(self, kinds: tuple[Any, ...], /, **scalars: Any) -> Any:
+        """None for a call that needs converting."""
+        declared, (shapes, dtypes) = self._op._declaration, zip(*kinds, strict=True)
+        given = arguments.match(self.name, self._signature, dtypes, scalars)
+        names = declared.rule.inputs
+        dtype = listed(next(given[name] for name in names if name not in declared.fixed))
+        if dtype is None or dtype not in declared.dtypes or self.dtype not in (None, dtype):
+            return None
+        if list(dtypes) != [declared.dtype_of(name, dtype) for name in names]:
+            return None
+        sizes, results = declared.rule.apply(shapes, numbers := declared.numbers(given))
+        if not any(map(math.prod, results)):
+            return None
+        variant = self._op._variant(self.place, dtype)
+        spec = Spec(Key(self.name, self.place, dtype, Layout.plain, self.isa), *variant)
+        types = [declared.dtype_of(name, dtype) for name in declared.rule.outputs]
+        outputs, pack = list(zip(results, types, strict=True)), packer(variant.recipe.arguments)
+        return self._address(spec), spec.symbol, pack, outputs, (*sizes, *numbers.values())
+
+    def _serve(self, args: Args, kwargs: Kwargs) -> Any:
+        out = kwargs.get("out")
+        scalars = {name: value for name, value in kwargs.items() if name != "out"}
+        if len(args) != len(self.definition.arrays):
+            return NotImplemented
+        for each in args if out is None else (*args, out):
+            if type(each) is not np.ndarray or not _is_ready(each):
+                return NotImplemented
+        for value in scalars.values():  # the cache cannot tell 0.0 from -0.0
+            if type(value) not in (int, float, bool) or (not value and str(value) == "-0.0"):
+                return NotImplemented
+        try:
+            prepared = self._prepared(tuple([(each.shape, each.dtype) for each in args]), **scalars)
+            if prepared is None:
+                return NotImplemented
+            address, symbol, pack, outputs, numbers = prepared
+            results = [np.empty(*each) for each in outputs] if out is None else [out]
+        except (RegistryError, MemoryError, ValueError) as error:
+            if isinstance(error, RuntimeError):  # a failed compile need not be repeated
+                raise
+            return NotImplemented  # the general path explains
+        if out is not None and (
+            outputs != [(out.shape, out.dtype)]
+            or not out.flags.writeable
+            or any(np.may_share_memory(out, each) for each in args)
+        ):
+            return NotImplemented
+        module = native()
+        packed = pack(*map(module.address, (*args, *results)), *numbers)
+        module.bind_packed(address, symbol, packed, None, None)()
+        return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,205 @@
+"""`op.grad`: a transform's gradients in one pass, and one more for each further broadcast input."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from registry.codegen.derivative import differentiate
+from registry.codegen.operands import Operand, fitted
+from registry.codegen.spec import Spec
+from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, promote
+from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, TraceError
+from registry.core.keys import Isa, Place
+from registry.dispatch import arguments
+from registry.dispatch.definition import Definition
+from registry.dispatch.engine import Engine
+from registry.dispatch.op import Op, Transform
+from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
+from registry.tensor.site import Site
+
+
+@dataclass(frozen=True)
+class _Derived:
+    forward: Definition
+    plain: Definition
+    #: For each array, the formula that also adds up its gradient.
+    summing: tuple[Definition, ...]
+    builtin: bool = False
+    places: tuple[Place, ...] = tuple(Place)
+
+    @classmethod
+    def of(cls, forward: Definition) -> "_Derived":
+        formula = forward.formula
+        dtypes = tuple(each for each in FLOATS if each in forward.dtypes)
+        if not dtypes:
+            raise DTypeError(f"{forward.name} takes no floats, so it has no gradient")
+        kinds = formula.usual_kinds(numpy_type(dtypes[0]), forward.variants[0])
+        results = len(formula.trace(kinds).program.outputs)
+        plain = Definition(
+            f"{forward.name}.grad",
+            differentiate(formula, results),
+            dtypes,
+            variants=forward.variants,
+        )
+        summing = [differentiate(formula, results, k) for k in range(formula.arrays)]
+        return cls(forward, plain, tuple(replace(plain, formula=each) for each in summing))
+
+    @property
+    def name(self) -> str:
+        return self.plain.name
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return self.plain.dtypes
+
+    def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
+        yield from self.plain.specs(dtype, place, isa)
+        for each, array in zip(self.summing, self.forward.formula.parameters, strict=False):
+            usual = [own for own in each.variants if array.name not in own]
+            yield from replace(each, variants=usual).specs(dtype, place, isa)
+
+
+class Gradient(Op):
+    _definition: _Derived
+
+    def __init__(self, forward: Transform[...]) -> None:
+        self._forward = forward
+        derived = _Derived.of(forward._current())
+        super().__init__(derived, forward, derived.plain.formula.parameters)
+        self.__name__ = self.__qualname__ = f"{forward.__name__}_grad"
+        self.__doc__ = (
+            f"The gradient of {forward.name} for each array, in its shape and dtype; "
+            "None for one that holds no floats."
+        )
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __reduce__(self) -> Any:
+        return getattr, (self._forward, "grad")
+
+    def _array_names(self) -> list[str]:
+        formula = self._definition.plain.formula
+        return [each.name for each in formula.parameters[: formula.arrays]]
+
+    def _current(self) -> _Derived:
+        if (forward := self._forward._current()) is not self._definition.forward:
+            self._definition, self._engines, self._kernels = _Derived.of(forward), {}, {}
+        return self._definition
+
+    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
+        return _GradientEngine(self._definition, place, isa, dtype)
+
+    def _is_settled(self) -> bool:
+        return self._forward._is_settled()
+
+
+class _GradientEngine(Runner):
+    def __init__(
+        self, derived: _Derived, place: Place, isa: Isa | None, dtype: DType | None
+    ) -> None:
+        super().__init__(derived.name, place, isa, dtype)
+        self._forward = Engine(derived.forward, Place.cpu, Isa.baseline)
+        self._plain = Engine(derived.plain, place, isa, dtype)
+        self._summing = [Engine(each, place, isa, dtype) for each in derived.summing]
+        self._formula, self._count = derived.plain.formula, derived.forward.formula.arrays
+        #: For the shapes and dtypes of calls that `emit` has passed: the inputs to add up for.
+        self._seen: Any = lru_cache(maxsize=256)(lambda kinds: [])
+        if place == Place.cpu:
+            self.fast = self._serve
+
+    def _serve(self, args: Args, kwargs: Kwargs) -> Any:
+        if "out" in kwargs or not all(type(each) is np.ndarray for each in args):
+            return NotImplemented
+        known = self._seen(tuple([(each.shape, each.dtype) for each in args]))
+        if not known:
+            return NotImplemented
+        rank, summed = known[0]
+        if not summed:
+            made = self._plain.fast(args, kwargs)
+            return made[0] if self._count == 1 and made is not NotImplemented else made
+        outs = [... if k in summed else None for k in range(self._count)]
+        results: list[Any] = [None] * self._count
+        for k in summed:
+            total = np.empty(args[k].shape, args[k].dtype)
+            made = self._summing[k].fast(args, {**kwargs, "out": (*outs, _padded(total, rank))})
+            if made is NotImplemented:
+                return made
+            results = [
+                own if out is ... else new
+                for own, out, new in zip(results, outs, made, strict=False)
+            ]
+            results[k], outs = total, [...] * self._count
+        return results[0] if self._count == 1 else tuple(results)
+
+    def _read(self, site: Site, args: Args, kwargs: Kwargs) -> tuple[list[Any], Kwargs, Shape]:
+        """The arrays, the scalars, and the shape of the transform's results."""
+        given = arguments.match(self.name, self._formula.signature, args, kwargs)
+        if any(isinstance(each, Operand) for each in given.values()):
+            raise TraceError(f"{self.name} is not a transform; call it outside the formula")
+        names = list(given)[: self._formula.arrays]
+        values = [given.pop(name) for name in names]
+        values = [
+            each if type(each) in (int, float) else site.array(each, name)
+            for each, name in zip(values, names, strict=True)
+        ]
+        dtype = promote([*(getattr(each, "dtype", type(each)) for each in values), float])
+        arrays = [
+            each
+            if isinstance(each, np.ndarray)
+            else site.constant(np.array(fitted(each, dtype), dtype))
+            for each in values
+        ]
+        phantoms = [np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in arrays]
+        shape = self._forward.infer(tuple(phantoms[: self._count]), given).types[0][0]
+        for name, dout in list(zip(names, arrays, strict=True))[self._count :]:
+            if arguments.broadcast([("the result", shape), (name, dout.shape)]) != shape:
+                raise ArgumentError(f"{name} has shape {dout.shape}, but the result has {shape}")
+        return arrays, given, shape
+
+    def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
+        inputs = self._read(Site(), args, kwargs)[0][: self._count]
+        if not all(is_float(each.dtype) for each in inputs):
+            raise DTypeError(f"in a graph, {self.name} takes only float arrays")
+        return Inferred([(each.shape, each.dtype) for each in inputs], self._count > 1)
+
+    def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
+        arrays, scalars, shape = self._read(site, args, kwargs)
+        inputs = arrays[: self._count]
+        floats = [k for k, each in enumerate(inputs) if is_float(each.dtype)]
+        dtypes = [each.dtype.newbyteorder("=") for each in inputs]
+        results = arguments.outputs(site, out, [each.shape for each in inputs], dtypes)
+        if any(results[k] is not None for k in range(self._count) if k not in floats):
+            raise OutputTypeError("an array that holds no floats has no gradient; its out is None")
+        summed = [k for k in floats if inputs[k].size != math.prod(shape)]
+        if len(summed) > 1:  # an early launch must not overwrite what a later one reads
+            arrays = [
+                site.copy_of(each) if arguments.overlaps_any(each, results) else each
+                for each in arrays
+            ]
+        for k in floats:
+            if results[k] is None:
+                results[k] = site.empty(inputs[k].shape, dtypes[k], like=inputs[k])
+        outs = [... if k in summed else _padded(results[k], len(shape)) for k in floats]
+        if not summed:
+            self._plain.emit(site, tuple(arrays), scalars, tuple(outs))
+        for k in summed:
+            total = _padded(results[k], len(shape))
+            self._summing[k].emit(site, tuple(arrays), scalars, (*outs, total))
+            outs = [...] * len(floats)
+        usual = all(inputs[k].shape == shape for k in floats if k not in summed)
+        if usual and len(floats) == self._count and len(args) == len(arrays) and 0 not in shape:
+            captured = arguments.broadcast([("", each.shape) for each in inputs]) != shape
+            if not captured:
+                kinds = tuple([(each.shape, each.dtype) for each in arrays])
+                self._seen(kinds)[:] = [(len(shape), summed)]
+        return results[0] if self._count == 1 else tuple(results)
+
+
+def _padded(array: Any, rank: int) -> Any:
+    return array[(None,) * (rank - array.ndim) + (...,)]

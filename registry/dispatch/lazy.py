@@ -1,0 +1,86 @@
+"""A transform of Dask or xarray arrays is handed to that library, so it stays lazy and labelled."""
+
+import importlib
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from registry.core.errors import ArgumentError, RegistryError
+from registry.core.keys import Place
+from registry.dispatch import arguments
+
+_CLASSES = {"xarray": ("DataArray", "Dataset", "Variable"), "dask.array": ("Array",)}
+
+
+def library_of(values: Iterable[Any]) -> str | None:
+    """xarray goes first, since it may wrap Dask."""
+    for name, classes in _CLASSES.items():
+        kinds = tuple(getattr(sys.modules.get(name), each, ()) for each in classes)
+        if name in sys.modules and any(isinstance(each, kinds) for each in values):
+            return name
+    return None
+
+
+@dataclass(frozen=True)
+class _OnBlocks:
+    """The op as a function of its arrays alone. Numbers stay here, and so stay weakly typed."""
+
+    op: Any
+    operands: tuple[Any, ...]  # None where an array goes
+    scalars: dict[str, Any]
+
+    def filled(self, arrays: Iterable[Any]) -> tuple[Any, ...]:
+        rest = iter(arrays)
+        return tuple(next(rest) if each is None else each for each in self.operands)
+
+    def __call__(self, *arrays: Any) -> Any:
+        result = self.op(*self.filled(arrays), **self.scalars)
+        return result[0] if isinstance(result, tuple) and len(result) == 1 else result
+
+
+def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = arguments.match(op.name, op.__signature__, args, kwargs)
+    if given.pop("out") is not None or given.pop("stream") is not None:
+        raise ArgumentError(f"out= and stream= cannot be used with {library}'s arrays")
+    operands = [given.pop(name) for name in op._array_names()]
+    numbers = tuple(each if type(each) in (int, float) else None for each in operands)
+    arrays = [
+        np.asarray(each) if library_of([each]) is None else each
+        for each, number in zip(operands, numbers, strict=True)
+        if number is None
+    ]
+    function = _OnBlocks(op, numbers, given)
+    dtypes = [getattr(each, "dtype", None) or _first_dtype(each) for each in arrays]
+    samples = function.filled(np.zeros((), dtype) for dtype in dtypes)
+    types, many = op._engine(Place.cpu).infer(samples, given)
+    module = importlib.import_module(library)
+    if library == "dask.array" and any(size != 1 for size in types[0][0]):
+        raise ArgumentError(
+            f"{op.name} closes over an array, which Dask cannot cut into blocks; "
+            "pass it as an argument"
+        )
+    try:
+        if library == "xarray":
+            cores = [()] * len(types)
+            result = module.apply_ufunc(
+                function, *arrays, dask="allowed", join="inner", output_core_dims=cores
+            )
+        else:
+            signature = f"{','.join(['()'] * len(arrays))}->{','.join(['()'] * len(types))}"
+            metas = tuple(np.empty(0, dtype) for _, dtype in types)
+            meta = metas if len(metas) > 1 else metas[0]
+            result = module.apply_gufunc(
+                function, signature, *arrays, meta=meta, allow_rechunk=True
+            )
+    except ValueError as error:
+        if isinstance(error, RegistryError):
+            raise
+        raise ArgumentError(f"{library} cannot line the arrays up: {error}") from error
+    return (result,) if many and len(types) == 1 else result
+
+
+def _first_dtype(dataset: Any) -> Any:
+    return next(iter(dataset.dtypes.values()), float)
