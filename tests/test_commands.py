@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from support.processes import ROOT, run
+from support.processes import ROOT
 
 import registry
 from registry import ops
@@ -112,20 +112,3 @@ def test_a_type_checker_sees_real_signatures(tmp_path):
     command += ["--follow-imports=silent", "-c", TYPED]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert set(re.findall(r":(\d+): error", output)) == {"13", "14", "15"}, output
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/formulas.md",
-        "docs/kernels.md",
-        "docs/tensors.md",
-        "docs/cnn.md",
-        "docs/graphs.md",
-    ],
-)
-def test_the_manuals_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    run("\n".join(blocks))

@@ -119,3 +119,8 @@ def test_gradients_may_overwrite_their_inputs(find):
     find("prelu_grad")(x, alpha, dout, "channel", out=(dout, alpha))
     assert_same(dout, expected[0])
     assert_same(alpha, expected[1])
+
+
+def test_the_gradient_of_empty_addends_of_one_shape():
+    empty = np.ones((0, 3), "f4")
+    assert [each.shape for each in ops.elementwise_add_grad(empty, empty, empty)] == [(0, 3)] * 2

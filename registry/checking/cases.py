@@ -133,7 +133,7 @@ class Checker:
         try:
             versions = expectation.references(self._subject.reference, args, kwargs)
         except Exception as error:
-            if case.length == 0 or "negative integer powers" in str(error):
+            if case.length == 0:
                 return False  # NumPy refuses the maximum of nothing, for one
             raise CheckError(f"the reference raised {type(error).__name__}: {error}") from error
         shapes, expected = [shape for shape, _ in types], [each.shape for each in versions[0]]

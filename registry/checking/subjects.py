@@ -87,7 +87,10 @@ def of_transform(op: Transform[...]) -> Subject:
                 scalars[each.name] = kind.value
             elif each.name in variant or each.default is each.empty:
                 scalars[each.name] = variant.get(each.name, _NUMBERS[kind])
-        return tuple(map(d.array, shapes, kinds)), scalars
+        arrays = list(map(d.array, shapes, kinds))
+        if trace.checks:  # integers to negative powers are refused
+            arrays = [np.asarray(x % 8) if x.dtype.kind == "i" else x for x in arrays]
+        return tuple(arrays), scalars
 
     def reference(*args: Any, **scalars: Any) -> Any:
         given = formula.signature.bind(*args, **scalars)

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from registry.codegen.formula import Kinds, Option, Trace, is_option
+from registry.codegen.operands import fitted
 from registry.codegen.spec import Spec
-from registry.core.dtypes import Array, DType, Shape, listed, promote
+from registry.core.dtypes import FLOATS, Array, DType, Shape, listed, numpy_type, promote
 from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments, blocked
@@ -117,6 +118,13 @@ class Engine(Runner):
         formula = self.definition.formula
         values = self._read(site, given)
         spec, trace = self._plan(values)
+        if not self.definition.builtin and spec.key.dtype in FLOATS:
+            numbers = [k for k in range(formula.arrays) if type(values[k]) in (int, float)]
+            if numbers and not loader.is_available(spec):  # a pack has the kernel for arrays
+                dtype = numpy_type(spec.key.dtype)
+                for k in numbers:
+                    values[k] = site.operand(np.array(fitted(values[k], dtype), dtype)[()], "")
+                spec, trace = self._plan(values)
         values += map(site.mirrored, trace.captured)
 
         shape = self._broadcast(values, trace)
@@ -142,7 +150,7 @@ class Engine(Runner):
         if in_place and not converts and not (trace.captured and site.device):
             self._table.learn(tuple(values[:count]), make(trace.captured, check))
 
-        if formula.summed and 0 in shape:
+        if formula.summed and 0 in shape and isinstance(outs[-1], np.ndarray):
             site.copy(outs[-1], outs[-1].dtype.type(0))
         site.launch(call)
         return call._result
