@@ -132,6 +132,16 @@ def test_out_strides_overlap_and_empties():
     assert_same(dy, np.zeros(3, "f4"))
 
 
+@pytest.mark.parametrize("shapes", SHAPES)
+def test_a_warm_call_fills_out(shapes):
+    arrays = [sample(shape) for shape in (*shapes, np.broadcast_shapes(*shapes))]
+    expected, out = swish_add.grad(*arrays), tuple(np.empty(shape, "f4") for shape in shapes)
+    for got, own, wanted in zip(swish_add.grad(*arrays, out=out), out, expected, strict=True):
+        assert got is own
+        assert_same(got, wanted)
+    refused(ValueError, "out.1. has shape", swish_add.grad, *arrays, out=(out[0], sample(2)))
+
+
 def test_it_follows_constants_and_captured_arrays():
     scale, table = 2.0, np.float32([[1], [2]])
     op = registry.transform(lambda x: scale * table * x)

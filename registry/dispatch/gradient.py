@@ -114,28 +114,47 @@ class _GradientEngine(Runner):
             self.fast = self._serve
 
     def _serve(self, args: Args, kwargs: Kwargs) -> Any:
-        if "out" in kwargs or not all(type(each) is np.ndarray for each in args):
+        if not all(type(each) is np.ndarray for each in args):
             return NotImplemented
-        known = self._seen(tuple([(each.shape, each.dtype) for each in args]))
+        known, out = (
+            self._seen(tuple([(each.shape, each.dtype) for each in args])),
+            kwargs.get("out"),
+        )
         if not known:
             return NotImplemented
         rank, summed = known[0]
         if not summed:
             made = self._plain.fast(args, kwargs)
             return made[0] if self._count == 1 and made is not NotImplemented else made
-        outs = [... if k in summed else None for k in range(self._count)]
-        results: list[Any] = [None] * self._count
+        results = self._results(args, out, summed)
+        if results is None:
+            return NotImplemented
+        outs = [... if k in summed else each for k, each in enumerate(results)]
         for k in summed:
-            total = np.empty(args[k].shape, args[k].dtype)
-            made = self._summing[k].fast(args, {**kwargs, "out": (*outs, _padded(total, rank))})
+            made = self._summing[k].fast(
+                args, {**kwargs, "out": (*outs, _padded(results[k], rank))}
+            )
             if made is NotImplemented:
                 return made
-            results = [
-                own if out is ... else new
-                for own, out, new in zip(results, outs, made, strict=False)
-            ]
-            results[k], outs = total, [...] * self._count
+            results = [new if own is None else own for own, new in zip(results, made, strict=False)]
+            outs = [...] * self._count
         return results[0] if self._count == 1 else tuple(results)
+
+    def _results(self, args: Args, out: Any, summed: list[int]) -> list[Any] | None:
+        """None where a launch may allocate, and in place of the list if `emit` should look."""
+        inputs = args[: self._count]
+        if out is None:
+            return [
+                np.empty(x.shape, x.dtype) if k in summed else None for k, x in enumerate(inputs)
+            ]
+        given = list(out) if type(out) is tuple else [out]
+        if len(given) != len(inputs):
+            return None
+        for k, (own, x) in enumerate(zip(given, inputs, strict=True)):
+            usual = type(own) is np.ndarray and (own.shape, own.dtype) == (x.shape, x.dtype)
+            if not (usual and own.flags.carray) or arguments.overlaps_any(own, [*args, *given[:k]]):
+                return None
+        return given
 
     def _read(self, site: Site, args: Args, kwargs: Kwargs) -> tuple[list[Any], Kwargs, Shape]:
         """The arrays, the scalars, and the shape of the transform's results."""
