@@ -14,6 +14,7 @@ import numpy as np
 
 from registry.codegen.expression import digest
 from registry.codegen.fingerprint import INCLUDE
+from registry.core import forks
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Isa, Place
 from registry.core.settings import TEMPLATES, cuda_archs
@@ -51,19 +52,31 @@ class Compiler:
     def run(self, *arguments: str | Path, what: str) -> str:
         command = [*self.command, *map(str, arguments)]
         try:
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-            )
+            with forks.postponed():  # a child forked now would hold the pipes open
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    text=True,
+                    errors="replace",
+                )
         except OSError as error:
             raise BuildError(f"{command[0]} could not be started: {error}") from error
-        if done.returncode:
+        with forks.postponed(False), process:
+            try:
+                output, errors = process.communicate()
+            except BaseException:
+                process.terminate()  # unlike a kill, this lets it remove its temporary files
+                raise
+        if process.returncode:
             raise BuildError(
-                f"{command[0]} failed on {what} (exit status {done.returncode}):\n"
-                f"{(done.stderr + done.stdout)[:4000].rstrip()}\n"
+                f"{command[0]} failed on {what} (exit status {process.returncode}):\n"
+                f"{(errors + output)[:4000].rstrip()}\n"
                 "Mend that, or choose another compiler with CC or CUDA_HOME. "
                 f"The command was:\n{shlex.join(command)[:2000]}"
             )
-        return done.stdout + done.stderr
+        return output + errors
 
 
 @cache

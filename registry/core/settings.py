@@ -69,3 +69,11 @@ def cache_dir() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("kernel-registry")
+
+
+def cache_limit() -> int:
+    """In bytes."""
+    text = os.environ.get("REGISTRY_CACHE_MB", "").strip() or "500"
+    if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", text):
+        raise ArgumentError(f"REGISTRY_CACHE_MB is {text!r}; set it to a number of megabytes")
+    return round(float(text) * 1e6)

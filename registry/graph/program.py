@@ -1,12 +1,12 @@
 """A Net bound to one arena: its launches, and the copies in and out around them."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from registry.core import forks
 from registry.core.dtypes import Array
 from registry.core.errors import RegistryError
 from registry.core.keys import Layout, Place
@@ -44,7 +44,7 @@ def _with_progress(nodes: list[Node]) -> Iterable[Node]:
 
 class Program:
     def __init__(self, net: Net) -> None:
-        self.net, self._lock = net, threading.Lock()
+        self.net, self._lock = net, forks.lock()
         self._stream = as_stream(None, net.device) if net.place == Place.cuda else None
         self._site = DeviceSite(self._stream) if self._stream else Site()
         self._site.plans = True
