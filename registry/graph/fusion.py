@@ -16,6 +16,8 @@ from registry.runtime import loader
 #: The ops that take bias, residual and activation.
 WITH_EPILOGUE = ("conv2d", "conv2d_transpose", "matmul")
 NO_COMPILER = "the fused kernel would have to be compiled, and there is no compiler to use"
+#: The ops in one fused formula.
+MOST_CALLS = 32
 
 
 class _Source(NamedTuple):
@@ -100,6 +102,8 @@ def epilogue(net: Net, conv: Node, node: Node) -> Any:
     """The conv's activation with the node's after it; or a string that says why there is none."""
     calls, [x] = [node], node.inputs
     if earlier := conv.args["activation"]:
+        if f"{earlier.func.name}+{node.kind}".count("+") >= MOST_CALLS:
+            return "the formula would be too large"
         defaults = {each.name: each.default for each in earlier.func._parameters}
         sums = Value("sums", x.shape, x.dtype)
         args = defaults | earlier.keywords | {next(iter(defaults)): sums}

@@ -47,10 +47,6 @@ class Value:
             shape[1] += -shape[1] % block
         return math.prod(shape) * self.dtype.itemsize
 
-    @property
-    def root(self) -> "Value":
-        return self.parent.root if self.parent else self
-
     def __repr__(self) -> str:
         layout = "" if self.layout == Layout.plain else f" {self.layout}"
         return f"{self.dtype.name}{list(self.shape)}{layout}"
@@ -112,6 +108,10 @@ class Net:
     def __iter__(self) -> Iterator[Node]:
         """In an order that they can run in. Nodes that are removed meanwhile are left out."""
         return (node for node in list(self._nodes) if node in self._nodes)
+
+    @property
+    def count(self) -> int:
+        return len(self._nodes)
 
     def add(self, node: Node) -> Node:
         """At the end. A node that is already here moves there."""

@@ -54,7 +54,7 @@ class Program:
         self.steps: list[Step] = []
         for node in _with_progress(list(net)):
             try:
-                self._emit(node)
+                as_in_numpy(self._emit, node)
             except RegistryError as error:
                 raise located(error, repr(node)) from error
         self._replay = self._site.replay()
@@ -65,8 +65,14 @@ class Program:
         del self._laid, self._site
 
     def _find(self, value: Value) -> Laid:
-        if value not in self._laid:
-            self._laid[value] = self._locate(value)
+        unknown, own = [], value  # views may nest deeper than Python's stack
+        while own not in self._laid:
+            unknown.append(own)
+            if not own.parent:
+                break
+            own = own.parent
+        for own in reversed(unknown):
+            self._laid[own] = self._locate(own)
         return self._laid[value]
 
     def _locate(self, value: Value) -> Laid:
@@ -124,5 +130,5 @@ class Program:
 
     def _copy_out(self, array: Array, on_host: bool) -> Array:
         if self._stream is None:
-            return np.array(array, order="C")
+            return as_in_numpy(array.copy)  # type: ignore[no-any-return]
         return transfer.to_host(array) if on_host else transfer.to_device(array, self._stream)

@@ -11,6 +11,7 @@ from registry.core.errors import ArgumentError, DTypeError, UnsupportedError
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
 from registry.graph.ir import Node, Value, constant
+from registry.onnx import limits
 from registry.onnx.operators import DTYPES, Context, operator
 from registry.runtime.loader import can_compile
 
@@ -185,6 +186,7 @@ def _local_response_norm(
     c: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Any:
     """The window runs along the channels, so they become the rows of a pool."""
+    limits.check(size, limits.WINDOW, "its size")
     dtype, x = x.dtype, c.cast(x, computed_as(x.dtype))
     squares = c.reshape(c("multiply", x, x), (x.shape[0], 1, x.shape[1], -1))
     margins = ((size - 1) // 2, size // 2, 0, 0)

@@ -9,6 +9,7 @@ import numpy as np
 from registry.core.dtypes import FLOAT32
 from registry.core.errors import ArgumentError, UnsupportedError
 from registry.graph.ir import Value
+from registry.onnx import limits
 from registry.onnx.operators import Context, axis_in, operator
 from registry.ops._resize import COORDINATES, ROUNDINGS
 
@@ -35,6 +36,8 @@ class _Window:
             )
         self.margins = list(zip(pads[:rank], pads[rank:], strict=True))
         self.spans = [(k - 1) * d + 1 for k, d in zip(self.window, self.dilations, strict=True)]
+        largest = max(*self.spans, *self.strides, *self.dilations, *pads)
+        limits.check(largest, limits.WINDOW, "a span, stride, dilation or pad of its window")
 
     def pad(self, auto_pad: str) -> "_Window":
         if auto_pad == "VALID":
@@ -186,7 +189,7 @@ def _reduce(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Any:
-    axes = c.numbers(given, axes)
+    axes = c.ints(given, axes)
     if not axes and noop_with_empty_axes:
         return x
     counted = c.cast(x, np.dtype("u1")) if x.dtype.kind == "b" else x
@@ -264,7 +267,7 @@ def _resize(
 ) -> Any:
     if c.opset == 10:
         scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
-    axes, sizes = axes or list(range(x.ndim)), c.numbers(sizes) or None
+    axes, sizes = axes or list(range(x.ndim)), c.ints(sizes) or None
     scales = None if sizes else c.numbers(scales)
     if sizes and keep_aspect_ratio_policy != "stretch":
         old = [x.shape[axis_in(x.ndim, axis)] for axis in axes]

@@ -4,15 +4,16 @@ import graphlib
 import heapq
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from registry.core.dtypes import Array
 from registry.core.errors import (
     MissingFileError,
     ModelError,
+    OutOfMemoryError,
     RegistryError,
     SignatureError,
     UnsupportedError,
@@ -20,10 +21,9 @@ from registry.core.errors import (
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
 from registry.graph.source import Declared, Graph, Symbol, located
-from registry.onnx import elementwise, layers, shapes  # noqa: F401 - they fill the table
-from registry.onnx.operators import DTYPES, OPERATORS, Context
+from registry.onnx import elementwise, layers, limits, shapes, tensors  # noqa: F401 - three fill the table
+from registry.onnx.operators import DTYPES, FIRST_OPSET, OPERATORS, Context, check_attribute_type
 
-FIRST_OPSET = 9
 _DOMAINS = ("", "ai.onnx")
 #: What onnx, protobuf and NumPy raise on contents that make no sense.
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError)
@@ -37,19 +37,13 @@ class _Node(NamedTuple):
     attributes: dict[str, Any]
 
 
-def _array(tensor: onnx.TensorProto) -> Array:
-    if onnx.external_data_helper.uses_external_data(tensor):
-        raise ModelError(
-            f"the data of {tensor.name!r} is in another file; load the model by its path"
-        )
-    return onnx.numpy_helper.to_array(tensor)
-
-
 def _attribute(attribute: onnx.AttributeProto) -> Any:
+    if attribute.type == attribute.TENSOR:
+        return tensors.as_array(attribute.t) if attribute.t.data_type in DTYPES else None
+    if attribute.name != "value_ints":
+        limits.check(len(attribute.ints), limits.LIST, f"the length of {attribute.name!r}")
     value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return _array(value) if isinstance(value, onnx.TensorProto) else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _node(proto: onnx.NodeProto) -> _Node:
@@ -58,8 +52,20 @@ def _node(proto: onnx.NodeProto) -> _Node:
         while names and not names[-1]:
             names.pop()
     kind = proto.op_type if proto.domain in _DOMAINS else f"{proto.domain}.{proto.op_type}"
+    for each in proto.attribute if kind in OPERATORS else ():
+        check_attribute_type(kind, each)
     attributes = {each.name: _attribute(each) for each in proto.attribute}
     return _Node(kind, proto.name or next(iter(outputs), ""), inputs, outputs, attributes)
+
+
+def _check_names(graph: onnx.GraphProto, nodes: list[_Node]) -> None:
+    """Protobuf hands over bytes where the text is not UTF-8."""
+    names = [each.name for each in (*graph.input, *graph.output)]
+    names += [each.name for each in graph.initializer]
+    names += [name for node in nodes for name in (node.name, *node.inputs, *node.outputs)]
+    for name in names:
+        if not isinstance(name, str):
+            raise ModelError(f"the name {name!r:.80} is not UTF-8")
 
 
 def _objections(graph: onnx.GraphProto, nodes: list[_Node]) -> Iterator[str]:
@@ -72,7 +78,8 @@ def _objections(graph: onnx.GraphProto, nodes: list[_Node]) -> Iterator[str]:
     used = {name for node in nodes for name in node.inputs} | {each.name for each in graph.output}
     codes = [each.type.tensor_type.elem_type for each in graph.input]
     codes += [each.data_type for each in graph.initializer if each.name in used]
-    for code in codes:
+    codes += [each.data_type for each in tensors.in_attributes(graph)]
+    for code in dict.fromkeys(codes):
         if code not in DTYPES:
             yield (
                 f"dtype {onnx.TensorProto.DataType.Name(code).lower()}"
@@ -115,50 +122,75 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
     kind = value.type.tensor_type
     known = [axis.dim_value if axis.HasField("dim_value") else -1 for axis in kind.shape.dim]
     shape = tuple(None if size < 0 else size for size in known)
+    limits.check_shape(shape, f"input {value.name!r}")
     return Declared(shape if kind.HasField("shape") else None, DTYPES[kind.elem_type])
 
 
 class _Model(Graph):
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, folder: Path | None = None) -> None:
         super().__init__()
         graph, newest = model.graph, onnx.defs.onnx_opset_version()
+        limits.check_graph(graph)
         if not graph.output:
             raise ModelError("the model has no graph with outputs; it may be cut short")
         opsets = [each.version for each in model.opset_import if each.domain in _DOMAINS]
         if not opsets and any(node.domain in _DOMAINS for node in graph.node):
             raise ModelError("the model names no opset; it may be cut short")
+        if folder:
+            tensors.read_external_data(graph, folder)
         self._opset, nodes = max(opsets, default=newest), list(map(_node, graph.node))
+        _check_names(graph, nodes)
         problems = list(dict.fromkeys(_objections(graph, nodes)))
         if not FIRST_OPSET <= self._opset <= newest:
             problems.insert(0, f"opset {self._opset} (only {FIRST_OPSET} to {newest} are)")
         if problems:
             raise UnsupportedError(f"the model uses what is not supported: {'; '.join(problems)}")
-        self._constants = {each.name: _array(each) for each in graph.initializer}
+        stored = {each.name: each for each in graph.initializer}
+        self._constants = {
+            name: tensors.as_array(each)
+            for name, each in stored.items()
+            if each.data_type in DTYPES  # nothing uses the others
+        }
         self._inputs = {
-            each.name: _declared(each) for each in graph.input if each.name not in self._constants
+            each.name: _declared(each) for each in graph.input if each.name not in stored
         }
         self._outputs = {each.name: Symbol(self, each.name) for each in graph.output}
         self._nodes = _ordered(nodes, {*self._constants, *self._inputs}, list(self._outputs))
 
     def _given(self, assembler: Assembler) -> dict[str | int, Any]:
         values = {name: constant(array, name) for name, array in self._constants.items()}
+        fixed, folded = set(values), 0
+        budget = limits.FOLDED_BYTES + limits.FOLDED_FACTOR * sum(v.nbytes for v in values.values())
+        for name, value in assembler.net.inputs.items():
+            limits.check_shape(value.shape, f"input {name!r}")
         values |= assembler.net.inputs
         for node in self._nodes:
-            assembler.name = node.name
-            inputs = [values[name] if name else None for name in node.inputs]
-            context, where = (
-                Context(assembler, self._opset, len(node.outputs)),
-                f"{node.kind} {node.name!r}",
-            )
+            where = f"{node.kind} {node.name!r}"
             try:
-                made = OPERATORS[node.kind].convert(context, *inputs, **node.attributes)
-                results: list[Value] = made if isinstance(made, list) else [made]
-                values.update(zip(node.outputs, results[: len(node.outputs)], strict=True))
+                results = self._convert(node, assembler, values)
+                if node.kind == "Shape" or fixed.issuperset(filter(None, node.inputs)):
+                    fixed.update(node.outputs)
+                    folded += sum(each.nbytes for each in results)
+                    limits.check(folded, budget, "the size in bytes of the computed constants")
             except RegistryError as error:
                 raise located(error, where) from error
+            except MemoryError as error:
+                raise OutOfMemoryError(f"{where}: there is not enough memory for it") from error
             except (*_MALFORMED, AttributeError) as error:
                 raise located(ModelError(f"it is malformed ({error})"), where) from error
+            values.update(zip(node.outputs, results, strict=True))
         return dict(values.items())
+
+    def _convert(self, node: _Node, assembler: Assembler, values: dict[str, Value]) -> list[Value]:
+        assembler.name = node.name
+        inputs = [values[name] if name else None for name in node.inputs]
+        context = Context(assembler, self._opset, len(node.outputs))
+        made = OPERATORS[node.kind].convert(context, *inputs, **node.attributes)
+        results: list[Value] = (made if isinstance(made, list) else [made])[: len(node.outputs)]
+        for each in results:
+            limits.check_shape(each.shape, "its result")
+        limits.check(assembler.net.count, limits.CALLS, "the number of calls that the graph needs")
+        return results
 
 
 def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
@@ -171,13 +203,18 @@ def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
     label = repr(os.fspath(model)) if isinstance(model, str | os.PathLike) else "the model"
     try:
         if isinstance(model, str | os.PathLike):
-            model = onnx.load(os.fspath(model), format="protobuf")
+            path = Path(os.fsdecode(model)).absolute()
+            return _Model(onnx.load_from_string(path.read_bytes()), path.parent)
         return _Model(onnx.load_from_string(model) if isinstance(model, bytes) else model)
     except RegistryError:
         raise
     except FileNotFoundError as error:
-        raise MissingFileError(f"there is no file {error.filename!r}") from error
+        raise MissingFileError(f"there is no file {label}") from error
     except DecodeError as error:
         raise ModelError(f"{label} is not a whole ONNX model; it may be cut short") from error
-    except (OSError, onnx.checker.ValidationError, *_MALFORMED) as error:
-        raise located(ModelError(str(error)), f"{label} cannot be read") from error
+    except MemoryError as error:
+        raise OutOfMemoryError(f"there is not enough memory to read {label}") from error
+    except (OSError, RuntimeError, onnx.checker.ValidationError, *_MALFORMED) as error:
+        text = " ".join(str(error).split())  # it may quote the model's names as they are
+        text = text if text.isprintable() else repr(text)
+        raise ModelError(f"{label} cannot be read: {text:.1000}") from error

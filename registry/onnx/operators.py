@@ -7,15 +7,21 @@ it supports, so that no other can be ignored.
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from registry.core.dtypes import Array, NumPyType, listed
-from registry.core.errors import ArgumentError, UnsupportedError
+from registry.core.errors import ArgumentError, DTypeError, ModelError, UnsupportedError
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
+from registry.onnx import limits
+
+FIRST_OPSET = 9
+_Attribute = onnx.AttributeProto
+_AS_REAL = {_Attribute.INT: _Attribute.FLOAT, _Attribute.INTS: _Attribute.FLOATS}
 
 
 @dataclass
@@ -30,12 +36,25 @@ class Context:
     def reshape(self, x: Value, shape: Any) -> Value:
         return self.assembler.reshape(x, shape)
 
-    def numbers(self, value: Value | None, otherwise: Any = None) -> Any:
+    def numbers(self, value: Value | None, otherwise: Any = None, most: int = limits.LIST) -> Any:
         """An input that decides shapes, as a flat list. Older opsets have an attribute instead."""
-        return otherwise if value is None else self.assembler.evaluate(value).ravel().tolist()
+        if value is None:
+            return otherwise
+        limits.check(value.size, most, f"the number of elements in {value.name!r}")
+        return self.assembler.evaluate(value).ravel().tolist()
+
+    def ints(self, value: Value | None, otherwise: Any = None, most: int = limits.LIST) -> Any:
+        if value and value.size and value.dtype.kind not in "iu":
+            raise DTypeError(f"{value.name!r} must hold integers, not {value.dtype}")
+        return self.numbers(value, otherwise, most)
 
     def cast(self, x: Value, dtype: NumPyType) -> Value:
         return x if x.dtype == dtype else self("cast", x, dtype)
+
+
+@cache
+def _parameters(convert: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(convert).parameters.values())[1:]
 
 
 class Operator(NamedTuple):
@@ -45,7 +64,7 @@ class Operator(NamedTuple):
     outputs: int | None
 
     def objections(self, attributes: dict[str, Any], inputs: int, outputs: int) -> Iterator[str]:
-        parameters = list(inspect.signature(self.convert).parameters.values())[1:]
+        parameters = _parameters(self.convert)
         named = {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
         for name, value in attributes.items():
             if name not in named:
@@ -77,6 +96,24 @@ DTYPES = {
     for code in onnx.helper.get_all_tensor_dtypes()
     if listed(dtype := np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)))
 }
+
+
+@cache
+def _attribute_types(kind: str) -> dict[str, int]:
+    """In any opset, since an attribute that became an input is still taken."""
+    opsets = range(FIRST_OPSET, onnx.defs.onnx_opset_version() + 1)
+    schemas: list[Any] = [
+        onnx.defs.get_schema(kind, each) for each in opsets if onnx.defs.has(kind, each)
+    ]
+    return {name: int(each.type) for own in schemas for name, each in own.attributes.items()}
+
+
+def check_attribute_type(kind: str, attribute: onnx.AttributeProto) -> None:
+    """Integers may stand for floats."""
+    wanted = _attribute_types(kind).get(attribute.name, attribute.type)
+    if wanted not in (attribute.type, _AS_REAL.get(attribute.type)):
+        given, right = (_Attribute.AttributeType.Name(k).lower() for k in (attribute.type, wanted))
+        raise ModelError(f"{kind}'s attribute {attribute.name!r} has type {given}, not {right}")
 
 
 def axis_in(rank: int, axis: int) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from registry.core.errors import ArgumentError
 from registry.graph.ir import Value, constant
+from registry.onnx import limits
 from registry.onnx.operators import Context, as_constant, axis_in, operator
 
 
@@ -34,7 +35,8 @@ def _constant(
 @operator("ConstantOfShape")
 def _constant_of_shape(c: Context, shape: Value, *, value: Any = None) -> Any:
     filler = np.zeros((), "f4") if value is None else value.reshape(())
-    return as_constant(np.broadcast_to(filler, c.numbers(shape)))
+    limits.check_shape(sizes := c.ints(shape), "its result")
+    return as_constant(np.broadcast_to(filler, sizes))
 
 
 @operator("Shape")
@@ -44,7 +46,7 @@ def _shape(c: Context, x: Value, *, start: int = 0, end: int | None = None) -> A
 
 @operator("Reshape")
 def _reshape(c: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Any:
-    sizes = c.numbers(shape)
+    limits.check(len(sizes := c.ints(shape)), limits.RANK, "the rank of its result")
     return c.reshape(
         x, [x.shape[k] if not (size or allowzero) else size for k, size in enumerate(sizes)]
     )
@@ -58,7 +60,7 @@ def _flatten(c: Context, x: Value, *, axis: int = 1) -> Any:
 
 @operator("Squeeze")
 def _squeeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> Any:
-    axes = c.numbers(given, axes) or [k for k, size in enumerate(x.shape) if size == 1]
+    axes = c.ints(given, axes) or [k for k, size in enumerate(x.shape) if size == 1]
     dropped = {axis_in(x.ndim, axis) for axis in axes}
     if any(x.shape[axis] != 1 for axis in dropped):
         raise ArgumentError(f"axes {axes} of shape {x.shape} are not all of size 1")
@@ -67,8 +69,8 @@ def _squeeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> An
 
 @operator("Unsqueeze")
 def _unsqueeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> Any:
-    axes, sizes = c.numbers(given, axes), iter(x.shape)
-    rank = x.ndim + len(axes)
+    axes, sizes = c.ints(given, axes), iter(x.shape)
+    limits.check(rank := x.ndim + len(axes), limits.RANK, "the rank of its result")
     added = {axis_in(rank, axis) for axis in axes}
     if len(added) < len(axes):
         raise ArgumentError(f"axes {axes} name an axis twice")
@@ -95,7 +97,7 @@ def _split(
     split: Any = None,
     num_outputs: int = 0,
 ) -> Any:
-    sections, extent = c.numbers(given, split), x.shape[axis_in(x.ndim, axis)]
+    sections, extent = c.ints(given, split), x.shape[axis_in(x.ndim, axis)]
     if (len(sections) if sections else num_outputs or c.outputs) != c.outputs:
         raise ArgumentError(f"it has {c.outputs} outputs, and another number of parts")
     if not sections and num_outputs:  # the last parts are the smaller ones
@@ -122,8 +124,8 @@ def _slice(
     ends: Any = None,
     axes: Any = None,
 ) -> Any:
-    starts, ends, index = c.numbers(first, starts), c.numbers(last, ends), [slice(None)] * x.ndim
-    axes, steps = c.numbers(along, axes) or range(len(starts)), c.numbers(steps, [1] * len(starts))
+    starts, ends, index = c.ints(first, starts), c.ints(last, ends), [slice(None)] * x.ndim
+    axes, steps = c.ints(along, axes) or range(len(starts)), c.ints(steps, [1] * len(starts))
     for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
         index[axis_in(x.ndim, axis)] = _clamped(x.shape[axis], *bounds)
     return c.assembler.slice(x, tuple(index))
@@ -133,11 +135,13 @@ def _slice(
 def _gather(c: Context, x: Value, indices: Value, *, axis: int = 0) -> Any:
     """The indices are fixed for the plan, so runs of them are slices."""
     axis = axis_in(x.ndim, axis)
-    extent, taken = x.shape[axis], np.array(c.numbers(indices), np.int64)
+    extent, taken = x.shape[axis], np.array(c.ints(indices, most=limits.INDICES), np.int64)
     if ((taken < -extent) | (taken >= extent)).any():
         raise ArgumentError(f"an index is out of range for axis {axis} of shape {x.shape}")
     taken %= max(extent, 1)
-    runs = np.split(taken, np.flatnonzero(np.diff(taken) != 1) + 1)
+    breaks = np.flatnonzero(np.diff(taken) != 1) + 1
+    limits.check(len(breaks) + 1, limits.INDEX_RUNS, "the number of runs of consecutive indices")
+    runs = np.split(taken, breaks)
     ranges = [slice(run[0], run[-1] + 1) if run.size else slice(0) for run in runs]
     parts = [c.assembler.slice(x, (*[slice(None)] * axis, each)) for each in ranges]
     joined = parts[0] if len(parts) == 1 else c("concat", parts, axis)
@@ -157,4 +161,4 @@ def _pad(
     value: float = 0.0,
 ) -> Any:
     [value] = c.numbers(filler) or [value]
-    return c("pad", x, c.numbers(given, pads), mode, value, c.numbers(axes))
+    return c("pad", x, c.ints(given, pads), mode, value, c.ints(axes))

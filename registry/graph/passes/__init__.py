@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from registry.core.errors import MissError
+from registry.core.errors import MissError, OutOfMemoryError
 from registry.graph.ir import Net
 from registry.graph.passes import (
     buffer_reuse,
@@ -46,4 +46,7 @@ def chosen(names: Iterable[str] | None) -> list[str]:
 
 def apply(net: Net, names: Iterable[str]) -> None:
     for net.current_pass in names:
-        PASSES[net.current_pass](net)
+        try:
+            PASSES[net.current_pass](net)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{net.current_pass} ran out of memory: {error}") from None

@@ -12,6 +12,8 @@ from registry.graph.passes import dead_code
 from registry.ops._channels import PICK
 
 Channels = list[tuple[Value, int]]
+#: The pass lists every channel, so it leaves wider tensors alone.
+_MOST_CHANNELS = 2**14
 
 
 def _reshapes(node: Node | None) -> bool:
@@ -34,7 +36,7 @@ def _shuffled(node: Node) -> tuple[Value, int] | None:
 
 
 def run(net: Net) -> None:
-    if net.place != Place.cpu:
+    if net.place != Place.cpu or not any(map(_shuffled, net)):
         return
     found: dict[Value, Channels] = {}
     mixed: set[Value] = set()  # those with a shuffle behind them
@@ -45,6 +47,8 @@ def run(net: Net) -> None:
 
     for node in net:
         if any(each.ndim != 4 or each.dtype != FLOAT32 or not each.size for each in node.outputs):
+            continue
+        if sum(each.shape[1] for each in node.outputs) > _MOST_CHANNELS:
             continue
         if shuffle := _shuffled(node):
             (x, groups), [y] = shuffle, node.outputs

@@ -6,14 +6,18 @@ from registry.runtime.launcher import as_in_numpy
 
 #: A result may outgrow its inputs by this much. A larger one is cheaper to compute than to keep.
 MAX_GROWTH_BYTES = 2**26
+#: And all of them together by this much.
+MAX_TOTAL_GROWTH_BYTES = 2**30
 
 
 def run(net: Net) -> None:
-    count = 0
+    count, room = 0, MAX_TOTAL_GROWTH_BYTES
     for node in net:
         inputs = node.inputs
         growth = sum(each.nbytes for each in node.outputs) - sum(each.nbytes for each in inputs)
-        if all(each.constant is not None for each in inputs) and growth <= MAX_GROWTH_BYTES:
+        if all(each.constant is not None for each in inputs) and growth <= min(
+            MAX_GROWTH_BYTES, room
+        ):
             results = run_now(node, lambda value: value.constant)  # type: ignore[arg-type,return-value]
             for value, array in zip(node.outputs, results, strict=True):
                 value.constant = constant(
@@ -21,7 +25,7 @@ def run(net: Net) -> None:
                 ).constant
                 value.producer = value.parent = value.view = None
             net.remove(node)
-            count += 1
+            count, room = count + 1, room - max(growth, 0)
         elif node.is_elementwise:
             net.change(node, node.op, with_numbers(node))
     if count:

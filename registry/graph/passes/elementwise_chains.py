@@ -5,7 +5,7 @@ from registry.graph.ir import Net, Node
 from registry.runtime import loader
 
 #: Well inside what one kernel can take.
-_MOST_ARGUMENTS, _MOST_CALLS = 24, 32
+_MOST_ARGUMENTS = 24
 
 
 def _why_not(net: Net, earlier: Node, node: Node) -> str | None:
@@ -13,7 +13,7 @@ def _why_not(net: Net, earlier: Node, node: Node) -> str | None:
     if value.size < result.size:
         return "the first would be computed again for each element that it is broadcast to"
     calls = f"{earlier.kind}+{node.kind}".count("+") + 1
-    if len(earlier.args) + len(node.args) > _MOST_ARGUMENTS or calls > _MOST_CALLS:
+    if len(earlier.args) + len(node.args) > _MOST_ARGUMENTS or calls > fusion.MOST_CALLS:
         return "the formula would be too large"
     if value.dtype.kind in "iu" and "power" in node.kind:
         return "an integer exponent is checked before the launch"

@@ -1,0 +1,47 @@
+"""What a model may ask for. Each is far above real use, and is checked before the work is done."""
+
+import math
+from collections.abc import Sequence
+
+import onnx
+
+from registry.core.errors import ModelError
+
+NODES = 50_000
+#: Inputs, outputs and attributes, summed over the graph and its nodes.
+REFERENCES = 400_000
+#: The registry's own calls and views, of which one node may become many.
+CALLS = 200_000
+RANK = 32
+#: The graph's outputs, a node's inputs or outputs, or the numbers in an attribute or a shape input.
+LIST = 4096
+#: Gather's indices, and the runs of consecutive ones among them, each of which is a copy.
+INDICES, INDEX_RUNS = 2**20, 2**14
+#: A window's size, stride, dilation or padding, times a tensor's bytes, stays inside 63 bits.
+WINDOW, ELEMENTS = 2**24, 2**34
+#: Constants that a model computes may total this, and so many times those that it stores.
+FOLDED_BYTES, FOLDED_FACTOR = 2**31, 8
+
+
+def check(amount: int, limit: int, what: str) -> None:
+    if amount > limit:
+        raise ModelError(f"{what} is {amount:,}, which is past the limit of {limit:,}")
+
+
+def check_shape(shape: Sequence[int | None], what: str) -> None:
+    """An empty tensor counts as its other axes do, since those make its strides."""
+    check(len(shape), RANK, f"the rank of {what}")
+    if min(sizes := [size for size in shape if size], default=0) < 0:
+        raise ModelError(f"{what} has a negative size in its shape {tuple(shape)}")
+    check(math.prod(sizes), ELEMENTS, f"the number of elements in {what}")
+
+
+def check_graph(graph: onnx.GraphProto) -> None:
+    check(len(graph.node), NODES, "the number of nodes")
+    check(len(graph.output), LIST, "the number of outputs")
+    total = len(graph.input) + len(graph.output) + len(graph.initializer)
+    for node in graph.node:
+        inputs, outputs = len(node.input), len(node.output)
+        check(max(inputs, outputs), LIST, "the number of one node's inputs or outputs")
+        total += inputs + outputs + len(node.attribute)
+    check(total, REFERENCES, "the number of inputs, outputs and attributes")
