@@ -1,10 +1,15 @@
+import importlib.util
+import os
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from support.arrays import assert_same, sample
-from support.processes import run
+from support.graphs import Builder
+from support.processes import ROOT, run
 
 import registry
 from registry import ops
@@ -82,3 +87,123 @@ def test_a_forked_child_runs_threaded_ops_even_if_the_pool_was_busy():
             print("status", os.waitpid(child, 0)[1])
     """
     assert run(code, REGISTRY_NUM_THREADS=3).count("status 0\n") == 10
+
+
+def test_many_threads_on_one_template_op_kernel_and_plan(threads):
+    """More shapes than a plan keeps, and a switch of threads at almost every bytecode."""
+    threads(2)
+    g = Builder()
+    g._inputs["x"] = g._inputs["x"]._replace(shape=(1, 8, None, 6))
+    g.output("y", g.call(ops.add, g.call(ops.relu, g.conv(g.x)), g.x))
+    plan, kernel, weight = registry.compile(g), registry.lookup("tanh"), sample((8, 8, 3, 3))
+    images = [sample((1, 8, height, 6), seed=height) for height in range(3, 14)]
+
+    def results(x):
+        return plan.run({"x": x})["y"], kernel(x), kernel.bind(x)(), ops.conv2d(x, weight)
+
+    expected, interval = list(map(results, images)), sys.getswitchinterval()
+    order = np.random.default_rng(0).integers(len(images), size=400)
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            got = list(pool.map(results, [images[k] for k in order]))
+    finally:
+        sys.setswitchinterval(interval)
+    for k, arrays in zip(order, got, strict=True):
+        for array, exact in zip(arrays, expected[k], strict=True):
+            assert_same(array, exact)
+
+
+def test_threads_that_all_make_the_first_call_compile_once(tmp_path, prebuilt):
+    code = """
+        import sys, threading
+        from concurrent.futures import ThreadPoolExecutor
+        op, line = registry.transform(lambda x: np.where(x > 0, x * 3, 1)), threading.Barrier(8)
+        sys.setswitchinterval(1e-6)
+
+        def first_call(k):
+            line.wait()
+            return int(op(ops.abs(np.full(40, k, "f4")))[-1])
+
+        print(list(ThreadPoolExecutor(8).map(first_call, range(8))))
+    """
+    output = run(code, REGISTRY_CACHE_DIR=tmp_path, REGISTRY_VERBOSE=1)
+    assert output.endswith("[1, 3, 6, 9, 12, 15, 18, 21]\n")
+    assert output.count(": compiled") == 1
+
+
+def test_a_child_runs_a_plan_that_another_thread_was_running():
+    code = """
+        import os, signal, threading
+        g = registry.Graph()
+        g.output("y", g.call(ops.exp, g.input("x", [9])))
+        plan = registry.compile(g)
+        holder = threading.Thread(target=plan._latest._lock.acquire)
+        holder.start(), holder.join()
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(int(plan.run({"x": [0] * 9})["y"].sum()))
+        print("sum", os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert "sum 9" in run(code)
+
+
+def test_a_fork_waits_for_a_thread_that_holds_another_librarys_lock():
+    code = """
+        import os, threading, time
+        from registry.core import forks
+        theirs, inside = threading.Lock(), threading.Event()
+
+        def hold():
+            with forks.postponed(), theirs:
+                inside.set()
+                time.sleep(0.2)
+
+        threading.Thread(target=hold).start()
+        inside.wait()
+        if os.fork() == 0:
+            os._exit(theirs.locked())
+        print("status", os.wait()[1])
+    """
+    assert "status 0" in run(code)
+
+
+def test_idle_workers_sleep():
+    code = """
+        import os, pathlib, time
+        before = set(os.listdir("/proc/self/task"))
+        ops.exp(np.ones(3_000_000))
+        workers = set(os.listdir("/proc/self/task")) - before
+
+        def states():  # each one's state, and its user and system time
+            lines = [pathlib.Path(f"/proc/self/task/{k}/stat").read_text() for k in workers]
+            fields = [line.rpartition(")")[2].split() for line in lines]
+            return [(each[0], *each[11:13]) for each in fields]
+
+        while any(state != "S" for state, *_ in states()):
+            time.sleep(0.05)
+        asleep = states()
+        time.sleep(0.5)
+        print(len(workers), states() == asleep)
+    """
+    assert run(code, REGISTRY_NUM_THREADS=4) == "3 True\n"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed")
+@pytest.mark.parametrize("order", [("torch", "registry"), ("registry", "torch")], ids="-".join)
+def test_beside_torch_in_either_import_order(order):
+    """Each library has started its threads before the other is imported."""
+    first_use = {
+        "torch": "import torch; torch.set_num_threads(2); torch.ones(10**6).exp()",
+        "registry": "import numpy as np, registry; registry.ops.exp(np.ones(10**6))",
+    }
+    code = """
+x, op = torch.linspace(-3, 3, 10**6), registry.transform(lambda x: np.tanh(x) * 2)
+for _ in range(5):
+    torch.testing.assert_close(torch.from_dlpack(op(x)), x.tanh() * 2)
+print(torch.get_num_threads(), registry.ops.multiply(np.float32([1e-40]), 1)[0] > 0)
+"""
+    words = [sys.executable, "-c", "\n".join([*map(first_use.get, order), code])]
+    env = os.environ | {"REGISTRY_NUM_THREADS": "2"}
+    done = subprocess.run(words, env=env, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.stdout == "2 True\n", done.stderr

@@ -7,11 +7,12 @@ with its process, and published by rename. Nothing is loaded that another user c
 
 import errno
 import os
+import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from registry.codegen import cache_locks, cache_space
@@ -85,6 +86,13 @@ def fetch(
     if path := find(name, source_digest, compiler):
         return path
 
+    with entry(name, source_digest) as folder:
+        return find(name, source_digest, compiler) or _publish(folder, compiler, build)
+
+
+@contextmanager
+def entry(name: str, source_digest: str) -> Iterator[Path]:
+    """A private folder, which only this thread writes to inside the block. `name` starts `kr_`."""
     root, limit = settings.cache_dir(), settings.cache_limit()
     folder = root / f"{name}-{source_digest}"
     try:
@@ -94,7 +102,7 @@ def fetch(
         with cache_locks.building(folder):
             _make_private(folder)
             try:
-                return find(name, source_digest, compiler) or _publish(folder, compiler, build)
+                yield folder
             finally:
                 cache_space.account_for(folder, limit)
     except (OSError, BuildError) as error:
@@ -116,9 +124,9 @@ def _make_private(folder: Path) -> None:
     if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
         raise PermissionError(f"{folder} is a link, or belongs to another user")
     if status.st_mode & _SHARED:
-        folder.chmod(0o700)
-        for doubtful in folder.iterdir():
-            doubtful.unlink()
+        shutil.rmtree(folder)
+        folder.mkdir(mode=0o700)
+    os.utime(folder)
 
 
 def _publish(folder: Path, compiler: Compiler, build: Callable[[Compiler, Path], None]) -> Path:

@@ -37,6 +37,13 @@ class _Node(NamedTuple):
     attributes: dict[str, Any]
 
 
+def _explained(error: RegistryError, where: str) -> RegistryError:
+    """One short line, though it may quote a model's names and lists as they are."""
+    text = str(located(error, where))
+    text = text if text.isprintable() else repr(text)[1:-1]
+    return type(error)(text if len(text) <= 1000 else f"{text[:700]} ... {text[-200:]}")
+
+
 def _attribute(attribute: onnx.AttributeProto) -> Any:
     if attribute.type == attribute.TENSOR:
         return tensors.as_array(attribute.t) if attribute.t.data_type in DTYPES else None
@@ -173,11 +180,11 @@ class _Model(Graph):
                     folded += sum(each.nbytes for each in results)
                     limits.check(folded, budget, "the size in bytes of the computed constants")
             except RegistryError as error:
-                raise located(error, where) from error
+                raise _explained(error, where) from error
             except MemoryError as error:
                 raise OutOfMemoryError(f"{where}: there is not enough memory for it") from error
             except (*_MALFORMED, AttributeError) as error:
-                raise located(ModelError(f"it is malformed ({error})"), where) from error
+                raise _explained(ModelError(f"it is malformed ({error})"), where) from error
             values.update(zip(node.outputs, results, strict=True))
         return dict(values.items())
 
@@ -215,6 +222,4 @@ def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
     except MemoryError as error:
         raise OutOfMemoryError(f"there is not enough memory to read {label}") from error
     except (OSError, RuntimeError, onnx.checker.ValidationError, *_MALFORMED) as error:
-        text = " ".join(str(error).split())  # it may quote the model's names as they are
-        text = text if text.isprintable() else repr(text)
-        raise ModelError(f"{label} cannot be read: {text:.1000}") from error
+        raise _explained(ModelError(str(error)), f"{label} cannot be read") from error

@@ -38,11 +38,16 @@ def _inputs(graph, number):
     return arrays
 
 
-def _compare(got, plain):
+def _is_modest(array):
+    """With larger numbers, or NaN, a pass rightly changes what overflows or cancels."""
+    return array.dtype.kind in "iub" or (abs(array.astype("f8")) < 1e6).all()
+
+
+def _compare(got, plain, constants):
     assert (got.shape, got.dtype) == (plain.shape, plain.dtype)
     got, plain = (each.ravel()[:_MOST_ELEMENTS].astype("f8") for each in (got, plain))
-    if (abs(plain) < 1e6).all():  # past that, folding moves what overflows or cancels
-        assert np.allclose(got, plain, rtol=0, atol=1e-2 * max(abs(plain).max(initial=0), 1))
+    if all(map(_is_modest, [plain, *constants])):
+        assert np.allclose(got, plain, rtol=0, atol=1e-2 * abs(plain).max(initial=1))
 
 
 def outcome(number, seeds):
@@ -61,7 +66,7 @@ def outcome(number, seeds):
         readable = message.isprintable() and 0 < len(message) < 2000
         return "refused" if readable else f"failed with the message {message!a:.300}"
     for name, each in results.items():
-        _compare(each, plain[name])
+        _compare(each, plain[name], graph._constants.values())
     return "ran"
 
 
