@@ -1,7 +1,6 @@
 """Ops as `torch.library` custom ops, which autograd and `torch.compile` can see through."""
 
 import inspect
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from numbers import Real
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from registry.codegen.expression import identifier
+from registry.core import forks
 from registry.core.dtypes import CODES, numpy_type
 from registry.core.errors import DTypeError, SignatureError
 from registry.core.keys import Place
@@ -20,7 +20,7 @@ from registry.dispatch.op import Op, Transform
 __all__ = ["custom_op"]
 
 _exported: dict[Op, Any] = {}
-_exporting = threading.Lock()
+_exporting = forks.lock()
 
 
 def custom_op(op: Op | str) -> Any:

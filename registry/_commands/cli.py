@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from registry._commands import models, modules
+from registry._commands import cache, models, modules
 from registry.codegen import fingerprint, toolchain
 from registry.codegen.render import render
 from registry.core import settings
@@ -104,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
             "--module", action="append", default=[], help="import this module's ops"
         )
     commands.add_parser("info", help="ISA, compilers, GPU and cache").set_defaults(run=_info)
+    cache.add_to(commands)
     modules.add_to(commands)
     models.add_to(commands)
     return parser

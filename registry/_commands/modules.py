@@ -10,10 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from registry._commands import build
-from registry.codegen import aot, pack, toolchain
+from registry.codegen import aot, cache, pack, toolchain
 from registry.codegen.expression import digest
 from registry.codegen.spec import Spec
-from registry.core import settings
 from registry.core.dtypes import FLOATS, DType
 from registry.core.errors import ArgumentError, CheckError, MissError
 from registry.core.keys import Isa, Place
@@ -105,9 +104,9 @@ def _build(options: argparse.Namespace) -> None:
     if not specs:
         raise MissError(f"no op of {module.__name__} has any of those places and dtypes")
     folder = Path(module.__file__).absolute().parent / pack.FOLDER / module.__name__
-    settings.cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-    work = settings.cache_dir() / f"kr_pack-{digest(str(folder))}"
-    compiled = aot.build_pack(specs, folder, work, options.jobs)
+    folder.mkdir(parents=True, exist_ok=True)
+    with cache.entry("kr_pack", digest(str(folder))) as work:
+        compiled = aot.build_pack(specs, folder, work, options.jobs)
     count, seconds = len({spec.symbol for spec in specs}), time.perf_counter() - started
     print(f"{count} kernels in {folder}: {compiled} compiled, {seconds:.1f} s")
 

@@ -55,7 +55,7 @@ def build(specs: Sequence[Spec], folder: Path, jobs: int | None = None, stamp: s
 
 
 def build_pack(specs: Sequence[Spec], folder: Path, work: Path, jobs: int | None = None) -> int:
-    """As `build`, for a kernel pack. Its sources and objects stay in `work`.
+    """As `build`, for a kernel pack. Its sources and objects stay in `work`, a cache entry.
 
     Each place has a library of its own, so that using the CPU's does not load CUDA's runtime.
     """
@@ -64,17 +64,15 @@ def build_pack(specs: Sequence[Spec], folder: Path, work: Path, jobs: int | None
     compilers = {place: toolchain.find_compiler(place) for place in places}
     (work / "objects").mkdir(parents=True, exist_ok=True)
     sources = {work / spec.key.place / spec.file_name: spec for spec in unique.values()}
-    with filelock.FileLock(work / "lock"):
-        objects, compiled = _compile(sources, compilers, work, {}, jobs)
-        folder.mkdir(parents=True, exist_ok=True)
-        libraries: dict[Path, list[Spec]] = {}
-        for place, linker in compilers.items():
-            pairs = zip(objects, sources.values(), strict=True)
-            own = {path: spec for path, spec in pairs if spec.key.place == place}
-            library = folder / f"{place}-{digest(*(path.name for path in own))}.so"
-            libraries[_make(library, partial(link_objects, linker, own))] = list(own.values())
-        pack.write(folder, libraries)
-        _remove_outdated(work, {*sources, *objects})
+    objects, compiled = _compile(sources, compilers, work, {}, jobs)
+    libraries: dict[Path, list[Spec]] = {}
+    for place, linker in compilers.items():
+        pairs = zip(objects, sources.values(), strict=True)
+        own = {path: spec for path, spec in pairs if spec.key.place == place}
+        library = folder / f"{place}-{digest(*(path.name for path in own))}.so"
+        libraries[_make(library, partial(link_objects, linker, own))] = list(own.values())
+    pack.write(folder, libraries)
+    _remove_outdated(work, {*sources, *objects})
     return compiled
 
 

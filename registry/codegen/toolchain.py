@@ -22,11 +22,15 @@ from registry.core.settings import TEMPLATES, cuda_archs
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _ISA_FLAGS = {
     Isa.baseline: (),
+    Isa.neon: (),  # every aarch64 has it; this key differs from the baseline in its tuning
     Isa.avx2: _AVX2,
     Isa.avx512: (*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"),
 }
 #: The ISAs that kernels can be compiled for here, best last.
-ISAS = tuple(_ISA_FLAGS) if os.uname().machine == "x86_64" else (Isa.baseline,)
+ISAS = {
+    "x86_64": (Isa.baseline, Isa.avx2, Isa.avx512),
+    "aarch64": (Isa.baseline, Isa.neon),
+}.get(os.uname().machine, (Isa.baseline,))
 
 _C = ("-std=gnu11", "-pipe", "-fPIC", "-fvisibility=hidden")
 # Without contraction a formula rounds each step as NumPy does; the math library fuses by hand.

@@ -79,3 +79,7 @@ class MissingFileError(RegistryError, FileNotFoundError, ValueError):
 
 class CheckError(RegistryError, AssertionError):
     """A kernel that `registry.check` found to be wrong."""
+
+
+class PlatformError(RegistryError, ImportError):
+    """An operating system or CPU that the package cannot run on."""

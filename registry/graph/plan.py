@@ -2,7 +2,6 @@
 
 import copy
 import os
-import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from registry.core import forks
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place
@@ -57,7 +57,7 @@ class Plan:
         self._graph, self._place, self._passes = graph, place, passes
         self._programs: OrderedDict[object, Program] = OrderedDict()
         self._static: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._latest: Program | None = None
         self._device = as_stream(None, None).device if place == Place.cuda else None
         self._token = os.urandom(16)

@@ -14,6 +14,8 @@ from registry.ops._shapes import as_axis_of, check_dout
 
 def _slope_shape(x: Shape, alpha: Shape, mode: str, axis: int) -> Shape:
     """The shape in which alpha broadcasts against x."""
+    if not isinstance(mode, str) or mode not in ("all", "channel", "element"):
+        raise ArgumentError(f"mode must be 'all', 'channel' or 'element', not {mode!r}")
     if mode == "all":
         if math.prod(alpha) != 1:
             raise ArgumentError(
@@ -28,11 +30,9 @@ def _slope_shape(x: Shape, alpha: Shape, mode: str, axis: int) -> Shape:
                 f"of x {x}, not shape {alpha}"
             )
         return (x[axis],) + (1,) * (len(x) - 1 - axis)
-    if mode == "element":
-        if alpha not in (x[1:], (1, *x[1:])):
-            raise ArgumentError(f"mode 'element' takes alpha of shape {(1, *x[1:])}, not {alpha}")
-        return x[1:]
-    raise ArgumentError(f"mode must be 'all', 'channel' or 'element', not {mode!r}")
+    if alpha not in (x[1:], (1, *x[1:])):
+        raise ArgumentError(f"mode 'element' takes alpha of shape {(1, *x[1:])}, not {alpha}")
+    return x[1:]
 
 
 def _forward(x: Any, alpha: Any) -> Any:

@@ -46,7 +46,7 @@ def as_int(value: Any, name: str, least: int | None = 0) -> int:
 
 def rank_of(value: Any, name: str) -> int:
     try:
-        return int(np.ndim(value))
+        return 0 if isinstance(value, type) else int(np.ndim(value))
     except ValueError:
         raise ArgumentError(f"{name} has rows of different lengths: {value!r:.60}") from None
 

@@ -18,7 +18,8 @@ def hardware_isas() -> list[Isa]:
 
 def usable_isas() -> list[Isa]:
     cap = settings.isa_cap()
-    return [isa for isa in hardware_isas() if cap is None or _WIDTH[isa] <= _WIDTH[cap]]
+    kept = (Isa.baseline, cap)
+    return [isa for isa in hardware_isas() if not cap or isa in kept or _WIDTH[isa] < _WIDTH[cap]]
 
 
 def set_num_threads(n: int) -> None:

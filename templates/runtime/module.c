@@ -21,6 +21,8 @@ static PyObject *isas(PyObject *module, PyObject *unused) {
           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")))
         return Py_BuildValue("(ss)", "baseline", "avx2");
     return Py_BuildValue("(sss)", "baseline", "avx2", "avx512");
+#elif defined(__aarch64__)
+    return Py_BuildValue("(ss)", "baseline", "neon");
 #else
     return Py_BuildValue("(s)", "baseline");
 #endif
