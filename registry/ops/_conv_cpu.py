@@ -21,6 +21,8 @@ _BAND_BYTES, _DEPTHWISE_BYTES, _WINOGRAD_BYTES = 160 * 2**10, 16 * 2**10, 256 * 
 _FEWEST_PIXELS, _MOST_PIXELS = 64, 448
 #: More blocks than this could collide in the first-level cache.
 _PANELS_IN_PLACE, _BLOCKS_IN_PLACE = 2, 4
+#: With nothing to pack, a band is only a share of the work.
+_DEPTHWISE_PIXELS = 2048
 _FEWEST_TILES, _MOST_TILES = 18, 30
 
 
@@ -83,9 +85,13 @@ def direct(key: Key) -> Variant:
     return kernel("direct", Banded, "", **_tile(key))
 
 
+def _unrolled_windows(key: Key) -> tuple[tuple[int, int], ...]:
+    """The depthwise kernel's widths and strides."""
+    return ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)) if _is_tuned(key) else ()
+
+
 def depthwise(key: Key) -> Variant:
-    windows = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)) if _is_tuned(key) else ()
-    return kernel("depthwise", Banded, windows=windows)
+    return kernel("depthwise", Banded, windows=_unrolled_windows(key))
 
 
 def winograds(key: Key) -> dict[int, Variant]:
@@ -197,10 +203,29 @@ def _run_direct(job: Job, problem: Problem) -> None:
     launch(job, problem, direct(job.key), values)
 
 
+def _has_planes_of_vectors(job: Job, problem: Problem) -> bool:
+    """Whether the depthwise kernel can read its input where it lies, and skip the padding."""
+    x, columns, size = problem.x, problem.columns, job.dtype.itemsize
+    if x.block != lanes_of(job.key) or (columns.window, columns.stride) not in _unrolled_windows(
+        job.key
+    ):
+        return False
+    dense = (
+        x.array.strides[3:] == (x.block * size, size) and x.array.strides[2] % (x.block * size) == 0
+    )
+    return dense and columns.dilation == 1 and columns.before < columns.window
+
+
 def _run_depthwise(job: Job, problem: Problem) -> None:
     lanes, (_, groups, _, _, height, width) = lanes_of(job.key), problem.weights.shape
     with job.site.once_if(problem.constant):
         packed = _packed(job, problem.weights.reshape(1, 1, groups, 1, height, width), 1)
+    if _has_planes_of_vectors(job, problem):
+        rows, columns = _bands(problem, _DEPTHWISE_PIXELS, 512, 1)
+        launch(
+            job, problem, depthwise(job.key), Banded(problem.arguments(packed), rows, columns, 0)
+        )
+        return
     vector_bytes = lanes * packed.itemsize
     spread = problem.rows.stride * problem.columns.stride
     pixels = max(
