@@ -106,6 +106,19 @@ def test_sizes_that_are_cut_into_pieces(shape, weight, stride, groups, target, t
         check_epilogue(target, "conv2d", (x, weight), options, sums, rng)
 
 
+@pytest.mark.parametrize(("window", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)])
+def test_depthwise_on_blocks_skips_the_padding_at_every_edge(window, stride, target):
+    layout = "nChw16c" if target.name in ("avx512", "wide") else "nChw8c"
+    for rng in cases(target, "float32", 15):
+        margins = rng.integers(0, window + 1, (2, 2))
+        size = np.maximum(rng.integers(1, [6, pick(rng, [20, 600])]), window - margins.sum(1))
+        x, weight = sample((1, 19, *size)), sample((19, 1, window, window), seed=1)
+        exact = windows.conv2d(x, weight, (stride, stride), margins, (1, 1), 19)
+        given = {"stride": stride, "padding": margins.ravel().tolist(), "groups": 19}
+        got = target("conv2d", target.put(x, layout), target.put(weight), **given)
+        assert_near(logical(got), exact, f"{x.shape} {given}")
+
+
 def test_winograd(target, threads):
     threads(3)
     for rng in cases(target, "float32", 60):
