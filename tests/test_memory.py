@@ -37,6 +37,7 @@ GROWTH = """
 
 def growth(code):
     env = {"PYTHONMALLOC": "malloc", "PYTHONWARNINGS": "ignore", "REGISTRY_NUM_THREADS": 1}
+    env["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"  # its free blocks would count as in use
     return map(int, run(GROWTH + code, **env).split())
 
 
@@ -64,7 +65,7 @@ def test_a_hundred_thousand_eager_calls():
 
         report(fifty_calls, 2000)
     """)
-    assert (nbytes < 32_000, files) == (True, 0), nbytes
+    assert (nbytes < 8000, files) == (True, 0), nbytes
 
 
 def test_a_thousand_plans():
@@ -80,4 +81,4 @@ def test_a_thousand_plans():
 
         report(one_plan, 1000)
     """)
-    assert (nbytes < 32_000, files) == (True, 0), nbytes
+    assert (nbytes < 8000, files) == (True, 0), nbytes
