@@ -234,3 +234,26 @@ def test_torch_tensors_are_read_and_written_in_place(dtype):
     assert ops.relu(x).dtype == numpy_type(dtype)
     with pytest.raises(RegistryError, match="detach"):
         ops.relu(x.requires_grad_())
+
+
+def test_a_negated_torch_view_keeps_its_sign():
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([1 + 2j, 3 + 4j]).conj().imag
+    assert ops.add(x, 0).tolist() == [-2, -4]
+    with pytest.raises(ValueError, match="out is a negated view"):
+        ops.add(x, 0, out=x)
+
+
+def test_a_producer_that_can_only_copy_is_read_but_is_no_out():
+    class Copying:
+        def __dlpack_device__(self):
+            return 1, 0
+
+        def __dlpack__(self, *, copy=None, **options):
+            if copy is False:
+                raise BufferError("this needs a copy")
+            return np.ones(2, "f4").__dlpack__(copy=True, **options)
+
+    assert ops.add(Copying(), 1).tolist() == [2, 2]
+    with pytest.raises(registry.RegistryError, match="this needs a copy"):
+        ops.add(np.ones(2, "f4"), 1, out=Copying())

@@ -6,6 +6,7 @@ from typing import Any
 from registry.codegen import cache, fingerprint, toolchain
 from registry.codegen.expression import digest
 from registry.codegen.spec import Spec
+from registry.core import forks
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Place
 from registry.runtime import packs
@@ -49,6 +50,7 @@ def load(spec: Spec) -> tuple[int, Path]:
     return _opened(path, spec.symbol, "set REGISTRY_CACHE_DIR to a folder that allows exec")
 
 
+@forks.postponed()
 def _opened(path: Path, symbol: str, advice: str) -> tuple[int, Path]:
     import cffi
 

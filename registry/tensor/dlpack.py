@@ -34,14 +34,16 @@ def device_of(producer: Any, name: str) -> int | None:
 class _Exporter:
     """Shows NumPy a producer's tensor as host memory, and bfloat16 as uint16."""
 
-    def __init__(self, producer: Any, **stream: int) -> None:
-        self.producer, self.stream, self.bfloat16 = producer, stream, False
+    def __init__(self, producer: Any, writes: bool = False, **stream: int) -> None:
+        self.producer, self.writes, self.stream, self.bfloat16 = producer, writes, stream, False
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CPU, 0
 
     def __dlpack__(self, **options: Any) -> Any:
         version = {key: value for key, value in options.items() if key == "max_version"}
+        if version and self.writes:  # unless told not to, a producer may hand over a copy
+            version["copy"] = False
         capsule = self.producer.__dlpack__(**self.stream, **version)
         self.bfloat16 = native().relabel(capsule, CPU, 0, _BFLOAT, _UINT)
         return capsule
@@ -57,8 +59,8 @@ def _read(exporter: _Exporter, name: str) -> Array:
     return array.view(numpy_type(DType.bfloat16)) if exporter.bfloat16 else array
 
 
-def from_host(producer: Any, name: str) -> Array:
-    return _read(_Exporter(producer), name)
+def from_host(producer: Any, name: str, writes: bool) -> Array:
+    return _read(_Exporter(producer, writes), name)
 
 
 def _stream_number(queue: cuda.Queue) -> int:
@@ -73,9 +75,9 @@ def _handshake(producer: Any, device: int, queue: cuda.Queue) -> None:
     queue.wait_for(nearby)
 
 
-def from_device(producer: Any, name: str, queue: cuda.Queue) -> Array:
+def from_device(producer: Any, name: str, queue: cuda.Queue, writes: bool) -> Array:
     with cuda.on_device(queue.device):
-        array = _read(_Exporter(producer, stream=_stream_number(queue)), name)
+        array = _read(_Exporter(producer, writes, stream=_stream_number(queue)), name)
     storage = Borrowed(queue, views.storage_of(array), partial(_handshake, producer, queue.device))
     view = views.device_view(
         storage, native().address(array), array.shape, array.dtype, array.strides

@@ -21,7 +21,7 @@ def device_of(value: Any, name: str = "an argument") -> int | None:
     return dlpack.device_of(value, name) if hasattr(value, "__dlpack__") else None
 
 
-def view(value: Any, name: str, stream: Stream | None = None) -> Array | None:
+def view(value: Any, name: str, stream: Stream | None = None, writes: bool = False) -> Array | None:
     """The value's own memory, if it is an array of some kind. `stream` will use it first."""
     if isinstance(value, Tensor):
         if value._laid.block:
@@ -35,11 +35,15 @@ def view(value: Any, name: str, stream: Stream | None = None) -> Array | None:
         raise DTypeError(f"{name} is a TensorList, but one array is needed; pass a sample of it")
     if not hasattr(value, "__dlpack__"):
         return None
+    if hasattr(value, "resolve_neg") and value.is_neg():  # torch exports these without their sign
+        if writes:
+            raise ArgumentError(f"{name} is a negated view, which cannot be written through DLPack")
+        value = value.resolve_neg()
     device = dlpack.device_of(value, name)
     if device is None:
-        return dlpack.from_host(value, name)
+        return dlpack.from_host(value, name, writes)
     nearby = stream if stream and stream.device == device else as_stream(None, device)
-    return dlpack.from_device(value, name, nearby._queue)
+    return dlpack.from_device(value, name, nearby._queue, writes)
 
 
 def as_any_array(value: Any, name: str, stream: Stream | None = None) -> Array:

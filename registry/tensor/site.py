@@ -73,7 +73,11 @@ class Site:
                 )
             self.note_layout(laid)
             return self.unblocked(laid, name)
-        array = value.array if isinstance(value, Laid) else intake.view(value, name, self.stream)
+        array = (
+            value.array
+            if isinstance(value, Laid)
+            else intake.view(value, name, self.stream, writes)
+        )
         if array is not None:
             self.wraps |= isinstance(value, Tensor)
             self.use(array, name, writes)
