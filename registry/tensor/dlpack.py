@@ -1,5 +1,6 @@
 """DLPack, both ways. NumPy makes and reads the capsules, which are relabelled on the way."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -42,9 +43,11 @@ class _Exporter:
 
     def __dlpack__(self, **options: Any) -> Any:
         version = {key: value for key, value in options.items() if key == "max_version"}
-        if version and self.writes:  # unless told not to, a producer may hand over a copy
-            version["copy"] = False
-        capsule = self.producer.__dlpack__(**self.stream, **version)
+        ask, capsule = partial(self.producer.__dlpack__, **self.stream, **version), None
+        if self.writes:  # a producer that knows of `copy` may make one, unless told not to
+            with suppress(TypeError):
+                capsule = ask(copy=False)
+        capsule = capsule or ask()
         self.bfloat16 = native().relabel(capsule, CPU, 0, _BFLOAT, _UINT)
         return capsule
 
