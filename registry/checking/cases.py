@@ -149,7 +149,8 @@ class Checker:
         scales = self._scales(case.key.dtype, case.turn % self._subject.turns)
         for k, (got, *exact) in enumerate(zip(results, *versions, strict=True)):
             scale = max([expectation.typical(exact[0]), *scales[k : k + 1]])
-            if (wrong := expectation.wrong(got, exact, scale)).any():
+            computing = expectation.precision((args, kwargs), got.dtype)
+            if (wrong := expectation.wrong(got, exact, scale, computing)).any():
                 name = f"output {k}" if many else "the output"
                 raise CheckError(_explained(name, got, exact[0], wrong, unwritten[k]))
         return True

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import Array, NumPyType, computed_as, is_float, is_half
+from registry.core.dtypes import Array, NumPyType, computed_as, is_float
 
 #: In units of the computing type's epsilon, times the larger of a value and a typical one.
 TOLERANCE = 64
@@ -57,8 +57,10 @@ def references(reference: Callable[..., Any], args: Any, kwargs: Any) -> list[li
         _moved(4),
         _moved(-4),
     ]
-    if any(is_half(each.dtype) for each in versions[0]):  # NumPy takes exp of an int8 in float16
-        others.append(lambda x: x.astype(np.float64))
+    if any(is_float(each.dtype) for each in versions[0]):  # NumPy takes exp of an int8 in float16
+        others.append(
+            lambda x: x.astype(np.float64 if x.dtype in ("i1", "u1") else computed_as(x.dtype))
+        )
     for convert in others:
         try:
             versions.append(run(convert))
@@ -73,7 +75,17 @@ def typical(exact: Array) -> float:
     return float(np.quantile(sizes, 0.9, method="lower")) if sizes.size else 0.0
 
 
-def wrong(got: Array, versions: Sequence[Array], scale: float) -> Array:
+def precision(arguments: Any, result: NumPyType) -> NumPyType:
+    """The coarsest type that a step may compute in, however wide the result is."""
+    dtypes = [result]
+    mapped(lambda x: dtypes.append(x.dtype), arguments)
+    narrow = any(
+        each.itemsize < (8 if is_float(each) else 4) and each.kind != "b" for each in dtypes
+    )
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+def wrong(got: Array, versions: Sequence[Array], scale: float, computing: NumPyType) -> Array:
     """Where `got` is unacceptable. NaN and infinity must be matched, not approached."""
     with np.errstate(all="ignore"):
         rounded = [np.broadcast_to(each, got.shape).astype(got.dtype) for each in versions]
@@ -84,7 +96,7 @@ def wrong(got: Array, versions: Sequence[Array], scale: float) -> Array:
         exact[~np.isfinite(exact)] = np.nan
         low, high = np.fmin.reduce(exact), np.fmax.reduce(exact)
         size = np.abs(exact[0])
-        slack = TOLERANCE * _epsilon(computed_as(got.dtype)) * np.maximum(size, scale)
+        slack = TOLERANCE * _epsilon(computing) * np.maximum(size, scale)
         slack += float(np.nextafter(np.zeros((), got.dtype), np.ones((), got.dtype)))
         slack += _epsilon(got.dtype) * size
         value = got.astype(np.float64)

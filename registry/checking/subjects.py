@@ -38,6 +38,8 @@ class Draw:
             rate = min(0.25, 0.5 / self.length) if self.turn % 2 and self.length else 0.25
             extremes = rng.choice([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1], shape)
             values = np.where(rng.random(shape) < rate, extremes, values)
+            if rng.random() < 0.5:  # a loop's tail is short, and chance would seldom reach it
+                values.flat[-1] = self.pick(np.nan, np.nan, np.inf, -np.inf)
         return values.astype(kind)
 
     def pick(self, *choices: Any) -> Any:
