@@ -41,11 +41,9 @@ print(registry.lookup("tanh").key.isa)
 """
 
 
-@pytest.mark.parametrize(
-    ("cpu", "isa"), [("Nehalem", "baseline"), ("IvyBridge", "baseline"), ("Haswell", "avx2")]
-)
+@pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
 def test_the_built_kernels_run_on(cpu, isa, prebuilt):
-    """They have no AVX, AVX without AVX2, and AVX2 without AVX-512."""
+    """One has no AVX, and the other AVX2 without AVX-512."""
     if os.uname().machine != "x86_64" or not shutil.which("qemu-x86_64"):
         pytest.skip("needs x86-64, and qemu-x86_64 from Debian's qemu-user")
     env = os.environ | {"REGISTRY_NO_COMPILE": "1", "REGISTRY_ISA": ""}

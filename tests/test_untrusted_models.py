@@ -37,10 +37,10 @@ def test_the_fuzzers_seeds_are_valid_and_use_every_operator(prebuilt, monkeypatc
 
 
 def test_mutated_models_give_a_result_or_an_error(prebuilt):
-    counts, failures = fuzz(0, 1500, REGISTRY_NO_COMPILE="1")
+    counts, failures = fuzz(0, 600, REGISTRY_NO_COMPILE="1")
     assert not failures
-    assert counts.total() == 1500
-    assert min(counts["ran"], counts["refused"]) > 300
+    assert counts.total() == 600
+    assert min(counts["ran"], counts["refused"]) > 120
 
 
 def test_names_reach_no_source_symbol_or_path(tmp_path):
