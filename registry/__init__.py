@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from registry import ops
+from registry.core import forks as _forks
 from registry.core.dtypes import DType
 from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Key, Layout, Place
@@ -28,6 +29,7 @@ else:
         "template": "dispatch.declare_template",
     }
 
+    @_forks.postponed()
     def __getattr__(name: str) -> object:
         """These are imported on first use, since they would add a third to the import's time."""
         if name not in _LATER:

@@ -207,3 +207,30 @@ print(torch.get_num_threads(), registry.ops.multiply(np.float32([1e-40]), 1)[0] 
     env = os.environ | {"REGISTRY_NUM_THREADS": "2"}
     done = subprocess.run(words, env=env, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.stdout == "2 True\n", done.stderr
+
+
+def test_a_fork_at_any_point_of_another_threads_first_calls(tmp_path, prebuilt):
+    """Those import, trace, render, compile and load. Each child makes the same calls."""
+    code = """
+        import faulthandler, os, sys, threading, time
+
+        def first_calls():
+            g = registry.Graph()
+            op = registry.transform(lambda x: np.where(x > 0, x * 3, 1), name="first")
+            g.output("y", g.call(ops.sum, g.call(op, g.input("x", [4]))))
+            return registry.compile(g).run({"x": [1, 2, 0, 0]})["y"]
+
+        sys.setswitchinterval(1e-5)
+        thread, children, (gate, opener) = threading.Thread(target=first_calls), [], os.pipe()
+        thread.start()
+        while thread.is_alive() and len(children) < 20:
+            if (child := os.fork()) == 0:
+                os.close(opener), os.read(gate, 1)
+                faulthandler.dump_traceback_later(60, exit=True)
+                os._exit(int(first_calls()))
+            children.append(child)
+            time.sleep(0.002)
+        thread.join(), os.close(opener)
+        print("results", {os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in children})
+    """
+    assert run(code, REGISTRY_CACHE_DIR=tmp_path).endswith("results {11}\n")

@@ -4,9 +4,9 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from registry.core.cached import cached_property
 from registry.core.dtypes import NAMES, NumPyType, numpy_type
 from registry.core.errors import TraceError
 

@@ -13,6 +13,7 @@ from registry.codegen.closure import Closure
 from registry.codegen.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
 from registry.codegen.functions import as_value
 from registry.codegen.operands import Host, Recording, Scalar, Value
+from registry.core import forks
 from registry.core.dtypes import NAMES, Array, Kind, NumPyType, code_of, computed_as, numpy_type
 from registry.core.errors import RegistryError, SignatureError, TraceError
 from registry.core.settings import PACKAGE
@@ -98,6 +99,7 @@ class Formula:
             self._traces[key] = self._record(kinds)
         return self._traces[key]
 
+    @forks.postponed()
     def _record(self, kinds: Kinds) -> Trace:
         recording = Recording(self.arrays, len(kinds))
         values: list[Any] = []

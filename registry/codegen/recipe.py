@@ -3,11 +3,12 @@
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 from registry.codegen.expression import Program, digest
 from registry.codegen.template_files import TemplateFile
+from registry.core.cached import cached_property
 from registry.core.dtypes import Array
 
 _C_TYPES = {int: "kr_i64 ", float: "double ", Array: "char *", Array | None: "char *"}

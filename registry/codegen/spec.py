@@ -1,10 +1,10 @@
 """Everything that determines one kernel's source."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from registry.codegen.expression import Program, identifier
 from registry.codegen.recipe import Recipe
+from registry.core.cached import cached_property
 from registry.core.dtypes import CODES
 from registry.core.keys import Key, Layout, Place
 

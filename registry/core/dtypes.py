@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from registry.core import forks
 from registry.core.errors import UnknownNameError
 
 Array: TypeAlias = NDArray[Any]
@@ -73,7 +74,8 @@ def as_dtype(value: Any) -> DType:
 
 def numpy_type(spelling: Any) -> NumPyType:
     if isinstance(spelling, str) and spelling == DType.bfloat16:
-        import ml_dtypes  # only on need: some releases take seconds to import
+        with forks.postponed():
+            import ml_dtypes  # only on need: some releases take seconds to import
 
         spelling = ml_dtypes.bfloat16
     return np.dtype(spelling)  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 from registry.codegen.recipe import Recipe, packer
 from registry.codegen.spec import Spec
 from registry.codegen.template_files import TemplateFile
+from registry.core.cached import cached_property
 from registry.core.dtypes import CODES, Array, DType, NumPyType, listed, numpy_type, stand_ins
 from registry.core.errors import DTypeError, MissError, RangeError, RegistryError, SignatureError
 from registry.core.keys import Isa, Key, Layout, Place

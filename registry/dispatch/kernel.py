@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.codegen.spec import Spec
+from registry.core import forks
 from registry.core.keys import Key
 from registry.dispatch.op import Op
 from registry.runtime import loader
@@ -36,6 +37,7 @@ class Kernel:
         return self._spec.symbol
 
     @property
+    @forks.postponed()
     def source(self) -> str:
         """The generated C or CUDA."""
         from registry.codegen.render import render

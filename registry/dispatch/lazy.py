@@ -1,9 +1,7 @@
 """A transform of Dask or xarray arrays is handed to that library, so it stays lazy and labelled."""
 
-import importlib
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,19 +16,19 @@ _CLASSES = {"xarray": ("DataArray", "Dataset", "Variable"), "dask.array": ("Arra
 def library_of(values: Iterable[Any]) -> str | None:
     """xarray goes first, since it may wrap Dask."""
     for name, classes in _CLASSES.items():
-        kinds = tuple(getattr(sys.modules.get(name), each, ()) for each in classes)
-        if name in sys.modules and any(isinstance(each, kinds) for each in values):
-            return name
+        if module := sys.modules.get(name):
+            kinds = tuple(getattr(module, each, ()) for each in classes)
+            if any(isinstance(each, kinds) for each in values):
+                return name
     return None
 
 
-@dataclass(frozen=True)
 class _OnBlocks:
     """The op as a function of its arrays alone. Numbers stay here, and so stay weakly typed."""
 
-    op: Any
-    operands: tuple[Any, ...]  # None where an array goes
-    scalars: dict[str, Any]
+    def __init__(self, op: Any, operands: tuple[Any, ...], scalars: dict[str, Any]) -> None:
+        """`operands` has None where an array goes."""
+        self.op, self.operands, self.scalars = op, operands, scalars
 
     def filled(self, arrays: Iterable[Any]) -> tuple[Any, ...]:
         rest = iter(arrays)
@@ -56,7 +54,7 @@ def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     dtypes = [getattr(each, "dtype", None) or _first_dtype(each) for each in arrays]
     samples = function.filled(np.zeros((), dtype) for dtype in dtypes)
     types, many = op._engine(Place.cpu).infer(samples, given)
-    module = importlib.import_module(library)
+    module = sys.modules[library]
     if library == "dask.array" and any(size != 1 for size in types[0][0]):
         raise ArgumentError(
             f"{op.name} closes over an array, which Dask cannot cut into blocks; "

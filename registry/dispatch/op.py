@@ -1,19 +1,19 @@
 """An op: a name, a signature and a definition. Calling it picks a kernel from the arguments."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
 from registry.codegen.closure import Closure
 from registry.codegen.formula import Formula
 from registry.codegen.functions import as_value
 from registry.codegen.operands import Operand, Value
+from registry.core import forks
+from registry.core.cached import cached_property
 from registry.core.dtypes import DType
 from registry.core.keys import Isa, Place
-from registry.dispatch import arguments
+from registry.dispatch import arguments, lazy
 from registry.dispatch.definition import Declared, Definition
 from registry.dispatch.engine import Engine
 from registry.dispatch.runner import Runner
@@ -61,6 +61,7 @@ class Op:
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         return self  # `help` shows the signature of anything that looks like a method
 
+    @forks.postponed()
     def __reduce__(self) -> Any:
         from registry.dispatch.pickling import reduced
 
@@ -132,6 +133,7 @@ class Transform(Op, Generic[P]):
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     @cached_property
+    @forks.postponed()
     def grad(self) -> "Gradient":
         """An op from the arrays, a `dout` for each result and the scalars to the gradients."""
         from registry.dispatch.gradient import Gradient
@@ -158,11 +160,8 @@ class Transform(Op, Generic[P]):
         values = (*args, *kwargs.values())
         if any(isinstance(each, Operand) for each in values):
             return self._inline(args, kwargs)
-        if "xarray" in sys.modules or "dask.array" in sys.modules:
-            from registry.dispatch import lazy
-
-            if library := lazy.library_of(values):
-                return lazy.apply(library, self, args, kwargs)
+        if library := lazy.library_of(values):
+            return lazy.apply(library, self, args, kwargs)
         return super()._general_call(args, kwargs)
 
     def _is_settled(self) -> bool:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from registry.core import forks
 from registry.core.errors import MissError, SignatureError
 from registry.dispatch.op import Op, Transform
 
@@ -22,7 +23,8 @@ def register(op: Op) -> None:
 def adopt(op: Op) -> None:
     """Let an op find its kernel packs. An unpickled one must not displace a namesake here."""
     if not op._definition.builtin:
-        from registry.runtime import packs
+        with forks.postponed():
+            from registry.runtime import packs
 
         _ops.setdefault(op.name, op)
         packs.watch(op.name, home_of(op))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from registry.codegen import fingerprint
 from registry.codegen.manifest import KERNELS_MODULE
 from registry.codegen.spec import Spec
-from registry.core import settings
+from registry.core import forks, settings
 from registry.core.keys import Layout, Place
 from registry.runtime.native import built, import_extension
 
@@ -36,9 +36,13 @@ def is_prebuilt(spec: Spec) -> bool:
 
 def is_available(spec: Spec) -> bool:
     known = (spec.symbol, spec.program.digest) in _loaded
-    return known or is_prebuilt(spec) or _on_demand().can_load(spec)
+    if known or is_prebuilt(spec):
+        return True
+    with forks.postponed():
+        return bool(_on_demand().can_load(spec))
 
 
+@forks.postponed()
 def can_compile(place: Place) -> bool:
     return bool(_on_demand().can_compile(place))
 
@@ -51,7 +55,9 @@ def load(spec: Spec) -> Code:
     spec = spec.for_layout(Layout.plain)
     key = spec.symbol, spec.program.digest
     if key not in _loaded:
-        _loaded[key] = _from_build(spec) if is_prebuilt(spec) else Code(*_on_demand().load(spec))
+        with forks.postponed():
+            code = _from_build(spec) if is_prebuilt(spec) else Code(*_on_demand().load(spec))
+        _loaded[key] = code
         settings.log(f"loaded {spec.symbol} from {_loaded[key].library}")
     return _loaded[key]
 

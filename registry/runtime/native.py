@@ -7,7 +7,7 @@ from typing import Any
 
 from registry.codegen import fingerprint
 from registry.codegen.manifest import RUNTIME_MODULE, Manifest
-from registry.core import settings
+from registry.core import forks, settings
 from registry.core.errors import BuildError, LaunchError, OutOfMemoryError, RegistryError
 from registry.core.keys import Place
 
@@ -35,6 +35,7 @@ def _status_error(symbol: str, status: int) -> RegistryError:
 
 
 @cache
+@forks.postponed()
 def native() -> Any:
     """The prebuilt module, or in a checkout that has not been built, one from the cache."""
     threads, manifest = settings.default_threads(), built()
