@@ -69,6 +69,20 @@ def test_negative_integer_powers_are_refused_as_in_numpy(find):
     assert (out == 7).all()
 
 
+def test_an_exponent_is_checked_only_once_it_is_reordered(monkeypatch):
+    aligned = registry.tensor.views.aligned
+
+    def dirty(*args):
+        (made := aligned(*args)).fill(-1)
+        return made
+
+    monkeypatch.setattr(registry.tensor.views, "aligned", dirty)
+    base = registry.asarray(np.full((1, 8, 2, 2), 2, "i4"), layout="nChw8c")
+    assert (ops.power(base, np.full((8, 2, 2), 3, "i4")).numpy() == 8).all()
+    with pytest.raises(ValueError, match="negative integer powers"):
+        ops.power(base, np.full((8, 2, 2), -3, "i4"))
+
+
 def test_equal_axes_are_not_confused():
     x, slope = -np.ones((1, 3, 2, 3)), np.array([0.5, 1.5, 2.5])
     assert_same(ops.prelu(x, slope, "channel", axis=-1), x * slope)

@@ -138,7 +138,8 @@ class Engine(Runner):
         check = partial(_check, trace) if trace.checks else None
         if check:
             site.steps.append(partial(launcher.as_in_numpy, check, values[:count]))
-            site.steps[-1]()
+            if len(site.steps) == 1 and not site.plans:  # else the inputs may not be filled yet
+                site.steps[-1]()
         staged = self._stage(site, values, outs, dtypes[0] if converts else None)
         if converts:
             spec, trace = self.definition.plan(self._kinds(staged[:count]), self.place, self.isa)
