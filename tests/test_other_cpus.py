@@ -22,7 +22,7 @@ for dtype in "f2", "f4", "f8":
     x, w = (rng.normal(size=each).astype(dtype) for each in [(1, 32, 12, 13), (32, 32, 3, 3)])
     X, W = x.astype("f8"), w.astype("f8")
     taps = windows(X, (3, 3), (2, 3))
-    check(ops.tanh(x), np.tanh(X), dtype)
+    check(ops.tanh(x), 1 - 2 / (np.exp(2 * X) + 1), dtype)  # qemu upsets some NumPys' tanh
     check(ops.exp(x.T[::2]), np.exp(X.T[::2]), dtype)
     check(ops.prelu_grad(x, 0.5, x)[1], (X * X)[X < 0].sum(), dtype)
     for winograd in True, False:
