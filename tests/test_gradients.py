@@ -170,3 +170,11 @@ def test_wrong_arguments():
     refused(TypeError, "needs a float array", ops.relu.grad, np.arange(3), x)
     whole = registry.transform(lambda x: x, dtypes=["int32"])
     refused(TypeError, "has no gradient", getattr, whole, "grad")
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [("float64", "float32"), ("float64", "float16")])
+def test_a_sum_may_be_narrower_than_its_kernel(wide, narrow, find):
+    x = np.rint(sample((21, 37), wide))
+    for shape in (37,), (21, 1):
+        dy = find(ops.multiply.grad, wide)(x, np.ones(shape, narrow), x)[1]
+        assert_same(dy, summed_to(x * x, shape).astype(narrow))
