@@ -169,7 +169,7 @@ class Custom(Templated):
         declared, site = self._declaration, job.site
         laid = {name: site.laid(given[name], name) for name in declared.rule.inputs}
         job.choose_dtype(*(each.array for name, each in laid.items() if name not in declared.fixed))
-        variant, numbers = self._variant(job.key.place, job.key.dtype), declared.numbers(given)
+        numbers = declared.numbers(given)
         sizes, shapes = declared.rule.apply([each.shape for each in laid.values()], numbers)
         wanted = {name: declared.dtype_of(name, job.key.dtype) for name in laid}
         for name, each in laid.items():
@@ -182,6 +182,7 @@ class Custom(Templated):
         results = (
             job.outputs(shapes, layout, dtypes) if many else [job.output(shapes[0], layout, dtypes)]
         )
+        variant = self._variant(job.key.place, job.key.dtype)  # types are inferred without one
         if any(map(math.prod, shapes)):
             outputs = [
                 each.array

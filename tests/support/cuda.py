@@ -2,6 +2,8 @@
 
 import atexit
 import ctypes
+import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -45,7 +47,8 @@ def _emulated_runtime():
 class _HostCompiler(toolchain.Compiler):
     def run(self, *arguments, what):
         files = [each for each in arguments if str(each).endswith(".cu")]
-        own = [*_FLAGS, *_STRICT, *_INCLUDES, "-x", "c++", *files, "-o", arguments[-1]]
+        extra = shlex.split(os.environ.get("EMULATION_FLAGS", ""))  # from .ci/sanitize
+        own = [*_FLAGS, *_STRICT, *extra, *_INCLUDES, "-x", "c++", *files, "-o", arguments[-1]]
         return super().run(*own, what=what)
 
 
