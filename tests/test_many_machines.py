@@ -26,11 +26,11 @@ def test_what_can_be_imported_travels_by_name():
 
 def test_a_replaced_op_travels_with_the_constants_that_it_kept():
     scale = 2
-    old = registry.transform(lambda x: scale * x, name="scaled")
-    new = registry.transform(lambda x: scale + x, name="scaled")
+    old = registry.transform(lambda x: scale * x, name="travelling")
+    new = registry.transform(lambda x: scale + x, name="travelling")
     scale = 5
     assert [pickle.loads(pickle.dumps(op))(np.float32([3]))[0] for op in (old, new)] == [6, 8]
-    assert registry.lookup("scaled") is registry.lookup(new)
+    assert registry.lookup("travelling") is registry.lookup(new)
 
 
 def test_what_cannot_travel_is_named():

@@ -78,8 +78,8 @@ def test_it_compiles_whole_with_dynamic_shapes():
 
 
 def test_each_op_is_exported_once_and_namesakes_stay_apart():
-    first = registry.transform(lambda x: 2 * x, name="scaled")
-    second = registry.transform(lambda x: 3 * x, name="scaled")
+    first = registry.transform(lambda x: 2 * x, name="exported")
+    second = registry.transform(lambda x: 3 * x, name="exported")
     assert custom_op(gated) is custom_op(gated)
     assert [custom_op(op)(torch.ones(())).item() for op in (first, second)] == [2, 3]
     refused(TypeError, "conv2d has no gradient", custom_op, ops.conv2d)
