@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sysconfig
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -72,6 +73,8 @@ class Compiler:
                 output, errors = process.communicate()
             except BaseException:
                 process.terminate()  # unlike a kill, this lets it remove its temporary files
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(5)  # after Ctrl-C, Popen would leave it as a zombie
                 raise
         if process.returncode:
             raise BuildError(
