@@ -72,12 +72,17 @@ def as_dtype(value: Any) -> DType:
     return DType(value)
 
 
+@cache
+@forks.postponed()
+def _bfloat16() -> Any:
+    import ml_dtypes  # only on need: some releases take seconds to import
+
+    return ml_dtypes.bfloat16
+
+
 def numpy_type(spelling: Any) -> NumPyType:
     if isinstance(spelling, str) and spelling == DType.bfloat16:
-        with forks.postponed():
-            import ml_dtypes  # only on need: some releases take seconds to import
-
-        spelling = ml_dtypes.bfloat16
+        spelling = _bfloat16()
     return np.dtype(spelling)  # type: ignore[no-any-return]
 
 

@@ -90,10 +90,8 @@ def name_of(function: Any, chosen: Any) -> str:
         raise SignatureError(f"an op's name must be a non-empty string, not {chosen!r}")
     if chosen and chosen not in table.builtins():
         return str(chosen)
-    while isinstance(function, functools.partial):
-        function = function.func
-    own = chosen or getattr(function, "__name__", type(function).__name__)
-    return f"{getattr(function, '__module__', None) or '__main__'}.{own}"
+    module, own = table.origin_of(function)
+    return f"{module}.{chosen or own}"
 
 
 def dtypes_of(given: Any) -> tuple[DType, ...]:

@@ -32,10 +32,15 @@ def adopt(op: Op) -> None:
 
 def home_of(op: Op) -> str:
     """The module that declared it."""
-    function = getattr(op, "__wrapped__", op)
+    return origin_of(getattr(op, "__wrapped__", op))[0]
+
+
+def origin_of(function: object) -> tuple[str, str]:
+    """The module and name of a function, or of the one inside a partial."""
     while isinstance(function, partial):
         function = function.func
-    return getattr(function, "__module__", None) or "__main__"
+    module = getattr(function, "__module__", None) or "__main__"
+    return module, getattr(function, "__name__", type(function).__name__)
 
 
 def builtins() -> dict[str, Op]:
