@@ -20,7 +20,7 @@ _OVERFLOWS = {"add", "subtract", "multiply", "negative", "not", "left_shift", "p
 _RARE = {"sin", "cos", "tan", "fmod", "floor_divide"}
 #: Vector instructions in each function of kr/math, roughly, in float32.
 _MATH_COSTS = {
-    **dict.fromkeys(("fmod", "floor_divide"), 16),
+    **dict.fromkeys(("fmod", "floor_divide", "one_plus_exp"), 16),
     **dict.fromkeys(("exp", "exp2", "expm1", "expit", "tanh", "cosh", "hypot"), 20),
     **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"), 26),
     **dict.fromkeys(("log", "log2", "log10", "log1p", "sinh", "erf", "ndtr"), 32),

@@ -25,7 +25,7 @@ class NeedsValues(RegistryError):
     """The graph's shapes depend on an input's values, which are not known yet."""
 
 
-def _phantom(value: Value) -> Array:
+def phantom(value: Value) -> Array:
     return np.broadcast_to(np.zeros((), value.dtype), value.shape)
 
 
@@ -99,7 +99,7 @@ class Assembler:
             given = table.find(own) if isinstance(own := named["activation"], str) else own
             named["activation"] = partial(given) if isinstance(given, Transform) else given
         probe = Node(op, named, [], "")
-        types, many = op._engine(Place.cpu).infer(*probe.arguments(_phantom))
+        types, many = op._engine(Place.cpu).infer(*probe.arguments(phantom))
         node = self._add(op, named, types)
         if node.is_elementwise:
             self.net.change(node, op, with_numbers(node))
@@ -147,7 +147,7 @@ class Assembler:
 
     def slice(self, x: Value, index: tuple[slice, ...]) -> Value:
         key: Any = (*index, ...)
-        shape = _phantom(x)[key].shape
+        shape = phantom(x)[key].shape
         part = self._view(x, shape, lambda array: array[key])
         return (
             part

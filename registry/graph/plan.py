@@ -13,7 +13,7 @@ from registry.core import forks
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place
-from registry.graph import explaining
+from registry.graph import explaining, shelf
 from registry.graph import passes as all_passes
 from registry.graph.assembly import Assembler, NeedsValues
 from registry.graph.ir import Net, Value
@@ -25,7 +25,7 @@ from registry.tensor import intake, transfer
 from registry.tensor.asarray import asarray
 from registry.tensor.tensor import Tensor
 
-#: Each holds an arena and its own packed weights. The least recently used one goes first.
+#: Each holds an arena. The least recently used one goes first.
 MAX_PROGRAMS = 8
 
 
@@ -50,12 +50,19 @@ def _checked(name: str, given: Any, declared: Declared) -> Array:
     return array
 
 
+def _fixed_shapes(graph: Graph) -> dict[str, Shape] | None:
+    shapes: dict[str, Any] = {name: each.shape for name, each in graph._inputs.items()}
+    fixed = all(each is not None and None not in each for each in shapes.values())
+    return shapes if fixed else None
+
+
 class Plan:
     """What `registry.compile` returns. Threads may share it."""
 
     def __init__(self, graph: Graph, place: Place, passes: list[str]) -> None:
         self._graph, self._place, self._passes = graph, place, passes
         self._programs: OrderedDict[object, Program] = OrderedDict()
+        self._packed: WeakValueDictionary[object, Array] = WeakValueDictionary()
         self._static: set[str] = set()
         self._lock = forks.lock()
         self._latest: Program | None = None
@@ -79,7 +86,9 @@ class Plan:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name: new NumPy arrays, or Tensors if an input is one or is on a GPU."""
-        declared = self._graph._inputs
+        declared, latest = self._graph._inputs, self._latest
+        if latest and not self._static and type(inputs) is dict and latest.fits(inputs):
+            return latest.run(inputs, on_host=True)
         if not isinstance(inputs, Mapping):
             raise SignatureError(f"give the inputs as a dict with the keys {list(declared)}")
         if inputs.keys() != declared.keys():
@@ -114,7 +123,10 @@ class Plan:
             if program is None:
                 net = self._assembled(shapes, arrays)
                 all_passes.apply(net, self._passes)
-                program = Program(net)
+                shelf.release()
+                is_only = not self._static and _fixed_shapes(self._graph) is not None
+                program = Program(net, None if is_only else self._packed)
+                shelf.release()
             self._latest = self._programs[key()] = program
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
@@ -137,8 +149,7 @@ def compile(
     frozen = copy.copy(graph)
     frozen.__dict__ = {name: copy.copy(each) for name, each in vars(graph).items()}
     plan = Plan(frozen, Place(place), all_passes.chosen(passes))
-    shapes: dict[str, Any] = {name: each.shape for name, each in graph._inputs.items()}
-    if all(each is not None and None not in each for each in shapes.values()):
+    if (shapes := _fixed_shapes(graph)) is not None:
         try:
             plan._prepare(shapes, {})
         except NeedsValues:

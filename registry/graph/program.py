@@ -1,7 +1,7 @@
 """A Net bound to one arena: its launches, and the copies in and out around them."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +10,9 @@ from registry.core import forks
 from registry.core.dtypes import Array
 from registry.core.errors import RegistryError
 from registry.core.keys import Layout, Place
+from registry.graph import shelf
 from registry.graph.ir import REORDER, VIEW, Net, Node, Value
+from registry.graph.assembly import phantom
 from registry.graph.passes import buffer_reuse
 from registry.graph.source import located
 from registry.runtime.launcher import as_in_numpy
@@ -43,20 +45,27 @@ def _with_progress(nodes: list[Node]) -> Iterable[Node]:
 
 
 class Program:
-    def __init__(self, net: Net) -> None:
+    def __init__(self, net: Net, packed: MutableMapping[object, Array] | None = None) -> None:
+        """`packed` holds the weights of a plan's other programs. The Net loses its constants."""
         self.net, self._lock = net, forks.lock()
         self._stream = as_stream(None, net.device) if net.place == Place.cuda else None
         self._site = DeviceSite(self._stream) if self._stream else Site()
-        self._site.plans = True
+        self._site.plans, self._site.packed = True, packed
         self.arena_bytes = net.arena_bytes or buffer_reuse.place(net, reuse=False)
         self._arena = as_in_numpy(views.aligned, (self.arena_bytes,), np.dtype("u1"), self._stream)
         self._laid: dict[Value, Laid] = {}
         self.steps: list[Step] = []
+        last = {value: node for node in net for value in node.inputs if value.constant is not None}
+        for value in net.outputs.values():
+            last.pop(value, None)
         for node in _with_progress(list(net)):
             try:
                 as_in_numpy(self._emit, node)
             except RegistryError as error:
                 raise located(error, repr(node)) from error
+            for value in (each for each in node.inputs if last.get(each) is node):
+                self._laid.pop(value, None)  # a launch holds what it still reads
+                value.constant = phantom(value)
         self._replay = self._site.replay()
         self._inputs, self._outputs = (
             {name: self._find(value).array for name, value in each.items()}
@@ -90,8 +99,7 @@ class Program:
         if value.layout != Layout.plain:
             with self._site.now():
                 return self._site.in_layout(Laid(array), value.layout, value.name)
-        dense = array if array.flags.c_contiguous else as_in_numpy(array.copy)
-        placed = self._site.constant(dense).view()
+        placed = self._site.constant(as_in_numpy(shelf.taken, array)).view()
         placed.flags.writeable = False
         return Laid(placed)
 
@@ -112,6 +120,20 @@ class Program:
             self.steps.append(
                 Step("copy" if helps or not symbol else node.kind, symbol, node.name, node, call)
             )
+
+    def fits(self, inputs: dict[str, object]) -> bool:
+        """Whether these are NumPy arrays that need no more checking."""
+        if inputs.keys() != self._inputs.keys():
+            return False
+        for name, own in self._inputs.items():
+            given = inputs[name]
+            if (
+                type(given) is not np.ndarray
+                or given.shape != own.shape
+                or given.dtype != own.dtype
+            ):
+                return False
+        return True
 
     def run(self, inputs: Mapping[str, Array], on_host: bool) -> dict[str, Array]:
         """One thread at a time has the arena. The results are copies."""

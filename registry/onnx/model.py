@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -18,6 +19,7 @@ from registry.core.errors import (
     SignatureError,
     UnsupportedError,
 )
+from registry.graph import shelf
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
 from registry.graph.source import Declared, Graph, Symbol, located
@@ -163,6 +165,15 @@ class _Model(Graph):
         }
         self._outputs = {each.name: Symbol(self, each.name) for each in graph.output}
         self._nodes = _ordered(nodes, {*self._constants, *self._inputs}, list(self._outputs))
+        places = [
+            (holder, name)
+            for holder in (self._constants, *(node.attributes for node in nodes))
+            for name, each in holder.items()
+            if isinstance(each, np.ndarray)
+        ]
+        arrays = shelf.shelved([holder[name] for holder, name in places])
+        for (holder, name), array in zip(places, arrays, strict=True):
+            holder[name] = array
 
     def _given(self, assembler: Assembler) -> dict[str | int, Any]:
         values = {name: constant(array, name) for name, array in self._constants.items()}

@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
+from registry.codegen.easing import eased
 from registry.codegen.expression import Program
 from registry.codegen.formula import Option, is_option
 from registry.codegen.lowering import lower
@@ -38,6 +39,12 @@ class Activation(NamedTuple):
     #: What to inline. None if there is nothing to, or if `op` can only run as a pass of its own.
     program: Program | None = None
     op: "partial[Any] | None" = None
+
+    def for_cpu(self) -> "Activation":
+        if not self.program:
+            return self
+        program, numbers = eased(self.program, self.scalars)
+        return self._replace(program=program, scalars=Scalars(*numbers))
 
     def apply_in_place(self, job: Job, result: Laid) -> None:
         if self.op and isinstance(transform := self.op.func, Transform):

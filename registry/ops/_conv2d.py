@@ -1,20 +1,20 @@
 """conv2d and conv2d_transpose."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from registry.core import settings
-from registry.core.dtypes import FLOATS, Array, Shape
+from registry.core.dtypes import FLOATS, Array, DType, Shape
 from registry.core.errors import ArgumentError
 from registry.dispatch.declare import templated
-from registry.dispatch.templated import Job
-from registry.ops import _convolve
+from registry.dispatch.templated import Job, Templated, Templates
+from registry.ops import _conv_phases, _convolve
 from registry.ops._activation import as_activation
-from registry.ops._conv_problem import Problem
-from registry.ops._image import Axis, as_margins, as_pair, check_image, slide
+from registry.ops._conv_problem import Problem, Prologue
+from registry.ops._image import Axis, as_margins, as_pair, check_image, own_layout, slide
 from registry.ops._shapes import as_flag, as_int
 from registry.tensor.layout import Laid
 
@@ -49,6 +49,28 @@ def _check_channels(x: Shape, weight: Shape, groups: int, inputs: int) -> None:
         )
 
 
+def _problem(
+    job: Job,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    geometry: tuple[Any, Any, Any],
+    groups: int,
+    residual: Any,
+    activation: Any,
+) -> Problem:
+    named = {"x": x, "weight": weight}
+    x, weight, bias, residual = _convolve.operands(job, named, bias=bias, residual=residual)
+    shape, weights = check_image(x, "x"), _grouped(job, weight, groups, "outputs, inputs")
+    _check_channels(shape, weight.shape, groups, weight.shape[1])
+    rows, columns = slide(shape, weight.shape[2:], *geometry)
+    shape = (shape[0], weight.shape[0], rows.length, columns.length)
+    bias = _convolve.as_bias(bias, shape[1])
+    residual = _convolve.broadcast_residual(job, residual, shape)
+    epilogue, y = as_activation(activation, job.dtype), job.output(shape, x.layout)
+    return Problem(x, weights, y, rows, columns, bias, residual, epilogue, _is_fixed(job, weight))
+
+
 @templated(FLOATS, _convolve.kernels)
 def conv2d(
     job: Job,
@@ -68,44 +90,59 @@ def conv2d(
     `padding` is an int, (h, w), (top, bottom, left, right), "same" or "valid". `activation` is a
     built-in's name or a one-input transform. `winograd=False` rules out Winograd's algorithm.
     """
-    named = {"x": x, "weight": weight}
-    x, weight, bias, residual = _convolve.operands(job, named, bias=bias, residual=residual)
-    shape, weights = check_image(x, "x"), _grouped(job, weight, groups, "outputs, inputs")
-    _check_channels(shape, weight.shape, groups, weight.shape[1])
-    rows, columns = slide(shape, weight.shape[2:], stride, padding, dilation)
-    shape = (shape[0], weight.shape[0], rows.length, columns.length)
-    bias = _convolve.as_bias(bias, shape[1])
-    residual = _convolve.broadcast_residual(job, residual, shape)
-    epilogue, y = as_activation(activation, job.dtype), job.output(shape, x.layout)
-    problem = Problem(
-        x, weights, y, rows, columns, bias, residual, epilogue, _is_fixed(job, weight)
+    problem = _problem(
+        job, x, weight, bias, (stride, padding, dilation), groups, residual, activation
     )
     allowed = as_flag(winograd, "winograd") and settings.may_use_winograd()
     _convolve.convolve(job, problem, winograd=allowed)
-    return y
+    return problem.y
 
 
-def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
-    """Outputs a stride apart meet the same taps, as in a convolution with those taps reversed."""
-    every = axis.stride // math.gcd(axis.stride, axis.dilation)
-    for phase in range(min(axis.stride, axis.length)):
-        reach = phase + axis.before
-        taps = [t for t in range(axis.window) if (reach - t * axis.dilation) % axis.stride == 0]
-        length = len(range(phase, axis.length, axis.stride))
-        before = (taps[-1] * axis.dilation - reach) // axis.stride if taps else 0
-        gap = axis.dilation * every // axis.stride
-        reversed_taps = slice(taps[-1], None, -every) if taps else slice(0)
-        own = Axis(axis.size, length, len(taps), 1, gap if len(taps) > 1 else 1, before)
-        yield slice(phase, None, axis.stride), reversed_taps, own
+def _with_prologue(
+    job: Job,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    residual: Any,
+    activation: Any,
+    winograd: bool,
+    *,
+    scale: Any = None,
+    shift: Any = None,
+    low: float = -math.inf,
+    high: float = math.inf,
+) -> Any:
+    """A 1 x 1 conv2d of clip(x * scale + shift, low, high), where blocks are vectors of float32."""
+    site = job.site
+    problem = _problem(
+        job, x, weight, bias, (stride, padding, dilation), groups, residual, activation
+    )
+    layout, y = own_layout(job), problem.y
+    x, residual = (
+        each and site.in_layout(each, layout, "x") for each in (problem.x, problem.residual)
+    )
+    if y.layout != layout or not y.is_whole:
+        y = site.on_the_way_to(y, layout, "the result")
+
+    def by_image(given: Laid) -> Laid:
+        shape = (*x.shape[:2], 1, 1)
+        return (
+            given
+            if given.shape == shape and not given.first_lane
+            else Laid(np.broadcast_to(site.unblocked(given, "scale"), shape))
+        )
+
+    prologue = Prologue(scale and by_image(scale), shift and by_image(shift), low, high)
+    _convolve.convolve(job, replace(problem, x=x, y=y, residual=residual, prologue=prologue))
+    return problem.y
 
 
-def _by_phases(whole: Problem) -> Iterator[Problem]:
-    pairs = itertools.product(_phases(whole.rows), _phases(whole.columns))
-    for (row, row_taps, rows), (column, column_taps, columns) in pairs:
-        y = whole.y.part(2, row).part(3, column)
-        residual = whole.residual and whole.residual.part(2, row).part(3, column)
-        weights = whole.weights[..., row_taps, column_taps]
-        yield replace(whole, y=y, residual=residual, weights=weights, rows=rows, columns=columns)
+#: For graphs. Its kernel is one of conv2d's.
+WITH_PROLOGUE = Templated(Templates("conv2d", _with_prologue, (DType.float32,), _convolve.kernels))
 
 
 @templated(FLOATS, _convolve.kernels)
@@ -155,5 +192,5 @@ def conv2d_transpose(
     epilogue, y = as_activation(activation, job.dtype), job.output(shape, x.layout)
     (rows, columns), fixed = axes, _is_fixed(job, weight)
     problem = Problem(x, weights.swapaxes(2, 3), y, rows, columns, bias, residual, epilogue, fixed)
-    _convolve.convolve(job, problem, _by_phases)
+    _conv_phases.convolve(job, problem)
     return y

@@ -2,28 +2,40 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import Array, DType, computed_as
-from registry.core.keys import Isa, Key
+from registry.core.dtypes import Array, computed_as
+from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
+from registry.ops import _conv_pointwise, _conv_winograd
+from registry.ops._conv_panels import (
+    BAND_BYTES,
+    FEWEST_PIXELS,
+    MOST_PIXELS,
+    chunk_of,
+    even,
+    is_tuned,
+    pack_weights,
+    panel_of,
+    pieces,
+    pitch_of,
+    shared,
+    tile_parameters,
+)
 from registry.ops._conv_problem import Conv, Problem, kernel, launch
 from registry.ops._image import Axis, lanes_of
+from registry.ops._shapes import viewed_as
 from registry.runtime.native import native
-from registry.tensor import views
-from registry.tensor.layout import Laid
 
-#: A thread's packed inputs stay in a second-level cache, and a depthwise band's in the first.
-_BAND_BYTES, _DEPTHWISE_BYTES, _WINOGRAD_BYTES = 160 * 2**10, 16 * 2**10, 256 * 2**10
-#: Every band reads all the weights, so a band has at least so many pixels even if it is large.
-_FEWEST_PIXELS, _MOST_PIXELS = 64, 448
+#: A depthwise band's packed inputs stay in the first-level cache.
+_DEPTHWISE_BYTES = 16 * 2**10
 #: More blocks than this could collide in the first-level cache.
 _PANELS_IN_PLACE, _BLOCKS_IN_PLACE = 2, 4
 #: With nothing to pack, a band is only a share of the work.
 _DEPTHWISE_PIXELS = 2048
-_FEWEST_TILES, _MOST_TILES = 18, 30
 
 
 class Band(NamedTuple):
@@ -48,14 +60,6 @@ class Banded(NamedTuple):
     scratch_bytes: int = 0
 
 
-class Tiled(NamedTuple):
-    conv: Conv
-    pitch: int
-    panel: int
-    tiles: int  # a band
-    unprepared: Array | None = None  # if set, the launch transforms these weights and no more
-
-
 class Thin(NamedTuple):
     conv: Conv
     along: int  # the weights' stride between outputs
@@ -66,46 +70,25 @@ _THIN_ROWS = 3
 THIN = kernel("thin", Thin, rows=_THIN_ROWS)
 
 
-def _is_tuned(key: Key) -> bool:
-    return key.dtype == DType.float32 and key.isa != Isa.baseline
-
-
-def _heights(key: Key) -> tuple[tuple[int, ...], ...]:
-    """The register tiles: for each width in vectors, the heights in pixels."""
-    if not _is_tuned(key):
-        return ((1, 4),) * 2
-    return ((1, 4, 5, 6),) * 4 if key.isa == Isa.avx512 else ((1, 4, 5, 6), (1, 4, 5, 6), (1, 3, 4))
-
-
-def _tile(key: Key) -> dict[str, object]:
-    return {"heights": _heights(key), "tuned": _is_tuned(key)}
-
-
 def direct(key: Key) -> Variant:
-    return kernel("direct", Banded, "", **_tile(key))
+    return kernel("direct", Banded, "", **tile_parameters(key))
 
 
 def _unrolled_windows(key: Key) -> tuple[tuple[int, int], ...]:
     """The depthwise kernel's widths and strides."""
-    return ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)) if _is_tuned(key) else ()
+    return ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)) if is_tuned(key) else ()
 
 
-def depthwise(key: Key) -> Variant:
-    return kernel("depthwise", Banded, windows=_unrolled_windows(key))
+def depthwise(key: Key, grouped: bool = False) -> Variant:
+    windows = _unrolled_windows(key)
+    return kernel("depthwise", Banded, "_groups" * grouped, windows=windows, grouped=grouped)
 
 
-def winograds(key: Key) -> dict[int, Variant]:
-    sizes = (2, 4) if _is_tuned(key) else ()
-    return {m: kernel("winograd", Tiled, str(m), m=m, **_tile(key)) for m in sizes}
-
-
-def _pieces(count: int, piece: int) -> int:
-    return -(-count // piece)
-
-
-def _even(count: int, most: int) -> int:
-    """The size of the fewest equal pieces that are no larger than `most`."""
-    return _pieces(count, _pieces(count, max(most, 1)))
+def keeps_lanes(job: Job, problem: Problem) -> bool:
+    """Whether a vector of outputs needs only that vector of inputs, and no lane idles."""
+    (batches, groups, outputs, inputs), lanes = problem.weights.shape[:4], lanes_of(job.key)
+    narrow = batches == 1 < groups and 0 < inputs == outputs < lanes and lanes % inputs == 0
+    return problem.is_depthwise or (narrow and is_tuned(job.key))
 
 
 def _band(axis: Axis, length: int) -> Band:
@@ -118,45 +101,15 @@ def _band(axis: Axis, length: int) -> Band:
 def _bands(problem: Problem, pixels: int, widest: int, shares: int) -> tuple[Band, Band]:
     """Of about `pixels` each, and if they are few, a number that the threads can share evenly."""
     height, width = problem.rows.length, problem.columns.length
-    columns = _even(width, min(pixels, widest) if height > 1 else pixels)
-    rows = _even(height, pixels // columns)
-    count = _pieces(height, rows) * _pieces(width, columns)
+    columns = even(width, min(pixels, widest) if height > 1 else pixels)
+    rows = even(height, pixels // columns)
+    count = pieces(height, rows) * pieces(width, columns)
     if 1 < count < 4 * shares and count % shares:
         if columns == width:
-            rows = _pieces(height, _pieces(count, shares) * shares)
+            rows = pieces(height, pieces(count, shares) * shares)
         elif height == 1:
-            columns = _pieces(width, _pieces(count, shares) * shares)
+            columns = pieces(width, pieces(count, shares) * shares)
     return _band(problem.rows, rows), _band(problem.columns, columns)
-
-
-def _pitch(channels: int) -> int:
-    """Pixels a multiple of 1 KiB apart would crowd into a few sets of the cache."""
-    return channels + 16 * (channels % 256 == 0)
-
-
-def _panel(job: Job, outputs: int) -> int:
-    return _even(_pieces(outputs, lanes_of(job.key)), len(_heights(job.key)))
-
-
-def _packed(job: Job, weights: Array, panel: int) -> Array:
-    """[batch][group][panel][height][width][input][the panel's outputs], padded to whole vectors."""
-    site, lanes = job.site, lanes_of(job.key)
-    batches, groups, outputs, inputs, height, width = weights.shape
-    padded, wide, depth = _pieces(outputs, lanes) * lanes, panel * lanes, inputs * height * width
-    packed = views.aligned((batches, groups, padded * depth), computed_as(job.dtype), None)
-    whole = outputs // wide * wide
-    for low, high, room in (0, whole, wide), (whole, outputs, padded - whole):
-        if low == high:
-            continue
-        count, used = _pieces(high - low, room), min(high - low, room)
-        to = packed[:, :, low * depth :][:, :, : count * room * depth]
-        to = to.reshape(batches, groups, count, height, width, inputs, room)
-        to[..., used:] = 0
-        source = weights[:, :, low:high].reshape(
-            batches, groups, count, used, inputs, height, width
-        )
-        site.move(Laid(to[..., :used]), Laid(source.transpose(0, 1, 2, 5, 6, 4, 3)))
-    return packed
 
 
 def _segments(
@@ -166,7 +119,7 @@ def _segments(
     inputs, height, width = problem.weights.shape[3:]
     joined = width if columns.tap == 1 and pitch == inputs else 1
     run = joined * inputs
-    step = _pieces(_even(run, chunk), 4) * 4
+    step = pieces(even(run, chunk), 4) * 4
     for i in range(height):
         for j in range(0, width, joined):
             start = (i * rows.tap * columns.extent + j * columns.tap) * pitch
@@ -183,17 +136,18 @@ def _reads_in_place(job: Job, problem: Problem, panels: int) -> bool:
 
 def _run_direct(job: Job, problem: Problem) -> None:
     _, groups, outputs, inputs = problem.weights.shape[:4]
-    panel, pitch = _panel(job, outputs), _pitch(inputs)
+    panel, pitch = panel_of(job, outputs), pitch_of(inputs)
     with job.site.once_if(problem.constant):
-        packed = _packed(job, problem.weights, panel)
+        packed = pack_weights(job, problem.weights, panel)
+    packed = shared(job, problem, packed)
     spread = math.prod(min(axis.stride, axis.window) for axis in (problem.rows, problem.columns))
-    pixels = _BAND_BYTES // (spread * pitch * packed.itemsize)
-    pixels = min(max(pixels, _FEWEST_PIXELS), _MOST_PIXELS)
+    pixels = BAND_BYTES // (spread * pitch * packed.itemsize)
+    pixels = min(max(pixels, FEWEST_PIXELS), MOST_PIXELS)
     shares = native().threads() if problem.y.shape[0] * groups == 1 else 1
     rows, columns = _bands(problem, pixels, 128, shares)
-    chunk = 512 if job.key.isa == Isa.avx512 else 256
+    chunk = chunk_of(job.key)
     runs = _segments(problem, rows, columns, pitch, chunk)
-    if _reads_in_place(job, problem, _pieces(outputs, panel * lanes_of(job.key))):
+    if _reads_in_place(job, problem, pieces(outputs, panel * lanes_of(job.key))):
         block, apart, pitch = problem.x.block, problem.x.array.strides[1] // packed.itemsize, 0
         runs = ((c // block * apart, min(block, inputs - c)) for c in range(0, inputs, block))
     segments = np.array([*runs], np.int64)
@@ -217,14 +171,17 @@ def _has_planes_of_vectors(job: Job, problem: Problem) -> bool:
 
 
 def _run_depthwise(job: Job, problem: Problem) -> None:
-    lanes, (_, groups, _, _, height, width) = lanes_of(job.key), problem.weights.shape
+    lanes, (_, _, _, members, height, width) = lanes_of(job.key), problem.weights.shape
+    variant, weights = depthwise(job.key, members > 1), problem.weights
     with job.site.once_if(problem.constant):
-        packed = _packed(job, problem.weights.reshape(1, 1, groups, 1, height, width), 1)
+        shape = (1, 1, problem.y.shape[1], members, height, width)
+        if (flat := viewed_as(weights, shape)) is None:
+            flat = job.site.copy_of(weights).reshape(shape)
+        packed = pack_weights(job, flat, 1)
+    problem = replace(problem, weights=flat.swapaxes(1, 2))
     if _has_planes_of_vectors(job, problem):
         rows, columns = _bands(problem, _DEPTHWISE_PIXELS, 512, 1)
-        launch(
-            job, problem, depthwise(job.key), Banded(problem.arguments(packed), rows, columns, 0)
-        )
+        launch(job, problem, variant, Banded(problem.arguments(packed), rows, columns, 0))
         return
     vector_bytes = lanes * packed.itemsize
     spread = problem.rows.stride * problem.columns.stride
@@ -236,49 +193,6 @@ def _run_depthwise(job: Job, problem: Problem) -> None:
     rows, columns = _bands(problem, pixels, 128, 1)
     scratch = (rows.extent * columns.extent + 8 * columns.step) * vector_bytes
     values = Banded(problem.arguments(packed), rows, columns, lanes, scratch_bytes=scratch)
-    launch(job, problem, depthwise(job.key), values)
-
-
-def _winograd_size(job: Job, problem: Problem) -> int | None:
-    """The tile with the least modelled time, counted in multiply-adds of one vector."""
-    _, groups, outputs, inputs = problem.weights.shape[:4]
-    axes, lanes = (problem.rows, problem.columns), lanes_of(job.key)
-    if groups > 1 or any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in axes):
-        return None
-    in_vectors, out_vectors = _pieces(inputs, lanes), _pieces(outputs, lanes)
-    # An inlined formula is compiled for its kernel, so that must not change with the image's size.
-    images, *sizes = (1, 28, 28) if problem.activation.program else np.delete(problem.y.shape, 1)
-
-    def time(m: int | None) -> float:
-        side, points = (m, (m + 2) ** 2) if m else (1, 9)
-        tiles = images * math.prod(_pieces(size, side) for size in sizes)
-        weights = points * inputs * out_vectors
-        # Weights that are too large for the cache are fetched for each band, at about one
-        # multiply-add's time for each lane.
-        bands = _pieces(tiles, _MOST_TILES if m else _MOST_PIXELS)
-        fetching = weights * lanes * bands * (weights * lanes * 4 > 2**20)
-        moving = tiles * points * (10 * in_vectors + 8 * out_vectors) if m else 0
-        return float(max(tiles * weights, fetching) + fetching / 4 + moving)
-
-    return min([None, *winograds(job.key)], key=time)
-
-
-def _run_winograd(job: Job, problem: Problem, m: int) -> None:
-    outputs, inputs = problem.weights.shape[2:4]
-    lanes, panel, points = lanes_of(job.key), _panel(job, outputs), (m + 2) ** 2
-    pitch, variant = _pitch(_pieces(inputs, lanes) * lanes), winograds(job.key)[m]
-    count = (
-        problem.y.shape[0] * _pieces(problem.rows.length, m) * _pieces(problem.columns.length, m)
-    )
-    tiles = min(max(_WINOGRAD_BYTES // (points * pitch * 4), _FEWEST_TILES), _MOST_TILES)
-    bands, shares = _pieces(count, tiles), native().threads()
-    if 1 < bands < 4 * shares:
-        bands = _pieces(bands, shares) * shares
-    with job.site.once_if(problem.constant):
-        unprepared = _packed(job, problem.weights, panel)
-        packed = views.aligned((1, unprepared.size // 9 * points), unprepared.dtype, None)
-        values = Tiled(problem.arguments(packed), pitch, panel, _pieces(count, bands))
-        job.launch(variant, values._replace(unprepared=unprepared))
     launch(job, problem, variant, values)
 
 
@@ -299,9 +213,11 @@ def run(job: Job, problem: Problem, winograd: bool) -> None:
             THIN,
             Thin(problem.arguments(problem.weights), *problem.weights.strides[2:4]),
         )
-    elif problem.is_depthwise:
+    elif keeps_lanes(job, problem):
         _run_depthwise(job, problem)
-    elif m := winograd and _winograd_size(job, problem):
-        _run_winograd(job, problem, m)
+    elif method := winograd and _conv_winograd.choose(job, problem):
+        _conv_winograd.run(job, problem, method)
+    elif _conv_pointwise.serves(job, problem):
+        _conv_pointwise.run(job, problem)
     else:
         _run_direct(job, problem)

@@ -29,6 +29,15 @@ class Conv(NamedTuple):
     scalars: Scalars
 
 
+class Prologue(NamedTuple):
+    """The input is read as clip(x * scale + shift, low, high). Both arrays are (N, C, 1, 1)."""
+
+    scale: Laid | None
+    shift: Laid | None
+    low: float
+    high: float
+
+
 @dataclass(frozen=True)
 class Problem:
     x: Laid
@@ -42,6 +51,7 @@ class Problem:
     activation: Activation = field(default_factory=Activation)
     #: Whether the weights are packed once, rather than at each run.
     constant: bool = True
+    prologue: Prologue | None = None
 
     @property
     def is_depthwise(self) -> bool:

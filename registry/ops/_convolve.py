@@ -11,8 +11,9 @@ from registry.core.errors import ArgumentError
 from registry.core.keys import Key, Layout
 from registry.dispatch import arguments
 from registry.dispatch.templated import Job, Variant
-from registry.ops import _conv_cpu, _conv_cuda, _image
+from registry.ops import _conv_cpu, _conv_cuda, _conv_pointwise, _conv_winograd, _image
 from registry.ops._activation import Activation
+from registry.ops._conv_panels import is_tuned
 from registry.ops._conv_problem import Problem
 from registry.ops._image import Axis
 from registry.runtime import loader
@@ -24,8 +25,13 @@ def kernels(key: Key) -> list[Variant]:
         return [_conv_cuda.DIRECT, *[_conv_cuda.DEPTHWISE] * (key.op != "matmul")]
     if key.op == "matmul":
         return [_conv_cpu.direct(key), _conv_cpu.THIN]
-    winograds = _conv_cpu.winograds(key).values() if key.op == "conv2d" else ()
-    return [_conv_cpu.direct(key), _conv_cpu.depthwise(key), *winograds]
+    return [
+        _conv_cpu.direct(key),
+        _conv_cpu.depthwise(key),
+        *([_conv_cpu.depthwise(key, grouped=True)] if is_tuned(key) else ()),
+        *_conv_pointwise.kernels(key),
+        *(_conv_winograd.kernels(key) if key.op == "conv2d" else ()),
+    ]
 
 
 def operands(job: Job, required: dict[str, Any], **optional: Any) -> list[Any]:
@@ -93,11 +99,12 @@ def convolve(
         return
     _, groups, outputs, inputs = whole.weights.shape[:4]
     lanes, activation = _image.lanes_of(job.key), whole.activation
+    by_lanes = _conv_cpu.keeps_lanes(job, whole)
     # Groups that end inside a block are contiguous only with channels last.
-    layout = Layout.nhwc if groups > 1 and outputs % lanes and not whole.is_depthwise else None
+    layout = Layout.nhwc if groups > 1 and outputs % lanes and not by_lanes else None
     x, residual, bias = whole.x, whole.residual, whole.bias
     y = _image.writable(job, whole.y, layout)
-    if x.first_lane or whole.is_depthwise or inputs >= max(lanes, 8):
+    if x.first_lane or by_lanes or inputs >= max(lanes, 8):
         x = _image.readable(job, x, "x")
     if residual:
         residual = _image.readable(job, residual, "residual", layout)
@@ -109,6 +116,7 @@ def convolve(
 
     fused = activation.program is not None and loader.can_compile(job.key.place)
     epilogue = activation if fused or not activation.op else Activation()
+    epilogue = epilogue.for_cpu() if job.key.isa else epilogue
     ready = replace(
         whole, x=job.apart(x, y), y=y, residual=residual, bias=bias, activation=epilogue
     )

@@ -1,7 +1,7 @@
 """Where one call runs: it takes the arguments there, allocates there, and collects the steps."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -51,6 +51,8 @@ class Site:
     device: Any = None
     #: Whether this is a Plan's. Read-only arrays then never change, and every copy is a kernel.
     plans = False
+    #: Packed weights, by checksum, if calls for other shapes may need the same ones.
+    packed: MutableMapping[object, Array] | None = None
     #: Held while the steps run.
     turn: Any = contextlib.nullcontext()
 

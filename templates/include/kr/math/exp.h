@@ -74,3 +74,9 @@ KR_INLINE V F(expit)(V x) {
     V e = F(exp_negative)((V)((B)x | SIGN));
     return F(select)(x < 0, e, K(1)) / (e + 1);
 }
+
+/* 1 + e^x, or infinity from e^x = 2^127.5 up. Dividing by it is a quicker expit, without subnormals. */
+KR_INLINE V F(one_plus_exp)(V x) {
+    V rounded, r = F(exp_reduce)(F(at_most)(K(PICK(89, 710)), F(at_least)(-KR_EXP_FLAT, x)), &rounded);
+    return F(fma)(F(exp_near_zero)(r), F(two_to)(rounded, 0), K(1));
+}

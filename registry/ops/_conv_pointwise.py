@@ -1,0 +1,70 @@
+"""Plans a 1 x 1 convolution that reads its blocked input where it lies."""
+
+import math
+import os
+from typing import NamedTuple
+
+from registry.core.keys import Isa, Key
+from registry.dispatch.templated import Job, Variant
+from registry.ops import _conv_panels as panels
+from registry.ops._conv_panels import pieces
+from registry.ops._conv_problem import Conv, Problem, Prologue, kernel, launch
+from registry.ops._image import Image, lanes_of
+from registry.runtime.native import native
+
+#: The heights of the register tiles, for each width in vectors.
+_NARROW = (12, 11, 4, 1), (6, 5, 2, 1), (4, 3, 2, 1)
+_WIDE = (12, 11, 4, 1), (12, 11, 4, 1), (8, 7, 3, 1), (6, 5, 2, 1)
+_SHORTEST_ROW = 24
+
+
+class Pointwise(NamedTuple):
+    conv: Conv
+    panel: int  # vectors of output channels
+    chunk: int  # of the depth
+    band: int  # pixels
+    plane: int  # vectors between the blocks of a staged band; 0 if the input is read where it is
+    scale: Image
+    shift: Image
+    low: float
+    high: float
+
+
+def kernels(key: Key) -> list[Variant]:
+    heights = _WIDE if key.isa == Isa.avx512 else _NARROW
+    return [kernel("pointwise", Pointwise, heights=heights)] * panels.is_tuned(key)
+
+
+def serves(job: Job, problem: Problem) -> bool:
+    if not (panels.is_tuned(job.key) and problem.is_pointwise) or os.environ.get("NOPW"):
+        return False
+    x, lanes = problem.x, lanes_of(job.key)
+    images = filter(None, (x, problem.y, problem.residual))
+    if any(each.block != lanes or each.shares_last_block for each in images):
+        return False
+    dense = x.array.strides[3] == 4 * lanes or x.shape[3] == 1
+    long = problem.rows.length == 1 or problem.columns.length >= _SHORTEST_ROW
+    long |= bool(problem.activation.program)  # no other size may need another kernel compiled
+    long |= bool(problem.prologue)
+    return dense and long and problem.weights.shape[:2] == (1, 1)
+
+
+def run(job: Job, problem: Problem) -> None:
+    outputs, inputs = problem.weights.shape[2:4]
+    panel, lanes, length = panels.panel_of(job, outputs), lanes_of(job.key), problem.columns.length
+    with job.site.once_if(problem.constant):
+        packed = panels.pack_weights(job, problem.weights, panel)
+    packed = panels.shared(job, problem, packed)
+    most = min(max(panels.BAND_BYTES // (4 * inputs), panels.FEWEST_PIXELS), panels.MOST_PIXELS)
+    count, shares = pieces(length, most), native().threads()
+    if 1 < count * problem.y.shape[0] * problem.rows.length < 4 * shares:
+        count = pieces(count, shares) * shares
+    band = pieces(pieces(length, count), 12) * 12
+    staged = problem.prologue
+    scale, shift, low, high = problem.prologue or Prologue(None, None, -math.inf, math.inf)
+    chunk = pieces(panels.even(inputs, panels.chunk_of(job.key)), lanes) * lanes
+    sizes = panel, chunk, band, band + 2 if staged else 0
+    values = Pointwise(
+        problem.arguments(packed), *sizes, Image.of(scale), Image.of(shift), low, high
+    )
+    launch(job, problem, *kernels(job.key), values)
