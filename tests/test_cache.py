@@ -40,6 +40,10 @@ def test_a_kernel_is_compiled_once_and_again_when_its_constant_changes(tmp_path,
     assert "result 3.0" in run(USE.format(2), PATH="", CC="", **env)
 
 
+def test_a_folder_whose_name_is_not_utf_8(tmp_path):
+    assert "result 3.0" in run(USE.format(2), REGISTRY_CACHE_DIR=tmp_path / os.fsdecode(b"caf\xe9"))
+
+
 @pytest.mark.parametrize("keep", [0, 5000])
 def test_a_damaged_entry_is_a_miss(tmp_path, keep):
     run(USE.format(2), REGISTRY_CACHE_DIR=tmp_path)

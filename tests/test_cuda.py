@@ -113,6 +113,33 @@ def test_with_no_gpu_the_cpu_works_and_cuda_says_what_is_missing():
     assert all(re.match("True .*NVIDIA's driver.*place='cpu'", line) for line in lines)
 
 
+STAND_IN_DRIVER = """
+    #include <stdio.h>
+    int cuInit(unsigned flags) { return 3; }
+    int cuGetErrorName(int status, char **name) { return 1; }
+    __attribute__((destructor)) static void unload(void) { puts("unloaded"), fflush(stdout); }
+"""
+
+
+def test_the_driver_stays_loaded_and_its_refusal_after_a_fork_is_explained(tmp_path):
+    source = tmp_path / "driver.c"
+    source.write_text(STAND_IN_DRIVER)
+    compiler = toolchain.find_compiler(Place.cpu)
+    compiler.run("-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1", what="the stand-in")
+    code = """
+    import gc
+    try:
+        registry.Stream()
+    except registry.RegistryError as error:
+        print(error)
+    gc.collect()
+    print("collected", flush=True)
+    """
+    refusal, *rest = run(code, LD_LIBRARY_PATH=tmp_path).splitlines()
+    assert "'spawn' method" in refusal
+    assert rest == ["collected", "unloaded"]
+
+
 def all_math(x, y):
     results = [function(*(x, y)[: function.nin]) for function in accuracy.FUNCTIONS.values()]
     return tuple(results)

@@ -4,17 +4,20 @@ import contextlib
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.arrays import assert_same, sample
 from support.cuda import is_emulated, keep_busy, put
+from support.errors import refused
 from support.foreign import Consumed, Disguised, ForeignArray, ForeignStream
+from support.processes import run
 
 import registry
 from registry import Stream, TensorList, ops
 from registry.core.errors import LaunchError
-from registry.runtime import cuda, staging
+from registry.runtime import cuda, gpu, staging
 from registry.runtime.stream import as_stream
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -193,6 +196,48 @@ def test_the_protocols_options():
     for options in ({"dl_device": (1, 0), "copy": False}, {"stream": -2}):
         with pytest.raises(BufferError):
             t.__dlpack__(**options)
+
+
+@pytest.mark.parametrize("answer", [(1, 0), (0, -1), (0, 2**64), (0, "0"), (0,), 7], ids=str)
+def test_a_stream_must_speak_version_0_of_the_protocol(answer):
+    stream = SimpleNamespace(__cuda_stream__=lambda: answer)
+    refused(TypeError, "must give .0, a handle.", put, X, stream=stream)
+
+
+def test_a_forked_child_is_refused_whatever_locks_were_held_and_frees_nothing():
+    code = """
+        import os, signal, sys, threading, warnings
+        sys.path.insert(0, "tests")
+        from registry.runtime import staging
+        from support import cuda
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+        cuda.install()
+        stream = registry.Stream()
+        t = cuda.put(np.ones(4, "f4"), stream=stream)
+        bound = registry.lookup("negative", "cuda").bind(t, stream=stream)
+        held, done = threading.Event(), threading.Event()
+
+        def hold():
+            with stream._lock, staging._ring(0, *staging._SMALL)._lock:
+                held.set(), done.wait()
+
+        threading.Thread(target=hold).start()
+        held.wait()
+        if os.fork() == 0:
+            signal.alarm(60)
+            upload = lambda: cuda.put([1.0], stream=stream)
+            for call in (bound, lambda: ops.negative(t, stream=stream), upload, t.numpy):
+                try:
+                    call()
+                except registry.RegistryError as error:
+                    print(error, flush=True)
+            del call, bound, t, stream
+            os._exit(int(ops.add(np.ones(1), 6)[0]))
+        status = os.waitstatus_to_exitcode(os.wait()[1])
+        done.set()
+        print(status, bound().numpy())
+    """
+    assert run(code).splitlines() == [gpu.AFTER_FORK] * 4 + ["7 [-1. -1. -1. -1.]"]
 
 
 @pytest.fixture

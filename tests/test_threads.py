@@ -234,3 +234,19 @@ def test_a_fork_at_any_point_of_another_threads_first_calls(tmp_path, prebuilt):
         print("results", {os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in children})
     """
     assert run(code, REGISTRY_CACHE_DIR=tmp_path).endswith("results {11}\n")
+
+
+def test_the_process_ends_cleanly_while_a_daemon_thread_is_in_a_compiled_kernel():
+    code = """
+        import threading
+        op, x = registry.transform(lambda x: np.sin(np.exp(np.cos(x)))), np.ones(2**22)
+        started = threading.Event()
+
+        def work():
+            while True:
+                op(x, out=x), started.set()
+
+        threading.Thread(target=work, daemon=True).start()
+        print(started.wait())
+    """
+    assert run(code) == "True\n"

@@ -4,22 +4,32 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 #: A thread that a fork waits for may itself be waiting for the thread that forks.
 _PATIENCE_SECONDS = 5
 
-_locks: "WeakSet[threading.Lock]" = WeakSet()
+_Lock = TypeVar("_Lock")
+_locks: WeakSet[Any] = WeakSet()
 _gate = threading.Condition()
 _postponing: set[int] = set()
 
 
-def lock() -> threading.Lock:
-    """A lock that is free in a forked child. What it guards must be usable at any point."""
-    made = threading.Lock()
+def _watched(made: _Lock) -> _Lock:
     with _gate:
         _locks.add(made)
     return made
+
+
+def lock() -> threading.Lock:
+    """A lock that is free in a forked child. What it guards must be usable at any point."""
+    return _watched(threading.Lock())
+
+
+def reentrant_lock() -> "threading.RLock":
+    """The same, but if the thread that forks holds it, it still does in the child."""
+    return _watched(threading.RLock())
 
 
 def _mark(postpones: bool) -> None:
@@ -52,8 +62,10 @@ def _start_afresh() -> None:
     _gate = threading.Condition()
     _postponing.intersection_update({threading.get_ident()})
     for each in _locks:
-        if each.locked():
+        if each.acquire(blocking=False):
             each.release()
+        else:  # only its holder may release a reentrant lock; this is how `logging` frees its own
+            each._at_fork_reinit()
 
 
 os.register_at_fork(

@@ -1,12 +1,13 @@
 """NVIDIA's runtime, through templates/runtime/device.cu: devices, queues of work and events."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from registry.codegen import fingerprint
 from registry.codegen.manifest import DEVICE_LIBRARY
@@ -20,15 +21,19 @@ from registry.core.errors import (
 )
 from registry.core.keys import Place
 from registry.runtime import gpu
+from registry.runtime.libraries import open_library
 from registry.runtime.native import built
 
 NO_MEMORY = 2  # cudaErrorMemoryAllocation
 _REBUILD = "add this GPU to REGISTRY_CUDA_ARCHS and build again"
+_UPDATE = "update the driver, or build with an older CUDA toolkit"
 _ADVICE = {
-    3: "CUDA cannot be used after a fork; start workers with the 'spawn' method",
-    35: "update the driver, or build with an older CUDA toolkit",
+    gpu.NOT_INITIALIZED: gpu.AFTER_FORK,
+    35: _UPDATE,
+    36: _UPDATE,
     209: _REBUILD,
     222: _REBUILD,
+    801: "the GPU and its driver must support stream-ordered memory pools",
 }
 
 
@@ -43,14 +48,18 @@ def _library_file() -> Path:
     return disk_cache.fetch(DEVICE_LIBRARY, wanted, Place.cuda, compile_device_library)
 
 
+class _Inherited:
+    """The library in a forked child, where NVIDIA's own locks and threads are not to be trusted."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise LaunchError(gpu.AFTER_FORK)
+
+
 class Runtime:
     def __init__(self, path: Path) -> None:
-        import cffi
-
-        self.ffi: Any = cffi.FFI()
-        self.ffi.cdef((settings.TEMPLATES / "runtime/device_api.h").read_text())
+        declarations = (settings.TEMPLATES / "runtime/device_api.h").read_text()
         try:
-            self.lib: Any = self.ffi.dlopen(str(path))
+            self.ffi, self.lib = open_library(path, declarations)
         except OSError as error:
             raise BuildError(f"cannot load {path} ({error}); delete it and build again") from error
 
@@ -79,7 +88,14 @@ class Runtime:
 @cache
 def runtime() -> Runtime:
     gpu.require_gpus()
-    return Runtime(_library_file())
+    opened = Runtime(_library_file())
+    os.register_at_fork(after_in_child=lambda: setattr(opened, "lib", _Inherited()))
+    return opened
+
+
+def must_release(finalizing: Any = sys.is_finalizing) -> bool:
+    """For finalizers. At exit the driver frees everything, and a forked child owns nothing."""
+    return not finalizing() and not isinstance(runtime().lib, _Inherited)
 
 
 def current_device() -> int:
@@ -128,8 +144,8 @@ class Queue:
         if other is not self:
             self.do("wait_for_stream", other.device, other.handle)
 
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if self._owned and not finalizing():
+    def __del__(self, must_release: Any = must_release) -> None:
+        if self._owned and must_release():
             self.do("destroy_stream")
 
 
@@ -149,6 +165,6 @@ class Event:
     def is_done(self) -> bool:
         return bool(runtime().get("query_event", self.device, self.handle, kind="int *"))
 
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if self.handle and not finalizing():
+    def __del__(self, must_release: Any = must_release) -> None:
+        if self.handle and must_release():
             runtime().do("destroy_event", self.device, self.handle)

@@ -1,21 +1,21 @@
 """Asks NVIDIA's driver, if there is one, which GPUs the machine has."""
 
-from typing import Any
-
 from registry.core.errors import NoDeviceError
+from registry.runtime.libraries import open_library
+
+_DRIVER_API = (
+    "int cuInit(unsigned); int cuDeviceGetCount(int *); int cuGetErrorName(int, char **);"
+    "int cuDeviceGet(int *, int); int cuDeviceGetName(char *, int, int);"
+)
+#: The status of the driver and of the runtime in a child that was forked after CUDA started.
+NOT_INITIALIZED = 3
+AFTER_FORK = "CUDA cannot be used after a fork; start workers with the 'spawn' method"
 
 
 def require_gpus() -> list[str]:
     """Their names. This needs neither nvcc nor a built library."""
-    import cffi
-
-    ffi: Any = cffi.FFI()
-    ffi.cdef(
-        "int cuInit(unsigned); int cuDeviceGetCount(int *); int cuGetErrorName(int, char **);"
-        "int cuDeviceGet(int *, int); int cuDeviceGetName(char *, int, int);"
-    )
     try:
-        driver = ffi.dlopen("libcuda.so.1")
+        ffi, driver = open_library("libcuda.so.1", _DRIVER_API)
     except OSError:
         raise NoDeviceError(
             "CUDA needs NVIDIA's driver, and libcuda.so.1 was not found; install the driver, "
@@ -26,10 +26,11 @@ def require_gpus() -> list[str]:
         if status:
             text = ffi.new("char **")
             known = not driver.cuGetErrorName(status, text)
+            advice = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
             raise NoDeviceError(
                 "NVIDIA's driver offers no usable GPU "
                 f"({ffi.string(text[0]).decode() if known else status}); "
-                "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use place='cpu'"
+                f"{AFTER_FORK if status == NOT_INITIALIZED else advice}, or use place='cpu'"
             )
 
     count, device, name = ffi.new("int *"), ffi.new("int *"), ffi.new("char[256]")

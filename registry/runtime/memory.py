@@ -1,6 +1,5 @@
 """Device memory that knows which streams have used it, so that work on it is ordered for you."""
 
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from registry.core.errors import OutOfMemoryError
-from registry.runtime.cuda import Event, Queue, runtime
+from registry.runtime.cuda import Event, Queue, must_release, runtime
 
 
 class Storage:
@@ -89,8 +88,8 @@ class Pooled(Storage):
                 f"{available[0]:,} of its {total:,} are free"
             ) from None
 
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if self.address and not finalizing():
+    def __del__(self, must_release: Any = must_release) -> None:
+        if self.address and must_release():
             if self._unseen_consumer:
                 runtime().do("finish_device", self.device)
             for user in self._readers | self._consumers:
@@ -136,8 +135,8 @@ class Borrowed(Storage):
             self._handshake(queue)
         super().lend(queue, lasting)
 
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if not finalizing():
+    def __del__(self, must_release: Any = must_release) -> None:
+        if must_release():
             if self._unseen_consumer:
                 runtime().do("finish_device", self.device)
             _in_use.append(([Event.after(user) for user in self._users()], self._owner))

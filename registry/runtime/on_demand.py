@@ -1,18 +1,14 @@
 """Kernels that are not prebuilt: from a pack or the disk cache, and opened with cffi."""
 
 from pathlib import Path
-from typing import Any
 
 from registry.codegen import cache, fingerprint, toolchain
 from registry.codegen.expression import digest
 from registry.codegen.spec import Spec
-from registry.core import forks
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Place
 from registry.runtime import packs
-
-#: Nothing is unloaded: a bound call holds only an address.
-_libraries: list[Any] = []
+from registry.runtime.libraries import open_library
 
 
 def _source_digest(spec: Spec) -> str:
@@ -50,16 +46,10 @@ def load(spec: Spec) -> tuple[int, Path]:
     return _opened(path, spec.symbol, "set REGISTRY_CACHE_DIR to a folder that allows exec")
 
 
-@forks.postponed()
 def _opened(path: Path, symbol: str, advice: str) -> tuple[int, Path]:
-    import cffi
-
-    ffi = cffi.FFI()
-    ffi.cdef(f"int {symbol}(const void *, const void *);")
     try:
-        library = ffi.dlopen(str(path))
+        ffi, library = open_library(path, f"int {symbol}(const void *, const void *);")
         function = getattr(library, symbol)
     except (OSError, AttributeError) as error:
         raise BuildError(f"cannot load {path} ({error}); {advice}") from error
-    _libraries.append((ffi, library))
     return int(ffi.cast("uintptr_t", function)), path

@@ -1,9 +1,9 @@
 """Uploads through pinned memory, so that the caller need not wait for the stream."""
 
 import itertools
-import threading
 from functools import cache
 
+from registry.core import forks
 from registry.runtime.cuda import Event, Queue, runtime
 
 #: (slots, bytes a slot). Small uploads can run far ahead of the GPU; large ones are pipelined.
@@ -16,7 +16,7 @@ class _Ring:
     def __init__(self, device: int, slots: int, size: int) -> None:
         start = runtime().get("allocate_pinned", device, slots * size)
         self._slots = itertools.cycle([(start + k * size, Event(device)) for k in range(slots)])
-        self._size, self._lock = size, threading.Lock()
+        self._size, self._lock = size, forks.lock()
 
     def send(self, queue: Queue, to: int, source: int, nbytes: int) -> None:
         for done in range(0, nbytes, self._size):

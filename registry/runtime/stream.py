@@ -1,12 +1,13 @@
 """Streams: ours, each device's default one, and torch's and CuPy's."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
+from numbers import Integral
 from typing import Any
 from weakref import WeakValueDictionary
 
+from registry.core import forks
 from registry.core.errors import ArgumentError, SignatureError
 from registry.runtime import cuda
 from registry.runtime.memory import Pooled, return_borrowed
@@ -32,7 +33,7 @@ class Stream:
     def _open(self, queue: cuda.Queue) -> "Stream":
         self._queue = queue
         #: Held across a call's uploads and launches, which share this stream's buffers.
-        self._lock = threading.RLock()
+        self._lock = forks.reentrant_lock()
         self._buffers: dict[int, Pooled] = {}
         self._scratch: Pooled | None = None
         _known[queue.device, queue.handle] = self
@@ -97,7 +98,11 @@ def known(device: int, handle: int) -> Stream | None:
 
 def _handle_of(stream: Any) -> int:
     if protocol := getattr(stream, "__cuda_stream__", None):
-        return int((protocol() if callable(protocol) else protocol)[1])
+        match protocol() if callable(protocol) else protocol:
+            case (0, Integral() as number) if 0 <= int(number) < 2**64:
+                return int(number)
+            case other:
+                raise SignatureError(f"__cuda_stream__ must give (0, a handle), not {other!r}")
     for name in ("cuda_stream", "ptr"):  # older releases of torch and CuPy
         if isinstance(handle := getattr(stream, name, None), int):
             return handle
