@@ -1,6 +1,7 @@
 """Tensor and TensorList on both places, and their errors."""
 
 import copy
+import ctypes
 import pickle
 
 import numpy as np
@@ -51,6 +52,28 @@ def test_a_cpu_tensor_shares_its_memory():
         assert np.shares_memory(view, x)
     assert not np.shares_memory(np.from_dlpack(t, copy=True), x)
     assert type(ops.add(x, t)) is registry.Tensor
+
+
+def is_marked_as_a_copy(capsule):
+    """Bit 1 of the flags, which follow a DLManagedTensorVersioned's version, owner and deleter."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    start = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    return bool(ctypes.c_uint64.from_address(start + 24).value & 2)
+
+
+def test_an_export_says_whether_it_is_a_copy(place):
+    t = registry.asarray(sample(5), place)
+    for options, copied in [
+        ({}, False),
+        ({"copy": False}, False),
+        ({"copy": True}, True),
+        ({"dl_device": (1, 0)}, place == "cuda"),
+        ({"dl_device": (1, 0), "copy": True}, True),
+    ]:
+        assert is_marked_as_a_copy(t.__dlpack__(max_version=(1, 0), **options)) == copied, options
+    assert "versioned" not in repr(t.__dlpack__(copy=True))
+    with pytest.raises(BufferError):
+        t.__dlpack__(dl_device=(1, 1), copy=True)
 
 
 def test_large_transfers_cross_every_staging_slot(cuda):

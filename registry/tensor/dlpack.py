@@ -93,7 +93,7 @@ def from_device(producer: Any, name: str, queue: cuda.Queue, writes: bool) -> Ar
     return view
 
 
-def export(array: Array, stream: Any, max_version: Any) -> Any:
+def export(array: Array, stream: Any, max_version: Any, copied: bool) -> Any:
     """`stream` is the consumer's, as the protocol numbers them."""
     device = views.device_of(array)
     valid = (None,) if device is None else (None, -1)
@@ -110,4 +110,4 @@ def export(array: Array, stream: Any, max_version: Any) -> Any:
         held = None if stream == -1 else streams.known(device, stream or 0)
         queue = held._queue if held else None if stream == -1 else cuda.Queue(device, stream)
         views.storage_of(array).lend(queue, lasting=held is not None)
-    return capsule
+    return native().mark_copied(capsule) if copied else capsule

@@ -164,7 +164,7 @@ class Tensor(Placed):
                 f"DLPack has no {self.layout}; use registry.asarray(t, layout='plain')"
             )
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            if dl_device[0] != dlpack.CPU or copy is False:
+            if tuple(dl_device) != (dlpack.CPU, 0) or copy is False:
                 raise ExportError(f"this Tensor is on {self._where()}; move it with .to()")
             array, stream = self.numpy(), None
         elif copy:
@@ -173,7 +173,7 @@ class Tensor(Placed):
                 if device is None
                 else transfer.to_device(array, as_stream(None, device))
             )
-        return dlpack.export(array, stream, max_version)
+        return dlpack.export(array, stream, max_version, copied=array is not self._array)
 
     def __reduce__(self) -> Any:
         return _restored, (self._laid.holding(transfer.to_host(self._array)), self.place)

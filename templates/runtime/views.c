@@ -43,6 +43,7 @@ typedef struct {
     kr_u64 flags;
     dl_tensor tensor;
 } dl_versioned;
+#define DL_IS_COPIED 2
 
 /* relabel(capsule, device type, device id, old code, new code) -> whether it held 16 bits of the old code.
  * NumPy does the rest of DLPack for us, but it knows neither GPUs nor bfloat16. */
@@ -63,10 +64,18 @@ static PyObject *relabel(PyObject *module, PyObject *args) {
     Py_RETURN_TRUE;
 }
 
+/* Tells the consumer that nobody else has this memory. The older kind of capsule has no flags. */
+static PyObject *mark_copied(PyObject *module, PyObject *capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor_versioned"))
+        ((dl_versioned *)PyCapsule_GetPointer(capsule, "dltensor_versioned"))->flags |= DL_IS_COPIED;
+    return Py_NewRef(capsule);
+}
+
 PyMethodDef kr_view_functions[] = {
     {"view", view, METH_VARARGS, NULL},
     {"address", address, METH_O, NULL},
     {"overlaps_itself", overlaps_itself, METH_O, NULL},
     {"relabel", relabel, METH_VARARGS, NULL},
+    {"mark_copied", mark_copied, METH_O, NULL},
     {NULL},
 };
