@@ -7,6 +7,8 @@ import weakref
 import numpy as np
 import pytest
 from support.arrays import assert_same, sample
+from support.cuda import on_device, put
+from support.errors import refused
 from support.foreign import Disguised
 
 import registry
@@ -83,10 +85,10 @@ def test_an_exponent_is_checked_only_once_it_is_reordered(monkeypatch):
         ops.power(base, np.full((8, 2, 2), -3, "i4"))
 
 
-def test_equal_axes_are_not_confused():
-    x, slope = -np.ones((1, 3, 2, 3)), np.array([0.5, 1.5, 2.5])
-    assert_same(ops.prelu(x, slope, "channel", axis=-1), x * slope)
-    assert_same(ops.prelu(x, slope, "channel"), x * slope[:, None, None])
+def test_equal_axes_are_not_confused(find):
+    prelu, x, slope = find("prelu", "f8"), -np.ones((1, 3, 2, 3)), np.array([0.5, 1.5, 2.5])
+    assert_same(prelu(x, slope, "channel", axis=-1), x * slope)
+    assert_same(prelu(x, slope, "channel"), x * slope[:, None, None])
 
 
 @pytest.mark.parametrize(
@@ -115,20 +117,16 @@ def misaligned(x):
     return copy
 
 
+STRIDED = [
+    lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
+    lambda x: np.broadcast_to(x[:1], x.shape),
+    np.asfortranarray,
+]
+UNUSUAL = [*STRIDED, misaligned, lambda x: x.astype(">f4"), np.matrix, memoryview, Disguised]
+
+
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
-@pytest.mark.parametrize(
-    "disguise",
-    [
-        lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
-        lambda x: np.broadcast_to(x[:1], x.shape),
-        np.asfortranarray,
-        misaligned,
-        lambda x: x.astype(">f4"),
-        np.matrix,
-        memoryview,
-        Disguised,
-    ],
-)
+@pytest.mark.parametrize("disguise", UNUSUAL)
 def test_unusual_memory(disguise):
     x, alpha = np.tile(sample(37), (5, 1)), sample(37, seed=1)
     assert_same(ops.exp(disguise(x)), ops.exp(x))
@@ -136,6 +134,17 @@ def test_unusual_memory(disguise):
     got, expected = ops.prelu_grad(disguise(x), 0.5, disguise(x)), ops.prelu_grad(x, 0.5, x)
     assert_same(got[0], expected[0])
     assert got[1] == pytest.approx(expected[1], rel=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_unusual_memory_on_cuda(cuda):
+    x = np.tile(sample(37), (5, 1))
+    for disguise in STRIDED:
+        assert_same(on_device(ops.negative)(disguise(x)), -x)
+    for disguise in UNUSUAL:
+        assert_same(ops.negative(put(disguise(x))).numpy(), -x)
+    assert_same(ops.add(put(np.array(2.0)), [[1, 2]]).numpy(), np.array([[3.0, 4.0]]))
+    assert_same(ops.negative(put(np.array(2, "f4"))).numpy(), np.array(-2, "f4"))
 
 
 def test_lists_numbers_and_zero_dimensions():
@@ -179,6 +188,19 @@ def test_bad_out(make, message):
             op(x, x, out=out)
         assert isinstance(caught.value, RegistryError)
         assert (np.asarray(out) == 7).all()
+
+
+def test_bad_out_on_cuda(cuda):
+    x, shared = put(sample(4)), put(np.full(4, 7, "f4"))
+    for out, message in [
+        (registry.Tensor._of(read_only(shared._array.view())), "read-only"),
+        (put(np.full(5, 7, "f4")), r"shape \(5,\)"),
+        (put(np.full(4, 7, "f8")), "dtype float64"),
+    ]:
+        for op in (ops.add, ops.elementwise_add):
+            op(x, x)
+            refused(ValueError, message, op, x, x, out=out)
+            assert (out.numpy() == 7).all()
 
 
 def test_a_bound_call_keeps_its_arrays_alive_and_then_lets_go():

@@ -62,6 +62,13 @@ def test_split_and_concat_of_numpy_arrays(find):
     assert not np.shares_memory(ops.split(x, 1)[0], x)
 
 
+def test_a_concat_of_two_tensors_that_end_in_half_a_block(place):
+    parts = [sample((2, 24, 3, 3), seed=k) for k in range(2)]
+    joined = ops.concat([registry.asarray(each, place, "nChw16c") for each in parts], axis=1)
+    assert joined.layout == "nChw16c"
+    assert_same(logical(joined), np.concatenate(parts, axis=1))
+
+
 def test_split_into_neighbouring_ranges_of_one_blocked_tensor(place):
     x = sample((1, 27, 2, 2))
     t = registry.asarray(x, place, "nChw8c")

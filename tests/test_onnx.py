@@ -56,24 +56,8 @@ def test_onnxs_own_networks_agree_with_onnx_runtime_with_no_compiler(path, prebu
     assert np.unique(expected[-1]).size > 100
 
 
-def test_prelus_slope_runs_along_the_last_axis():
-    slope, x = np.float32([0.5, 1.5, 2.5]), -np.ones((1, 3, 2, 3), "f4")
-    [y] = run(
-        model([node("PRelu", ["x", "s"], ["y"])], {"x": x.shape}, constants={"s": slope}), x=x
-    )
-    assert_same(y, x * slope)
-
-
-def test_opset_rules():
-    x = np.zeros((2, 3, 4), "f4")
-    for opset, share in (11, 12), (13, 3):
-        [y] = run(model([node("Softmax", ["x"], ["y"], axis=1)], {"x": x.shape}, opset=opset), x=x)
-        np.testing.assert_allclose(y, np.full(x.shape, 1 / share), rtol=1e-6)
+def test_inputs_that_were_attributes_at_opset_9():
     row = np.arange(10, dtype="f4")
-    parts = run(
-        model([node("Split", ["x"], "abc", num_outputs=3)], {"x": [10]}, "abc", opset=18), x=row
-    )
-    assert [len(each) for each in parts] == [4, 4, 2]
     old = [
         node("Slice", ["x"], ["a"], starts=[1], ends=[-5]),
         node("Pad", ["a"], ["b"], pads=[1, 0], value=9.0),

@@ -1,12 +1,14 @@
 """ONNX's elementwise operators, and its normalizations."""
 
+import math
 from functools import partial, reduce
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from registry.codegen.formula import Formula
-from registry.core.dtypes import FLOATS, computed_as
+from registry.core.dtypes import FLOAT32, FLOATS, computed_as
 from registry.core.errors import ArgumentError, DTypeError, UnsupportedError
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
@@ -109,11 +111,17 @@ def _cast(c: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str =
 def _clip(
     c: Context, x: Value, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
+    if x.dtype.kind not in "iub":  # a missing bound is the largest number, and not infinity
+        bounds = x.dtype if c.opset >= 11 else FLOAT32
+        largest = float(ml_dtypes.finfo(bounds).max)  # type: ignore[no-untyped-call]
+        min, max = -largest if min is None else min, largest if max is None else max
     if all(each is None or each.constant is not None for each in (low, high)):
         [min], [max] = c.numbers(low, [min]), c.numbers(high, [max])
         return c("clip", x, min, max)
-    x = x if low is None else _binary("maximum", c, x, c.reshape(low, ()))
-    return x if high is None else _binary("minimum", c, x, c.reshape(high, ()))
+    x = c("clip", x, min) if low is None else _binary("maximum", c, x, c.reshape(low, ()))
+    return (
+        c("clip", x, None, max) if high is None else _binary("minimum", c, x, c.reshape(high, ()))
+    )
 
 
 @operator("Gelu", approximate=("none", "tanh"))
@@ -188,7 +196,7 @@ def _local_response_norm(
     """The window runs along the channels, so they become the rows of a pool."""
     limits.check(size, limits.WINDOW, "its size")
     dtype, x = x.dtype, c.cast(x, computed_as(x.dtype))
-    squares = c.reshape(c("multiply", x, x), (x.shape[0], 1, x.shape[1], -1))
+    squares = c.reshape(c("multiply", x, x), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     margins = ((size - 1) // 2, size // 2, 0, 0)
     means = c("avg_pool2d", squares, (size, 1), 1, margins, count_include_pad=True)
     base = c("add", c("multiply", c.reshape(means, x.shape), alpha), bias)

@@ -236,7 +236,21 @@ def _gemm(
     y = y if alpha == 1 else c("multiply", y, alpha)
     if addend is None or beta == 0:
         return y
-    return c("add", y, addend if beta == 1 else c("multiply", addend, beta))
+    total = c("add", y, addend if beta == 1 else c("multiply", addend, beta))
+    if total.shape != y.shape:
+        raise ArgumentError(f"its addend of shape {addend.shape} does not broadcast to {y.shape}")
+    return total
+
+
+def _resize_10(c: Context, x: Value, scales: list[float], mode: str) -> Any:
+    """The nearest element is rounded up on an axis that shrinks, and down on one that grows."""
+    axes = list(range(x.ndim))
+    if mode == "nearest" and min(scales) < 1:
+        x = c("resize", x, None, [min(k, 1) for k in scales], mode, "asymmetric", "ceil", axes)
+        if max(scales) <= 1:
+            return x
+        scales = [max(k, 1) for k in scales]
+    return c("resize", x, None, scales, mode, "asymmetric", "floor", axes)
 
 
 @operator(
@@ -266,7 +280,7 @@ def _resize(
     extrapolation_value: float = 0.0,
 ) -> Any:
     if c.opset == 10:
-        scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
+        return _resize_10(c, x, c.numbers(roi), mode)
     axes, sizes = axes or list(range(x.ndim)), c.ints(sizes) or None
     scales = None if sizes else c.numbers(scales)
     if sizes and keep_aspect_ratio_policy != "stretch":

@@ -60,7 +60,7 @@ def _flatten(c: Context, x: Value, *, axis: int = 1) -> Any:
 
 @operator("Squeeze")
 def _squeeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> Any:
-    axes = c.ints(given, axes) or [k for k, size in enumerate(x.shape) if size == 1]
+    axes = c.ints(given, axes or [k for k, size in enumerate(x.shape) if size == 1])
     dropped = {axis_in(x.ndim, axis) for axis in axes}
     if any(x.shape[axis] != 1 for axis in dropped):
         raise ArgumentError(f"axes {axes} of shape {x.shape} are not all of size 1")
