@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 from support import cuda as cuda_support
+from support.sanitizers import SANITIZED
 from support.targets import Target
 
 import registry
@@ -99,6 +100,8 @@ def _missing(what):
 
 @pytest.fixture
 def nvcc():
+    if SANITIZED:
+        pytest.skip("nvcc crashes under ASan, and its output is not run")
     try:
         return toolchain.find_compiler(registry.Place.cuda)
     except registry.RegistryError:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import accuracy, bochs
 from support.arrays import sample, widened
+from support.sanitizers import SANITIZED
 from support.stand_ins import wide_vectors
 from support.targets import assert_near
 from test_tracing import EXACT, TYPES, defined, every_exact_ufunc
@@ -20,6 +21,7 @@ from registry.dispatch.engine import Engine
 from registry.dispatch.templated import Job, Templated
 from registry.runtime.cpu import hardware_isas
 
+pytestmark = pytest.mark.skipif(SANITIZED, reason="the bare emulated machine cannot run ASan")
 USES_FMOD = ("floor_divide", "remainder", "fmod", "divmod")
 
 

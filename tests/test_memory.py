@@ -4,9 +4,11 @@ import ctypes
 
 import pytest
 from support.processes import run
+from support.sanitizers import SANITIZED
 
 pytestmark = pytest.mark.skipif(
-    not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs mallinfo2, from glibc 2.33"
+    SANITIZED or not hasattr(ctypes.CDLL(None), "mallinfo2"),
+    reason="needs mallinfo2, from glibc 2.33, which does not see ASan's heap",
 )
 
 #: With PYTHONMALLOC=malloc, this counts Python's objects, NumPy's buffers and our C alike.

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from support.processes import ROOT
+from support.sanitizers import SANITIZED
 
 #: Prints the ISA that is chosen, after checking a sample of every family against NumPy.
 CODE = """
@@ -41,6 +42,7 @@ print(registry.lookup("tanh").key.isa)
 """
 
 
+@pytest.mark.skipif(SANITIZED, reason="qemu cannot map ASan's shadow memory")
 @pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
 def test_the_built_kernels_run_on(cpu, isa, prebuilt):
     """One has no AVX, and the other AVX2 without AVX-512."""

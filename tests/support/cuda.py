@@ -2,8 +2,6 @@
 
 import atexit
 import ctypes
-import os
-import shlex
 import shutil
 import subprocess
 import tempfile
@@ -47,8 +45,7 @@ def _emulated_runtime():
 class _HostCompiler(toolchain.Compiler):
     def run(self, *arguments, what):
         files = [each for each in arguments if str(each).endswith(".cu")]
-        extra = shlex.split(os.environ.get("EMULATION_FLAGS", ""))  # from .ci/sanitize
-        own = [*_FLAGS, *_STRICT, *extra, *_INCLUDES, "-x", "c++", *files, "-o", arguments[-1]]
+        own = [*_FLAGS, *_STRICT, *_INCLUDES, "-x", "c++", *files, "-o", arguments[-1]]
         return super().run(*own, what=what)
 
 

@@ -21,9 +21,11 @@ import registry
 import registry.onnx
 from support.mutations import mutated
 from support.processes import ROOT
+from support.sanitizers import SANITIZED
 from support.seed_models import seed_models
 
-SECONDS, BYTES = 30, 2**29
+#: A case's time includes its compiles, which the sanitizers make several times longer.
+SECONDS, BYTES = 150 if SANITIZED else 30, 2**29
 _MOST_ELEMENTS = 2**20  # of an input that is made up, and of an output that is compared
 
 
@@ -72,7 +74,7 @@ def outcome(number, seeds):
 
 def _work(first, stop):
     seeds = seed_models()
-    if "asan" not in os.environ.get("LD_PRELOAD", ""):  # it reserves terabytes of addresses
+    if not SANITIZED:  # ASan reserves terabytes of addresses
         pages = int(Path("/proc/self/statm").read_text().split()[0])
         resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + BYTES,) * 2)
     faulthandler.enable()
@@ -89,6 +91,7 @@ def fuzz(first, count, **env):
     """How often each outcome came, and the failures by case. A crash or a hang is a failure."""
     counts, failures, number, stop = Counter(), {}, first, first + count
     env = os.environ | env | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    env["ASAN_OPTIONS"] = f"{env.get('ASAN_OPTIONS', '')}:max_allocation_size_mb={BYTES >> 20}"
     while number < stop:
         words = [sys.executable, "-m", __name__, str(number), str(stop)]
         done = subprocess.run(words, env=env, capture_output=True, text=True, errors="replace")
