@@ -50,11 +50,11 @@ def _describe(spec, trace, parameters, outputs, data):
     }
 
 
-def run(cases, folder):
+def run(cases, folder, machine=None):
     """Yields the outputs of each (spec, trace, parameters, arrays like its outputs)."""
     data = bytearray()
     calls = [_describe(*case, data) for case in cases]
-    lines = execute([spec for spec, *_ in cases], calls, data, folder)
+    lines = (machine or execute)([spec for spec, *_ in cases], calls, data, folder)
     for *_, outputs in cases:
         yield [np.frombuffer(next(lines), like.dtype).reshape(like.shape) for like in outputs]
 
@@ -87,12 +87,22 @@ def _fields(values, prefix=""):
             yield prefix + name, value
 
 
-def execute(specs, calls, data, folder):
-    """Yields the bytes of each call's outputs."""
-    aot.build(specs, folder)
+def write_program(calls, data, folder, hosted=False):
     (folder / "data.bin").write_bytes(data)
     template = jinja2.Template((HERE / "program.c.j2").read_text())
-    (folder / "program.c").write_text(template.render(calls=calls, data="data.bin", mark=MARK))
+    text = template.render(calls=calls, data="data.bin", mark=MARK, hosted=hosted)
+    (folder / "program.c").write_text(text)
+
+
+def printed(output):
+    for line in re.findall(rb"^=([0-9a-f]*)\r?$", output, re.MULTILINE):
+        yield bytes.fromhex(line.decode())
+
+
+def execute(specs, calls, data, folder):
+    """The bytes of each call's outputs."""
+    aot.build(specs, folder)
+    write_program(calls, data, folder)
     (folder / "bochsrc").write_text(CONFIGURATION)
 
     runtime = settings.TEMPLATES / "runtime"
@@ -121,5 +131,4 @@ def execute(specs, calls, data, folder):
         capture_output=True,
         timeout=600,
     )
-    for line in re.findall(rb"^=([0-9a-f]*)\r?$", done.stdout, re.MULTILINE):
-        yield bytes.fromhex(line.decode())
+    return printed(done.stdout)

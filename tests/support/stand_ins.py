@@ -28,7 +28,7 @@ def _load(spec):
         return ctypes.cast(ctypes.CDLL(library)[spec.symbol], ctypes.c_void_p).value
 
 
-def wide_vectors(op):
-    engine = op._make_engine(Place.cpu, Isa.avx512)
+def wide_vectors(op, isa=Isa.avx512):
+    engine = op._make_engine(Place.cpu, isa)
     engine._address = _load
     return lambda *args, **kwargs: engine.call(args, kwargs)
