@@ -1,5 +1,6 @@
 import ctypes
 import dataclasses
+import gc
 import inspect
 import pydoc
 import sys
@@ -138,11 +139,15 @@ def test_warm_calls_leak_no_references():
         ops.leaky_relu(x, slope=slope, out=out), ops.clip(x, max=slope), ops.add(x, slope)
         ops.prelu_grad(x, slope, x), registry.lookup("add").bind(x, 1, out=out)()
 
+    def counts():
+        gc.collect()  # earlier tests' garbage holds the dtype too
+        return [sys.getrefcount(each) for each in watched]
+
     calls()
-    before = [sys.getrefcount(each) for each in watched]
+    before = counts()
     for _ in range(200):
         calls()
-    assert [sys.getrefcount(each) for each in watched] == before
+    assert counts() == before
 
 
 def test_a_users_op_does_not_disturb_a_builtin():

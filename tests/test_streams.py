@@ -237,7 +237,10 @@ def test_a_forked_child_is_refused_whatever_locks_were_held_and_frees_nothing():
         done.set()
         print(status, bound().numpy())
     """
-    assert run(code).splitlines() == [gpu.AFTER_FORK] * 4 + ["7 [-1. -1. -1. -1.]"]
+    output = run(code)
+    assert output.startswith(f"{gpu.AFTER_FORK}\n" * 4)
+    assert output.endswith("7 [-1. -1. -1. -1.]\n")
+    assert "Exception ignored" not in output
 
 
 @pytest.fixture

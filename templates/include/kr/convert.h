@@ -150,7 +150,7 @@ KR_INLINE vf32 kr_load_f16(const void *from) {
 
 KR_INLINE void kr_store_f16(void *to, vf32 x) {
     vi32 size = (vi32)x & 0x7fffffff;
-    vi32 normal = (size - (112 << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+    vi32 normal = (vi32)((vu32)size - (112 << 23) + 0xfff + (((vu32)size >> 13) & 1)) >> 13;
     vi32 subnormal = (vi32)((vf32)size + 0.5f) - 0x3f000000; /* the last place of 0.5 is 2^-24 */
     vi32 half = kr_select_i32(size < (113 << 23), subnormal, normal);
     half = kr_select_i32(size >= (143 << 23), 0x7c00 | ((x != x) & 0x200), half);
