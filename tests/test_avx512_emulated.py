@@ -99,6 +99,11 @@ def template_op_calls():
     yield ops.conv2d, (sample((1, 3, 14, 15)), sample((20, 3, 7, 7))), {"stride": 2, "padding": 3}
     for size in (2, 14):
         yield ops.conv2d, (image(3, 64, size, size), sample((70, 64, 3, 3))), {"padding": 1}
+    yield ops.conv2d, (sample((1, 3, 50, 50)), sample((64, 3, 7, 7))), {"stride": 2, "padding": 3}
+    yield ops.conv2d, (x, sample((40, 4, 3, 3))), {"groups": 10}
+    for width in (3, 14, 23):
+        for outputs in (16, 32, 48, 64):
+            yield ops.conv2d, (image(1, 27, 1, width), sample((outputs, 27, 1, 1))), {}
     for window, stride in [(3, 1), (3, 2), (5, 1), (4, 3)]:
         yield ops.conv2d, (x, sample((40, 1, window, window)), bias[:40], stride, 1, 1, 40), {}
     yield ops.matmul, (sample((2, 70)), sample((70, 37))), {}
@@ -123,8 +128,14 @@ def test_avx512_machine_code_of_template_ops_matches_their_portable_form(
     for op, args, kwargs in template_op_calls():
         wide_vectors(op)(*args, **kwargs)
     specs, calls, expected = zip(*recorded, strict=True)
-    assert {"winograd2", "winograd4", "depthwise", "thin"} <= {
-        tag for each in specs for tag in each.tags
+    assert {tag for each in specs for tag in each.tags} >= {
+        "winograd2",
+        "winograd4",
+        "winograd4_7x7s2",
+        "pointwise",
+        "depthwise",
+        "depthwise_groups",
+        "thin",
     }
     results = bochs.execute(list(set(specs)), calls, data, tmp_path)
     for spec, call, got, array in zip(specs, calls, results, expected, strict=True):

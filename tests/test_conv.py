@@ -1,12 +1,14 @@
 """conv2d, conv2d_transpose and matmul against float64, in every layout, between guard pages."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 import scipy.special
 from support import windows
 from support.arrays import assert_same, sample, scattered, widened
+from support.convolutions import cases, check_epilogue
 from support.errors import refused
 from support.processes import run
 from support.targets import LAYOUTS, assert_near, logical, pick
@@ -21,35 +23,6 @@ PADDED = ((1, 1), (1, 1))
 @registry.transform
 def shifted_tanh(x, *, by=0.5):
     return np.tanh(x / 9) + by
-
-
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "relu6": lambda x: np.clip(x, 0, 6),
-}
-
-
-def cases(target, dtype, count):
-    """Fewer where each costs more, or where the code is float32's again."""
-    count //= (1 if dtype == "float32" else 4) * (3 if target.name in ("cuda", "wide") else 1)
-    return map(np.random.default_rng, range(count))
-
-
-def check_epilogue(target, op, args, kwargs, sums, rng, bias_shape=(-1, 1, 1)):
-    """Adds a random bias, residual and clamp, and checks the op with them."""
-    dtype, channels = args[0].dtype, sums.shape[-len(bias_shape)]
-    bias = sample(channels, dtype, 2) if rng.random() < 0.7 else None
-    residual = sample(sums.shape, dtype, 3) if rng.random() < 0.4 else None
-    activation = pick(rng, list(ACTIVATIONS))
-    exact = sums + (0 if bias is None else widened(bias).reshape(bias_shape))
-    exact = ACTIVATIONS[activation](exact + (0 if residual is None else widened(residual)))
-    layout = pick(rng, LAYOUTS)
-    placed = [target.put(args[0], layout), target.put(args[1]), target.put(bias)]
-    others = target.put(residual, layout if rng.random() < 0.7 else pick(rng, LAYOUTS))
-    given = {**kwargs, "residual": others, "activation": activation}
-    got = target.check(op, placed, given, exact, rng)
-    assert_near(got, exact, f"{placed} {given}")
 
 
 def random_geometry(rng):
@@ -119,39 +92,40 @@ def test_depthwise_on_blocks_skips_the_padding_at_every_edge(window, stride, tar
         assert_near(logical(got), exact, f"{x.shape} {given}")
 
 
-def test_winograd(target, threads):
+def test_pointwise_on_blocks_at_the_edges_of_every_tile(target, threads):
     threads(3)
-    for rng in cases(target, "float32", 60):
-        inputs, outputs = rng.choice([16, 19, 32, 40, 70], 2)
-        x = sample((pick(rng, [1, 1, 3]), inputs, *rng.choice([3, 4, 6, 7, 13, 30], 2)))
-        weight, margins = sample((outputs, inputs, 3, 3), seed=1) / 16, rng.integers(0, 3, (2, 2))
-        sums = windows.conv2d(x, weight, margins=margins)
-        check_epilogue(target, "conv2d", (x, weight), {"padding": margins.ravel()}, sums, rng)
+    layout = "nChw16c" if target.name in ("avx512", "wide") else "nChw8c"
+    for rng in cases(target, "float32", 90):
+        inputs, outputs = pick(rng, [*CHANNELS, 530]), pick(rng, CHANNELS)
+        size = pick(rng, [(1, rng.integers(1, 30)), (7, 7), (11, 13), (3, 170)])
+        x, weight = (
+            sample((pick(rng, [1, 2]), inputs, *size)),
+            sample((outputs, inputs, 1, 1), seed=1),
+        )
+        sums = windows.conv2d(x, weight / 16)
+        check_epilogue(target, "conv2d", (x, weight / 16), {}, sums, rng, layout=layout)
 
 
-def test_winograds_error_its_spread_of_nan_and_its_switches(isa, monkeypatch):
-    if isa == "baseline":
-        pytest.skip("the baseline ISA has no Winograd kernel")
-    kernel, used = registry.lookup("conv2d", isa=isa), set()
-    for channels, size in [(512, 14), (64, 24), (64, 2)]:
-        # Inputs that follow a relu are far from zero on average, which is the hard case.
-        x, weight = abs(sample((3, channels, size, size))) + 1, sample((32, channels, 3, 3), seed=1)
-        call = kernel.bind(x, weight, padding=1)
-        used.add(call.symbol.rpartition("_")[2])
-        assert_near(call(), windows.conv2d(x, weight, margins=PADDED))
-    assert used == {"winograd2", "winograd4"}
+@pytest.mark.parametrize("members", [2, 4, 8])
+def test_groups_narrower_than_a_vector(members, target):
+    for rng in cases(target, "float32", 18):
+        window, stride, margins, dilation = random_geometry(rng)
+        groups, sizes = rng.integers(2, 8), np.multiply(window, dilation) + rng.integers(0, 20, 2)
+        x = sample((pick(rng, [1, 2]), groups * members, *sizes))
+        weight = sample((groups * members, members, *window), seed=1) / 16
+        sums = windows.conv2d(x, weight, stride, margins, dilation, groups)
+        options = {"stride": stride, "padding": margins.ravel(), "dilation": dilation}
+        check_epilogue(target, "conv2d", (x, weight), {**options, "groups": groups}, sums, rng)
 
-    x = sample((1, 64, 24, 24))
-    for row, column in [(8, 8), (7, 10), (11, 13), (0, 23)]:
-        spoiled = x.copy()
-        spoiled[0, 5, row, column] = np.nan
-        away = np.maximum(*abs(np.indices((24, 24)) - np.reshape([row, column], (2, 1, 1))))
-        found = np.isnan(kernel(spoiled, weight, padding=1))
-        assert found[..., away <= 1].all()
-        assert not found[..., away > 3].any()
-        assert (np.isnan(kernel(spoiled, weight, padding=1, winograd=False)) == (away <= 1)).all()
-    monkeypatch.setenv("REGISTRY_NO_WINOGRAD", "1")
-    assert kernel.bind(x, weight).symbol == kernel.symbol
+
+def test_a_colour_image_at_every_width(target):
+    weight = sample((9, 3, 3, 3), seed=1)
+    for width in range(1, 15):
+        x = sample((1, 3, 4, width))
+        placed = target.put(weight)
+        for _ in range(2):  # against each guard page
+            got = target("conv2d", target.put(x), placed, padding=1)
+            assert_near(logical(got), windows.conv2d(x, weight, margins=PADDED))
 
 
 def test_results_do_not_depend_on_threads_or_layout(threads):
@@ -180,6 +154,36 @@ def test_any_transform_is_fused_and_leaves_the_padding_zero(shape, place):
         )
         assert_near(logical(call()), reference(sums + residual))
         assert len(call.symbol.rpartition("_")[2]) == 8  # the formula's digest
+
+
+@registry.transform
+def gated(x, *, low=0.0, by=6.0):
+    return x * np.clip(x + 3, low, 6) / by
+
+
+@registry.transform
+def steps(x, *, by=49.0):
+    return np.floor(x / by)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        (ops.sigmoid, {}),
+        (ops.swish, {}),
+        (gated, {}),
+        (gated, {"low": np.nan}),
+        (gated, {"by": 2.0**-133}),
+        (steps, {}),
+    ],
+)
+def test_an_epilogue_is_within_4_ulp_of_its_formula_at_the_extremes_too(op, options):
+    x = np.float32([np.nan, np.inf, 0, 1e-9, 3, 49, 88, 88.5, 200, 1e30, *np.arange(0.1, 87, 0.37)])
+    x = np.concatenate([x, -x]).reshape(1, 1, 1, -1)
+    got = ops.conv2d(x, np.ones((8, 1, 1, 1), "f4"), activation=partial(op, **options))
+    exact = op.__wrapped__(x.astype("f8"), **options).astype("f4")
+    np.testing.assert_allclose(got[:, :1], exact, 4 * 2**-23, 1e-36)
 
 
 def test_activations_that_cannot_be_inlined_run_as_a_pass():
@@ -287,6 +291,13 @@ def test_nan_stays_in_its_group_and_survives_a_clamp(find):
         assert np.isnan(y).sum() == 9 * 6 // groups
 
 
+def test_nan_stays_in_a_group_that_shares_its_vector(find):
+    x = sample((1, 32, 9, 9))
+    x[0, 5] = np.nan
+    y = find("conv2d")(x, sample((32, 4, 3, 3)), groups=8)
+    assert np.flatnonzero(np.isnan(y).any((0, 2, 3))).tolist() == [4, 5, 6, 7]
+
+
 @pytest.mark.parametrize(
     ("arguments", "kind", "message"),
     [
@@ -351,6 +362,17 @@ def test_random_transposed_convolutions(dtype, target):
         sums = windows.conv2d_transpose(x, weight, stride, margins, extra, dilation, groups)
         options = {"stride": stride, "padding": margins.ravel(), "output_padding": extra}
         options |= {"dilation": dilation, "groups": groups}
+        check_epilogue(target, "conv2d_transpose", (x, weight), options, sums, rng)
+
+
+def test_transposed_convolutions_to_a_few_channels(target):
+    for rng in cases(target, "float32", 45):
+        stride, margins = rng.integers(1, 4, 2), rng.integers(0, 3, (2, 2))
+        window, extra = stride * rng.integers(1, 3, 2), rng.integers(0, 2, 2)
+        x = sample((pick(rng, [1, 2]), pick(rng, CHANNELS), *rng.integers(5, 30, 2)))
+        weight = sample((x.shape[1], rng.integers(1, 5), *window), seed=1) / 16
+        sums = windows.conv2d_transpose(x, weight, stride, margins, extra, (1, 1), 1)
+        options = {"stride": stride, "padding": margins.ravel(), "output_padding": extra}
         check_epilogue(target, "conv2d_transpose", (x, weight), options, sums, rng)
 
 

@@ -1,5 +1,8 @@
 """ONNX models: whole networks beside ONNX Runtime, opset rules, bad files, and the commands."""
 
+import pickle
+import tempfile
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +11,13 @@ import pytest
 from onnx.helper import make_node as node
 from support.arrays import assert_same, sample
 from support.graphs import counts, model
+from support.targets import assert_near
 
 import registry
 import registry.onnx
 from registry import RegistryError
 from registry._commands.cli import main
+from registry.onnx import operators
 
 LIGHT = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
 
@@ -114,6 +119,49 @@ def one_line(kind, message, call, *args, **kwargs):
         call(*args, **kwargs)
     assert isinstance(caught.value, RegistryError)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_large_weights_leave_memory_and_outlive_their_file(has_room, tmp_path, monkeypatch):
+    if not has_room:
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    first, second, x = (
+        sample((1100, 700, 1, 1)),
+        sample((1100, 600), seed=1),
+        sample((2, 700, 1, 1)),
+    )
+    nodes = [
+        onnx.helper.make_node(
+            "Constant", [], ["second"], value=onnx.numpy_helper.from_array(second)
+        ),
+        onnx.helper.make_node("Conv", ["x", "first"], ["wide"]),
+        onnx.helper.make_node("Flatten", ["wide"], ["flat"]),
+        onnx.helper.make_node("MatMul", ["flat", "second"], ["y"]),
+    ]
+    path = tmp_path / "large.onnx"
+    onnx.save(model(nodes, {"x": [None, 700, 1, 1]}, constants={"first": first}), path)
+    tracemalloc.start()
+    graph = registry.onnx.load(path)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert (held < first.nbytes / 4) == has_room
+    path.write_bytes(b"something else")
+    plan = registry.compile(graph)
+    exact = x[..., 0, 0].astype("f8") @ first[..., 0, 0].T @ second
+    sent = registry.compile(pickle.loads(pickle.dumps(graph)))
+    for each, images in (plan, 2), (plan, 1), (sent, 2):
+        assert_near(each.run({"x": x[:images]})["y"], exact[:images])
+
+
+def test_attributes_have_the_types_of_onnxs_schemas():
+    compared = 0
+    for schema in onnx.defs.get_all_schemas_with_history():
+        if schema.name in operators.OPERATORS and not schema.domain and schema.since_version > 1:
+            own = operators._attribute_types(schema.name)
+            for name in own.keys() & schema.attributes.keys():
+                assert own[name] == int(schema.attributes[name].type), (schema.name, name)
+                compared += 1
+    assert compared > 200
 
 
 def test_one_error_lists_all_that_is_unsupported():

@@ -10,6 +10,7 @@ from support.targets import assert_near, pick
 import registry
 from registry import ops
 from registry.graph.passes import PASSES
+from registry.runtime.cpu import usable_isas
 
 ONLY = ["conv_concat_activation"]
 ACTIVATIONS = [
@@ -116,6 +117,41 @@ def test_scales_fold_into_transposed_convolutions_and_products():
     )
     y = g.call("multiply", y, sample((6, 1)))  # by row, so it is no bias
     assert counts(g.finish(y)) == {"conv2d_transpose": 1, "matmul": 1, "multiply": 1}
+
+
+needs_vector_blocks = pytest.mark.skipif(
+    usable_isas()[-1] not in ("avx2", "avx512"), reason="only AVX2 and AVX-512 scale as they read"
+)
+
+
+@needs_vector_blocks
+@pytest.mark.parametrize("passes", [None, ["conv_input_scale"]])
+@pytest.mark.parametrize("shape", [(1, 8, 6, 6), (3, 21, 2, 5), (2, 300, 13, 17), (1, 1, 3, 1)])
+def test_a_gate_and_a_batch_norm_move_into_the_next_convolutions_load(shape, passes):
+    g, channels = Builder(shape), shape[1]
+    scale, shift = sample((channels, 1, 1), seed=1), sample((1, channels, 1, 1), seed=2)
+    gated = g.call("multiply", g.call("mean", g.x, (2, 3), True), g.x)
+    normed = g.call("relu6", g.call("add", g.call("multiply", g.x, scale), shift))
+    first = g.conv(gated, channels, channels, 1, residual=g.x, activation="relu")
+    plan = g.finish(first, g.conv(normed, 40, channels, 1), passes=passes)
+    assert channels == 1 or counts(plan).keys() <= {"mean", "conv2d", "copy"}
+    x = widened(g.feed["x"])
+    weight, bias = g._calls[-1][1][1:]
+    exact = windows.conv2d(np.clip(x * scale + shift, 0, 6), weight) + bias[:, None, None]
+    assert_near(plan.run(g.feed)["y1"], exact)
+
+
+@needs_vector_blocks
+@pytest.mark.parametrize("case", ["output", "residual", "window", "padding", "stride", "pixels"])
+def test_where_a_scale_must_stay_before_its_convolution(case):
+    g = Builder()
+    scaled = g.call("add", g.x, sample((1, 6, 6) if case == "pixels" else (8, 1, 1)))
+    options = {"residual": scaled, "padding": 1, "stride": 2}
+    weight = sample((8, 8, *[3 if case == "window" else 1] * 2))
+    y = g.call(
+        "conv2d", scaled, weight, **{name: options[name] for name in options.keys() & {case}}
+    )
+    assert counts(g.finish(y, *[scaled] * (case == "output")))["add"] == 1
 
 
 def test_fusion_never_drops_a_needed_value():

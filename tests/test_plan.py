@@ -57,6 +57,20 @@ def test_a_warm_run_allocates_only_outputs_that_later_runs_leave_alone():
     assert type(plan._latest._replay).__name__ == "BoundCall"  # it is replayed in C
 
 
+def test_shapes_share_their_packed_weights():
+    g, weight = registry.Graph(), sample((512, 512, 1, 1))
+    g.output("y", g.call("multiply", g.call("conv2d", g.input("x", (1, 512, 1, None)), weight), 2))
+    plan = registry.compile(g)
+    plan.run({"x": sample((1, 512, 1, 1))})
+    tracemalloc.start()
+    for width in range(2, 8):
+        x = sample((1, 512, 1, width))
+        assert_near(plan.run({"x": x})["y"], 2 * windows.conv2d(x, weight))
+    grown = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert grown < weight.nbytes
+
+
 def test_threads_may_share_a_plan():
     plan, xs = dynamic(), [sample((1, 3, 20 + k % 3, 30), seed=k) for k in range(60)]
     with ThreadPoolExecutor(6) as pool:

@@ -122,11 +122,12 @@ class Plan:
             program = self._programs.pop(key(), None)
             if program is None:
                 net = self._assembled(shapes, arrays)
+                stored = [value.constant for node in net for value in node.inputs]
                 all_passes.apply(net, self._passes)
-                shelf.release()
+                shelf.release(*stored)
+                del stored
                 is_only = not self._static and _fixed_shapes(self._graph) is not None
                 program = Program(net, None if is_only else self._packed)
-                shelf.release()
             self._latest = self._programs[key()] = program
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)

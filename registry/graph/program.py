@@ -11,8 +11,8 @@ from registry.core.dtypes import Array
 from registry.core.errors import RegistryError
 from registry.core.keys import Layout, Place
 from registry.graph import shelf
-from registry.graph.ir import REORDER, VIEW, Net, Node, Value
 from registry.graph.assembly import phantom
+from registry.graph.ir import REORDER, VIEW, Net, Node, Value
 from registry.graph.passes import buffer_reuse
 from registry.graph.source import located
 from registry.runtime.launcher import as_in_numpy
@@ -65,6 +65,7 @@ class Program:
                 raise located(error, repr(node)) from error
             for value in (each for each in node.inputs if last.get(each) is node):
                 self._laid.pop(value, None)  # a launch holds what it still reads
+                shelf.release(value.constant)
                 value.constant = phantom(value)
         self._replay = self._site.replay()
         self._inputs, self._outputs = (
@@ -99,7 +100,11 @@ class Program:
         if value.layout != Layout.plain:
             with self._site.now():
                 return self._site.in_layout(Laid(array), value.layout, value.name)
-        placed = self._site.constant(as_in_numpy(shelf.taken, array)).view()
+        packs = all(
+            each.kind == "conv2d" and each.args["weight"] is value for each in value.readers
+        )
+        dense = array if packs and array.flags.c_contiguous else as_in_numpy(shelf.taken, array)
+        placed = self._site.constant(dense).view()
         placed.flags.writeable = False
         return Laid(placed)
 

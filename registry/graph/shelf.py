@@ -5,8 +5,7 @@ A plan runs on packed copies. It needs the originals only for another shape, or 
 
 import mmap
 import tempfile
-from collections.abc import Sequence
-from weakref import WeakSet
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -16,7 +15,10 @@ from registry.tensor import views
 
 #: Less is not worth a file, which takes a descriptor for as long as the model lives.
 _LEAST_BYTES, _LEAST_TOTAL_BYTES = 2**12, 2**22
-_maps: WeakSet[mmap.mmap] = WeakSet()
+
+
+class _Shelf(mmap.mmap):
+    """Unlike a user's own mapping, which may hold changes, this one can drop its pages."""
 
 
 def shelved(arrays: Sequence[Array]) -> list[Array]:
@@ -31,7 +33,7 @@ def shelved(arrays: Sequence[Array]) -> list[Array]:
                 offsets[k] = file.seek(-file.tell() % 64, 1)
                 file.write(array.reshape(-1).view(np.uint8).data)
             file.flush()
-            _maps.add(memory := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            memory = _Shelf(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         settings.log(f"the model's weights stay in memory: {error}")
         return list(arrays)
@@ -41,17 +43,14 @@ def shelved(arrays: Sequence[Array]) -> list[Array]:
     ]
 
 
+def release(*arrays: Array | None) -> None:
+    """For the files that any of these lie in, give back the pages that reading has brought in."""
+    owners: Iterable[object] = map(views.storage_of, arrays)
+    for own in {each for each in owners if isinstance(each, _Shelf)}:
+        own.madvise(mmap.MADV_DONTNEED)
+
+
 def taken(array: Array) -> Array:
     """The array, contiguous and in ordinary memory, where a kernel will not wait for the disk."""
     storage: object = views.storage_of(array)
-    if not isinstance(storage, mmap.mmap):
-        return array if array.flags.c_contiguous else array.copy()
-    copy = array.copy()
-    storage.madvise(mmap.MADV_DONTNEED)
-    return copy
-
-
-def release() -> None:
-    """Give back the pages that reading has brought in."""
-    for memory in list(_maps):
-        memory.madvise(mmap.MADV_DONTNEED)
+    return array.copy() if isinstance(storage, _Shelf) or not array.flags.c_contiguous else array

@@ -22,6 +22,19 @@ from registry.onnx import limits
 FIRST_OPSET = 9
 _Attribute = onnx.AttributeProto
 _AS_REAL = {_Attribute.INT: _Attribute.FLOAT, _Attribute.INTS: _Attribute.FLOATS}
+_BY_ANNOTATION = {
+    int: _Attribute.INT,
+    int | None: _Attribute.INT,
+    float: _Attribute.FLOAT,
+    str: _Attribute.STRING,
+}
+#: The attributes of any other annotation that are not lists of integers.
+_BY_NAME = {
+    **dict.fromkeys(("min", "max", "value_float"), _Attribute.FLOAT),
+    "value_floats": _Attribute.FLOATS,
+    "value_int": _Attribute.INT,
+    "value": _Attribute.TENSOR,
+}
 
 
 @dataclass
@@ -100,12 +113,12 @@ DTYPES = {
 
 @cache
 def _attribute_types(kind: str) -> dict[str, int]:
-    """In any opset, since an attribute that became an input is still taken."""
-    opsets = range(FIRST_OPSET, onnx.defs.onnx_opset_version() + 1)
-    schemas: list[Any] = [
-        onnx.defs.get_schema(kind, each) for each in opsets if onnx.defs.has(kind, each)
-    ]
-    return {name: int(each.type) for own in schemas for name, each in own.attributes.items()}
+    """From the annotations. ONNX's own schemas say the same, but take 8 MiB to load."""
+    return {
+        each.name: _BY_ANNOTATION.get(each.annotation) or _BY_NAME.get(each.name, _Attribute.INTS)
+        for each in _parameters(OPERATORS[kind].convert)
+        if each.kind == each.KEYWORD_ONLY
+    }
 
 
 def check_attribute_type(kind: str, attribute: onnx.AttributeProto) -> None:

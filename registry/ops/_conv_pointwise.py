@@ -1,7 +1,6 @@
 """Plans a 1 x 1 convolution that reads its blocked input where it lies."""
 
 import math
-import os
 from typing import NamedTuple
 
 from registry.core.keys import Isa, Key
@@ -36,7 +35,7 @@ def kernels(key: Key) -> list[Variant]:
 
 
 def serves(job: Job, problem: Problem) -> bool:
-    if not (panels.is_tuned(job.key) and problem.is_pointwise) or os.environ.get("NOPW"):
+    if not (panels.is_tuned(job.key) and problem.is_pointwise):
         return False
     x, lanes = problem.x, lanes_of(job.key)
     images = filter(None, (x, problem.y, problem.residual))
@@ -67,4 +66,4 @@ def run(job: Job, problem: Problem) -> None:
     values = Pointwise(
         problem.arguments(packed), *sizes, Image.of(scale), Image.of(shift), low, high
     )
-    launch(job, problem, *kernels(job.key), values)
+    launch(job, problem, kernels(job.key)[0], values)

@@ -1,7 +1,6 @@
 """Plans a convolution by Winograd's algorithm: whether it wins, with which tile, and its bands."""
 
 import math
-import os
 from typing import NamedTuple
 
 from registry.core.dtypes import Array, Shape
@@ -24,7 +23,6 @@ _UNIT = (1, 1, 1, 1)
 _METHODS: dict[str, Method] = {
     "2": ((3, 1, 2, 3),) * 2,
     "4": ((3, 1, 4, 3),) * 2,
-    "5": ((3, 1, 5, 3),) * 2,
     "6": ((3, 1, 6, 3),) * 2,
     "2_3x3s2": ((3, 2, 2, 2),) * 2,
     "4_3x3s2": ((3, 2, 4, 2),) * 2,
@@ -36,7 +34,7 @@ _METHODS: dict[str, Method] = {
     "4_3x1": ((3, 1, 4, 3), _UNIT),
 }
 #: Rounding errors grow with the tile and with the depth. These keep them well inside 1e-5.
-_MOST_INPUTS = {"5": 512, "6": 128, "3_5x5": 512, "4_7x7s2": 128}
+_MOST_INPUTS = {"6": 128, "3_5x5": 512, "4_7x7s2": 128}
 
 
 class Tiled(NamedTuple):
@@ -76,19 +74,19 @@ def _time(name: str | None, weights: Shape, lanes: int, result: Shape) -> float:
         terms, points = sum(down.terms) * sum(across.terms), len(down.terms) * len(across.terms)
         moving = tiles * (11 * terms * in_vectors + 8 * points * out_vectors)
     vectors = terms * inputs * out_vectors
-    # Fetching takes about one multiply-add's time for each lane, and most of it overlaps. Weights
+    # Fetching a vector takes the time of 12 to 16 multiply-adds, and most of it overlaps. Weights
     # that are too large for the cache are fetched again for each band.
     bands = pieces(tiles, _MOST_TILES if name else panels.MOST_PIXELS)
-    fetching = vectors * lanes * (bands if vectors * lanes * 4 > 2**20 else 1)
-    return max(tiles * vectors, fetching) + fetching / 4 + moving
+    is_large = vectors * lanes * 4 > 2**20
+    fetching = vectors * (8 + lanes // 2) * (bands if is_large else 1)
+    margin = 1.08 if name == "6" else 1  # it doubles the weights' memory, and rounds more
+    return (max(tiles * vectors, fetching * is_large) + fetching / 4 + moving) * margin
 
 
 def choose(job: Job, problem: Problem) -> str | None:
     """The method with the least modelled time, if that beats the direct kernel."""
     (_, groups, *weights), lanes = problem.weights.shape, lanes_of(job.key)
     (outputs, inputs, *_), axes = weights, (problem.rows, problem.columns)
-    if "W" in os.environ:
-        return os.environ["W"] or None
     if not panels.is_tuned(job.key) or any(axis.dilation > 1 for axis in axes):
         return None
     if groups > 1 and (inputs % lanes or outputs % lanes):
@@ -96,12 +94,16 @@ def choose(job: Job, problem: Problem) -> str | None:
     geometry = [(axis.window, axis.stride) for axis in axes]
     names = [name for name, own in _METHODS.items() if [each[:2] for each in own] == geometry]
     names = [name for name in names if inputs <= _MOST_INPUTS.get(name, inputs)]
+    if not job.site.plans or problem.activation.program:
+        names = [
+            name for name in names if name != "6"
+        ]  # it pays only for some sizes, and many runs
     result = (problem.y.shape[0], *problem.y.shape[2:])
     if problem.activation.program:
         # The formula is compiled for its kernel, so that must not change with the image's size.
-        # Networks trade pixels for channels, and the largest tiles pay only where they fit.
+        # Networks trade pixels for channels.
         side = min(max(1024 // (groups * outputs), 2), 14) * 4
-        result, names = (1, side, side), [name for name in names if name not in ("5", "6")]
+        result = (1, side, side)
     return min([None, *names], key=lambda name: _time(name, tuple(weights), lanes, result))
 
 

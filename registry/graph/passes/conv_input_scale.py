@@ -10,6 +10,7 @@ import numpy as np
 
 from registry.core.dtypes import FLOAT32
 from registry.core.keys import Isa, Place
+from registry.dispatch.op import Transform
 from registry.graph.ir import Net, Node, Value
 from registry.ops._activation import as_activation
 from registry.ops._conv2d import WITH_PROLOGUE
@@ -36,8 +37,9 @@ def _clamp(node: Node) -> tuple[Value, dict[str, Any]] | None:
     x, *bounds = node.args.values()
     if any(isinstance(each, Value) for each in bounds) or x.dtype != FLOAT32:
         return None
+    assert isinstance(node.op, Transform)
     options = dict(list(node.args.items())[1:])
-    found = as_activation(partial(node.op, **options), FLOAT32)  # type: ignore[arg-type]
+    found = as_activation(partial(node.op, **options), FLOAT32)
     return None if found.op else (x, {"low": found.low, "high": found.high})
 
 
