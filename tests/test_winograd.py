@@ -5,7 +5,6 @@ import pytest
 from support import windows
 from support.arrays import sample
 from support.convolutions import cases, check_epilogue
-from support.graphs import Builder
 from support.targets import LAYOUTS, assert_near, pick
 
 import registry
@@ -117,8 +116,3 @@ def test_what_the_model_chooses_and_the_switch(
     assert tuned.bind(*args, None, stride, "same").symbol == f"{tuned.symbol}_{tag}".rstrip("_")
     monkeypatch.setenv("REGISTRY_NO_WINOGRAD", "1")
     assert tuned.bind(*args, None, stride, "same").symbol == tuned.symbol
-
-
-def test_a_graph_takes_the_largest_tile_for_a_large_image(tuned):
-    g = Builder((1, 64, 120, 120))
-    assert any(step.symbol.endswith("winograd6") for step in g.finish(g.conv(g.x, 32, 64)).steps)

@@ -58,6 +58,7 @@ class Banded(NamedTuple):
     segment_count: int = 0
     chunk: int = 0  # of the depth
     scratch_bytes: int = 0
+    widens: int = False  # a group is packed as the whole vectors that it touches
 
 
 class Thin(NamedTuple):
@@ -136,7 +137,9 @@ def _reads_in_place(job: Job, problem: Problem, panels: int) -> bool:
 
 def _run_direct(job: Job, problem: Problem) -> None:
     _, groups, outputs, inputs = problem.weights.shape[:4]
-    panel, pitch = panel_of(job, outputs), pitch_of(inputs)
+    panel, lanes = panel_of(job, outputs), lanes_of(job.key)
+    widens = groups > 1 and problem.x.block >= lanes and inputs % lanes > 0
+    pitch = pitch_of((inputs // lanes + 2) * lanes if widens else inputs)
     with job.site.once_if(problem.constant):
         packed = pack_weights(job, problem.weights, panel)
     packed = shared(job, problem, packed)
@@ -147,14 +150,14 @@ def _run_direct(job: Job, problem: Problem) -> None:
     rows, columns = _bands(problem, pixels, 128, shares)
     chunk = chunk_of(job.key)
     runs = _segments(problem, rows, columns, pitch, chunk)
-    if _reads_in_place(job, problem, pieces(outputs, panel * lanes_of(job.key))):
+    if _reads_in_place(job, problem, pieces(outputs, panel * lanes)):
         block, apart, pitch = problem.x.block, problem.x.array.strides[1] // packed.itemsize, 0
         runs = ((c // block * apart, min(block, inputs - c)) for c in range(0, inputs, block))
     segments = np.array([*runs], np.int64)
     values = Banded(
         problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), chunk
     )
-    launch(job, problem, direct(job.key), values)
+    launch(job, problem, direct(job.key), values._replace(widens=widens))
 
 
 def _has_planes_of_vectors(job: Job, problem: Problem) -> bool:

@@ -18,12 +18,12 @@ _BAND_BYTES = 256 * 2**10
 _FEWEST_TILES, _MOST_TILES = 18, 30
 
 #: For the rows and the columns: the window, the stride, a tile's outputs, and a run of taps.
+#: F(6 x 6, 3 x 3) is left out. It is up to a sixth faster, but can triple a network's error.
 Method = tuple[tuple[int, int, int, int], ...]
 _UNIT = (1, 1, 1, 1)
 _METHODS: dict[str, Method] = {
     "2": ((3, 1, 2, 3),) * 2,
     "4": ((3, 1, 4, 3),) * 2,
-    "6": ((3, 1, 6, 3),) * 2,
     "2_3x3s2": ((3, 2, 2, 2),) * 2,
     "4_3x3s2": ((3, 2, 4, 2),) * 2,
     "3_5x5": ((5, 1, 3, 5),) * 2,
@@ -34,7 +34,7 @@ _METHODS: dict[str, Method] = {
     "4_3x1": ((3, 1, 4, 3), _UNIT),
 }
 #: Rounding errors grow with the tile and with the depth. These keep them well inside 1e-5.
-_MOST_INPUTS = {"6": 128, "3_5x5": 512, "4_7x7s2": 128}
+_MOST_INPUTS = {"3_5x5": 512, "4_7x7s2": 128}
 
 
 class Tiled(NamedTuple):
@@ -51,7 +51,8 @@ def _axes(name: str) -> list[Algorithm]:
 
 def _kernel(key: Key, name: str) -> Variant:
     down, across = _axes(name)
-    return kernel("winograd", Tiled, name, down=down, across=across, **panels.tile_parameters(key))
+    tile = panels.tile_parameters(key)
+    return kernel("winograd", Tiled, name, down=down, across=across, most_tiles=_MOST_TILES, **tile)
 
 
 def kernels(key: Key) -> list[Variant]:
@@ -79,8 +80,7 @@ def _time(name: str | None, weights: Shape, lanes: int, result: Shape) -> float:
     bands = pieces(tiles, _MOST_TILES if name else panels.MOST_PIXELS)
     is_large = vectors * lanes * 4 > 2**20
     fetching = vectors * (8 + lanes // 2) * (bands if is_large else 1)
-    margin = 1.08 if name == "6" else 1  # it doubles the weights' memory, and rounds more
-    return (max(tiles * vectors, fetching * is_large) + fetching / 4 + moving) * margin
+    return max(tiles * vectors, fetching * is_large) + fetching / 4 + moving
 
 
 def choose(job: Job, problem: Problem) -> str | None:
@@ -94,10 +94,6 @@ def choose(job: Job, problem: Problem) -> str | None:
     geometry = [(axis.window, axis.stride) for axis in axes]
     names = [name for name, own in _METHODS.items() if [each[:2] for each in own] == geometry]
     names = [name for name in names if inputs <= _MOST_INPUTS.get(name, inputs)]
-    if not job.site.plans or problem.activation.program:
-        names = [
-            name for name in names if name != "6"
-        ]  # it pays only for some sizes, and many runs
     result = (problem.y.shape[0], *problem.y.shape[2:])
     if problem.activation.program:
         # The formula is compiled for its kernel, so that must not change with the image's size.

@@ -33,7 +33,12 @@ def _pool(
     rows, columns = slide(shape, window, stride, padding, dilation, ceil)
     result = job.output((*shape[:2], rows.length, columns.length), source.layout)
     if result.array.size:
-        y = writable(job, result)
+        y = result
+        if shape[1] == 1 and columns == Axis(shape[3], shape[3]) and not (source.block or y.block):
+            # One channel would leave lanes idle, so the columns, which do not mix, take its place.
+            source, y = (Laid(each.array.transpose(0, 3, 1, 2)) for each in (source, y))
+            rows, columns = Axis(1, 1), rows
+        y = writable(job, y)
         images = Image.of(job.apart(readable(job, source, "x"), y)), Image.of(y)
         job.launch(kernel, Pool(*images, shape[0], rows, columns, counts_padding))
     return result

@@ -40,6 +40,8 @@ def _wanted(node: Node, blocked: Layout) -> tuple[Layout, list[Value]]:
         stem = node.kind == "conv2d" and x.shape[1] < 8 and node.args["groups"] == 1
         if node.kind == "conv2d_transpose" and node.outputs[0].shape[1] <= 4 and not residual:
             return Layout.plain, []  # a mask or a colour image, which a block would mostly pad
+        if "pool" in node.kind and x.shape[1] == 1 and x.layout == Layout.plain:
+            return Layout.plain, []
         whole = residual and residual.shape == node.outputs[0].shape
         return blocked, [x] * (not stem) + [residual] * bool(whole)
     images = [each for each in node.inputs if each.ndim == 4]
