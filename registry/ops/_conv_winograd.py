@@ -1,6 +1,7 @@
 """Plans a convolution by Winograd's algorithm: whether it wins, with which tile, and its bands."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 from registry.core.dtypes import Array, Shape
@@ -49,6 +50,7 @@ def _axes(name: str) -> list[Algorithm]:
     return [algorithm(*each) for each in _METHODS[name]]
 
 
+@cache
 def _kernel(key: Key, name: str) -> Variant:
     down, across = _axes(name)
     tile = panels.tile_parameters(key)
