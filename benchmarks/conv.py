@@ -87,9 +87,8 @@ def measure(
     peers = onednn(layer, x, weight, bias)
     results = {name: (lambda run=run: run().to_dense()) for name, run in peers.items()}
     harness.check({harness.OURS: ours, **results}, exact.numpy())
-    kind = ours.symbol.rpartition("_")[2].rstrip("24")
-    if kind not in ("winograd", "depthwise"):
-        kind = "1x1" if layer.weight[2:] == (1, 1) else "direct"
+    usual = "1x1" if layer.weight[2:] == (1, 1) else "direct"
+    kind = next((each for each in ("winograd", "depthwise") if each in ours.symbol), usual)
     turns = [
         (harness.race({harness.OURS: ours, **peers}, 1), peak.gflops())
         for _ in range(options.rounds)

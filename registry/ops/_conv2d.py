@@ -130,11 +130,9 @@ def _with_prologue(
 
     def by_image(given: Laid) -> Laid:
         shape = (*x.shape[:2], 1, 1)
-        return (
-            given
-            if given.shape == shape and not given.first_lane
-            else Laid(np.broadcast_to(site.unblocked(given, "scale"), shape))
-        )
+        if given.shape == shape and not given.first_lane:
+            return given
+        return Laid(np.broadcast_to(site.unblocked(given, "scale"), shape))
 
     prologue = Prologue(scale and by_image(scale), shift and by_image(shift), low, high)
     _convolve.convolve(job, replace(problem, x=x, y=y, residual=residual, prologue=prologue))

@@ -1,4 +1,4 @@
-"""Plans a convolution on the CPU: which kernel, its bands and panels, and its packed weights."""
+"""Chooses a convolution's kernel on the CPU, and plans those that work on packed bands."""
 
 import math
 from collections.abc import Iterator
@@ -223,4 +223,5 @@ def run(job: Job, problem: Problem, winograd: bool) -> None:
     elif _conv_pointwise.serves(job, problem):
         _conv_pointwise.run(job, problem)
     else:
+        assert problem.prologue is None
         _run_direct(job, problem)

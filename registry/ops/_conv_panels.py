@@ -76,12 +76,10 @@ def shared(job: Job, problem: Problem, packed: Array) -> Array:
     """Weights that are packed already, or an equal array that the plan has for another shape."""
     if job.site.packed is None or not problem.constant:
         return packed
-    known = job.site.packed.setdefault(
-        (packed.shape, packed.dtype, zlib.crc32(packed.data)), packed
-    )
-    return (
-        known if known is packed or np.array_equal(known.view("u4"), packed.view("u4")) else packed
-    )
+    key = packed.shape, packed.dtype, zlib.crc32(packed.data)
+    known = job.site.packed.setdefault(key, packed)
+    is_equal = known is packed or np.array_equal(known.view("u4"), packed.view("u4"))
+    return known if is_equal else packed
 
 
 def chunk_of(key: Key) -> int:

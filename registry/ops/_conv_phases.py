@@ -78,10 +78,8 @@ def _with_phases_as_channels(job: Job, whole: Problem) -> None:
         to, source = whole.y, phases.part(1, slice(phase * outputs, (phase + 1) * outputs))
         for k, axis, own in (2, whole.rows, phase // across), (3, whole.columns, phase % across):
             first = (own - axis.before) % axis.stride
-            to, start = (
-                to.part(k, slice(first, None, axis.stride)),
-                (first + axis.before) // axis.stride,
-            )
+            start = (first + axis.before) // axis.stride
+            to = to.part(k, slice(first, None, axis.stride))
             source = source.part(k, slice(start, start + to.shape[k]))
         if to.array.size:
             site.move(to, source)

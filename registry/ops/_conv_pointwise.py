@@ -43,9 +43,9 @@ def serves(job: Job, problem: Problem) -> bool:
         return False
     dense = x.array.strides[3] == 4 * lanes or x.shape[3] == 1
     long = problem.rows.length == 1 or problem.columns.length >= _SHORTEST_ROW
-    long |= bool(problem.activation.program)  # no other size may need another kernel compiled
-    long |= bool(problem.prologue)
-    return dense and long and problem.weights.shape[:2] == (1, 1)
+    # A formula is compiled for its kernel, so that must not change with the image's size.
+    wanted = long or bool(problem.activation.program or problem.prologue)
+    return dense and wanted and problem.weights.shape[:2] == (1, 1)
 
 
 def run(job: Job, problem: Problem) -> None:
@@ -59,10 +59,9 @@ def run(job: Job, problem: Problem) -> None:
     if 1 < count * problem.y.shape[0] * problem.rows.length < 4 * shares:
         count = pieces(count, shares) * shares
     band = pieces(pieces(length, count), 12) * 12
-    staged = problem.prologue
     scale, shift, low, high = problem.prologue or Prologue(None, None, -math.inf, math.inf)
     chunk = pieces(panels.even(inputs, panels.chunk_of(job.key)), lanes) * lanes
-    sizes = panel, chunk, band, band + 2 if staged else 0
+    sizes = panel, chunk, band, band + 2 if problem.prologue else 0
     values = Pointwise(
         problem.arguments(packed), *sizes, Image.of(scale), Image.of(shift), low, high
     )

@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 #: Each stands for itself and its negative. Infinity is a point too, and zero if the count is even.
-#: Of all eighths, these magnify rounding errors least.
+#: 1 needs no multiplication. The others are the eighths that magnify rounding errors least.
 _POINTS = {
     3: (1.0,),
     4: (1.0,),
@@ -29,10 +29,6 @@ class Map(NamedTuple):
     sources: int
     steps: tuple[Form, ...]
     results: tuple[int, ...]  # as operands
-
-    @property
-    def operations(self) -> int:
-        return sum(len(form) - (form[0][0] == 1) for form in self.steps)
 
 
 class Algorithm(NamedTuple):
