@@ -118,6 +118,17 @@ def test_groups_narrower_than_a_vector(members, target):
         check_epilogue(target, "conv2d", (x, weight), {**options, "groups": groups}, sums, rng)
 
 
+def test_groups_that_start_inside_a_block(target, threads):
+    threads(3)
+    for rng in cases(target, "float32", 24):
+        groups, window = rng.integers(2, 10), pick(rng, [1, 3])
+        inputs, outputs = rng.choice([6, 9, 12, 20, 24, 30, 34], 2)
+        x = sample((pick(rng, [1, 2]), groups * inputs, 5, 9))
+        weight = sample((groups * outputs, inputs, window, window), seed=1) / 16
+        sums, layout = windows.conv2d(x, weight, groups=groups), pick(rng, ["nChw8c", "nChw16c"])
+        check_epilogue(target, "conv2d", (x, weight), {"groups": groups}, sums, rng, layout=layout)
+
+
 def test_a_colour_image_at_every_width(target):
     weight = sample((9, 3, 3, 3), seed=1)
     for width in range(1, 15):

@@ -200,4 +200,7 @@ def _local_response_norm(
     margins = ((size - 1) // 2, size // 2, 0, 0)
     means = c("avg_pool2d", squares, (size, 1), 1, margins, count_include_pad=True)
     base = c("add", c("multiply", c.reshape(means, x.shape), alpha), bias)
+    if beta == 0.75:  # the default, for which two roots are several times faster than a power
+        root = c("sqrt", base)
+        return c.cast(c("divide", x, c("sqrt", c("multiply", root, base))), dtype)
     return c.cast(c("multiply", x, c("power", base, -beta)), dtype)

@@ -59,6 +59,7 @@ class Banded(NamedTuple):
     chunk: int = 0  # of the depth
     scratch_bytes: int = 0
     widens: int = False  # a group is packed as the whole vectors that it touches
+    aligns: int = False  # a group's first vector of outputs ends where one of the tensor's does
 
 
 class Thin(NamedTuple):
@@ -135,13 +136,33 @@ def _reads_in_place(job: Job, problem: Problem, panels: int) -> bool:
     return bool(problem.is_pointwise and usable and few)
 
 
+def _aligned(job: Job, problem: Problem) -> Array | None:
+    """The weights with zeros after each group's first outputs, so that the rest store whole vectors.
+
+    None if that is needless, or would take more vectors.
+    """
+    weights, lanes = problem.weights, lanes_of(job.key)
+    batches, groups, outputs, *depth = weights.shape
+    period, padded = lanes // math.gcd(outputs, lanes), pieces(outputs, lanes) * lanes
+    gaps = [group * outputs % lanes for group in range(min(groups, period))]
+    if problem.y.block < lanes or outputs < lanes or not 0 < max(gaps) <= padded - outputs:
+        return None
+    spaced = np.zeros((batches, groups, padded, *depth), weights.dtype)
+    for group, gap in enumerate(gaps):
+        to, source, head = spaced[:, group::period], weights[:, group::period], lanes - gap
+        job.site.copy(to[:, :, :head], source[:, :, :head])
+        job.site.copy(to[:, :, lanes : outputs + gap], source[:, :, head:])
+    return spaced
+
+
 def _run_direct(job: Job, problem: Problem) -> None:
     _, groups, outputs, inputs = problem.weights.shape[:4]
     panel, lanes = panel_of(job, outputs), lanes_of(job.key)
     widens = groups > 1 and problem.x.block >= lanes and inputs % lanes > 0
     pitch = pitch_of((inputs // lanes + 2) * lanes if widens else inputs)
     with job.site.once_if(problem.constant):
-        packed = pack_weights(job, problem.weights, panel)
+        spaced = _aligned(job, problem)
+        packed = pack_weights(job, problem.weights if spaced is None else spaced, panel)
     packed = shared(job, problem, packed)
     spread = math.prod(min(axis.stride, axis.window) for axis in (problem.rows, problem.columns))
     pixels = BAND_BYTES // (spread * pitch * packed.itemsize)
@@ -157,7 +178,7 @@ def _run_direct(job: Job, problem: Problem) -> None:
     values = Banded(
         problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), chunk
     )
-    launch(job, problem, direct(job.key), values._replace(widens=widens))
+    launch(job, problem, direct(job.key), values._replace(widens=widens, aligns=spaced is not None))
 
 
 def _has_planes_of_vectors(job: Job, problem: Problem) -> bool:
