@@ -202,5 +202,5 @@ def _local_response_norm(
     base = c("add", c("multiply", c.reshape(means, x.shape), alpha), bias)
     if beta == 0.75:  # the default, for which two roots are several times faster than a power
         root = c("sqrt", base)
-        return c.cast(c("divide", x, c("sqrt", c("multiply", root, base))), dtype)
+        return c.cast(c("divide", x, c("multiply", root, c("sqrt", root))), dtype)
     return c.cast(c("multiply", x, c("power", base, -beta)), dtype)

@@ -137,7 +137,7 @@ def _reads_in_place(job: Job, problem: Problem, panels: int) -> bool:
 
 
 def _aligned(job: Job, problem: Problem) -> Array | None:
-    """The weights with zeros after each group's first outputs, so that the rest store whole vectors.
+    """The weights with zeros after each group's first outputs, so the rest store whole vectors.
 
     None if that is needless, or would take more vectors.
     """

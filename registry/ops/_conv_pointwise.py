@@ -1,6 +1,7 @@
 """Plans a 1 x 1 convolution that reads its blocked input where it lies."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 from registry.core.keys import Isa, Key
@@ -15,6 +16,8 @@ from registry.runtime.native import native
 _NARROW = (12, 11, 4, 1), (6, 5, 2, 1), (4, 3, 2, 1)
 _WIDE = (12, 11, 4, 1), (12, 11, 4, 1), (8, 7, 3, 1), (6, 5, 2, 1)
 _SHORTEST_ROW = 24
+#: The tallest tiles divide this.
+_PIXELS_AT_ONCE = 12
 
 
 class Pointwise(NamedTuple):
@@ -48,6 +51,26 @@ def serves(job: Job, problem: Problem) -> bool:
     return dense and wanted and problem.weights.shape[:2] == (1, 1)
 
 
+def _band(length: int, most: int, rows: int, vectors: int, panel: int) -> int:
+    """The pixels in each of the fewest bands whose tasks the threads can share about evenly."""
+    threads, fewest = native().threads(), pieces(length, most)
+    widths = [min(panel, vectors - first) for first in range(0, vectors, panel)]
+    if threads == 1 or rows * fewest * len(widths) >= 16 * threads:
+        return pieces(pieces(length, fewest), _PIXELS_AT_ONCE) * _PIXELS_AT_ONCE
+
+    def time(band: int) -> int:
+        """The slowest thread's. Fetching a band's weights takes as long as a few more pixels."""
+        sizes = [min(band, length - first) + 3 for first in range(0, length, band)] * rows
+        tasks = [size * width for size in sizes for width in widths]
+        ends = [len(tasks) * k // threads for k in range(threads + 1)]
+        return max(sum(tasks[begin:end]) for begin, end in pairwise(ends))
+
+    counts = {fewest, pieces(fewest, threads) * threads, pieces(threads, len(widths) * rows)}
+    return min(
+        sorted((pieces(length, each) for each in counts if each >= fewest), reverse=True), key=time
+    )
+
+
 def run(job: Job, problem: Problem) -> None:
     outputs, inputs = problem.weights.shape[2:4]
     panel, lanes, length = panels.panel_of(job, outputs), lanes_of(job.key), problem.columns.length
@@ -55,10 +78,8 @@ def run(job: Job, problem: Problem) -> None:
         packed = panels.pack_weights(job, problem.weights, panel)
     packed = panels.shared(job, problem, packed)
     most = min(max(panels.BAND_BYTES // (4 * inputs), panels.FEWEST_PIXELS), panels.MOST_PIXELS)
-    count, shares = pieces(length, most), native().threads()
-    if 1 < count * problem.y.shape[0] * problem.rows.length < 4 * shares:
-        count = pieces(count, shares) * shares
-    band = pieces(pieces(length, count), 12) * 12
+    rows, vectors = problem.y.shape[0] * problem.rows.length, pieces(outputs, lanes)
+    band = _band(length, most, rows, vectors, panel)
     scale, shift, low, high = problem.prologue or Prologue(None, None, -math.inf, math.inf)
     chunk = pieces(panels.even(inputs, panels.chunk_of(job.key)), lanes) * lanes
     sizes = panel, chunk, band, band + 2 if problem.prologue else 0
