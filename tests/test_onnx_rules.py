@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node as node
+from onnx.reference import ReferenceEvaluator
 from support import windows
 from support.arrays import assert_same, sample, widened
 from support.errors import refused
@@ -149,3 +150,14 @@ def test_fusion_keeps_needed_values_shared_weights_and_inputs(place):
     ):
         assert_near(got, exact, name)
     assert_same(given.numpy(), x)
+
+
+@pytest.mark.parametrize("policy", ["not_larger", "not_smaller"])
+@pytest.mark.parametrize("shape", [(3, 7), (4, 7)], ids=str)
+def test_a_resize_that_keeps_its_aspect_samples_by_one_scale(policy, shape):
+    x = sample((1, 1, *shape))
+    options = {"axes": [2, 3], "mode": "linear", "keep_aspect_ratio_policy": policy}
+    nodes = [node("Resize", ["x", "", "", "s"], ["y"], **options)]
+    proto = model(nodes, {"x": x.shape}, constants={"s": [5, 5]})
+    [expected] = ReferenceEvaluator(proto).run(None, {"x": x})
+    assert_near(run(proto, x=x)[0], widened(expected))

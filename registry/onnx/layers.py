@@ -11,7 +11,7 @@ from registry.core.errors import ArgumentError, UnsupportedError
 from registry.graph.ir import Value
 from registry.onnx import limits
 from registry.onnx.operators import Context, axis_in, operator
-from registry.ops._resize import COORDINATES, ROUNDINGS
+from registry.ops._resize import COORDINATES, ROUNDINGS, Proportional
 
 _AUTO_PAD = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -287,5 +287,5 @@ def _resize(
         old = [x.shape[axis_in(x.ndim, axis)] for axis in axes]
         choose = min if keep_aspect_ratio_policy == "not_larger" else max
         scale = choose(new / size for new, size in zip(sizes, old, strict=True))
-        sizes = [math.floor(scale * size + 0.5) for size in old]
+        sizes = Proportional([math.floor(scale * size + 0.5) for size in old], scale)
     return c("resize", x, sizes, scales, mode, coordinate_transformation_mode, nearest_mode, axes)

@@ -46,6 +46,13 @@ ROUNDINGS: dict[str, Callable[[Array], Any]] = {
 }
 
 
+class Proportional(NamedTuple):
+    """For ONNX's aspect policies: `sizes` that were rounded, with samples placed by one scale."""
+
+    sizes: list[int]
+    scale: float
+
+
 def _new_sizes(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, float]:
     if (sizes is None) == (scales is None):
         raise ArgumentError("give either sizes or scales")
@@ -102,8 +109,13 @@ def resize(
     linear = as_choice(mode, "mode", ("nearest", "linear")) == "linear"
     rule = as_choice(coordinate_transformation_mode, "coordinate_transformation_mode", COORDINATES)
     rounding = as_choice(nearest_mode, "nearest_mode", ROUNDINGS)
-    old, new = source.shape, _new_sizes(source.shape, sizes, scales, axes)
-    new = {axis: size for axis, size in new.items() if size != old[axis]}
+    old = source.shape
+    if isinstance(sizes, Proportional):
+        new = _new_sizes(old, sizes.sizes, None, axes)
+        spans = {axis: old[axis] * sizes.scale for axis in new}
+    else:
+        new = spans = _new_sizes(old, sizes, scales, axes)
+    new = {axis: size for axis, size in new.items() if not size == spans[axis] == old[axis]}
     result = job.output(tuple(int(new.get(k, size)) for k, size in enumerate(old)), source.layout)
     if not result.array.size:
         return result
@@ -116,7 +128,7 @@ def resize(
     current, y, order = _dense.in_memory_order(job, *_dense.arrays(job, source, result, new))
     tables = {}
     for axis, size in new.items():
-        positions = COORDINATES[rule](np.arange(int(size), dtype=float), old[axis], size)
+        positions = COORDINATES[rule](np.arange(int(size), dtype=float), old[axis], spans[axis])
         tables[order.index(axis)] = _sources(positions, old[axis], None if linear else rounding)
     while tables:
         at = max(tables)
