@@ -49,6 +49,7 @@ def test_the_built_kernels_run_on(cpu, isa, prebuilt):
     if os.uname().machine != "x86_64" or not shutil.which("qemu-x86_64"):
         pytest.skip("needs x86-64, and qemu-x86_64 from Debian's qemu-user")
     env = os.environ | {"REGISTRY_NO_COMPILE": "1", "REGISTRY_ISA": ""}
+    env.pop("OPENBLAS_CORETYPE", None)  # it would hold NumPy to the host's instructions
     words = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", CODE]
     done = subprocess.run(words, env=env, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.stdout == f"{isa}\n", done.stderr[-3000:]
