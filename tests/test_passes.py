@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support import windows
 from support.arrays import sample, widened
-from support.graphs import Builder, assert_same_values, counts
-from support.targets import assert_near, pick
+from support.graphs import Builder, assert_same_values, counts, random_graph
+from support.targets import assert_near
 
 import registry
 from registry import ops
@@ -211,44 +211,6 @@ def test_a_network_is_reordered_once_at_each_end_and_reuses_its_buffers():
         "reorder",
     ]
     assert plan._latest.arena_bytes <= 5 * g.feed["x"].nbytes
-
-
-def random_graph(rng):
-    """Values are (symbol, channels), all of one height and width."""
-    g = Builder((pick(rng, [1, 2]), 8, 5, 6))
-    values = [(g.x, 8)]
-    for _ in range(rng.integers(3, 14)):
-        (x, channels), kind = (
-            values[-1] if rng.random() < 0.6 else pick(rng, values),
-            rng.integers(9),
-        )
-        twin, _ = pick(rng, [each for each in values if each[1] == channels])
-        if kind <= 2:
-            outputs = pick(rng, [3, 8, 12, 16])
-            values.append((g.conv(x, outputs, channels, pick(rng, [1, 3])), outputs))
-        elif kind == 3:
-            parts = [(x, channels), *(pick(rng, values) for _ in range(rng.integers(3)))]
-            values.append(
-                (g.call("concat", [each for each, _ in parts], 1), sum(n for _, n in parts))
-            )
-        elif kind == 4 and channels > 1:
-            cut = 8 if channels > 8 else 1
-            parts = g.call("split", x, [cut, -1], 1)
-            values += [(parts[0], cut), (parts[1], channels - cut)]
-        else:
-            numbers = sample((channels, 1, 1), seed=channels) / 3
-            choices = [
-                ("relu", x),
-                ("add", x, twin),
-                ("multiply", x, numbers),
-                ("subtract", numbers, x),
-                ("max_pool2d", x, 3, 1, 1),
-                ("softmax", x, pick(rng, [1, 2])),
-                ("subtract", x, g.call("mean", twin, (2, 3), True)),
-                ("transpose", g.reshape(x, (-1, channels, 6, 5)), (0, 1, 3, 2)),
-            ]
-            values.append((g.call(*pick(rng, choices)), channels))
-    return g, [values[-1][0], *(pick(rng, values)[0] for _ in range(rng.integers(3)))]
 
 
 @pytest.mark.parametrize("compiles", [True, False])

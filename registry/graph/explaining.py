@@ -29,6 +29,7 @@ def _lines(program: Program) -> list[str]:
 def text(program: Program) -> str:
     net = program.net
     lines = [f"Inputs: {', '.join(f'{name!r} {value}' for name, value in net.inputs.items())}"]
+    lines[0] += f"; {sorted(net.by_image)} for each of {net.images} images" * (net.images > 1)
     lines += [f"Outputs: {', '.join(f'{name!r} {value}' for name, value in net.outputs.items())}"]
     lines += ["", f"Steps ({len(program.steps)}):"]
     lines += [f"{k:5}  {line}" for k, line in enumerate(_lines(program))]

@@ -15,6 +15,8 @@ from registry.tensor.layout import BLOCKS, Laid
 
 #: Nodes that are no op. A VIEW launches nothing: its output, or its inputs, lie inside the other.
 VIEW, COPY, REORDER = "view", "copy", "reorder"
+#: Copies one image's value into its place in the batch's.
+STACK = "stack"
 
 
 @dataclass(eq=False, repr=False)
@@ -104,6 +106,9 @@ class Net:
         self.notes: list[tuple[str, bool, str]] = []
         self.current_pass = ""
         self.arena_bytes: int | None = None
+        #: The nodes up to the last STACK run this many times, on each image of these inputs.
+        self.images = 1
+        self.by_image: set[str] = set()
 
     def __iter__(self) -> Iterator[Node]:
         """In an order that they can run in. Nodes that are removed meanwhile are left out."""
@@ -112,6 +117,10 @@ class Net:
     @property
     def count(self) -> int:
         return len(self._nodes)
+
+    @property
+    def stacks(self) -> list[Node]:
+        return [node for node in self if node.op == STACK]
 
     def add(self, node: Node) -> Node:
         """At the end. A node that is already here moves there."""

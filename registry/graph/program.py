@@ -12,7 +12,7 @@ from registry.core.errors import RegistryError
 from registry.core.keys import Layout, Place
 from registry.graph import shelf
 from registry.graph.assembly import phantom
-from registry.graph.ir import REORDER, VIEW, Net, Node, Value
+from registry.graph.ir import REORDER, STACK, VIEW, Net, Node, Value
 from registry.graph.passes import buffer_reuse
 from registry.graph.source import located
 from registry.runtime.launcher import as_in_numpy
@@ -58,7 +58,13 @@ class Program:
         last = {value: node for node in net for value in node.inputs if value.constant is not None}
         for value in net.outputs.values():
             last.pop(value, None)
+        stacks = net.stacks
+        self._by_image: list[Callable[[], object]] = []
         for node in _with_progress(list(net)):
+            if node.op == STACK:
+                if node is stacks[-1]:
+                    self._repeat(stacks)
+                continue
             try:
                 as_in_numpy(self._emit, node)
             except RegistryError as error:
@@ -72,6 +78,10 @@ class Program:
             {name: self._find(value).array for name, value in each.items()}
             for each in (net.inputs, net.outputs)
         )
+        self._shapes = {
+            name: (net.images, *each.shape[1:]) if name in net.by_image else each.shape
+            for name, each in self._inputs.items()
+        }
         del self._laid, self._site
 
     def _find(self, value: Value) -> Laid:
@@ -119,7 +129,24 @@ class Program:
             site.op = node.kind
             node.op._engine(self.net.place).emit(site, *node.arguments(self._find), outs)
             site.settle()
-        for call in site.steps[first:]:
+        self._record(node, first)
+
+    def _repeat(self, stacks: list[Node]) -> None:
+        """Make a replay for each image of the launches so far. Only their last copies differ."""
+        site, calls, steps = self._site, self._site.steps, self.steps
+        self.steps = []
+        for image in range(self.net.images):
+            site.steps = list(calls)
+            self.steps += steps
+            for node in stacks:
+                first, to = len(site.steps), self._find(node.outputs[0])
+                site.move(to.part(0, slice(image, image + 1)), self._find(node.args["x"]))
+                self._record(node, first)
+            self._by_image.append(site.replay())
+        site.steps = []
+
+    def _record(self, node: Node, first: int) -> None:
+        for call in self._site.steps[first:]:
             symbol = getattr(call, "symbol", "")
             helps = symbol.startswith("kr_transpose__") and node.kind not in ("transpose", REORDER)
             self.steps.append(
@@ -134,7 +161,7 @@ class Program:
             given = inputs[name]
             if (
                 type(given) is not np.ndarray
-                or given.shape != own.shape
+                or given.shape != self._shapes[name]
                 or given.dtype != own.dtype
             ):
                 return False
@@ -142,9 +169,11 @@ class Program:
 
     def run(self, inputs: Mapping[str, Array], on_host: bool) -> dict[str, Array]:
         """One thread at a time has the arena. The results are copies."""
-        stream = self._stream
+        stream, by_image = self._stream, self.net.by_image
         with self._lock:
             for name, array in inputs.items():
+                if name in by_image:
+                    continue
                 if stream is None:
                     np.copyto(self._inputs[name], array)
                 elif isinstance(array, views.DeviceView):
@@ -152,6 +181,10 @@ class Program:
                     transfer.converting_call(self._inputs[name], array, stream)()
                 else:
                     transfer.send(self._inputs[name], array, stream)
+            for image, replay in enumerate(self._by_image):
+                for name in by_image:
+                    np.copyto(self._inputs[name], inputs[name][image : image + 1])
+                replay()
             self._replay()
             return {name: self._copy_out(each, on_host) for name, each in self._outputs.items()}
 

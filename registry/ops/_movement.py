@@ -101,7 +101,7 @@ def transpose(job: Job, x: Any, perm: Sequence[int] | None = None) -> Any:
     return result
 
 
-def _margins(pads: Any, shape: Shape, axes: Any) -> list[tuple[int, int]]:
+def margins_of(pads: Any, shape: Shape, axes: Any) -> list[tuple[int, int]]:
     chosen = tuple(range(len(shape))) if axes is None else as_axes(shape, axes, "axes")
     rank = rank_of(pads, "pads")
     flat = as_ints(np.transpose(pads).ravel() if rank == 2 else pads, "pads", None)
@@ -151,7 +151,7 @@ def pad(
     if not isinstance(value, int | float | np.generic | np.ndarray) or np.ndim(value):
         raise SignatureError(f"value must be one number, not {value!r:.40}")
     filler = as_in_numpy(np.array, value, job.dtype)[()]
-    margins, kept = _margins(pads, source.shape, axes), source
+    margins, kept = margins_of(pads, source.shape, axes), source
     for axis, ((begin, end), extent) in enumerate(zip(margins, source.shape, strict=True)):
         low, high = max(-begin, 0), extent - max(-end, 0)
         if extent + begin + end < 0 or (low >= high and mode != "constant" and max(begin, end) > 0):

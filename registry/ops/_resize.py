@@ -53,7 +53,7 @@ class Proportional(NamedTuple):
     scale: float
 
 
-def _new_sizes(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, float]:
+def new_sizes(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, float]:
     if (sizes is None) == (scales is None):
         raise ArgumentError("give either sizes or scales")
     if sizes is None:
@@ -111,10 +111,10 @@ def resize(
     rounding = as_choice(nearest_mode, "nearest_mode", ROUNDINGS)
     old = source.shape
     if isinstance(sizes, Proportional):
-        new = _new_sizes(old, sizes.sizes, None, axes)
+        new = new_sizes(old, sizes.sizes, None, axes)
         spans = {axis: old[axis] * sizes.scale for axis in new}
     else:
-        new = spans = _new_sizes(old, sizes, scales, axes)
+        new = spans = new_sizes(old, sizes, scales, axes)
     new = {axis: size for axis, size in new.items() if not size == spans[axis] == old[axis]}
     result = job.output(tuple(int(new.get(k, size)) for k, size in enumerate(old)), source.layout)
     if not result.array.size:

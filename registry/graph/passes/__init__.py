@@ -16,6 +16,7 @@ from registry.graph.passes import (
     conv_scale_bias,
     dead_code,
     elementwise_chains,
+    image_by_image,
     layout_choice,
 )
 
@@ -32,6 +33,7 @@ PASSES = {
         elementwise_chains,
         channel_shuffle,
         layout_choice,
+        image_by_image,
         concat_split_views,
         buffer_reuse,
     )

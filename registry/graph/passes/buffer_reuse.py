@@ -45,7 +45,8 @@ def _root(value: Value, known: dict[Value, Value]) -> Value:
 
 def place(net: Net, reuse: bool) -> int:
     """Set each buffer's offset, at the lowest gap that fits, and return the arena's size."""
-    uses = [list(net.inputs.values()), *([*node.inputs, *node.outputs] for node in net)]
+    first = [*net.inputs.values(), *(node.outputs[0] for node in net.stacks)]  # a loop fills these
+    uses = [first, *([*node.inputs, *node.outputs] for node in net)]
     uses.append(list(net.outputs.values()))
     known: dict[Value, Value] = {}
     roots = [[_root(each, known) for each in own] for own in uses]

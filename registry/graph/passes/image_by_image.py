@@ -1,0 +1,91 @@
+"""Runs a batch's first layers on one image at a time, so that their tensors stay in the cache.
+
+Later layers, whose weights outweigh their tensors, keep the whole batch and fetch those once.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from registry.core.keys import Place
+from registry.graph.ir import STACK, Net, Node, Value, mapped
+from registry.graph.per_image import arguments_for_one
+from registry.tensor.layout import Laid
+
+#: A node that moves less than this for the whole batch is served by the cache anyway.
+CACHE_BYTES = 4 * 2**20
+#: A launch takes about as long as fetching this much from memory.
+LAUNCH_BYTES = 64 * 2**10
+
+
+def _separable(net: Net, images: int) -> dict[Node, dict[str, Any]]:
+    """The nodes that depend on one image of the inputs alone, with their arguments for it."""
+    batched = {each for each in net.inputs.values() if each.shape[:1] == (images,)}
+    nodes = {}
+    for node in net:
+        moving = [each for each in node.inputs if each.constant is None]
+        keeps = all(each.shape[:1] == (images,) for each in node.outputs)
+        if moving and keeps and batched.issuperset(moving) and (args := arguments_for_one(node)):
+            nodes[node] = args
+            batched.update(node.outputs)
+    return nodes
+
+
+def _best_count(net: Net, nodes: list[Node], images: int) -> int:
+    """How many of the nodes to take, for the least traffic to memory. What is left is copied."""
+    unread: dict[Value, int] = {}
+    outputs, saved, best = set(net.outputs.values()), 0, (0, 0)
+    for count, node in enumerate(nodes, 1):
+        values = [*node.inputs, *node.outputs]
+        moving = [each for each in values if each.constant is None]
+        moved = sum(each.nbytes for each in moving)
+        fetched = sum(each.nbytes for each in values) - moved + LAUNCH_BYTES
+        saved += moved * (moved > CACHE_BYTES) - (images - 1) * fetched
+        for value in moving:
+            if value not in unread:
+                unread[value] = len(value.readers) + (value in outputs)
+                saved -= 2 * value.nbytes
+            unread[value] -= node in value.readers
+            saved += 2 * value.nbytes * (not unread[value])
+        best = max(best, (saved, count))
+    return best[1]
+
+
+def _for_one(value: Value, source: Value | None) -> Value:
+    one = replace(value, shape=(1, *value.shape[1:]), readers={}, producer=None)
+    if value.parent:
+        one.parent, one.view = source, lambda laid: Laid(laid.array.reshape(one.shape))
+    return one
+
+
+def run(net: Net) -> None:
+    largest = max(net.inputs.values(), key=lambda each: each.nbytes, default=None)
+    if net.place != Place.cpu or not largest or not largest.ndim or largest.shape[0] < 2:
+        return
+    images = largest.shape[0]
+    separable = _separable(net, images)
+    head = list(separable)[: _best_count(net, list(separable), images)]
+    if not head:
+        net.refuse(f"a batch of {images}", "no layers would gain")
+        return
+    ones: dict[Value, Value] = {}
+    for node in head:
+        for value in node.inputs:
+            if value.constant is None and value not in ones:
+                ones[value] = _for_one(value, None)
+        args = separable[node]
+        args = {name: mapped(lambda v: ones.get(v, v), each) for name, each in args.items()}
+        ones.update({value: _for_one(value, args.get("x")) for value in node.outputs})
+        node.outputs = [ones[value] for value in node.outputs]
+        net.change(node, node.op, args)
+    taken, outputs = set(head), set(net.outputs.values())
+    tail = [node for node in net if node not in taken]
+    # The loop ends at its last stack, so it has one even if nothing reads these layers.
+    left = [whole for whole in ones if whole.readers or whole in outputs] or list(ones)[-1:]
+    for whole in left:
+        whole.parent = whole.view = None
+    stacks = [Node(STACK, {"x": ones[whole]}, [whole], whole.name) for whole in left]
+    for node in *head, *stacks, *tail:
+        net.add(node)
+    net.images, net.by_image = images, {name for name, each in net.inputs.items() if each in ones}
+    net.inputs = {name: ones.get(each, each) for name, each in net.inputs.items()}
+    net.note(f"the {len(head)} nodes up to {head[-1]} run on each of {images} images in turn")
