@@ -13,9 +13,9 @@ from registry.dispatch.templated import Job, Variant
 from registry.ops import _conv_pointwise, _conv_winograd
 from registry.ops._conv_panels import (
     BAND_BYTES,
+    CHUNK,
     FEWEST_PIXELS,
     MOST_PIXELS,
-    chunk_of,
     even,
     is_tuned,
     pack_weights,
@@ -114,14 +114,12 @@ def _bands(problem: Problem, pixels: int, widest: int, shares: int) -> tuple[Ban
     return _band(problem.rows, rows), _band(problem.columns, columns)
 
 
-def _segments(
-    problem: Problem, rows: Band, columns: Band, pitch: int, chunk: int
-) -> Iterator[tuple[int, int]]:
+def _segments(problem: Problem, rows: Band, columns: Band, pitch: int) -> Iterator[tuple[int, int]]:
     """The depth, in the order of the packed weights, as (offset, count) in the packed inputs."""
     inputs, height, width = problem.weights.shape[3:]
     joined = width if columns.tap == 1 and pitch == inputs else 1
     run = joined * inputs
-    step = pieces(even(run, chunk), 4) * 4
+    step = pieces(even(run, CHUNK), 4) * 4
     for i in range(height):
         for j in range(0, width, joined):
             start = (i * rows.tap * columns.extent + j * columns.tap) * pitch
@@ -169,14 +167,13 @@ def _run_direct(job: Job, problem: Problem) -> None:
     pixels = min(max(pixels, FEWEST_PIXELS), MOST_PIXELS)
     shares = native().threads() if problem.y.shape[0] * groups == 1 else 1
     rows, columns = _bands(problem, pixels, 128, shares)
-    chunk = chunk_of(job.key)
-    runs = _segments(problem, rows, columns, pitch, chunk)
+    runs = _segments(problem, rows, columns, pitch)
     if _reads_in_place(job, problem, pieces(outputs, panel * lanes)):
         block, apart, pitch = problem.x.block, problem.x.array.strides[1] // packed.itemsize, 0
         runs = ((c // block * apart, min(block, inputs - c)) for c in range(0, inputs, block))
     segments = np.array([*runs], np.int64)
     values = Banded(
-        problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), chunk
+        problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), CHUNK
     )
     launch(job, problem, direct(job.key), values._replace(widens=widens, aligns=spaced is not None))
 

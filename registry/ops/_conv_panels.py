@@ -16,6 +16,8 @@ from registry.tensor.layout import Laid
 BAND_BYTES = 160 * 2**10
 #: Every band reads all the weights, so a band has at least so many pixels even if it is large.
 FEWEST_PIXELS, MOST_PIXELS = 64, 448
+#: The depth of a panel that is used at a time, so that its weights stay in the cache.
+CHUNK = 256
 
 
 def is_tuned(key: Key) -> bool:
@@ -80,8 +82,3 @@ def shared(job: Job, problem: Problem, packed: Array) -> Array:
     known = job.site.packed.setdefault(key, packed)
     is_equal = known is packed or np.array_equal(known.view("u4"), packed.view("u4"))
     return known if is_equal else packed
-
-
-def chunk_of(key: Key) -> int:
-    """The depth of a panel that is used at a time, so that its weights stay in the cache."""
-    return 512 if key.isa == Isa.avx512 else 256

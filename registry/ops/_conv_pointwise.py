@@ -81,7 +81,7 @@ def run(job: Job, problem: Problem) -> None:
     rows, vectors = problem.y.shape[0] * problem.rows.length, pieces(outputs, lanes)
     band = _band(length, most, rows, vectors, panel)
     scale, shift, low, high = problem.prologue or Prologue(None, None, -math.inf, math.inf)
-    chunk = pieces(panels.even(inputs, panels.chunk_of(job.key)), lanes) * lanes
+    chunk = pieces(panels.even(inputs, panels.CHUNK), lanes) * lanes
     sizes = panel, chunk, band, band + 2 if problem.prologue else 0
     values = Pointwise(
         problem.arguments(packed), *sizes, Image.of(scale), Image.of(shift), low, high
