@@ -15,10 +15,9 @@ from test_tracing import EXACT, TYPES, defined, every_exact_ufunc
 
 import registry
 from registry import DType, Isa, Place, ops
-from registry.codegen.spec import Spec
 from registry.dispatch import table
 from registry.dispatch.engine import Engine
-from registry.dispatch.templated import Job, Templated
+from registry.dispatch.templated import Templated
 from registry.runtime.cpu import hardware_isas
 
 pytestmark = pytest.mark.skipif(SANITIZED, reason="the bare emulated machine cannot run ASan")
@@ -117,14 +116,7 @@ def template_op_calls():
 def test_avx512_machine_code_of_template_ops_matches_their_portable_form(
     emulator, tmp_path, monkeypatch
 ):
-    launch, data, recorded = Job.launch, bytearray(), []
-
-    def recording(job, variant, values, held=None):
-        spec = Spec(job.key, *variant)
-        job.site.steps.append(lambda: recorded.append((spec, *bochs.snapshot(spec, values, data))))
-        launch(job, variant, values, held)
-
-    monkeypatch.setattr(Job, "launch", recording)
+    data, recorded = bochs.record_launches(monkeypatch)
     for op, args, kwargs in template_op_calls():
         wide_vectors(op)(*args, **kwargs)
     specs, calls, expected = zip(*recorded, strict=True)

@@ -418,3 +418,13 @@ def test_matmul_of_vectors_and_strided_matrices_reads_both_afresh(find):
     assert_near(call(), widened(a) @ widened(b))
     refused(ValueError, r"\(30, 17\) and b has \(30, 17\)", ops.matmul, b, b)
     refused(ValueError, r"a's batch \(3,\), b's batch \(2,\)", ops.matmul, a, np.ones((2, 30, 1)))
+
+
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_threads_share_the_columns_of_a_classifier(count, threads):
+    threads(count)
+    for batch, rows, columns in (1, 1, 1000), (1, 3, 2077), (2, 2, 1025), (1, 1, 33):
+        a = sample((batch, rows, 9001 if columns < 99 else 515))
+        b, bias = sample((batch, a.shape[2], columns), seed=1), sample(columns)
+        for laid in b, b.mT.copy().mT:
+            assert_near(ops.matmul(a, laid, bias), a.astype("f8") @ b + bias)

@@ -15,10 +15,8 @@ import registry
 from registry import Isa, Place, ops
 from registry.codegen import fingerprint, toolchain
 from registry.codegen.render import render
-from registry.codegen.spec import Spec
 from registry.core import settings
 from registry.dispatch.engine import Engine
-from registry.dispatch.templated import Job
 
 CC, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 pytestmark = [
@@ -65,14 +63,7 @@ def test_formulas_agree_with_numpy(tmp_path):
 
 
 def test_template_ops_agree_with_the_same_sources_on_this_cpu(tmp_path, monkeypatch):
-    launch, data, recorded = Job.launch, bytearray(), []
-
-    def recording(job, variant, values, held=None):
-        spec = Spec(job.key, *variant)
-        job.site.steps.append(lambda: recorded.append((spec, *bochs.snapshot(spec, values, data))))
-        launch(job, variant, values, held)
-
-    monkeypatch.setattr(Job, "launch", recording)
+    data, recorded = bochs.record_launches(monkeypatch)
     x = registry.asarray(sample((1, 16, 9, 11)), layout="nChw8c")
     for op, *args in [
         (ops.conv2d, x, sample((16, 1, 3, 3)), None, 1, 1, 1, 16),

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from registry.codegen import aot, fingerprint
+from registry.codegen.spec import Spec
 from registry.core import settings
+from registry.dispatch.templated import Job
 
 HERE = Path(__file__).with_name("bare_metal")
 #: What the stand-ins for the C library's sin, cos, tan and fmod return.
@@ -132,3 +134,16 @@ def execute(specs, calls, data, folder):
         timeout=600,
     )
     return printed(done.stdout)
+
+
+def record_launches(monkeypatch):
+    """The memory and the list to which each launch of a template op adds its snapshot."""
+    launch, data, recorded = Job.launch, bytearray(), []
+
+    def recording(job, variant, values, held=None):
+        spec = Spec(job.key, *variant)
+        job.site.steps.append(lambda: recorded.append((spec, *snapshot(spec, values, data))))
+        launch(job, variant, values, held)
+
+    monkeypatch.setattr(Job, "launch", recording)
+    return data, recorded
