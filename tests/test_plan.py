@@ -44,6 +44,14 @@ def test_new_shapes_compile_nothing_and_their_cache_is_bounded():
     assert len(plan._programs) == MAX_PROGRAMS
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i8"])
+def test_sizes_and_settings_may_be_numpy_integers(dtype):
+    g, x, one = registry.Graph(), sample((1, 3, 40, 50)), np.ones(2, dtype)
+    y = g.call("conv2d", g.input("x", np.array(x.shape, dtype)), WEIGHT, stride=one, groups=one[0])
+    g.output("y", g.reshape(g.call("leaky_relu", y, 0.5), np.array([16, 38, 48], dtype)))
+    assert_near(registry.compile(g).run({"x": x})["y"], expected(x)[0])
+
+
 def test_a_warm_run_allocates_only_outputs_that_later_runs_leave_alone():
     plan, x = dynamic(), sample((1, 3, 100, 100))
     first = plan.run({"x": x})["y"]

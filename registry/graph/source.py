@@ -56,6 +56,7 @@ class Graph:
             each is None or (isinstance(each, int | np.integer) and each >= 0) for each in sizes
         ):
             raise ArgumentError(f"the shape of {name!r} must hold sizes or None, not {shape}")
+        sizes = tuple(None if each is None else int(each) for each in sizes)
         self._inputs[name] = Declared(sizes, numpy_type(as_dtype(dtype)))
         return Symbol(self, name)
 
