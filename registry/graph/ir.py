@@ -109,6 +109,8 @@ class Net:
         #: The nodes up to the last STACK run this many times, on each image of these inputs.
         self.images = 1
         self.by_image: set[str] = set()
+        #: Whether some layers are several nodes, one for each band of rows.
+        self.has_bands = False
 
     def __iter__(self) -> Iterator[Node]:
         """In an order that they can run in. Nodes that are removed meanwhile are left out."""

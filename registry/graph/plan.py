@@ -127,7 +127,7 @@ class Plan:
                 shelf.release(*stored)
                 del stored
                 is_only = not self._static and _fixed_shapes(self._graph) is not None
-                program = Program(net, None if is_only else self._packed)
+                program = Program(net, None if is_only and not net.has_bands else self._packed)
             self._latest = self._programs[key()] = program
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)

@@ -18,6 +18,7 @@ from registry.graph.passes import (
     elementwise_chains,
     image_by_image,
     layout_choice,
+    row_bands,
 )
 
 PASSES = {
@@ -34,6 +35,7 @@ PASSES = {
         channel_shuffle,
         layout_choice,
         image_by_image,
+        row_bands,
         concat_split_views,
         buffer_reuse,
     )

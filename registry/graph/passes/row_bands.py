@@ -1,0 +1,152 @@
+"""Runs consecutive layers of a large image band by band, so that what lies between stays cached.
+
+Only the last layer of such a run has its whole result. Where the windows of two bands meet, the
+layers before it compute the same rows for both.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+from registry.core.keys import Place
+from registry.graph.ir import VIEW, Net, Node, Value, mapped
+from registry.graph.passes.image_by_image import CACHE_BYTES, LAUNCH_BYTES
+from registry.graph.per_row import Rows, rows_of, settings_for, values_in
+from registry.tensor.layout import Laid
+
+#: A smaller tensor is served by the cache anyway.
+LARGE_BYTES = CACHE_BYTES
+#: A band's share of a run's largest tensor.
+BAND_BYTES = 3 * 2**20
+#: Fetching a byte from memory takes about as long as this many multiply-adds.
+_PRODUCTS_A_BYTE = 4
+#: Each band fetches the weights, which packing may enlarge, and packs them when it is bound.
+_WEIGHT_COST = 8
+_LONGEST_RUN, _MOST_BANDS = 16, 256
+#: Bands end where Winograd's tiles do.
+_ROWS_AT_ONCE = 4
+
+Rules = dict[Node, Rows]
+
+
+def _work(node: Node) -> float:
+    """In the time that a byte takes from memory, as are all costs here."""
+    [y], products = node.outputs, 0
+    if node.kind in ("conv2d", "conv2d_transpose"):
+        weight, positions = node.args["weight"], y if node.kind == "conv2d" else node.args["x"]
+        products = positions.size * weight.size // weight.shape[0]
+    return products / _PRODUCTS_A_BYTE + y.nbytes / 2
+
+
+def _steps(last: Node, rules: Rules) -> tuple[int, int]:
+    """The rows between the places where a run's result may be cut, and how often they fit."""
+    step = _ROWS_AT_ONCE * rules[last].factor
+    return step, last.outputs[0].shape[2] // step
+
+
+def _runs(nodes: list[Node], rules: Rules, outputs: set[Value]) -> Iterator[tuple[float, int, int]]:
+    """(gain, length, bands) for each run that ends with the last of the nodes."""
+    overlap = {nodes[-1].outputs[0]: 0.0}  # the rows that two bands both need
+    inside, whole, joined = set[Node](), set[Value](), set[Value]()
+    saved, largest, per_band = 0, 0, 0.0
+    for node in reversed(nodes):
+        if node not in rules:
+            return
+        [y], (windows, factor) = node.outputs, rules[node]
+        if inside:
+            if y not in overlap or y in whole or y in outputs or not inside.issuperset(y.readers):
+                return
+            largest = max(largest, y.nbytes)
+            saved += y.nbytes * (1 + len(y.readers)) * (y.nbytes > LARGE_BYTES and y not in joined)
+        inside.add(node)
+        joined.discard(y)
+        joined.update(node.inputs if node.kind == "concat" else ())
+        per_band += LAUNCH_BYTES + _work(node) * overlap[y] / y.shape[2]
+        for name, given in node.args.items():
+            for value in values_in(given):
+                if axis := windows.get(name):
+                    own = overlap[y] / factor * axis.stride + axis.span - axis.stride
+                    overlap[value] = max(overlap.get(value, 0), own)
+                else:
+                    whole.add(value)
+                    per_band += _WEIGHT_COST * value.nbytes
+        bands = min(-(-largest // BAND_BYTES), _steps(nodes[-1], rules)[1], _MOST_BANDS)
+        if bands > 1:
+            copied = 2 * sum(each.nbytes for each in joined)  # into a concat, from outside the run
+            yield saved - copied - (bands - 1) * per_band, len(inside), bands
+
+
+def _chosen(nodes: list[Node], rules: Rules, outputs: set[Value]) -> list[tuple[list[Node], int]]:
+    """The nodes cut into the runs that gain most in all, each with its number of bands."""
+    best = [(0.0, 0, 0)]  # for each prefix: its gain, and the length and bands of its last run
+    for end in range(1, len(nodes) + 1):
+        runs = _runs(nodes[max(end - _LONGEST_RUN, 0) : end], rules, outputs)
+        totals = [(best[end - count][0] + gain, count, bands) for gain, count, bands in runs]
+        best.append(max([(best[-1][0], 1, 1), *totals], key=lambda each: each[0]))
+    chosen, end = [], len(nodes)
+    while end:
+        _, count, bands = best[end]
+        chosen.append((nodes[end - count : end], bands))
+        end -= count
+    return chosen[::-1]
+
+
+def _like(value: Value, rows: range) -> Value:
+    shape = (*value.shape[:2], len(rows), value.shape[3])
+    return replace(value, shape=shape, producer=None, readers={}, parent=None, view=None)
+
+
+def _inside(whole: Value, rows: range, first: int = 0) -> Value:
+    """`whole` starts at the image's row `first`."""
+    taken = slice(rows.start - first, rows.stop - first)
+    return replace(_like(whole, rows), parent=whole, view=partial(Laid.part, axis=2, taken=taken))
+
+
+def _add_band(net: Net, nodes: list[Node], rules: Rules, rows: range) -> Value:
+    """Adds the nodes that make these rows of the run's result, and returns those."""
+    [result] = nodes[-1].outputs
+    needed = {result: rows}
+    for node in reversed(nodes):
+        [y], rule = node.outputs, rules[node]
+        needed[y] = rule.made(needed[y])
+        for name in rule.windows:
+            read = rule.read(name, needed[y])
+            for value in values_in(node.args[name]):
+                known = needed.get(value, read)
+                needed[value] = range(min(read.start, known.start), max(read.stop, known.stop))
+    made: dict[Value, Value] = {}
+
+    def band_of(value: Value, rows: range) -> Value:
+        source, first = (made[value], needed[value].start) if value in made else (value, 0)
+        if source.shape[2] == len(rows):
+            return source
+        view = Node(VIEW, {"x": source}, [_inside(source, rows, first)], value.name)
+        return net.add(view).outputs[0]
+
+    for node in nodes:
+        [y], rule = node.outputs, rules[node]
+        args = node.args | settings_for(node, rule, needed[y])
+        for name in rule.windows:
+            args[name] = mapped(partial(band_of, rows=rule.read(name, needed[y])), args[name])
+        made[y] = _inside(y, rows) if y is result else _like(y, needed[y])
+        net.add(Node(node.op, args, [made[y]], node.name))
+    return made[result]
+
+
+def run(net: Net) -> None:
+    if net.place != Place.cpu or all(y.nbytes <= LARGE_BYTES for node in net for y in node.outputs):
+        return
+    rules = {node: rule for node in net if (rule := rows_of(node))}
+    for nodes, bands in _chosen(list(net), rules, set(net.outputs.values())):
+        last = nodes[-1]
+        if bands > 1:
+            step, count = _steps(last, rules)
+            cuts = [*(count * k // bands * step for k in range(bands)), last.outputs[0].shape[2]]
+            parts = [_add_band(net, nodes, rules, range(*each)) for each in pairwise(cuts)]
+            net.note(f"the {len(nodes)} nodes up to {last} run in {bands} bands of rows")
+            for node in nodes[:-1]:
+                net.remove(node)
+            net.change(last, VIEW, {"xs": parts})
+            net.has_bands = True
+        net.add(last)
