@@ -15,10 +15,10 @@ from registry.graph.passes.image_by_image import CACHE_BYTES, LAUNCH_BYTES
 from registry.graph.per_row import Rows, rows_of, settings_for, values_in
 from registry.tensor.layout import Laid
 
-#: A smaller tensor is served by the cache anyway.
-LARGE_BYTES = CACHE_BYTES
+#: A smaller tensor and its neighbours fit the last cache, and threads would lose by short launches.
+LARGE_BYTES = 2 * CACHE_BYTES
 #: A band's share of a run's largest tensor.
-BAND_BYTES = 3 * 2**20
+BAND_BYTES = CACHE_BYTES
 #: Fetching a byte from memory takes about as long as this many multiply-adds.
 _PRODUCTS_A_BYTE = 4
 #: Each band fetches the weights, which packing may enlarge, and packs them when it is bound.
