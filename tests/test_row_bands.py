@@ -27,7 +27,7 @@ def test_a_wide_tensor_of_a_large_image_is_never_whole():
     y = g.call("relu", g.call("conv2d", g.input("x", (1, 3, None, None)), wide))
     g.output("y", g.call("conv2d", y, narrow, stride=2))
     plan = registry.compile(g)
-    for side, is_banded in (40, False), (241, True):
+    for side, is_banded in (40, False), (341, True):
         x = sample((1, 3, side, side))
         between = np.maximum(windows.conv2d(x, wide), 0)
         assert_near(plan.run({"x": x})["y"], windows.conv2d(between, narrow, (2, 2)))
