@@ -27,7 +27,7 @@ FORMULAS = {
         xp.where(x > 0, 0, x * d).sum((0, 2)),
     ),
     "elementwise_add": lambda xp, x, a, d: x + a,
-    "elementwise_add_grad": lambda xp, x, a, d: (d * 1, d.sum((0, 2))),
+    "elementwise_add_grad": lambda xp, x, a, d: (xp.asarray(d, copy=True), d.sum((0, 2))),
 }
 #: For Numba: the full-size result and the summed term, from one element of each.
 ELEMENTS = {
