@@ -19,5 +19,6 @@ if __name__ == "__main__":
     if "torch" not in libraries and importlib.util.find_spec("torch"):
         import torch
 
+        torch.set_num_threads(1)  # on several, MKL's first exp or tanh is sometimes inexact
         libraries["torch"] = gpu.Library(torch, torch.from_numpy, np.asarray)
     print(*gpu.rows(libraries, batch=2, pixels=32, calls=1), sep="\n")
