@@ -46,6 +46,7 @@ class _HostCompiler(toolchain.Compiler):
     def run(self, *arguments, what):
         files = [each for each in arguments if str(each).endswith(".cu")]
         own = [*_FLAGS, *_STRICT, *_INCLUDES, "-x", "c++", *files, "-o", arguments[-1]]
+        own.append("-nodefaultlibs")  # the emulator has loaded them, and linking is a third faster
         return super().run(*own, what=what)
 
 
