@@ -61,6 +61,12 @@ def mapped(function: Callable[[Value], Any], argument: Any) -> Any:
     return function(argument) if isinstance(argument, Value) else argument
 
 
+def values_in(argument: Any) -> list[Value]:
+    found: list[Value] = []
+    mapped(found.append, argument)
+    return found
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     op: Op | str
@@ -75,9 +81,7 @@ class Node:
 
     @property
     def inputs(self) -> list[Value]:
-        found: list[Value] = []
-        mapped(found.append, list(self.args.values()))
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(values_in(list(self.args.values()))))
 
     @property
     def is_elementwise(self) -> bool:

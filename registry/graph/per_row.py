@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.dispatch.op import Transform
-from registry.graph.ir import REORDER, Node, Value, mapped
+from registry.graph.ir import REORDER, Node, Value, values_in
 from registry.ops._channels import PICK
 from registry.ops._image import Axis, as_margins, as_pair, slide
 from registry.ops._resize import COORDINATES, ROUNDINGS, Proportional, new_sizes
@@ -37,12 +37,6 @@ class Rows(NamedTuple):
     def read(self, name: str, rows: range) -> range:
         start, stop = self.spanned(name, rows)
         return range(max(start, 0), min(stop, self.windows[name].size))
-
-
-def values_in(argument: Any) -> list[Value]:
-    found: list[Value] = []
-    mapped(found.append, argument)
-    return found
 
 
 def _axes(node: Node) -> list[Axis]:

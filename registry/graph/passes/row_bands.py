@@ -10,9 +10,9 @@ from functools import partial
 from itertools import pairwise
 
 from registry.core.keys import Place
-from registry.graph.ir import VIEW, Net, Node, Value, mapped
+from registry.graph.ir import VIEW, Net, Node, Value, mapped, values_in
 from registry.graph.passes.image_by_image import CACHE_BYTES, LAUNCH_BYTES
-from registry.graph.per_row import Rows, rows_of, settings_for, values_in
+from registry.graph.per_row import Rows, rows_of, settings_for
 from registry.tensor.layout import Laid
 
 #: A smaller tensor and its neighbours fit the last cache, and threads would lose by short launches.
