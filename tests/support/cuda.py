@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import gc
 import shutil
 import subprocess
 import tempfile
@@ -148,6 +149,7 @@ class Counted:
     """Counts the package's calls into CUDA's runtime, on a GPU and in the emulation alike."""
 
     def __init__(self, monkeypatch):
+        gc.collect()  # or an earlier test's tensors could be freed during the count
         self.calls, self._lib = [], cuda.runtime().lib
         monkeypatch.setattr(cuda.runtime(), "lib", self)
 
