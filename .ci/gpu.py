@@ -47,11 +47,7 @@ def stages(rehearsing: bool, logs: Path) -> Iterator[list[Step]]:
     yield [Step("build", build, 0)]
     yield [Step("tests", tests, 150)]
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    options = [
-        "--error-exitcode=1",
-        "--report-api-errors=no",
-        "--target-processes=application-only",
-    ]
+    options = ["--error-exitcode=1", "--report-api-errors=no"]
     yield [
         Step(tool, [sanitizer, f"--tool={tool}", *options, *PYTEST, "-k", subset], 70)
         for tool, subset in subsets.items()

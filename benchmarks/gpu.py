@@ -71,7 +71,7 @@ def installed() -> dict[str, Library]:
     if importlib.util.find_spec("cupy"):
         import cupy
 
-        found["cupy"] = Library(cupy, cupy.asarray, cupy.asnumpy, cupy.fuse())
+        found["cupy"] = Library(cupy, cupy.asarray, cupy.asnumpy, cupy.fuse(kernel_name="fused"))
     return found
 
 
