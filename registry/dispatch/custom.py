@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 
-from registry.codegen.recipe import Recipe, packer
+from registry.codegen.recipe import Recipe, packer, structs
 from registry.codegen.spec import Spec
 from registry.codegen.template_files import TemplateFile
 from registry.core.cached import cached_property
@@ -20,6 +20,7 @@ from registry.core.dtypes import CODES, Array, DType, NumPyType, listed, numpy_t
 from registry.core.errors import DTypeError, MissError, RangeError, RegistryError, SignatureError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
+from registry.dispatch.pointers import WIDENED, pointers_of
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.dispatch.shape_rule import ShapeRule
 from registry.dispatch.templated import Job, Planner, Templated, Templates, Variant
@@ -94,23 +95,41 @@ class Declaration:
         return numpy_type(self.fixed.get(array, dtype))
 
     def variant(self, place: Place, dtype: DType) -> Variant:
-        if place not in self.files:
+        if not (files := self.files.get(place)):
             raise MissError(
                 f"{self.name} has no template for place {place}; it has {', '.join(self.files)}"
             )
+        inputs, outputs = (
+            {name: self.fixed.get(name, dtype) for name in arrays}
+            for arrays in (self.rule.inputs, self.rule.outputs)
+        )
+        usual = {name: f"kr_{_stored(each)}" for name, each in (inputs | outputs).items()}
+        pointers, retyped = pointers_of(place, dtype, inputs, outputs)
+        parameters = {
+            "T": _stored(dtype),
+            "R": WIDENED.get(pointers.own, pointers.own),
+            "dtype": str(dtype),
+            "pointers": pointers,
+            "widened": tuple(WIDENED.items()),
+            "has_other_dtypes": any(each != dtype for each in self.fixed.values()),
+            # The recipe's digest is of the usual types. These differ from them only in name.
+            "structs": structs(self._struct(usual | retyped)),
+        }
+        recipe = Recipe("custom", self._struct(usual), (*parameters.items(),), files=files)
+        # A store to bool differs from one to uint8, and the digest does not tell them apart.
+        bools = [f"bool{k}" for k, name in enumerate(outputs) if self.fixed.get(name) == DType.bool]
+        return Variant(recipe, (recipe.digest[:8], *bools))
+
+    def _struct(self, elements: Mapping[str, str]) -> Any:
+        """The type of `args`, given the C type of each array's elements."""
         fields: list[tuple[str, Any]] = []
         for qualifier, arrays in ("const ", self.rule.inputs), ("", self.rule.outputs):
-            for name in arrays:
-                pointer = f"{qualifier}kr_{_stored(self.fixed.get(name, dtype))} *"
-                fields.append((name, Annotated[Array, pointer]))
+            fields += [
+                (name, Annotated[Array, f"{qualifier}{elements[name]} *"]) for name in arrays
+            ]
         fields += [(name, int) for name in self.rule.sizes]
         fields += [(name, float if kind is float else int) for name, kind in self.scalars.items()]
-        stored = _stored(dtype)
-        register = {"f16": "f32", "bf16": "f32", "i8": "i32", "u8": "i32"}.get(stored, stored)
-        names = ("T", stored), ("R", register), ("dtype", str(dtype))
-        struct: Any = NamedTuple("Arguments", fields)  # type: ignore[misc]
-        recipe = Recipe("custom", struct, names, files=self.files[place])
-        return Variant(recipe, (recipe.digest[:8],))
+        return NamedTuple("Arguments", fields)
 
     def numbers(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _number(name, given[name], kind) for name, kind in self.scalars.items()}

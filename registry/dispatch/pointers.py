@@ -1,0 +1,54 @@
+"""How the loads and stores in a user's template tell, from a pointer's C type, what it points to.
+
+Both halves are 16 bits in C, and bool and uint8 are both a byte. A kernel that meets both of such
+a pair gives one of them a distinct C type.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from registry.core.dtypes import CODES, DType
+from registry.core.keys import Place
+
+#: The type that each narrow dtype is computed in.
+WIDENED = {"f16": "f32", "bf16": "f32", "i8": "i32", "u8": "i32", "bool": "i32"}
+
+
+class Pointers(NamedTuple):
+    """The parameter of templates/{cpu,cuda}/pointers.j2. Dtypes are short codes, such as `f16`."""
+
+    own: str  # the kernel's dtype
+    #: Each dtype that a typed pointer can mean, and whether a `real` can hold its values.
+    readable: tuple[tuple[str, bool], ...]
+    #: The dtypes that have a distinct C type, with that type.
+    distinct: tuple[tuple[str, str], ...]
+
+
+def pointers_of(
+    place: Place, dtype: DType, inputs: Mapping[str, DType], outputs: Mapping[str, DType]
+) -> tuple[Pointers, dict[str, str]]:
+    """A kernel's pointer types, and the arrays among these whose elements have a distinct one."""
+    own = CODES[dtype]
+    real = WIDENED.get(own, own)
+    written = {own, *(CODES[each] for each in outputs.values())}
+    read = {CODES[each] for each in inputs.values()}
+    codes = {real, *written, *(read - {"bool", "u8"}), *(["f32", "f64"] if real[0] == "f" else [])}
+    if read & {"bool", "u8"} and "bool" not in written:  # the two are read alike
+        codes.add("u8")
+
+    distinct = {}
+    if {"f16", "bf16"} <= codes and place == Place.cpu:
+        distinct = {"f16": "kr_f16_bits", "bf16": "kr_bf16_bits"}
+    elif {"f16", "bf16"} <= codes:  # a fixed half keeps the type that its template may spell out
+        distinct = {"f16" if own == "f16" else "bf16": "char16_t"}
+    if {"bool", "u8"} <= written:
+        distinct["bool"] = "kr_flag" if place == Place.cpu else "bool"
+    retyped = {
+        name: distinct[CODES[each]]
+        for name, each in {**inputs, **outputs}.items()
+        if CODES[each] in distinct and (each != DType.bool or name in outputs or each == dtype)
+    }
+    readable = [
+        (code, real[0] == "f" or WIDENED.get(code, code) in ("i32", real)) for code in sorted(codes)
+    ]
+    return Pointers(own, tuple(readable), tuple(distinct.items())), retyped
