@@ -35,7 +35,7 @@ _UNWRAPPERS = {
     "full_tensor": "{}.full_tensor()",
     "toarray": "{}.toarray()",
     "todense": "{}.todense()",
-    "__torch_dispatch__": "a plain torch.Tensor, or export the op with registry.torch.custom_op",
+    "__torch_dispatch__": "a plain torch.Tensor that holds its elements",
     "to_numpy": "{}.to_numpy()",
 }
 _SEQUENCES = (list, tuple, deque)
@@ -68,11 +68,6 @@ def check_numbers(value: Any, name: str) -> None:
         check(value, name)
 
 
-def is_plain(value: Any) -> bool:
-    """Whether the type alone shows that there is nothing to check."""
-    return _kind(type(value)) == _PLAIN
-
-
 def has_own_operators(value: Any) -> bool:
     """Whether `+` or `*` may differ from NumPy's function of that name, as on an `np.matrix`."""
     return _kind(type(value)).operators
@@ -89,12 +84,15 @@ def axes_of(value: Any) -> list[Axis]:
     return []
 
 
-def computed(value: Any) -> Any:
-    """A Dask array's contents, since its blocks may mean more than it declares. Else `value`."""
+def computed(value: Any, name: str) -> Any:
+    """`value`, with any Dask array in it computed. Its blocks may mean more than it declares."""
     library = _kind(type(value)).library
     if library == "xarray":
-        return computed(value.data)
-    return value.compute() if library == "dask.array" else value
+        return computed(value.data, name)
+    if library == "dask.array":
+        value = value.compute()
+        check_numbers(value, f"a block of {name}")
+    return value
 
 
 def _refuse(value: Any, name: str, reason: str, remedy: str = "") -> NoReturn:
@@ -165,7 +163,7 @@ def _check_torch(value: Any, name: str) -> None:
     if value.layout is not torch.strided:
         _refuse(value, name, f"in layout {value.layout}", "{}.to_dense()")
     if not torch._C._has_storage(value) or (not value.data_ptr() and value.numel()):
-        _refuse(value, name, "with no memory of its own, as on meta or under torch.func")
+        _refuse(value, name, "with no memory of its own (as on meta, or under torch.func)")
     forward_ad = torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
         _refuse(value, name, "with a tangent", "{}.detach()")
@@ -193,9 +191,6 @@ class _Kind(NamedTuple):
     check: Check | None = None
     library: str | None = None  # of a container
     operators: bool = False
-
-
-_PLAIN = _Kind()
 
 
 def _overrides(kind: type, bases: Iterable[type], methods: Iterable[str]) -> set[str]:
@@ -235,9 +230,9 @@ def _container_kind(kind: type, library: str, bases: list[type], check: Check | 
     if library == "torch":  # a Parameter's one override switches overriding off
         bases = [*bases, sys.modules["torch"].nn.Parameter]
     own = _overrides(kind, bases, _PROTOCOLS)
-    if own - {"__array_finalize__"}:
-        return _Kind(_check_overriding)
     operators = np.generic not in bases and bool(_overrides(kind, bases[:1], _OPERATORS))
+    if own - {"__array_finalize__"} or (operators and library == "torch"):
+        return _Kind(_check_overriding)
     if check:
         return _Kind(check, library, operators)
     return _Kind(_check_attributes if own else None, None, operators)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from registry.codegen.formula import is_option
+from registry.core import meaning
 from registry.core.dtypes import Array, NumPyType, Shape, is_float
 from registry.core.errors import ArgumentError, OutputTypeError, SignatureError
 from registry.tensor.layout import Laid, as_laid, pieces
@@ -26,6 +27,7 @@ def match(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> di
 
 def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
     """A Python number, or an option."""
+    meaning.check_numbers(value, parameter.name)
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = float(value) if is_float(value.dtype) else value.item()
     if isinstance(parameter.default, bool) and type(value) is int and value in (0, 1):

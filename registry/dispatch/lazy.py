@@ -1,14 +1,16 @@
 """A transform of Dask or xarray arrays is handed to that library, so it stays lazy and labelled."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from registry.core import meaning
 from registry.core.errors import ArgumentError, RegistryError
 from registry.core.keys import Place
-from registry.dispatch import arguments
+from registry.dispatch import agreement, arguments
+from registry.tensor import intake
 
 _CLASSES = {"xarray": ("DataArray", "Dataset", "Variable"), "dask.array": ("Array",)}
 
@@ -45,11 +47,9 @@ def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         raise ArgumentError(f"out= and stream= cannot be used with {library}'s arrays")
     operands = [given.pop(name) for name in op._array_names()]
     numbers = tuple(each if type(each) in (int, float) else None for each in operands)
-    arrays = [
-        np.asarray(each) if library_of([each]) is None else each
-        for each, number in zip(operands, numbers, strict=True)
-        if number is None
-    ]
+    arrays = _checked_arrays(dict(zip(op._array_names(), operands, strict=True)))
+    parameters = op.__signature__.parameters
+    given = {name: arguments.as_scalar(each, parameters[name]) for name, each in given.items()}
     function = _OnBlocks(op, numbers, given)
     dtypes = [getattr(each, "dtype", None) or _first_dtype(each) for each in arrays]
     samples = function.filled(np.zeros((), dtype) for dtype in dtypes)
@@ -62,9 +62,15 @@ def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         )
     try:
         if library == "xarray":
-            cores = [()] * len(types)
+            join = module.get_options()["arithmetic_join"]
             result = module.apply_ufunc(
-                function, *arrays, dask="allowed", join="inner", output_core_dims=cores
+                function,
+                *arrays,
+                dask="allowed",
+                output_core_dims=[()] * len(types),
+                join=join,
+                dataset_join="inner" if join == "exact" else join,  # "exact" is of labels only
+                dataset_fill_value=np.nan,
             )
         else:
             signature = f"{','.join(['()'] * len(arrays))}->{','.join(['()'] * len(types))}"
@@ -78,6 +84,20 @@ def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             raise
         raise ArgumentError(f"{library} cannot line the arrays up: {error}") from error
     return (result,) if many and len(types) == 1 else result
+
+
+def _checked_arrays(operands: dict[str, Any]) -> list[Any]:
+    """The operands that are not Python numbers. Those of other libraries become NumPy arrays."""
+    named = {name: each for name, each in operands.items() if type(each) not in (int, float)}
+    others = {name: each for name, each in named.items() if library_of([each]) is None}
+    agreement.check_labels(others, agreement.as_broadcast)
+    for name, each in named.items():
+        if name in others:
+            named[name] = intake.host_array(each, name)
+        else:
+            for array in each.values() if isinstance(each, Mapping) else [each]:  # a Dataset
+                meaning.check_numbers(array, name)
+    return list(named.values())
 
 
 def _first_dtype(dataset: Any) -> Any:

@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from registry.codegen.spec import Spec
+from registry.core import meaning
 from registry.core.dtypes import DType, NumPyType, Shape
 from registry.core.errors import ArgumentError, DTypeError
 from registry.core.keys import Isa, Layout, Place
+from registry.dispatch import agreement
+from registry.dispatch.definition import Definition
 from registry.runtime import loader
 from registry.tensor.copying import Copier
 from registry.tensor.device_site import locate
@@ -15,6 +20,8 @@ from registry.tensor.tensor import Tensor
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+_USUAL = frozenset([np.ndarray, Tensor, int, float, bool, str, tuple, list, type(None)])
 
 
 class Inferred(NamedTuple):
@@ -28,6 +35,9 @@ def _declined(args: Args, kwargs: Kwargs) -> Any:
 
 class Runner:
     """With a `dtype`, it takes only arguments that promote to it."""
+
+    #: The formula that the arrays broadcast into, if the op is one or is the gradient of one.
+    elementwise: Definition | None = None
 
     def __init__(self, name: str, place: Place, isa: Isa | None, dtype: DType | None) -> None:
         self.name, self.place, self.isa, self.dtype = name, place, isa, dtype
@@ -90,7 +100,28 @@ class Runner:
         own = {name: value for name, value in kwargs.items() if name not in ("out", "stream")}
         out = kwargs.get("out")
         site.op, site.copier = self.name, Copier(site.stream, self.isa, address=self._address)
-        return site.bound(site.present(self.emit(site, args, own, out), out))
+        result = self.emit(site, args, own, out)
+        if not _USUAL.issuperset(map(type, (*args, *own.values()))):
+            self._check_meaning(args, own)
+        return site.present_later(result, out)
+
+    def _check_meaning(self, args: Args, kwargs: Kwargs) -> None:
+        """Check what no one array shows as it is read: options, labels and operators."""
+        named = {f"argument {k}": each for k, each in enumerate(args, 1)} | kwargs
+        named = {name: each for name, each in named.items() if type(each) not in _USUAL}
+        for name, each in named.items():
+            meaning.check_numbers(each, name)
+        definition = self.elementwise
+        if definition:
+            agreement.check_labels(named, agreement.as_broadcast)
+        elif self.name == "matmul":
+            agreement.check_product(*args, **kwargs)
+        else:
+            agreement.check_labels(named, agreement.as_by_shape_rule)
+        if definition and not definition.builtin:
+            formula = definition.formula
+            kwargs = {k: v for k, v in kwargs.items() if k in formula.signature.parameters}
+            agreement.check_operators(formula.function, args[: formula.arrays], kwargs)
 
     def _check_dtype(self, found: DType) -> None:
         if self.dtype and found != self.dtype:

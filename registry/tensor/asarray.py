@@ -5,7 +5,7 @@ from typing import Any
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout, Place
 from registry.runtime.stream import as_stream, device_of_stream
-from registry.tensor import intake, views
+from registry.tensor import intake, versions, views
 from registry.tensor.device_site import locate
 from registry.tensor.tensor import Tensor
 
@@ -19,7 +19,7 @@ def _wrapped(x: Any, stream: Any) -> Tensor:
         storage.claim(storage.writer)  # the producer may write again before the next use
     elif not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
-    return Tensor._of(array)
+    return Tensor._of(array, versions.torch_tensors(x))
 
 
 def asarray(

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from registry.core import meaning
 from registry.core.dtypes import FLOAT32, Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SampleIndexError, SignatureError
 from registry.runtime.stream import as_stream
@@ -37,6 +38,8 @@ class TensorList(Placed):
     def __init__(self, samples: Iterable[Any], *, stream: Any = None) -> None:
         if not isinstance(samples, Iterable) or isinstance(samples, str | bytes):
             raise SignatureError(f"samples must be a list of arrays, not {type(samples).__name__}")
+        if not isinstance(samples, list):  # else each sample is checked below
+            meaning.check_numbers(samples, "samples")
         given = list(samples)
         site = locate(given, {"stream": stream})
         arrays = [site.array(sample, f"sample {k}") for k, sample in enumerate(given)]

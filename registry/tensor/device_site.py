@@ -82,7 +82,7 @@ class DeviceSite(Site):
 
 def _first_device(values: Iterable[Any], nested: bool = True) -> int | None:
     for value in values:
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):
             of_arrays = nested and value and not isinstance(value[0], int | float | list)
             device = _first_device(value, nested=False) if of_arrays else None
         else:

@@ -16,6 +16,7 @@ from registry.tensor import views
 
 CPU, CUDA, _PINNED, _MANAGED = 1, 2, 3, 13  # DLDeviceType
 _UINT, _BFLOAT = 1, 4  # DLDataTypeCode
+_IN_PLACE = ("__add__", "__iadd__"), ("__getitem__", "__setitem__")
 
 
 def device_of(producer: Any, name: str) -> int | None:
@@ -37,6 +38,7 @@ class _Exporter:
 
     def __init__(self, producer: Any, writes: bool = False, **stream: int) -> None:
         self.producer, self.writes, self.stream, self.bfloat16 = producer, writes, stream, False
+        self._capsule, self._knows_versions = None, False
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CPU, 0
@@ -47,9 +49,21 @@ class _Exporter:
         if self.writes:  # a producer that knows of `copy` may make one, unless told not to
             with suppress(TypeError):
                 capsule = ask(copy=False)
-        capsule = capsule or ask()
-        self.bfloat16 = native().relabel(capsule, CPU, 0, _BFLOAT, _UINT)
-        return capsule
+        self._capsule, self._knows_versions = capsule or ask(), bool(version)
+        self.bfloat16 = native().relabel(self._capsule, CPU, 0, _BFLOAT, _UINT)
+        return self._capsule
+
+    def is_writable_but_unmarked(self) -> bool:
+        """A capsule from before DLPack 1.0 has no flags, and NumPy takes it for read-only.
+
+        The producer's type decides instead. An immutable array, as JAX's or Arrow's, can be added
+        or indexed but not in place. One that shows neither is trusted if it predates the flags,
+        since the protocol then forbade the export of memory that may not be written.
+        """
+        kind = type(self.producer)
+        in_place = [hasattr(kind, write) for read, write in _IN_PLACE if hasattr(kind, read)]
+        mutable = all(in_place) if in_place else not self._knows_versions
+        return mutable and "versioned" not in repr(self._capsule)
 
 
 def _read(exporter: _Exporter, name: str) -> Array:
@@ -59,6 +73,8 @@ def _read(exporter: _Exporter, name: str) -> Array:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise DTypeError(f"{name} could not be read through DLPack: {error}") from error
+    if not array.flags.writeable and exporter.is_writable_but_unmarked():
+        array = views.restrided(array, array.shape, array.strides)
     return array.view(numpy_type(DType.bfloat16)) if exporter.bfloat16 else array
 
 

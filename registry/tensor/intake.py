@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from registry.core import meaning
 from registry.core.dtypes import Array, DType, listed
 from registry.core.errors import ArgumentError, DTypeError
 from registry.runtime.stream import Stream, as_stream
@@ -18,28 +19,44 @@ def device_of(value: Any, name: str = "an argument") -> int | None:
         return views.device_of(value)
     if isinstance(value, Placed):
         return value.device
-    return dlpack.device_of(value, name) if hasattr(value, "__dlpack__") else None
+    return _device_of_producer(value, name) if hasattr(value, "__dlpack__") else None
+
+
+def _device_of_producer(value: Any, name: str) -> int | None:
+    torch = sys.modules.get("torch")
+    if torch and type(value) is torch.Tensor:  # its own __dlpack_device__ takes microseconds
+        if value.is_cpu:
+            return None
+        if value.is_cuda and not torch.version.hip:
+            return int(value.get_device())
+    meaning.check_numbers(value, name)
+    return dlpack.device_of(value, name)
 
 
 def view(value: Any, name: str, stream: Stream | None = None, writes: bool = False) -> Array | None:
-    """The value's own memory, if it is an array of some kind. `stream` will use it first."""
+    """The value's own memory, if it is an array of some kind. `stream` will use it first.
+
+    An input with operators of its own is left to `as_any_array`, so that no warm path takes it.
+    """
     if isinstance(value, Tensor):
         if value._laid.block:
             raise ArgumentError(f"{name} is in layout {value.layout}, and must be plain")
         return value._array
     if isinstance(value, np.ndarray):
-        if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
-            raise DTypeError(f"{name} is a masked array; pass {name}.filled(value) or {name}.data")
-        return value if isinstance(value, views.DeviceView) else np.asarray(value)
+        if type(value) is np.ndarray or type(value) is views.DeviceView:
+            return value
+        meaning.check_numbers(value, name)
+        return np.asarray(value) if writes or not meaning.has_own_operators(value) else None
     if isinstance(value, Placed):
         raise DTypeError(f"{name} is a TensorList, but one array is needed; pass a sample of it")
     if not hasattr(value, "__dlpack__"):
         return None
+    meaning.check_numbers(value, name)
     if hasattr(value, "resolve_neg") and value.is_neg():  # torch exports these without their sign
         if writes:
             raise ArgumentError(f"{name} is a negated view, which cannot be written through DLPack")
         value = value.resolve_neg()
-    device = dlpack.device_of(value, name)
+    device = _device_of_producer(value, name)
     if device is None:
         return dlpack.from_host(value, name, writes)
     nearby = stream if stream and stream.device == device else as_stream(None, device)
@@ -48,8 +65,15 @@ def view(value: Any, name: str, stream: Stream | None = None, writes: bool = Fal
 
 def as_any_array(value: Any, name: str, stream: Stream | None = None) -> Array:
     array = view(value, name, stream)
+    return host_array(value, name) if array is None else array
+
+
+def host_array(value: Any, name: str) -> Array:
+    """What `np.asarray` gives, unless that would drop a meaning. The caller sees to labels."""
+    meaning.check_numbers(value, name)
+    value = meaning.computed(value, name)
     try:
-        return np.asarray(value) if array is None else array
+        return np.asarray(value)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
 

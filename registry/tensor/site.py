@@ -14,7 +14,7 @@ from registry.core.keys import Layout, Place
 from registry.runtime.launcher import as_in_numpy
 from registry.runtime.native import native
 from registry.runtime.stream import Stream
-from registry.tensor import intake, views
+from registry.tensor import intake, versions, views
 from registry.tensor.copying import Copier
 from registry.tensor.layout import Laid, as_laid
 from registry.tensor.tensor import Tensor
@@ -67,7 +67,7 @@ class Site:
 
     def view(self, value: Any, name: str, writes: bool = False) -> Array | None:
         """The value's own memory, if it is an array of some kind. It must be here."""
-        if isinstance(value, Tensor | Laid) and value.layout != Layout.plain:
+        if isinstance(value, (Tensor, Laid)) and value.layout != Layout.plain:
             laid = self.laid(value, name, writes)
             if writes:
                 return (
@@ -87,7 +87,7 @@ class Site:
 
     def laid(self, value: Any, name: str, writes: bool = False) -> Laid:
         """As `array` or `output`, for an op that can work in the value's own layout."""
-        if not isinstance(value, Tensor | Laid) or value.layout == Layout.plain:
+        if not isinstance(value, (Tensor, Laid)) or value.layout == Layout.plain:
             return Laid(self.output(value, name) if writes else self.array(value, name))
         laid = value._laid if isinstance(value, Tensor) else value
         self.wraps |= isinstance(value, Tensor)
@@ -119,7 +119,7 @@ class Site:
         return value if type(value) in (int, float) else self.array(value, name)
 
     def laid_operand(self, value: Any, name: str) -> Any:
-        has_layout = isinstance(value, Tensor | Laid)
+        has_layout = isinstance(value, (Tensor, Laid))
         return self.laid(value, name) if has_layout else as_laid(self.operand(value, name))
 
     def output(self, value: Any, name: str) -> Array:
@@ -228,10 +228,22 @@ class Site:
         """Order this call's work after whatever else has used its arrays."""
 
     def present(self, result: Any, out: Any) -> Any:
+        """End a call that has run, and return its result as users get it."""
+        if out is not None:
+            versions.mark_written(versions.torch_tensors(out))
+        return self._presented(result, out)
+
+    def present_later(self, result: Any, out: Any) -> BoundCall:
+        """The steps as one call, of which each run ends as with `present`."""
+        if out is not None and (tensors := versions.torch_tensors(out)):
+            self.steps.append(partial(versions.mark_written, tensors))
+        return self.bound(self._presented(result, out))
+
+    def _presented(self, result: Any, out: Any) -> Any:
         """The result as users get it: their own objects for `out`, and Tensors for Tensors."""
-        if isinstance(result, tuple | list):
-            given = out if isinstance(out, tuple | list) else [out] * len(result)
-            return type(result)(map(self.present, result, given))
+        if isinstance(result, (tuple, list)):
+            given = out if isinstance(out, (tuple, list)) else [out] * len(result)
+            return type(result)(map(self._presented, result, given))
         if isinstance(out, tuple):
             [out] = out
         if out is not None:
@@ -240,7 +252,7 @@ class Site:
             plain = Laid(result)
             result = self.laid_empty(plain.shape, plain.dtype, self._layouts[plain.shape])
             self._owed.append((result, plain))
-        if isinstance(result, np.ndarray | Laid):
+        if isinstance(result, (np.ndarray, Laid)):
             return Tensor._of(result) if self.wraps else as_laid(result).array
         return result
 

@@ -1,5 +1,6 @@
 """Tensor: an array that knows its place and layout."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -88,16 +89,18 @@ class Placed:
 class Tensor(Placed):
     """An array on the CPU or a GPU. `registry.asarray` makes one, and ops return them."""
 
-    __slots__ = ("_laid",)
+    __slots__ = ("_laid", "_torch_tensors")
     _laid: Laid
+    #: The torch tensor whose memory this is, if any, which must hear of each write.
+    _torch_tensors: Sequence[Any]
 
     def __init__(self) -> None:
         raise SignatureError("make a Tensor with registry.asarray")
 
     @classmethod
-    def _of(cls, held: Array | Laid) -> Self:
+    def _of(cls, held: Array | Laid, torch_tensors: Sequence[Any] = ()) -> Self:
         made = cls.__new__(cls)
-        made._laid = as_laid(held)
+        made._laid, made._torch_tensors = as_laid(held), torch_tensors
         made._array = made._laid.array
         return made
 
@@ -125,7 +128,7 @@ class Tensor(Placed):
                     f"axis {axis} of this Tensor cannot be taken in steps of {step}"
                 )
             laid = laid.part(axis, taken)
-        return self._of(laid)
+        return self._of(laid, self._torch_tensors)
 
     def numpy(self) -> Array:
         """In the logical shape. It is a view, unless the Tensor is blocked or on a GPU.

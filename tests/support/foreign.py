@@ -66,3 +66,13 @@ class Consumed:
 
     def __dlpack__(self, **options):
         return self.__dict__.pop("_capsule")
+
+
+class Unversioned:
+    """Any array, exported as before DLPack 1.0, whose capsules cannot say if it may be written."""
+
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__(stream=stream)
