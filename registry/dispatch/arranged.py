@@ -57,6 +57,7 @@ class _ArrangingEngine(Engine):
     def __init__(self, op: Arranged, place: Place, isa: Isa | None, dtype: DType | None) -> None:
         super().__init__(op._definition, place, isa, dtype)
         self._op, self._signature = op, inspect.Signature(op._parameters)
+        self.elementwise = None
         rule = lru_cache(maxsize=256, typed=True)(op._rule)
         own = native_table(op._parameters, op._arrays)
         self._serve_by(partial(native().call_arranged, own, self._table, rule))

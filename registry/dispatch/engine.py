@@ -49,6 +49,7 @@ class Engine(Runner):
     ) -> None:
         super().__init__(definition.name, place, isa, dtype)
         self.definition, formula = definition, definition.formula
+        self.elementwise = definition
         self._table = native_table(formula.parameters, formula.arrays, definition.special)
         self._serve_by(self._table.call)
 

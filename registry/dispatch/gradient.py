@@ -105,6 +105,7 @@ class _GradientEngine(Runner):
     ) -> None:
         super().__init__(derived.name, place, isa, dtype)
         self._forward = Engine(derived.forward, Place.cpu, Isa.baseline)
+        self.elementwise = derived.forward
         self._plain = Engine(derived.plain, place, isa, dtype)
         self._summing = [Engine(each, place, isa, dtype) for each in derived.summing]
         self._formula, self._count = derived.plain.formula, derived.forward.formula.arrays

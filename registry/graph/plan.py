@@ -9,10 +9,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from registry.core import forks
+from registry.core import forks, meaning
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place
+from registry.dispatch import agreement
 from registry.graph import explaining, shelf
 from registry.graph import passes as all_passes
 from registry.graph.assembly import Assembler, NeedsValues
@@ -68,6 +69,13 @@ class Plan:
         self._latest: Program | None = None
         self._device = as_stream(None, None).device if place == Place.cuda else None
         self._token = os.urandom(16)
+        self._labelled = {
+            f"a constant of call {call} ({key})": each
+            for call, (_, args, kwargs) in enumerate(graph._calls)
+            for key, each in (*enumerate(args), *kwargs.items())
+            if meaning.axes_of(each)
+        }
+        agreement.check_labels(self._labelled, agreement.as_in_graph)
 
     def __reduce__(self) -> Any:
         """The graph travels, and is compiled for the machine that loads it."""
@@ -96,6 +104,7 @@ class Plan:
                 f"the inputs are {list(inputs)}, but the graph takes {list(declared)}"
             )
         arrays = {name: _checked(name, inputs[name], kind) for name, kind in declared.items()}
+        agreement.check_labels({**inputs, **self._labelled}, agreement.as_in_graph)
         devices = {intake.device_of(each) for each in arrays.values()} - {None}
         if devices - {self._device}:
             raise ArgumentError(f"an input is on GPU {devices.pop()}, where this plan does not run")

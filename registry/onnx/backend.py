@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx.backend import base
 
@@ -11,6 +10,7 @@ from registry.core.errors import ArgumentError, UnsupportedError
 from registry.graph.plan import Plan, compile
 from registry.onnx.model import load
 from registry.runtime.gpu import gpu_names
+from registry.tensor import intake
 
 
 class _Prepared(base.BackendRep):
@@ -66,7 +66,7 @@ class Backend(base.Backend):
             if isinstance(inputs, Mapping)
             else zip(filter(None, node.input), inputs, strict=False)
         )
-        arrays = {name: np.asarray(each) for name, each in dict(named).items()}
+        arrays = {name: intake.host_array(each, name) for name, each in dict(named).items()}
         declared = [
             helper.make_tensor_value_info(
                 name, helper.np_dtype_to_tensor_dtype(each.dtype), each.shape
