@@ -204,8 +204,7 @@ def _overrides(kind: type, bases: Iterable[type], methods: Iterable[str]) -> set
     }
 
 
-@lru_cache(maxsize=512)
-def _kind(kind: type) -> _Kind:
+def _classify(kind: type) -> _Kind:
     for library, (names, check) in _CONTAINERS.items():
         module = sys.modules.get(library)
         classes = (getattr(module, name, None) for name in names.split())
@@ -236,3 +235,6 @@ def _container_kind(kind: type, library: str, bases: list[type], check: Check | 
     if check:
         return _Kind(check, library, operators)
     return _Kind(_check_attributes if own else None, None, operators)
+
+
+_kind: Callable[[type], _Kind] = lru_cache(maxsize=512)(_classify)
