@@ -34,7 +34,8 @@ def execute(specs, calls, data, folder):
         (source := folder / spec.file_name).write_text(render(spec))
         toolchain.compile_kernel(compiler, Isa.neon, source, source.with_suffix(".o"))
     bochs.write_program(calls, data, folder, hosted=True)
-    sources = [runtime / f"{name}.c" for name in ("tiling", "sum", "copy", "pool", "scratch")]
+    names = ("tiling", "sum", "copy", "pool", "openmp", "scratch")
+    sources = [runtime / f"{name}.c" for name in names]
     flags = ["-O1", "-static", "-pthread", "-I", fingerprint.INCLUDE, "-I", runtime]
     command = [CC, *flags, "program.c", *sources, *folder.glob("*.o"), "-lm", "-o", "program"]
     subprocess.run(command, cwd=folder, check=True)

@@ -250,3 +250,33 @@ def test_the_process_ends_cleanly_while_a_daemon_thread_is_in_a_compiled_kernel(
         print(started.wait())
     """
     assert run(code) == "True\n"
+
+
+@pytest.mark.parametrize("started", ["before", "inside"])
+@pytest.mark.parametrize("mode", ["flush", "upward"])
+def test_every_thread_computes_in_the_callers_floating_point_mode(mode, started):
+    """NumPy runs on the calling thread, so it follows the mode."""
+    if mode == "flush" and not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+    switch = {
+        "flush": "from torch import set_flush_denormal as switch",
+        "upward": "switch = lambda on: ctypes.CDLL(None).fesetround(on * upward)",
+    }
+    code = f"""
+        import ctypes, os
+        upward = 0x800 if os.uname().machine == "x86_64" else 0x400000
+        {switch[mode]}
+        x = np.float32([1e-40, 1e-38, 0.7, 1.3]).repeat(64).reshape(1, -1).repeat(8000, 0)
+        third = np.float32(1 / 3)
+        diagonal, results = np.eye(256, dtype="f4") * third, []
+        if {started == "before"}:
+            ops.multiply(x, x)
+        for on in (True, False, True):
+            switch(on)
+            results.append((x * third).view("u4"))
+            for _ in range(3):
+                assert (ops.multiply(x, third).view("u4") == results[-1]).all()
+            assert (ops.matmul(x[:400], diagonal).view("u4") == results[-1][:400]).all()
+        print((results[0] != results[1]).any())
+    """
+    assert run(code, REGISTRY_NUM_THREADS=4) == "True\n"

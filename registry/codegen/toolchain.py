@@ -146,16 +146,17 @@ def copy_renamed(source: Path, names: dict[str, str], target: Path) -> None:
 def compile_extension(
     compiler: Compiler, sources: Sequence[Path], target: Path, *flags: str | Path
 ) -> None:
-    """Compiles C that includes Python.h."""
+    """Compiles C that includes Python.h, for every Python from 3.11 on."""
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").exists():
         raise BuildError(f"there is no Python.h in {headers}; install Python's development headers")
-    compiler.run(*_C, "-I", headers, *sources, *flags, "-o", target, what=str(sources[0].parent))
+    python = ("-I", headers, "-include", TEMPLATES / "runtime/stable_abi.h")
+    compiler.run(*_C, *python, *sources, *flags, "-o", target, what=str(sources[0].parent))
 
 
 def compile_runtime(compiler: Compiler, target: Path) -> None:
     sources = sorted(TEMPLATES.glob("runtime/*.c"))
-    flags = ("-O3", "-shared", "-pthread", "-I", INCLUDE, "-I", np.get_include())
+    flags = ("-O3", "-shared", "-pthread", "-I", INCLUDE, "-I", np.get_include(), "-lm", "-ldl")
     compile_extension(compiler, sources, target, *flags)
 
 

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from registry.core import cgroups
 from registry.core.errors import ArgumentError
 from registry.core.keys import Isa
 
@@ -39,13 +40,14 @@ def isa_cap() -> Isa | None:
     return Isa(name) if name else None
 
 
-def default_threads() -> int:
+def default_threads(cores: int) -> int:
+    """The size of the pool, for a process that may run on this many cores."""
     own = os.environ.get("REGISTRY_NUM_THREADS", "").strip()
     if own:
         if not own.isdecimal() or int(own) < 1:
             raise ArgumentError(f"REGISTRY_NUM_THREADS is {own!r}; set it to 1 or more")
         return int(own)
-    cores = len(os.sched_getaffinity(0))
+    cores = min([cores, *cgroups.cpu_quotas()])
     shared = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(cores, int(shared) or cores) if shared.isdecimal() else cores
 

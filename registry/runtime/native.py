@@ -1,6 +1,7 @@
 """The native runtime (templates/runtime): argument reading, tiling and the thread pool."""
 
 import importlib.util
+import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def _status_error(symbol: str, status: int) -> RegistryError:
 @forks.postponed()
 def native() -> Any:
     """The prebuilt module, or in a checkout that has not been built, one from the cache."""
-    threads, manifest = settings.default_threads(), built()
+    manifest = built()
     if manifest and manifest.runtime == fingerprint.of_runtime():
         path = settings.GENERATED / manifest.runtime_file
     else:
@@ -49,5 +50,6 @@ def native() -> Any:
         path = disk_cache.fetch(RUNTIME_MODULE, wanted, Place.cpu, toolchain.compile_runtime)
     module = import_extension(RUNTIME_MODULE, path)
     module.set_status_error(_status_error)
-    module.set_threads(threads)
+    cores = module.cores_before_openmp() or len(os.sched_getaffinity(0))
+    module.set_threads(settings.default_threads(cores))
     return module

@@ -4,11 +4,18 @@
 #include <structmember.h>
 #include <unistd.h>
 
+#include "interrupt.h"
 #include "pool.h"
 #include "tiling.h"
 
-/* Below this many elements a kernel is over sooner than another thread could use the GIL. */
-#define HOLDS_GIL_BELOW 512
+/* How long a launch may take. A tiny one is over sooner than another thread could use the GIL, and keeps
+ * it. Only a long one is watched for signals, which costs about 0.1 us. A formula is judged by its size,
+ * and a bound call is also brief once it has run that fast. */
+enum length { LONG, BRIEF, TINY };
+#define TINY_ELEMENTS 512
+#define BRIEF_ELEMENTS 65536
+#define BRIEF_NANOSECONDS 50000
+#define BRIEF_PARTS_PER_CHECK 32
 
 static kr_i64 uncached_bytes;
 
@@ -18,11 +25,11 @@ __attribute__((constructor)) static void measure_cache(void) {
     uncached_bytes = size > 16 << 20 ? size : 16 << 20;
 }
 
-static kr_context cpu_context(int fresh) {
+static kr_context cpu_context(int fresh, int watched) {
     return (kr_context){.run = kr_run,
                         .uncached_bytes = fresh ? 0 : uncached_bytes,
-                        .parallel = kr_parallel,
-                        .parallel_with_scratch = kr_parallel_with_scratch,
+                        .parallel = watched ? kr_parallel_or_leave : kr_parallel,
+                        .parallel_with_scratch = watched ? kr_parallel_with_scratch_or_leave : kr_parallel_with_scratch,
                         .threads = kr_threads()};
 }
 
@@ -34,24 +41,36 @@ static int checked(int status, PyObject *symbol) {
     return -1;
 }
 
-static int launch(kr_entry entry, PyObject *symbol, const void *arguments, kr_i64 elements, int fresh, PyObject *on_device) {
-    if (!elements) return 0;
-    if (on_device) {
-        PyObject *done = PyObject_CallFunction(on_device, "OKK", symbol, (kr_u64)entry, (kr_u64)arguments);
-        Py_XDECREF(done);
-        return done ? 0 : -1;
+/* `*symbol` is read after the run, for the error's message. */
+static inline int run_on_cpu(kr_entry entry, PyObject *const *symbol, const void *arguments, int fresh, enum length length) {
+    const kr_context context = cpu_context(fresh, length == LONG);
+    int status, raised = 0;
+    if (length == LONG) {
+        status = kr_run_watched(entry, arguments, &context, &raised);
+    } else {
+        PyThreadState *thread = length == TINY ? NULL : PyEval_SaveThread();
+        status = entry(arguments, &context);
+        if (thread) PyEval_RestoreThread(thread);
     }
-    const kr_context context = cpu_context(fresh);
-    PyThreadState *thread = elements < HOLDS_GIL_BELOW ? NULL : PyEval_SaveThread();
-    const int status = entry(arguments, &context);
-    if (thread) PyEval_RestoreThread(thread);
-    return checked(status, symbol);
+    return raised ? -1 : checked(status, *symbol);
+}
+
+static int run_on_device(PyObject *launch, kr_entry entry, PyObject *symbol, const void *arguments) {
+    PyObject *done = PyObject_CallFunction(launch, "OKK", symbol, (kr_u64)entry, (kr_u64)arguments);
+    Py_XDECREF(done);
+    return done ? 0 : -1;
+}
+
+static enum length length_of(const kr_frame *frame) {
+    return frame->elements < TINY_ELEMENTS ? TINY : frame->elements < BRIEF_ELEMENTS ? BRIEF : LONG;
 }
 
 static PyObject *launch_function(PyObject *device) { return device ? PyTuple_GetItem(device, KR_LAUNCH) : NULL; }
 
 int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device) {
-    return launch(launcher->entry, launcher->symbol, &frame->space, frame->elements, frame->fresh, launch_function(device));
+    if (!frame->elements) return 0;
+    if (device) return run_on_device(launch_function(device), launcher->entry, launcher->symbol, &frame->space);
+    return run_on_cpu(launcher->entry, &launcher->symbol, &frame->space, frame->fresh, length_of(frame));
 }
 
 typedef struct call {
@@ -64,28 +83,65 @@ typedef struct call {
     kr_frame *frame; /* a transform's arguments, or null */
     const void *packed;
     struct call **parts; /* if set, this call is those, up to a null one */
+    _Atomic enum length length;
 } call;
 
-static int run_parts(call **part) {
-    const kr_context context = cpu_context(0);
+static int is_empty(const call *self) { return self->frame && !self->frame->elements; }
+static const void *arguments_of(const call *self) { return self->frame ? &self->frame->space : self->packed; }
+
+/* A call, and where to put the symbol of each launch as it starts. */
+typedef struct {
+    call *whole;
+    PyObject **symbol;
+} progress;
+
+static int enter_unwatched(const void *state, const kr_context *context) {
+    const progress *own = state;
     int status = KR_OK;
-    PyThreadState *thread = PyEval_SaveThread();
-    for (; *part && !status; part++) {
-        const kr_frame *frame = (*part)->frame;
-        if (!frame || frame->elements) status = (*part)->entry(frame ? &frame->space : (*part)->packed, &context);
+    for (call **part = own->whole->parts; *part && !status; part++)
+        if (!is_empty(*part)) *own->symbol = (*part)->symbol, status = (*part)->entry(arguments_of(*part), context);
+    return status;
+}
+
+/* Also times the call and each of its parts, to find those that need no watching. */
+static int enter_watched(const void *state, const kr_context *context) {
+    const progress *own = state;
+    call *self = own->whole;
+    kr_watch *const watch = kr_current_watch;
+    const kr_context plain = cpu_context(0, 0);
+    const kr_i64 start = kr_now();
+    int status = self->parts ? KR_OK : self->entry(arguments_of(self), context);
+    for (int k = 0; self->parts && self->parts[k] && !status && !watch->stopped; k++) {
+        call *part = self->parts[k];
+        *own->symbol = part->symbol;
+        const int is_long = part->length == LONG;
+        if (is_long) {
+            status = enter_watched(&(progress){part, own->symbol}, context);
+        } else if (!is_empty(part)) {
+            kr_current_watch = NULL;
+            status = part->entry(arguments_of(part), &plain);
+            kr_current_watch = watch;
+        }
+        if (is_long || k % BRIEF_PARTS_PER_CHECK == 0) kr_should_stop();
     }
-    PyEval_RestoreThread(thread);
-    return status ? checked(status, part[-1]->symbol) : 0;
+    if (!status && !watch->stopped && kr_now() - start < BRIEF_NANOSECONDS) self->length = BRIEF;
+    return status;
+}
+
+static int run_call(call *self) {
+    if (is_empty(self)) return 0;
+    if (self->on_device) return run_on_device(self->on_device, self->entry, self->symbol, arguments_of(self));
+    const int fresh = self->frame && self->frame->fresh;
+    const enum length length = self->length;
+    PyObject *symbol = self->symbol;
+    if (length != LONG && !self->parts) return run_on_cpu(self->entry, &symbol, arguments_of(self), fresh, length);
+    return run_on_cpu(length == LONG ? enter_watched : enter_unwatched, &symbol, &(progress){self, &symbol}, fresh, length);
 }
 
 static PyObject *call_run(call *self, PyObject *args, PyObject *kwargs) {
     if (PyTuple_Size(args) || (kwargs && PyDict_Size(kwargs)))
         return PyErr_Format(PyExc_TypeError, "a bound call takes no arguments");
-    const kr_frame *frame = self->frame;
-    if (self->parts) return run_parts(self->parts) < 0 ? NULL : Py_NewRef(self->result);
-    const int status = frame ? launch(self->entry, self->symbol, &frame->space, frame->elements, frame->fresh, self->on_device)
-                             : launch(self->entry, self->symbol, self->packed, HOLDS_GIL_BELOW, 0, self->on_device);
-    return status < 0 ? NULL : Py_NewRef(self->result ? self->result : Py_None);
+    return run_call(self) < 0 ? NULL : Py_NewRef(self->result ? self->result : Py_None);
 }
 
 static void call_free(call *self) {
@@ -106,8 +162,8 @@ static PyMemberDef call_members[] = {
 
 /* (entry, address of the arguments), or None if there is nothing to launch. */
 static PyObject *call_launch(call *self, void *unused) {
-    if (self->parts || (self->frame && !self->frame->elements)) Py_RETURN_NONE;
-    return Py_BuildValue("KK", (kr_u64)self->entry, (kr_u64)(self->frame ? &self->frame->space : self->packed));
+    if (self->parts || is_empty(self)) Py_RETURN_NONE;
+    return Py_BuildValue("KK", (kr_u64)self->entry, (kr_u64)arguments_of(self));
 }
 
 static PyGetSetDef call_getters[] = {{"_launch", (getter)call_launch}, {NULL}};
@@ -167,7 +223,10 @@ static PyObject *launcher_bind(kr_launcher *self, PyObject *args) {
     bound->frame = PyMem_Malloc(sizeof(kr_frame));
     bound->result = bound->frame ? kr_fill_frame(bound->frame, self, parameters, out, 1, device) : PyErr_NoMemory();
     const int declined = bound->result == Py_NotImplemented;
-    if (!declined && bound->result && (bound->held = PyTuple_Pack(3, self, given, bound->result))) return (PyObject *)bound;
+    if (!declined && bound->result && (bound->held = PyTuple_Pack(3, self, given, bound->result))) {
+        bound->length = length_of(bound->frame);
+        return (PyObject *)bound;
+    }
     Py_DECREF((PyObject *)bound);
     return declined ? Py_NewRef(Py_NotImplemented) : NULL;
 }

@@ -2,6 +2,7 @@
 #define KR_IMPORTS_NUMPY
 #include "native.h"
 
+#include "openmp.h"
 #include "pool.h"
 
 #ifdef __x86_64__
@@ -37,6 +38,12 @@ static PyObject *set_threads(PyObject *module, PyObject *count) {
 
 static PyObject *threads(PyObject *module, PyObject *unused) { return PyLong_FromLong(kr_threads()); }
 
+/* cores_before_openmp() -> how many this thread had before an OpenMP runtime pinned it, or 0 if none has. */
+static PyObject *cores_before_openmp(PyObject *module, PyObject *unused) {
+    cpu_set_t cores;
+    return PyLong_FromLong(kr_cores_before_openmp(&cores));
+}
+
 static PyObject *set_status_error(PyObject *module, PyObject *factory) {
     kr_status_error = Py_NewRef(factory);
     Py_RETURN_NONE;
@@ -65,6 +72,7 @@ static PyMethodDef functions[] = {
     {"isas", isas, METH_NOARGS, NULL},
     {"threads", threads, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
+    {"cores_before_openmp", cores_before_openmp, METH_NOARGS, NULL},
     {"set_status_error", set_status_error, METH_O, NULL},
     {"sequence", kr_sequence, METH_VARARGS, NULL},
     {"bind_packed", kr_bind_packed, METH_VARARGS, NULL},

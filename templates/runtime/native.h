@@ -5,18 +5,7 @@
 #ifndef KR_NATIVE_H
 #define KR_NATIVE_H
 
-#define Py_LIMITED_API 0x030b0000
-#include <Python.h>
-
-/* 3.11's macros count in place, which would wear down later Pythons' immortal objects. */
-#undef Py_INCREF
-#undef Py_DECREF
-#undef Py_XDECREF
-#undef Py_NewRef
-#define Py_INCREF(object) Py_IncRef((PyObject *)(object))
-#define Py_DECREF(object) Py_DecRef((PyObject *)(object))
-#define Py_XDECREF(object) Py_DecRef((PyObject *)(object))
-#define Py_NewRef(object) (Py_NewRef)((PyObject *)(object))
+#include "stable_abi.h"
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION

@@ -1,17 +1,21 @@
 /* Workers start on first need, spin briefly between jobs and then sleep. A forked child has none
  * of its parent's threads, so it starts its own. */
-#define _GNU_SOURCE
+#define _GNU_SOURCE 1
 #include "pool.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <time.h>
 
+#include "float_mode.h"
+#include "openmp.h"
+
 #define SPIN_NANOSECONDS 200000 /* long enough to span the Python between two calls */
 #define PIECES_PER_THREAD 8
+#define POLL_NANOSECONDS 100000000 /* a poll may wait 5 ms for the GIL */
+#define PIECE_NANOSECONDS 20000000 /* a piece that takes longer is too large to be stopped promptly */
 
 enum { IDLE, ASLEEP, CALLED, BUSY };
 
@@ -34,7 +38,11 @@ static struct {
     const void *state;
     kr_i64 piece;
     int threads;
+    kr_float_mode mode;
+    kr_watch *watch;
 } job;
+static _Thread_local int has_taken_pool;
+_Thread_local kr_watch *kr_current_watch;
 
 void kr_set_threads(int count) { limit = count; }
 int kr_threads(void) { return limit; }
@@ -47,17 +55,64 @@ static void relax(void) {
 #endif
 }
 
-static kr_i64 now(void) {
+static kr_i64 read_clock(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
+kr_i64 kr_now(void) { return read_clock(CLOCK_MONOTONIC); }
+
+/* It moves only every few milliseconds, and is several times cheaper to read. */
+static kr_i64 last_tick(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
+
+static int has_stopped(kr_watch *watch, kr_i64 time) {
+    if (!pthread_equal(watch->owner, pthread_self())) return watch->stopped;
+    if (!watch->due) watch->due = time + POLL_NANOSECONDS;
+    if (time >= watch->due && !watch->stopped) {
+        watch->stopped = watch->poll(watch);
+        watch->due = last_tick() + POLL_NANOSECONDS;
+    }
+    return watch->stopped;
+}
+
+int kr_should_stop(void) { return kr_current_watch && has_stopped(kr_current_watch, last_tick()); }
+
+/* How many items a thread takes at a time. Nobody says what an item costs, so under a watch a thread
+ * starts with one, and takes more for as long as they are done within a tick. */
+typedef struct {
+    kr_watch *watch;
+    kr_i64 items, most, time;
+} pace;
+
+static pace first_pace(kr_watch *watch, kr_i64 most) { return (pace){watch, watch ? 1 : most, most}; }
+
+/* Comes before each piece. Returns 0 if the work should stop instead. */
+static int keep_pace(pace *own) {
+    if (!own->watch) return 1;
+    const kr_i64 time = last_tick(), elapsed = time - own->time;
+    if (!elapsed) {
+        own->items = own->items > own->most / 16 ? own->most : own->items * 16;
+        return 1;
+    }
+    if (elapsed > PIECE_NANOSECONDS) own->items = (own->items + 3) / 4;
+    own->time = time;
+    return !has_stopped(own->watch, time);
+}
+
+__attribute__((noinline)) static void work_alone(kr_task task, const void *state, kr_i64 count) {
+    pace own = first_pace(kr_current_watch, count);
+    for (kr_i64 begin = 0; begin < count && keep_pace(&own); begin += own.items)
+        task(state, begin, own.items < count - begin ? begin + own.items : count);
+}
+
 static void work(int own) {
+    pace speed = first_pace(job.watch, job.piece);
     for (int k = 0; k < job.threads; k++) {
         seat *share = &seats[(own + k) % job.threads];
         while (share->next < share->end) {
-            const kr_i64 begin = atomic_fetch_add(&share->next, job.piece), end = begin + job.piece;
+            if (!keep_pace(&speed)) return;
+            const kr_i64 begin = atomic_fetch_add(&share->next, speed.items), end = begin + speed.items;
             if (begin < share->end) job.task(job.state, begin, end < share->end ? end : share->end);
         }
     }
@@ -78,18 +133,20 @@ static void leave_callers_core(void) {
 static void *serve(void *argument) {
     seat *own = argument;
     for (;;) {
-        const kr_i64 bedtime = now() + SPIN_NANOSECONDS;
+        const kr_i64 bedtime = kr_now() + SPIN_NANOSECONDS;
         for (unsigned spins = 1; own->state != CALLED; spins++) {
             relax();
             if (spins % 64) continue;
             sched_yield(); /* in case the caller shares this core */
-            if (now() > bedtime && change(own, IDLE, ASLEEP)) {
+            if (kr_now() > bedtime && change(own, IDLE, ASLEEP)) {
                 while (sem_wait(&own->bell)) continue;
                 break;
             }
         }
         leave_callers_core();
         if (change(own, CALLED, BUSY)) {
+            kr_set_float_mode(&job.mode);
+            kr_current_watch = job.watch;
             work((int)(own - seats));
             own->state = IDLE;
         }
@@ -100,6 +157,8 @@ static void *serve(void *argument) {
 /* Returns how many threads there are, which is fewer than `wanted` if the system refuses more. */
 static int seat_workers(int wanted) {
     if (seated >= wanted) return wanted;
+    cpu_set_t cores;
+    const int pinned = kr_cores_before_openmp(&cores);
     sigset_t all, before; /* workers inherit a full mask, so signals go to Python's threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -107,28 +166,45 @@ static int seat_workers(int wanted) {
         seats[seated].state = IDLE;
         sem_init(&seats[seated].bell, 0, 0);
         if (pthread_create(&thread, NULL, serve, &seats[seated])) break;
+        if (pinned) pthread_setaffinity_np(thread, sizeof cores, &cores);
         pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return seated;
 }
 
-static void forget_workers(void) {
-    seated = 1;
-    atomic_flag_clear(&taken);
+static void wait_for_workers(int polls) {
+    for (int k = 1; k < job.threads; k++) {
+        if (change(&seats[k], CALLED, IDLE)) continue; /* it never came, so there is no wait */
+        for (unsigned spins = 1; seats[k].state == BUSY; spins++) {
+            relax();
+            if (spins % 1024) continue;
+            sched_yield();
+            if (polls) kr_should_stop();
+        }
+    }
 }
 
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
+/* A poll may fork in the middle of a job. The child goes on with it, and needs the workers' pieces. */
+static void before_fork(void) {
+    if (has_taken_pool) wait_for_workers(0);
+}
 
-void kr_parallel(kr_task task, const void *state, kr_i64 count, int threads) {
-    if (threads > count) threads = (int)count;
-    if (threads <= 1 || atomic_flag_test_and_set(&taken)) {
-        task(state, 0, count);
-        return;
-    }
+static void forget_workers(void) {
+    seated = 1;
+    if (!has_taken_pool) atomic_flag_clear(&taken);
+}
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(before_fork, NULL, forget_workers); }
+
+__attribute__((noinline)) static void work_together(kr_task task, const void *state, kr_i64 count, int threads) {
+    if (atomic_flag_test_and_set(&taken)) return work_alone(task, state, count);
+    has_taken_pool = 1;
     callers_core = sched_getcpu();
     job.task = task;
     job.state = state;
+    job.watch = kr_current_watch;
+    kr_get_float_mode(&job.mode);
     job.threads = threads = seat_workers(threads);
     job.piece = (count - 1) / (threads * PIECES_PER_THREAD) + 1;
     for (int k = 0; k < threads; k++) {
@@ -138,9 +214,13 @@ void kr_parallel(kr_task task, const void *state, kr_i64 count, int threads) {
     for (int k = 1; k < threads; k++)
         if (atomic_exchange(&seats[k].state, CALLED) == ASLEEP) sem_post(&seats[k].bell);
     work(0);
-    for (int k = 1; k < threads; k++) {
-        if (change(&seats[k], CALLED, IDLE)) continue; /* it never came, so there is no wait */
-        for (unsigned spins = 1; seats[k].state == BUSY; spins++) spins % 1024 ? relax() : (void)sched_yield();
-    }
+    wait_for_workers(1);
+    has_taken_pool = 0;
     atomic_flag_clear(&taken);
+}
+
+void kr_parallel(kr_task task, const void *state, kr_i64 count, int threads) {
+    if (count > 1 && threads > 1) work_together(task, state, count, threads < count ? threads : (int)count);
+    else if (count > 1 && kr_current_watch) work_alone(task, state, count);
+    else task(state, 0, count);
 }

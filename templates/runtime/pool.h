@@ -2,15 +2,33 @@
 #ifndef KR_POOL_H
 #define KR_POOL_H
 
+#include <pthread.h>
+
 #include "kr/abi.h"
 
 #define KR_MAX_THREADS 1024
 
 void kr_set_threads(int count);
 int kr_threads(void);
+kr_i64 kr_now(void); /* in nanoseconds */
 
-/* Covers [0, count) with calls of `task`, on at most `threads` threads including the caller's.
- * A caller that finds the pool busy does all the work itself. */
+/* A way to stop long work early. Its owner's thread calls `poll` about ten times a second. */
+typedef struct kr_watch {
+    int (*poll)(struct kr_watch *); /* returns whether to stop */
+    pthread_t owner;
+    kr_i64 due; /* the time of the next poll; 0 until the clock is first read */
+    _Atomic int stopped;
+} kr_watch;
+
+/* The watch over this thread's work, or null. Workers take their caller's. */
+extern _Thread_local kr_watch *kr_current_watch;
+
+/* Whether that work should stop. It costs a few nanoseconds unless a poll is due. */
+int kr_should_stop(void);
+
+/* Covers [0, count) with calls of `task`, on at most `threads` threads including the caller's, all in
+ * the caller's floating-point mode. A caller that finds the pool busy does all the work itself.
+ * If the current watch stops, so does this, and a part of the range is left out. */
 void kr_parallel(kr_task task, const void *state, kr_i64 count, int threads);
 int kr_parallel_with_scratch(kr_scratch_task task, const void *state, kr_i64 count, int threads, kr_i64 bytes);
 

@@ -11,6 +11,7 @@
 
 #define ENOUGH_TASKS 64
 #define TILES_PER_PART 8
+#define TILES_PER_CHECK 64 /* a part can be too long to wait for */
 
 typedef struct {
     const kr_tiling *tiling;
@@ -53,6 +54,7 @@ static void sum_parts(const void *state, kr_i64 begin, kr_i64 end) {
         memset(totals, 0, s->room * sizeof *totals);
         kr_locate(t, s->kept_axes, task / s->parts, &tile);
         for (kr_i64 index = s->tiles_per_cell * part / s->parts; index < stop; index++) {
+            if (index % TILES_PER_CHECK == TILES_PER_CHECK - 1 && kr_should_stop()) return;
             kr_locate(t, ~s->kept_axes, index, &tile);
             kr_run_tile(t, &stage, &tile);
             add_terms(s, &tile, stage.buffer[t->count - 1], totals);

@@ -11,6 +11,8 @@
 #define WORK_PER_THREAD 16384
 /* The most that a tile holds when nothing is staged. A rare lane slows the rest of its row. */
 #define DIRECT_ELEMENTS 16384
+/* The same for a cheap loop on one thread, which cannot be interrupted within its tile. */
+#define CHEAP_ELEMENTS (1 << 25)
 
 static kr_i64 least(kr_i64 a, kr_i64 b) { return a < b ? a : b; }
 static kr_i64 most(kr_i64 a, kr_i64 b) { return a > b ? a : b; }
@@ -231,7 +233,7 @@ int kr_run(const kr_loop *loop, const kr_space *space, const kr_operand *const *
     t.threads = (int)least(kr_threads(), most(work / WORK_PER_THREAD, 1));
     t.past_cache = context->uncached_bytes && elements * loop->size[loop->inputs] >= context->uncached_bytes &&
                    only_overwrites(&t);
-    if (t.threads == 1 && (elements <= DIRECT_ELEMENTS || loop->cost < 16) && ran_as_one_tile(&t)) return KR_OK;
+    if (t.threads == 1 && elements <= (loop->cost < 16 ? CHEAP_ELEMENTS : DIRECT_ELEMENTS) && ran_as_one_tile(&t)) return KR_OK;
     choose_tiles(&t, elements);
     if (t.summing) return kr_run_sum(&t);
     kr_parallel(map_tiles, &t, kr_count_tiles(&t, KR_ALL_AXES), t.threads);
