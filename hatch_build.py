@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,9 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class KernelBuild(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
+        sys.path.insert(0, self.root)
+        from registry._commands.wheel_tag import tag_wheel  # which refuses an unsupported Python
+
         subprocess.run([sys.executable, "build.py"], cwd=root, check=True)
         if version == "editable":
             return
@@ -22,5 +24,4 @@ class KernelBuild(BuildHookInterface):
         ]
         for path in products:
             build_data["force_include"][str(path)] = f"registry/{path.relative_to(root)}"
-        platform = sysconfig.get_platform().replace("-", "_")
-        build_data.update(pure_python=False, tag=f"cp311-abi3-{platform}")
+        tag_wheel(self, version, build_data, "cp311-abi3")

@@ -3,13 +3,13 @@
 import os
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.plugin import hookimpl
 
+from registry._commands.wheel_tag import tag_wheel
 from registry.codegen.pack import FOLDER
 
 _LISTS = ("places", "dtypes", "isas", "cuda-archs")
@@ -39,8 +39,7 @@ class PackBuild(BuildHookInterface):  # type: ignore[type-arg]
                 if (lone := Path(source, FOLDER, module)).is_dir():
                     build_data["force_include"][str(lone)] = f"{FOLDER}/{module}"
         build_data["artifacts"].append(f"**/{FOLDER}/")  # even if git ignores it
-        platform = sysconfig.get_platform().replace("-", "_")
-        build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+        tag_wheel(self, version, build_data, "py3-none")
 
 
 @hookimpl
