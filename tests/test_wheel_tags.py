@@ -11,6 +11,7 @@ from importlib.metadata import entry_points
 
 import pytest
 from support.processes import ROOT, run
+from support.sanitizers import SANITIZED
 
 from registry import Place
 from registry.codegen import toolchain
@@ -34,6 +35,8 @@ RECENT = "int getentropy(void *, unsigned long); int f(void *p) { return getentr
 
 @pytest.fixture
 def project(tmp_path):
+    if SANITIZED:
+        pytest.skip("a sanitized pack needs libraries that no manylinux policy allows")
     pytest.importorskip("hatchling")
     pytest.importorskip("auditwheel")
     if not any(each.value.startswith("registry.") for each in entry_points(group="hatch")):
