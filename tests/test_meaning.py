@@ -300,3 +300,11 @@ def test_xarray_joins_as_its_arithmetic_does(join):
             xr.testing.assert_identical(ops.subtract(a, b), a - b)
         for a, b in apart if join == "exact" else []:
             refused(ValueError, "cannot line the arrays up", ops.subtract, a, b)
+
+
+def test_xarray_drops_attributes_that_conflict():
+    xr = library("xarray")
+    x, y = (xr.DataArray(X, attrs={"units": units, "site": "a"}) for units in ("m", "km"))
+    assert ops.add(x, y).attrs == {"site": "a"}
+    with xr.set_options(keep_attrs=False):
+        assert ops.add(x, y).attrs == {}

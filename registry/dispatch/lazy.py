@@ -62,7 +62,8 @@ def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         )
     try:
         if library == "xarray":
-            join = module.get_options()["arithmetic_join"]
+            options = module.get_options()
+            join = options["arithmetic_join"]
             result = module.apply_ufunc(
                 function,
                 *arrays,
@@ -71,6 +72,7 @@ def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
                 join=join,
                 dataset_join="inner" if join == "exact" else join,  # "exact" is of labels only
                 dataset_fill_value=np.nan,
+                keep_attrs=options["keep_attrs"] and "drop_conflicts",
             )
         else:
             signature = f"{','.join(['()'] * len(arrays))}->{','.join(['()'] * len(types))}"
