@@ -1,14 +1,17 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 from support.processes import ROOT, run
 
 from registry import DType, Isa, Place, RegistryError
 from registry._commands.build import default_places, select
-from registry.codegen import aot
+from registry.codegen import aot, toolchain
 
 SMALL = ["--ops", "exp,add", "--dtypes", "float32", "int8", "--isas", "baseline", "--places", "cpu"]
 
@@ -114,3 +117,19 @@ def test_a_missing_nvcc_matters_only_when_cuda_is_asked_for(checkout, monkeypatc
 def test_cuda_is_the_default_with_a_gpu_and_nvcc(nvcc, monkeypatch):
     monkeypatch.setattr("registry._commands.build.gpu_names", lambda: ["a GPU"])
     assert default_places() == [Place.cpu, Place.cuda]
+
+
+def test_the_extensions_use_none_of_the_headers_own_reference_counting(tmp_path, monkeypatch):
+    """3.12's drop counts that 3.11 needs. Here each such macro is an error."""
+    real = Path(sysconfig.get_path("include"), "Python.h")
+    pattern = r"#\s*define (Py_(?:X?INCREF|X?DECREF|X?NewRef|RETURN_(?!RICH|INF|NAN)\w+))\b"
+    macros = {*re.findall(pattern, "".join(map(Path.read_text, real.parent.glob("*.h"))))}
+    assert {"Py_INCREF", "Py_RETURN_NONE"} <= macros
+    lines = [f'#undef {each}\n#define {each} _Pragma("GCC error \\"{each}\\"")' for each in macros]
+    (tmp_path / "Python.h").write_text("\n".join([f'#include "{real}"', *lines, ""]))
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: tmp_path)
+    (tmp_path / "all.c").write_text("".join(f"{each}(0);\n" for each in macros))
+    compiler = toolchain.find_compiler(Place.cpu)
+    toolchain.compile_extension(compiler, [tmp_path / "all.c"], tmp_path / "all.i", "-E")
+    expanded = (tmp_path / "all.i").read_text().splitlines()[-len(macros) :]
+    assert all(re.search("Py_(IncRef|DecRef|X?NewRef)", line) for line in expanded)
