@@ -42,10 +42,10 @@ def spin(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def signalled(handler=signal.default_int_handler, every=0.0):
+def signalled(handler=signal.default_int_handler):
     """The signal comes once the process has computed for 20 ms, however busy the machine is."""
     before = signal.signal(signal.SIGPROF, handler)
-    signal.setitimer(signal.ITIMER_PROF, 0.02, every)
+    signal.setitimer(signal.ITIMER_PROF, 0.02)
     try:
         yield
     finally:
@@ -135,9 +135,11 @@ def test_a_handler_that_runs_kernels_spoils_nothing(pool):
 
     def handler(*_):
         seen.append((np.isnan(out).any(), np.array_equal(ops.matmul(small, small), product)))
+        if seen[-1][0]:  # a repeating timer could interrupt this handler with itself
+            signal.setitimer(signal.ITIMER_PROF, 0.02)
 
     out[...] = np.nan
-    with signalled(handler, every=0.02):
+    with signalled(handler):
         call()
     assert_same(out, expected)
     assert all(right for _, right in seen)
