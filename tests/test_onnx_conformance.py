@@ -1,6 +1,8 @@
 """ONNX's own node cases, for our operators and dtypes: each is right, or is refused clearly."""
 
+import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +11,9 @@ from onnx.backend.test.case.node import collect_testcases
 from registry import RegistryError
 from registry.onnx import Backend
 from registry.onnx.operators import DTYPES, OPERATORS
+
+#: The names of the cases that are right and that are refused, in one release of onnx.
+RECORDED = json.loads((Path(__file__).parent / "data/onnx_cases.json").read_text())
 
 
 def cases():
@@ -19,7 +24,9 @@ def cases():
         graph = case.model.graph
         codes = {each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)}
         ours = all(node.op_type in OPERATORS and not node.domain for node in graph.node)
-        if ours and codes <= DTYPES.keys():
+        if (ours and codes <= DTYPES.keys()) or case.name.removeprefix("test_") in RECORDED[
+            "right"
+        ]:
             yield case
 
 
@@ -50,12 +57,17 @@ def verdict(case):
     return "right"
 
 
-def test_nine_in_ten_are_right_and_the_rest_are_refused():
-    verdicts = {case.name: verdict(case) for case in cases()}
+def test_each_case_is_right_unless_it_is_listed_as_refused():
+    verdicts = {case.name.removeprefix("test_"): verdict(case) for case in cases()}
     others = {name: text for name, text in verdicts.items() if text != "right"}
     print(f"{len(verdicts) - len(others)} of {len(verdicts)} are right")
     print(*(f"{name}: {text}" for name, text in others.items()), sep="\n")
     assert {name: text for name, text in others.items() if text.startswith("wrong")} == {}
     assert all("not supported" in text or "has no" in text for text in others.values())
+    right, refused = (set(RECORDED[kind]) for kind in ("right", "refused"))
+    assert others.keys() & (right | refused) == refused & verdicts.keys()
+    # Another release of onnx has other cases. Only those that are not recorded may be refused too.
+    if onnx.__version__ == RECORDED["onnx"]:
+        assert verdicts.keys() == right | refused
     assert len(others) <= len(verdicts) / 10
     assert len(verdicts) > 400

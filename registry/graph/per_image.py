@@ -6,7 +6,7 @@ from registry.dispatch.op import Transform
 from registry.graph.ir import REORDER, VIEW, Node, Value
 from registry.ops._channels import PICK
 from registry.ops._movement import margins_of
-from registry.ops._resize import Proportional, new_sizes
+from registry.ops._resize import Proportional, stretches
 from registry.ops._shapes import as_axes
 
 
@@ -49,7 +49,8 @@ def _resized(args: dict[str, Any]) -> dict[str, Any] | None:
     if isinstance(args["sizes"], Proportional):
         return None
     shape = args["x"].shape
-    sizes = new_sizes(shape, args["sizes"], args["scales"], args["axes"])
+    named = stretches(shape, args["sizes"], args["scales"], args["axes"])
+    sizes = {axis: each.span for axis, each in named.items()}
     if sizes.get(0, shape[0]) != shape[0]:
         return None
     if args["sizes"] is None:

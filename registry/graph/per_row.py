@@ -8,7 +8,7 @@ from registry.dispatch.op import Transform
 from registry.graph.ir import REORDER, Node, Value, values_in
 from registry.ops._channels import PICK
 from registry.ops._image import Axis, as_margins, as_pair, slide
-from registry.ops._resize import COORDINATES, ROUNDINGS, Proportional, new_sizes
+from registry.ops._resize import Proportional, stretches
 
 _SLIDING = ("conv2d", "max_pool2d", "avg_pool2d")
 
@@ -52,13 +52,12 @@ def _repeats_pixels(args: dict[str, Any], y: Value) -> bool:
     shape = args["x"].shape
     if args["mode"] != "nearest" or isinstance(args["sizes"], Proportional):
         return False
-    place = COORDINATES[args["coordinate_transformation_mode"]]
-    for axis, new in new_sizes(shape, args["sizes"], args["scales"], args["axes"]).items():
-        old, indices = shape[axis], np.arange(y.shape[axis])
-        if new % old or (axis < 2 and new != old):
+    rules = args["coordinate_transformation_mode"], args["nearest_mode"]
+    for axis, by in stretches(shape, args["sizes"], args["scales"], args["axes"]).items():
+        old, new = shape[axis], y.shape[axis]
+        if by.span % old or (axis < 2 and new != old):
             return False
-        sources = np.clip(ROUNDINGS[args["nearest_mode"]](place(indices, old, new)), 0, old - 1)
-        if not np.array_equal(sources, indices * old // new):
+        if not np.array_equal(by.positions(*rules, new), np.arange(new) * old // new):
             return False
     return True
 

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from registry.codegen.formula import Formula
-from registry.core.dtypes import FLOAT32, FLOATS, computed_as
+from registry.core.dtypes import FLOAT32, FLOATS, is_float
 from registry.core.errors import ArgumentError, DTypeError, UnsupportedError
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
@@ -16,6 +16,9 @@ from registry.graph.ir import Node, Value, constant
 from registry.onnx import limits
 from registry.onnx.operators import DTYPES, Context, operator
 from registry.runtime.loader import can_compile
+
+#: A batch norm's mean, in standard deviations, up to which it may be folded into the shift.
+_MOST_DEVIATIONS = 32
 
 
 def _unary(op: str, c: Context, x: Value) -> Any:
@@ -27,8 +30,8 @@ def _variadic(op: str, c: Context, first: Value, *rest: Value) -> Any:
 
 
 def _binary(op: str, c: Context, a: Value, b: Value) -> Any:
-    if a.dtype != b.dtype:
-        raise DTypeError(f"its inputs are {a.dtype} and {b.dtype}, and must have one dtype")
+    if others := [each for each in c.dtypes if each != c.dtypes[0]]:
+        raise DTypeError(f"its inputs are {c.dtypes[0]} and {others[0]}, and must have one dtype")
     return c(op, a, b)
 
 
@@ -92,9 +95,9 @@ def _log(c: Context, x: Value) -> Any:
     total, [shifted] = chain[0].args, chain[2].outputs
     if tops[0].args != {"x": chain[2].args["x"], "axis": total["axis"], "keepdims": True}:
         return _unary("log", c, x)
-    terms = c.assembler.call(_BELOW_ONE, c.cast(shifted, computed_as(x.dtype)))
+    terms = c.assembler.call(_BELOW_ONE, shifted)
     sums = [c("sum", each, total["axis"], total["keepdims"]) for each in terms]
-    return c.cast(c.assembler.call(_LOG_OF_TERMS, *sums), x.dtype)
+    return c.assembler.call(_LOG_OF_TERMS, *sums)
 
 
 @operator("Pow")
@@ -102,9 +105,12 @@ def _power(c: Context, x: Value, y: Value) -> Any:
     return c.cast(c("power", x, y), x.dtype)
 
 
-@operator("Cast", to=DTYPES)
+@operator("Cast", computes=False, to=DTYPES)
 def _cast(c: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
-    return c.cast(x, DTYPES[to])  # the other two attributes concern only 8-bit floats
+    """The other two attributes concern only 8-bit floats."""
+    if not is_float(DTYPES[to]):  # a half that is 3 must not be cut from 2.9999
+        x = c.cast(x, c.dtypes[0])
+    return c.cast(x, DTYPES[to])
 
 
 @operator("Clip")
@@ -112,7 +118,7 @@ def _clip(
     c: Context, x: Value, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
     if x.dtype.kind not in "iub":  # a missing bound is the largest number, and not infinity
-        bounds = x.dtype if c.opset >= 11 else FLOAT32
+        bounds = c.dtypes[0] if c.opset >= 11 else FLOAT32
         largest = float(ml_dtypes.finfo(bounds).max)  # type: ignore[no-untyped-call]
         min, max = -largest if min is None else min, largest if max is None else max
     if all(each is None or each.constant is not None for each in (low, high)):
@@ -147,12 +153,12 @@ def _prelu(c: Context, x: Value, slope: Value) -> Any:
     return y
 
 
-@operator("Identity")
+@operator("Identity", computes=False)
 def _identity(c: Context, x: Value) -> Any:
     return x
 
 
-@operator("Dropout", outputs=2)
+@operator("Dropout", outputs=2, computes=False)
 def _dropout(
     c: Context,
     x: Value,
@@ -165,6 +171,15 @@ def _dropout(
     if c.numbers(training, [0])[0] and c.numbers(rate, [ratio])[0]:
         raise UnsupportedError("training mode is not supported")
     return [x, constant(np.broadcast_to(np.ones((), bool if c.opset >= 10 else x.dtype), x.shape))]
+
+
+def _is_near_zero(mean: Value, variance: Value, epsilon: float) -> bool:
+    """Whether x * factor - mean * factor would keep the digits of (x - mean) * factor."""
+    if mean.constant is None or variance.constant is None:
+        return False
+    with np.errstate(all="ignore"):
+        deviation = np.sqrt(variance.constant + epsilon)
+        return bool(np.all(abs(mean.constant) <= _MOST_DEVIATIONS * deviation))
 
 
 @operator("BatchNormalization", training_mode=[0], spatial=[1])
@@ -182,11 +197,13 @@ def _batch_norm(
     spatial: int = 1,
 ) -> Any:
     factor = c("divide", scale, c("sqrt", c("add", variance, epsilon)))
-    shift = c("subtract", bias, c("multiply", mean, factor))
-    shape = (*x.shape[1:2], *[1] * (x.ndim - 2))
-    return c.cast(
-        c("add", c("multiply", x, c.reshape(factor, shape)), c.reshape(shift, shape)), x.dtype
-    )
+    shape, y = (*x.shape[1:2], *[1] * (x.ndim - 2)), x
+    if _is_near_zero(mean, variance, epsilon):
+        bias = c("subtract", bias, c("multiply", mean, factor))
+    else:
+        y = c("subtract", x, c.reshape(mean, shape))
+    y = c("add", c("multiply", y, c.reshape(factor, shape)), c.reshape(bias, shape))
+    return c.cast(y, x.dtype)
 
 
 @operator("LRN")
@@ -195,12 +212,11 @@ def _local_response_norm(
 ) -> Any:
     """The window runs along the channels, so they become the rows of a pool."""
     limits.check(size, limits.WINDOW, "its size")
-    dtype, x = x.dtype, c.cast(x, computed_as(x.dtype))
     squares = c.reshape(c("multiply", x, x), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     margins = ((size - 1) // 2, size // 2, 0, 0)
     means = c("avg_pool2d", squares, (size, 1), 1, margins, count_include_pad=True)
     base = c("add", c("multiply", c.reshape(means, x.shape), alpha), bias)
     if beta == 0.75:  # the default, for which two roots are several times faster than a power
         root = c("sqrt", base)
-        return c.cast(c("divide", x, c("multiply", root, c("sqrt", root))), dtype)
-    return c.cast(c("multiply", x, c("power", base, -beta)), dtype)
+        return c.cast(c("divide", x, c("multiply", root, c("sqrt", root))), x.dtype)
+    return c.cast(c("multiply", x, c("power", base, -beta)), x.dtype)

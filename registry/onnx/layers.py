@@ -1,6 +1,7 @@
 """ONNX's convolutions, pools, products, reductions and Resize."""
 
 import math
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -253,6 +254,11 @@ def _resize_10(c: Context, x: Value, scales: list[float], mode: str) -> Any:
     return c("resize", x, None, scales, mode, "asymmetric", "floor", axes)
 
 
+@operator("Upsample", mode=("nearest", "linear"))
+def _upsample(c: Context, x: Value, scales: Value, *, mode: str = "nearest") -> Any:
+    return _resize_10(c, x, c.numbers(scales), mode)
+
+
 @operator(
     "Resize",
     mode=("nearest", "linear"),
@@ -286,6 +292,6 @@ def _resize(
     if sizes and keep_aspect_ratio_policy != "stretch":
         old = [x.shape[axis_in(x.ndim, axis)] for axis in axes]
         choose = min if keep_aspect_ratio_policy == "not_larger" else max
-        scale = choose(new / size for new, size in zip(sizes, old, strict=True))
-        sizes = Proportional([math.floor(scale * size + 0.5) for size in old], scale)
+        scale = choose(Fraction(new, size) for new, size in zip(sizes, old, strict=True))
+        sizes = Proportional([(2 * scale * size + 1) // 2 for size in old], scale)
     return c("resize", x, sizes, scales, mode, coordinate_transformation_mode, nearest_mode, axes)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from registry.core.dtypes import FLOAT32, is_half
 from registry.core.errors import (
     MissingFileError,
     ModelError,
@@ -24,6 +25,7 @@ from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
 from registry.graph.source import Declared, Graph, Symbol, located
 from registry.onnx import elementwise, layers, limits, shapes, tensors  # noqa: F401 - three fill the table
+from registry.onnx.halves import Typed, Widener
 from registry.onnx.operators import DTYPES, FIRST_OPSET, OPERATORS, Context, check_attribute_type
 
 _DOMAINS = ("", "ai.onnx")
@@ -181,14 +183,15 @@ class _Model(Graph):
         budget = limits.FOLDED_BYTES + limits.FOLDED_FACTOR * sum(v.nbytes for v in values.values())
         for name, value in assembler.net.inputs.items():
             limits.check_shape(value.shape, f"input {name!r}")
-        values |= assembler.net.inputs
+        typed = {name: Typed(v, v.dtype) for name, v in (values | assembler.net.inputs).items()}
+        widener = Widener(assembler)
         for node in self._nodes:
             where = f"{node.kind} {node.name!r}"
             try:
-                results = self._convert(node, assembler, values)
+                results = self._convert(node, assembler, widener, typed)
                 if node.kind == "Shape" or fixed.issuperset(filter(None, node.inputs)):
                     fixed.update(node.outputs)
-                    folded += sum(each.nbytes for each in results)
+                    folded += sum(each.value.nbytes for each in results)
                     limits.check(folded, budget, "the size in bytes of the computed constants")
             except RegistryError as error:
                 raise _explained(error, where) from error
@@ -196,19 +199,29 @@ class _Model(Graph):
                 raise OutOfMemoryError(f"{where}: there is not enough memory for it") from error
             except (*_MALFORMED, AttributeError) as error:
                 raise _explained(ModelError(f"it is malformed ({error})"), where) from error
-            values.update(zip(node.outputs, results, strict=True))
-        return dict(values.items())
+            typed.update(zip(node.outputs, results, strict=True))
+        return {name: widener.rounded(typed[name]) for name in self._outputs}
 
-    def _convert(self, node: _Node, assembler: Assembler, values: dict[str, Value]) -> list[Value]:
-        assembler.name = node.name
-        inputs = [values[name] if name else None for name in node.inputs]
-        context = Context(assembler, self._opset, len(node.outputs))
-        made = OPERATORS[node.kind].convert(context, *inputs, **node.attributes)
+    def _convert(
+        self, node: _Node, assembler: Assembler, widener: Widener, typed: dict[str, Typed]
+    ) -> list[Typed]:
+        assembler.name, operator = node.name, OPERATORS[node.kind]
+        given = [typed[name] for name in node.inputs if name]
+        inputs = [typed[name].value if name else None for name in node.inputs]
+        if operator.computes or any(each.is_widened for each in given):
+            inputs = [each and widener.widened(each) for each in inputs]
+        context = Context(assembler, self._opset, len(node.outputs), [each.dtype for each in given])
+        made = operator.convert(context, *inputs, **node.attributes)
         results: list[Value] = (made if isinstance(made, list) else [made])[: len(node.outputs)]
         for each in results:
             limits.check_shape(each.shape, "its result")
         limits.check(assembler.net.count, limits.CALLS, "the number of calls that the graph needs")
-        return results
+        # Every operator but Cast gives its floats the dtype of its first input.
+        of_halves = node.kind != "Cast" and given and is_half(given[0].dtype)
+        return [
+            Typed(each, given[0].dtype if of_halves and each.dtype == FLOAT32 else each.dtype)
+            for each in results
+        ]
 
 
 def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:

@@ -42,6 +42,8 @@ class Context:
     assembler: Assembler
     opset: int
     outputs: int  # how many the node names
+    #: The dtypes that the model gives the node's inputs. A half may arrive as a float32.
+    dtypes: list[NumPyType]
 
     def __call__(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
         return self.assembler.call(op, *args, **kwargs)
@@ -75,6 +77,8 @@ class Operator(NamedTuple):
     #: For attributes that may take only some values.
     allowed: dict[str, Collection[Any]]
     outputs: int | None
+    #: Whether it does arithmetic, which it does on halves in float32.
+    computes: bool
 
     def objections(self, attributes: dict[str, Any], inputs: int, outputs: int) -> Iterator[str]:
         parameters = _parameters(self.convert)
@@ -95,10 +99,10 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    name: str, outputs: int | None = 1, **allowed: Collection[Any]
+    name: str, outputs: int | None = 1, computes: bool = True, **allowed: Collection[Any]
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def declare(convert: Callable[..., Any]) -> Callable[..., Any]:
-        OPERATORS[name] = Operator(convert, allowed, outputs)
+        OPERATORS[name] = Operator(convert, allowed, outputs, computes)
         return convert
 
     return declare

@@ -1,6 +1,7 @@
 """ONNX's operators that make constants, or that only move elements."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ from registry.graph.ir import Value, constant
 from registry.onnx import limits
 from registry.onnx.operators import Context, as_constant, axis_in, operator
 
+_moves = partial(operator, computes=False)
 
-@operator("Constant")
+
+@_moves("Constant")
 def _constant(
     c: Context,
     *,
@@ -32,19 +35,19 @@ def _constant(
     return as_constant(array)
 
 
-@operator("ConstantOfShape")
+@_moves("ConstantOfShape")
 def _constant_of_shape(c: Context, shape: Value, *, value: Any = None) -> Any:
     filler = np.zeros((), "f4") if value is None else value.reshape(())
     limits.check_shape(sizes := c.ints(shape), "its result")
     return as_constant(np.broadcast_to(filler, sizes))
 
 
-@operator("Shape")
+@_moves("Shape")
 def _shape(c: Context, x: Value, *, start: int = 0, end: int | None = None) -> Any:
     return constant(np.array(x.shape[start:end], np.int64))
 
 
-@operator("Reshape")
+@_moves("Reshape")
 def _reshape(c: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Any:
     limits.check(len(sizes := c.ints(shape)), limits.RANK, "the rank of its result")
     return c.reshape(
@@ -52,13 +55,13 @@ def _reshape(c: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Any:
     )
 
 
-@operator("Flatten")
+@_moves("Flatten")
 def _flatten(c: Context, x: Value, *, axis: int = 1) -> Any:
     axis = axis if axis == x.ndim else axis_in(x.ndim, axis)
     return c.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@operator("Squeeze")
+@_moves("Squeeze")
 def _squeeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> Any:
     axes = c.ints(given, axes or [k for k, size in enumerate(x.shape) if size == 1])
     dropped = {axis_in(x.ndim, axis) for axis in axes}
@@ -67,7 +70,7 @@ def _squeeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> An
     return c.reshape(x, [size for k, size in enumerate(x.shape) if k not in dropped])
 
 
-@operator("Unsqueeze")
+@_moves("Unsqueeze")
 def _unsqueeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> Any:
     axes, sizes = c.ints(given, axes), iter(x.shape)
     limits.check(rank := x.ndim + len(axes), limits.RANK, "the rank of its result")
@@ -77,17 +80,17 @@ def _unsqueeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> 
     return c.reshape(x, [1 if k in added else next(sizes) for k in range(rank)])
 
 
-@operator("Transpose")
+@_moves("Transpose")
 def _transpose(c: Context, x: Value, *, perm: Any = None) -> Any:
     return c("transpose", x, perm)
 
 
-@operator("Concat")
+@_moves("Concat")
 def _concat(c: Context, *xs: Value, axis: int) -> Any:
     return c("concat", list(xs), axis)
 
 
-@operator("Split", outputs=None)
+@_moves("Split", outputs=None)
 def _split(
     c: Context,
     x: Value,
@@ -111,7 +114,7 @@ def _clamped(size: int, start: int, end: int, step: int) -> slice:
     return slice(max(start, -size) if step < 0 else start, end, step)
 
 
-@operator("Slice")
+@_moves("Slice")
 def _slice(
     c: Context,
     x: Value,
@@ -131,7 +134,7 @@ def _slice(
     return c.assembler.slice(x, tuple(index))
 
 
-@operator("Gather")
+@_moves("Gather")
 def _gather(c: Context, x: Value, indices: Value, *, axis: int = 0) -> Any:
     """The indices are fixed for the plan, so runs of them are slices."""
     axis = axis_in(x.ndim, axis)
@@ -148,7 +151,7 @@ def _gather(c: Context, x: Value, indices: Value, *, axis: int = 0) -> Any:
     return c.reshape(joined, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@operator("Pad", mode=("constant", "reflect", "edge", "wrap"))
+@_moves("Pad", mode=("constant", "reflect", "edge", "wrap"))
 def _pad(
     c: Context,
     x: Value,

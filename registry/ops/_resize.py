@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from registry.codegen.recipe import Recipe
-from registry.core.dtypes import FLOATS, Array, Shape
+from registry.core.dtypes import FLOAT32, FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
@@ -30,17 +31,57 @@ class Resize(NamedTuple):
 
 
 _KERNEL = Variant(Recipe("resize", Resize))
-#: From output indices, the old size, and the new size before it was rounded down.
-COORDINATES: dict[str, Callable[[Array, int, float], Any]] = {
-    "half_pixel": lambda i, old, new: (i + 0.5) * old / new - 0.5,
-    "half_pixel_symmetric": lambda i, old, new: (i + 0.5 + (new - len(i)) / 2) * old / new - 0.5,
-    "pytorch_half_pixel": lambda i, old, new: ((i + 0.5) * old / new - 0.5) * (len(i) > 1),
-    "align_corners": lambda i, old, new: i * (old - 1) / (len(i) - 1 or 1),
-    "asymmetric": lambda i, old, new: i * old / new,
+#: Below this, a float32 holds every half of a whole number.
+_EXACT_SINGLES = 2**23
+#: As in ONNX Runtime, a position so near the middle of two inputs is a tie.
+_TIE_SLACK = 1e-6
+
+
+class Stretch(NamedTuple):
+    """One axis of a resize."""
+
+    old: int
+    span: float  # the new size, before it is rounded down
+    #: The scale, if it is a float32, as ONNX's are.
+    single: np.float32 | None = None
+
+    @classmethod
+    def by(cls, old: int, scale: float) -> Self:
+        """A float32 scale stands for a ratio such as 224 / 640, so its product is a float32 too."""
+        if float(single := np.float32(scale)) != scale or max(old, old * scale) >= _EXACT_SINGLES:
+            return cls(old, old * scale)
+        return cls(old, float(np.float32(old * scale)), single)
+
+    def unscaled(self, at: Array) -> Any:
+        return at / self.single if at.dtype == FLOAT32 else at * self.old / self.span
+
+    def positions(self, rule: str, rounding: str | None, size: int) -> Array:
+        """Where each output reads. Rounded ones are found in float32 if the scale was given so."""
+        in_singles = rounding and self.single is not None and rule != "align_corners"
+        at = COORDINATES[rule](np.arange(size, dtype=FLOAT32 if in_singles else float), self)
+        at = ROUNDINGS[rounding](at.astype(float)) if rounding else at
+        return np.minimum(np.maximum(at, 0), self.old - 1)  # type: ignore[no-any-return]
+
+
+def _symmetric(i: Array, by: Stretch) -> Any:
+    """Half pixels, moved so that what rounding the size cuts off is shared by both ends."""
+    if i.dtype != FLOAT32:
+        return by.unscaled(i + 0.5 + (by.span - len(i)) / 2) - 0.5
+    offset = by.old / 2 * (1 - np.float32(len(i)) / by.span)
+    return (offset + (i.astype(float) + 0.5) / by.single - 0.5).astype(FLOAT32)
+
+
+#: From output indices to positions in the input.
+COORDINATES: dict[str, Callable[[Array, Stretch], Any]] = {
+    "half_pixel": lambda i, by: by.unscaled(i + 0.5) - 0.5,
+    "half_pixel_symmetric": _symmetric,
+    "pytorch_half_pixel": lambda i, by: (by.unscaled(i + 0.5) - 0.5) * (len(i) > 1),
+    "align_corners": lambda i, by: i * (by.old - 1) / (len(i) - 1 or 1),
+    "asymmetric": lambda i, by: by.unscaled(i),
 }
 ROUNDINGS: dict[str, Callable[[Array], Any]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - (0.5 + _TIE_SLACK)),
+    "round_prefer_ceil": lambda x: np.floor(x + (0.5 + _TIE_SLACK)),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -50,10 +91,11 @@ class Proportional(NamedTuple):
     """For ONNX's aspect policies: `sizes` that were rounded, with samples placed by one scale."""
 
     sizes: list[int]
-    scale: float
+    scale: Fraction
 
 
-def new_sizes(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, float]:
+def stretches(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, Stretch]:
+    """For each axis that the arguments name."""
     if (sizes is None) == (scales is None):
         raise ArgumentError("give either sizes or scales")
     if sizes is None:
@@ -68,12 +110,11 @@ def new_sizes(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, flo
     chosen = tuple(range(len(shape)))[-len(numbers) :] if chosen is None else chosen
     if len(numbers) != len(chosen):
         raise ArgumentError(f"there are {len(numbers)} sizes or scales for {len(chosen)} axes")
-    scaled = sizes is None
-    return {k: each * shape[k] if scaled else each for k, each in zip(chosen, numbers, strict=True)}
+    make = Stretch.by if sizes is None else Stretch
+    return {k: make(shape[k], each) for k, each in zip(chosen, numbers, strict=True)}
 
 
-def _sources(at: Array, old: int, rounding: str | None) -> Array:
-    at = np.clip(ROUNDINGS[rounding](at) if rounding else at, 0, old - 1)
+def _sources(at: Array) -> Array:
     low = np.floor(at)
     weights = (at - low).view(np.int64)
     return np.stack([low.astype(np.int64), np.ceil(at).astype(np.int64), weights], axis=1)
@@ -110,13 +151,12 @@ def resize(
     rule = as_choice(coordinate_transformation_mode, "coordinate_transformation_mode", COORDINATES)
     rounding = as_choice(nearest_mode, "nearest_mode", ROUNDINGS)
     old = source.shape
+    by = stretches(old, sizes.sizes if isinstance(sizes, Proportional) else sizes, scales, axes)
+    new = {axis: int(each.span) for axis, each in by.items()}
     if isinstance(sizes, Proportional):
-        new = new_sizes(old, sizes.sizes, None, axes)
-        spans = {axis: old[axis] * sizes.scale for axis in new}
-    else:
-        new = spans = new_sizes(old, sizes, scales, axes)
-    new = {axis: size for axis, size in new.items() if not size == spans[axis] == old[axis]}
-    result = job.output(tuple(int(new.get(k, size)) for k, size in enumerate(old)), source.layout)
+        by = {axis: Stretch(old[axis], float(old[axis] * sizes.scale)) for axis in by}
+    new = {axis: size for axis, size in new.items() if not size == by[axis].span == old[axis]}
+    result = job.output(tuple(new.get(k, size) for k, size in enumerate(old)), source.layout)
     if not result.array.size:
         return result
     if not source.array.size:
@@ -128,8 +168,8 @@ def resize(
     current, y, order = _dense.in_memory_order(job, *_dense.arrays(job, source, result, new))
     tables = {}
     for axis, size in new.items():
-        positions = COORDINATES[rule](np.arange(int(size), dtype=float), old[axis], spans[axis])
-        tables[order.index(axis)] = _sources(positions, old[axis], None if linear else rounding)
+        positions = by[axis].positions(rule, None if linear else rounding, size)
+        tables[order.index(axis)] = _sources(positions)
     while tables:
         at = max(tables)
         pair = {k: tables.pop(k) for k in (at - 1, at) if k in tables}

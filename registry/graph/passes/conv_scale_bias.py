@@ -9,6 +9,9 @@ from registry.graph.fusion import producer_with_epilogue
 from registry.graph.ir import Net, Node, Value, constant
 
 _KINDS = ("add", "elementwise_add", "subtract", "multiply", "divide")
+_LOSES = "the new weights or bias would lose range or precision"
+#: Scaled weights round, by about an ULP of any bias that their sums cancel. This is that of 128.
+_MOST_BIAS_ULP = 2**-16
 
 
 def _by_channel(operand: Any, conv: Node) -> Array | None:
@@ -53,15 +56,19 @@ def _fold(net: Net, node: Node, conv: Node, numbers: Array, first: bool) -> str 
     if scale is not None and (
         is_half(dtype) or weight.dtype != dtype or not np.isfinite(scale).all()
     ):
-        return "the scaled weights would lose range or precision"
+        return _LOSES
     args = dict(conv.args)
     total = np.zeros_like(numbers) if bias is None else bias.constant.astype(np.float64).ravel()
-    if scale is not None:
-        args[name], total = (
-            constant(_scaled(conv, weight.constant, scale), weight.name),
-            total * scale,
-        )
-    args["bias"] = constant((total + shift).astype(dtype), "bias")
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            if scale is not None:
+                total = total * scale
+                if (abs(total) * np.finfo(dtype).eps > _MOST_BIAS_ULP).any():
+                    return "the scaled bias is so large that it may have to cancel the sums"
+                args[name] = constant(_scaled(conv, weight.constant, scale), weight.name)
+            args["bias"] = constant((total + shift).astype(dtype), "bias")
+    except FloatingPointError:
+        return _LOSES
     net.absorb(conv, node, conv.op, args)
     return None
 
