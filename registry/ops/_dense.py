@@ -1,7 +1,7 @@
 """For kernels that read and write dense memory, with the axes in any order."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from registry.core.dtypes import Array
 from registry.core.keys import Layout
@@ -16,6 +16,13 @@ class Dense(NamedTuple):
     x: Array
     y: Array
     order: list[int]
+
+
+def sole_input(job: Job, x: Any) -> Laid:
+    """An op's only array, which chooses the kernel. It may still be byte-swapped or misaligned."""
+    laid = job.site.laid(x, "x")
+    job.choose_dtype(laid.array)
+    return laid
 
 
 def contiguous(job: Job, array: Array) -> Array:

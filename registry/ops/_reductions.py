@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import FLOATS, NUMBERS, Array, DType
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _dense
+from registry.ops._broadcasts import stored
 from registry.ops._shapes import as_axes, as_axis_of, as_flag
+from registry.tensor import views
 from registry.tensor.layout import Laid
 
 
@@ -20,7 +23,7 @@ class Run(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """x is a dense [outer][far][middle][near][inner], where `far` and `near` are reduced."""
+    """x has five strided axes. `far` and `near` are reduced, to a dense [outer][middle][inner]."""
 
     x: Array
     y: Array
@@ -28,7 +31,8 @@ class Reduction(NamedTuple):
     far: Run
     middle: Run
     near: Run
-    inner: int
+    inner: Run
+    repeats: int  # of each term, by axes that are broadcast
 
 
 class Softmax(NamedTuple):
@@ -45,33 +49,65 @@ _REDUCE = {
 _SOFTMAX = Variant(Recipe("softmax", Softmax))
 
 
-def _runs(x: Array, order: Sequence[int], axes: Sequence[int]) -> list[int]:
-    """The sizes of neighbouring axes that are kept, reduced, kept and so on, innermost first."""
-    longer = [axis for axis in reversed(order) if x.shape[axis] != 1]
-    runs = [math.prod(x.shape[k] for k in own) for _, own in groupby(longer, axes.__contains__)]
-    return [1] * bool(longer and longer[0] in axes) + runs
+def _merged(x: Array, axes: slice) -> list[Run]:
+    """The axes, innermost first, with those that continue one another joined."""
+    runs: list[Run] = []
+    for run in reversed([*map(Run, x.shape[axes], x.strides[axes])]):
+        if runs and run.stride == runs[-1].length * runs[-1].stride:
+            runs[-1] = Run(runs[-1].length * run.length, runs[-1].stride)
+        elif run.length != 1:
+            runs.append(run)
+    return runs
+
+
+def _walk(x: Array, kept: int) -> list[Run] | None:
+    """The five axes of a Reduction that keeps x's first `kept`, or None if that needs more."""
+    single = Run(1, x.itemsize)
+    if not x.size:
+        return [single, single, single, Run(0, 0), Run(math.prod(x.shape[:kept]), 0)]
+    results, terms = _merged(x, slice(kept)), _merged(x, slice(kept, None))
+    if results and terms and terms[0].stride < results[0].stride:
+        results.insert(0, single)  # neighbours in memory are terms of one result
+    if len(results) > 3 or len(terms) > 2:
+        return None
+    (inner, middle, outer), (near, far) = [*results, *[single] * 3][:3], [*terms, *[single] * 2][:2]
+    return [outer, far, middle, near, inner]
+
+
+def _launch(job: Job, x: Array, y: Array, axes: Sequence[int], repeats: int) -> None:
+    """y has x's axes. It has one element along reduced ones, and x has along broadcast ones."""
+    forwards: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides), ...)
+    x, y, order = x[forwards], y[forwards], views.memory_order(x)
+    order.sort(key=axes.__contains__)
+    x, y, count = x.transpose(order), y.transpose(order), x.ndim - len(axes)
+    if (walk := _walk(x, count)) is None:
+        x = _dense.contiguous(job, x)
+        walk = _walk(x, count)
+    assert walk is not None
+    outer, far, middle, near, inner = walk
+    shape = (*x.shape[:count], *y.shape[count:])
+    to = y if y.shape == shape and y.flags.c_contiguous else job.site.empty(shape, job.dtype)
+    job.launch(_REDUCE[job.key.op], Reduction(x, to, outer, far, middle, near, inner, repeats))
+    if to is not y:
+        job.site.move(Laid(y), Laid(np.broadcast_to(to, y.shape, subok=True)))
 
 
 def _reduce(job: Job, given: Any, axis: Any, keepdims: Any) -> Laid:
-    [source] = job.inputs(x=given)
+    source = _dense.sole_input(job, given)
     shape, keeps = source.shape, as_flag(keepdims, "keepdims")
     axes = tuple(range(len(shape))) if axis is None else as_axes(shape, axis, "axis")
     kept = tuple(1 if k in axes else size for k, size in enumerate(shape) if keeps or k not in axes)
     result = job.output(kept, source.layout)
     if not result.array.size:
         return result
+    if source.array.size and not source.block:
+        source = source.holding(stored(source.array))
+    repeats = math.prod(shape[k] for k in axes if source.shape[k] != shape[k])
     # Reducing nothing to the padding would leave NaN or -inf there.
-    x, y = _dense.arrays(job, source, result, axes if keeps and source.array.size else [1])
-    y = y.reshape([1 if k in axes else size for k, size in enumerate(x.shape)])
-    order = _dense.axis_order(x)
-    if len(_runs(x, order, axes)) > 5:
-        order.sort(key=axes.__contains__)
-    inner, *sizes = [*_runs(x, order, axes), 1, 1, 1, 1, 1][:5]
-    strides = [x.itemsize * inner * math.prod(sizes[:k]) for k in range(4)]
-    near, middle, far, outer = map(Run, sizes, strides)
-    x = _dense.contiguous(job, x.transpose(order))
-    y = _dense.contiguous_output(job, y.transpose(order))
-    job.launch(_REDUCE[job.key.op], Reduction(x, y, outer, far, middle, near, inner))
+    along = axes if keeps and source.array.size else [1]
+    x, y = _dense.arrays(job, job.converted(source), result, along)
+    y = y if keeps else np.expand_dims(y, axes)
+    _launch(job, x, y, axes, repeats)
     return result
 
 
@@ -96,11 +132,20 @@ def max(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: boo
 @templated(FLOATS, lambda key: [_SOFTMAX])
 def softmax(job: Job, x: Any, axis: int = -1) -> Any:
     """exp(x - max) over its sum, along one axis."""
-    [source] = job.inputs(x=x)
+    source = _dense.sole_input(job, x)
     axis = as_axis_of(source.shape, axis)
     result = job.output(source.shape, source.layout)
     if result.array.size:
-        x, y, order = _dense.in_memory_order(job, *_dense.arrays(job, source, result, [axis]))
+        x, y = _dense.arrays(job, source, result, [axis])
+        is_ready = x.dtype == job.dtype and x.flags.aligned and views.is_dense(x)
+        order = _dense.axis_order(x if is_ready else y)
+        x, y = x.transpose(order), _dense.contiguous_output(job, y.transpose(order))
+        if not is_ready:  # the kernel can work in place, so the result holds the dense copy
+            if x.dtype == y.dtype:
+                job.site.move(Laid(y), Laid(x))
+            else:
+                job.site.copy(y, x)
+            x = y
         at = order.index(axis)
         sizes = math.prod(x.shape[:at]), x.shape[at], math.prod(x.shape[at + 1 :])
         job.launch(_SOFTMAX, Softmax(x, y, *sizes))
