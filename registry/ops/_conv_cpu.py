@@ -11,6 +11,7 @@ from registry.core.dtypes import Array, computed_as
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _conv_pointwise, _conv_winograd
+from registry.ops._broadcasts import stored
 from registry.ops._conv_panels import (
     BAND_BYTES,
     CHUNK,
@@ -36,6 +37,10 @@ _DEPTHWISE_BYTES = 16 * 2**10
 _PANELS_IN_PLACE, _BLOCKS_IN_PLACE = 2, 4
 #: With nothing to pack, a band is only a share of the work.
 _DEPTHWISE_PIXELS = 2048
+#: A float32 sum of more terms than this, one after another, can drift by 1e-5.
+_MOST_TERMS = 400
+#: Weights that are broadcast, or fill few lanes, grow when packed. Up to this size, no matter.
+_SMALL_PACKED_BYTES = 2**24
 
 
 class Band(NamedTuple):
@@ -60,15 +65,18 @@ class Banded(NamedTuple):
     scratch_bytes: int = 0
     widens: int = False  # a group is packed as the whole vectors that it touches
     aligns: int = False  # a group's first vector of outputs ends where one of the tensor's does
+    carries: int = False  # a depthwise window is summed in runs
 
 
 class Thin(NamedTuple):
     conv: Conv
     along: int  # the weights' stride between outputs
     down: int  # and between inputs
+    in_dots: int  # both factors are contiguous along the depth
 
 
-_THIN_ROWS = 3
+#: The rows that the thin kernel takes at once, and the most for which it may spare a large copy.
+_THIN_ROWS, _MOST_THIN_ROWS = 3, 32
 THIN = kernel("thin", Thin, rows=_THIN_ROWS)
 
 
@@ -117,7 +125,8 @@ def _bands(problem: Problem, pixels: int, widest: int, shares: int) -> tuple[Ban
 def _segments(problem: Problem, rows: Band, columns: Band, pitch: int) -> Iterator[tuple[int, int]]:
     """The depth, in the order of the packed weights, as (offset, count) in the packed inputs."""
     inputs, height, width = problem.weights.shape[3:]
-    joined = width if columns.tap == 1 and pitch == inputs else 1
+    # The cuts decide how the sums round, so they must not follow the bands, which threads do.
+    joined = width if problem.columns.dilation == 1 and pitch == inputs else 1
     run = joined * inputs
     step = pieces(even(run, CHUNK), 4) * 4
     for i in range(height):
@@ -200,7 +209,8 @@ def _run_depthwise(job: Job, problem: Problem) -> None:
             flat = job.site.copy_of(weights).reshape(shape)
         packed = pack_weights(job, flat, 1)
     problem = replace(problem, weights=flat.swapaxes(1, 2))
-    if _has_planes_of_vectors(job, problem):
+    carries = members * height * width > _MOST_TERMS
+    if not carries and _has_planes_of_vectors(job, problem):
         rows, columns = _bands(problem, _DEPTHWISE_PIXELS, 512, 1)
         launch(job, problem, variant, Banded(problem.arguments(packed), rows, columns, 0))
         return
@@ -214,26 +224,32 @@ def _run_depthwise(job: Job, problem: Problem) -> None:
     rows, columns = _bands(problem, pixels, 128, 1)
     scratch = (rows.extent * columns.extent + 8 * columns.step) * vector_bytes
     values = Banded(problem.arguments(packed), rows, columns, lanes, scratch_bytes=scratch)
-    launch(job, problem, variant, values)
+    launch(job, problem, variant, values._replace(carries=carries))
 
 
-def _is_thin(job: Job, problem: Problem) -> bool:
-    """Whether this is a matmul of few rows, whose factors can be read as they are."""
+def _in_dots(job: Job, problem: Problem) -> bool:
     weights, size = problem.weights, job.dtype.itemsize
-    if job.key.op != "matmul" or problem.columns.length > _THIN_ROWS or weights.dtype != job.dtype:
+    has_rows = weights.shape[2] > 1 and weights.strides[2] == size
+    return weights.strides[3] == problem.x.array.strides[1] == size and not has_rows
+
+
+def is_thin(job: Job, problem: Problem) -> bool:
+    """Whether this is a matmul of few rows, whose factors are best read as they are."""
+    weights, rows, lanes = problem.weights, problem.columns.length, lanes_of(job.key)
+    if job.key.op != "matmul" or not job.key.isa or weights.dtype != job.dtype or problem.x.block:
         return False
-    in_dots = weights.strides[3] == problem.x.array.strides[1] == size
-    return not problem.x.block and (weights.strides[2] == size or in_dots)
+    batches, _, outputs, inputs = weights.shape[:4]
+    packed = batches * pieces(outputs, lanes) * lanes * inputs * weights.itemsize
+    if packed > _SMALL_PACKED_BYTES and packed > 2 * stored(weights).nbytes:
+        return rows <= _MOST_THIN_ROWS
+    return rows <= _THIN_ROWS and (weights.strides[2] == weights.itemsize or _in_dots(job, problem))
 
 
 def run(job: Job, problem: Problem, winograd: bool) -> None:
-    if _is_thin(job, problem):
-        launch(
-            job,
-            problem,
-            THIN,
-            Thin(problem.arguments(problem.weights), *problem.weights.strides[2:4]),
-        )
+    if is_thin(job, problem):
+        conv, (along, down) = problem.arguments(problem.weights), problem.weights.strides[2:4]
+        along *= problem.weights.shape[2] > 1
+        launch(job, problem, THIN, Thin(conv, along, down, _in_dots(job, problem)))
     elif keeps_lanes(job, problem):
         _run_depthwise(job, problem)
     elif method := winograd and _conv_winograd.choose(job, problem):

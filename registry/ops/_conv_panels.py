@@ -16,7 +16,8 @@ from registry.tensor.layout import Laid
 BAND_BYTES = 160 * 2**10
 #: Every band reads all the weights, so a band has at least so many pixels even if it is large.
 FEWEST_PIXELS, MOST_PIXELS = 64, 448
-#: The depth of a panel that is used at a time, so that its weights stay in the cache.
+#: The depth of a panel that is used at a time, so that its weights stay in the cache, and its sums,
+#: which start from zero, round little.
 CHUNK = 256
 
 

@@ -35,7 +35,7 @@ _METHODS: dict[str, Method] = {
     "4_3x1": ((3, 1, 4, 3), _UNIT),
 }
 #: Rounding errors grow with the tile and with the depth. These keep them well inside 1e-5.
-_MOST_INPUTS = {"3_5x5": 512, "4_7x7s2": 128}
+_MOST_INPUTS = dict.fromkeys(_METHODS, 4096) | {"3_5x5": 512, "4_7x7s2": 128}
 
 
 class Tiled(NamedTuple):
@@ -95,7 +95,7 @@ def choose(job: Job, problem: Problem) -> str | None:
         return None
     geometry = [(axis.window, axis.stride) for axis in axes]
     names = [name for name, own in _METHODS.items() if [each[:2] for each in own] == geometry]
-    names = [name for name in names if inputs <= _MOST_INPUTS.get(name, inputs)]
+    names = [name for name in names if inputs <= _MOST_INPUTS[name]]
     result = (problem.y.shape[0], *problem.y.shape[2:])
     if problem.activation.program:
         # The formula is compiled for its kernel, so that must not change with the image's size.

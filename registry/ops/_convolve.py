@@ -13,6 +13,7 @@ from registry.dispatch import arguments
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _conv_cpu, _conv_cuda, _conv_pointwise, _conv_winograd, _image
 from registry.ops._activation import Activation
+from registry.ops._broadcasts import on_stored
 from registry.ops._conv_panels import is_tuned
 from registry.ops._conv_problem import Problem
 from registry.ops._image import Axis
@@ -40,7 +41,7 @@ def operands(job: Job, required: dict[str, Any], **optional: Any) -> list[Any]:
     laid = {name: job.site.laid(each, name) for name, each in named.items()}
     job.choose_dtype(*(each.array for each in laid.values()))
     weights = list(required)[1]
-    laid = {name: each if name == weights else job.converted(each) for name, each in laid.items()}
+    laid |= {name: on_stored(each, job.converted) for name, each in laid.items() if name != weights}
     return [laid.get(name) for name in (*required, *optional)]
 
 
@@ -104,8 +105,8 @@ def convolve(
     layout = Layout.nhwc if groups > 1 and outputs % lanes and not by_lanes else None
     x, residual, bias = whole.x, whole.residual, whole.bias
     y = _image.writable(job, whole.y, layout)
-    if x.first_lane or by_lanes or inputs >= max(lanes, 8):
-        x = _image.readable(job, x, "x")
+    if x.first_lane or by_lanes or (inputs >= max(lanes, 8) and not _conv_cpu.is_thin(job, whole)):
+        x = _image.readable_input(job, x)
     if residual:
         residual = _image.readable(job, residual, "residual", layout)
         in_place = residual.array.shape == y.array.shape and residual.layout == y.layout

@@ -8,6 +8,7 @@ from registry.core.dtypes import Array, DType, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import VECTOR_BYTES, Key, Layout
 from registry.dispatch.templated import Job
+from registry.ops._broadcasts import on_stored
 from registry.ops._shapes import as_choice, as_ints, rank_of
 from registry.tensor.layout import Laid
 
@@ -96,7 +97,7 @@ def slide(
     for name, size, (taps, step, gap), (before, after) in zip(
         ("height", "width"), shape[2:], steps, margins, strict=True
     ):
-        span = (taps - 1) * gap + 1
+        span, gap = (taps - 1) * gap + 1, gap if taps > 1 else 1  # one tap has no gaps
         if named == "same":
             total = max(0, (-(-size // step) - 1) * step + span - size)
             before, after = total // 2, total - total // 2
@@ -127,6 +128,13 @@ def own_layout(job: Job) -> Layout:
 
 def readable(job: Job, laid: Laid, name: str, layout: Layout | None = None) -> Laid:
     return laid if _suits(job, laid) else job.site.in_layout(laid, layout or own_layout(job), name)
+
+
+def readable_input(job: Job, x: Laid) -> Laid:
+    """As `readable`, but it spells out no broadcast. The kernels gather channels that are one."""
+    if _suits(job, x) or not (x.block or x.array.strides[1]):
+        return x
+    return on_stored(x, lambda stored: readable(job, stored, "x"))
 
 
 def writable(job: Job, laid: Laid, layout: Layout | None = None) -> Laid:

@@ -13,6 +13,7 @@ from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job
 from registry.ops import _convolve
 from registry.ops._activation import as_activation
+from registry.ops._broadcasts import stored
 from registry.ops._conv_problem import Problem
 from registry.ops._image import Axis
 from registry.ops._shapes import viewed_as
@@ -50,19 +51,22 @@ def matmul(
         right[:, None] if right.ndim == 1 else right,
     )
     batch = arguments.broadcast([("a's batch", left.shape[:-2]), ("b's batch", right.shape[:-2])])
+    right = stored(right, -2)  # a matrix that is broadcast is packed once
     (m, k), n = left.shape[-2:], right.shape[-1]
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
     bias = _convolve.as_bias(bias, n)
     residual = _convolve.broadcast_residual(job, residual, shape)
     epilogue, result = as_activation(activation, job.dtype), job.output(shape, a.layout)
 
-    shared = math.prod(right.shape[:-2]) == 1  # then the batch is only more rows
-    count, rows = (1, math.prod(batch) * m) if shared else (math.prod(batch), m)
+    shared, count, rows = math.prod(right.shape[:-2]) == 1, math.prod(batch), m
+    if shared and stored(left, -2).shape[:-2] == batch:
+        count, rows = 1, count * m  # the batch is only more rows
     y = None if result.block else viewed_as(result.array, (count, rows, n))
     if y is None:
         y = site.on_the_way_to(result, Layout.plain, "the result").array.reshape(count, rows, n)
     x = _stacked(job, left, (*batch, m, k), (count, rows, k))
-    weights = _stacked(job, right, right.shape if shared else (*batch, k, n), (count, k, n))
+    stack = (right.shape, (1, k, n)) if shared else ((*batch, k, n), (count, k, n))
+    weights = _stacked(job, right, *stack)
     if residual:
         residual = _image(_stacked(job, site.unblocked(residual, "residual"), shape, y.shape))
     fixed = site.plans and right.ndim == 2 and not right.flags.writeable

@@ -6,7 +6,9 @@ from registry.codegen.recipe import Recipe
 from registry.core.dtypes import FLOATS
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
-from registry.ops._image import Axis, Image, as_pair, check_image, readable, slide, writable
+from registry.ops._broadcasts import on_stored
+from registry.ops._dense import sole_input
+from registry.ops._image import Axis, Image, as_pair, check_image, readable_input, slide, writable
 from registry.ops._shapes import as_flag
 from registry.tensor.layout import Laid
 
@@ -27,7 +29,7 @@ def _pool(
     job: Job, kernel: Variant, x: Any, geometry: tuple[Any, ...], counts_padding: bool
 ) -> Laid:
     size, stride, padding, dilation, ceil_mode = geometry
-    [source] = job.inputs(x=x)
+    source = on_stored(sole_input(job, x), job.converted)
     shape, window = check_image(source, "x"), as_pair(size, "kernel_size")
     stride, ceil = window if stride is None else stride, as_flag(ceil_mode, "ceil_mode")
     rows, columns = slide(shape, window, stride, padding, dilation, ceil)
@@ -39,7 +41,7 @@ def _pool(
             source, y = (Laid(each.array.transpose(0, 3, 1, 2)) for each in (source, y))
             rows, columns = Axis(1, 1), rows
         y = writable(job, y)
-        images = Image.of(job.apart(readable(job, source, "x"), y)), Image.of(y)
+        images = Image.of(job.apart(readable_input(job, source), y)), Image.of(y)
         job.launch(kernel, Pool(*images, shape[0], rows, columns, counts_padding))
     return result
 
