@@ -9,7 +9,7 @@ from support.targets import assert_near
 
 import registry
 from registry import ops
-from registry.codegen import derivative
+from registry.codegen import derivative, slopes
 from registry.codegen.rules import RULES
 
 #: Each is smooth on (0.1, 0.9), apart from the odd step.
@@ -68,7 +68,7 @@ def together(functions):
 
 
 def test_every_primitive_has_a_rule():
-    known = {*derivative._RULES, *derivative._BOUNDS, *derivative._STEPS, "select"}
+    known = {*slopes.RULES, *derivative._STEPS, *derivative._CHOICES}
     for name in RULES:
         ufunc = getattr(np, name, None) or getattr(scipy.special, name)
         if any(each.startswith("d" * ufunc.nin + "-") for each in ufunc.types):

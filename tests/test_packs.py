@@ -10,13 +10,12 @@ from importlib.metadata import entry_points
 
 import numpy as np
 import pytest
+from elftools.elf.elffile import ELFFile
 from support.example import LOOP
-from support.processes import ROOT, run
+from support.processes import run, without_compiler
+from support.sanitizers import SANITIZED
 
 import registry
-from registry.codegen.expression import digest
-from registry.codegen.rules import RULES
-from registry.core.dtypes import numpy_type
 
 OPS = """
 import numpy as np, registry
@@ -43,14 +42,6 @@ def write_package(folder, name, factor):
 def build(folder, *words):
     command = [sys.executable, "-m", "registry", "build", *words]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
-
-
-def without_compiler(code, folder, **env):
-    nowhere = folder / "nowhere"
-    bare = {"PATH": nowhere, "CC": "", "REGISTRY_CACHE_DIR": nowhere, "PYTHONDONTWRITEBYTECODE": 1}
-    output = run(f"x = np.float32([1])\n{code}", folder, **bare, **env)
-    assert not nowhere.exists()
-    return output
 
 
 def failure(call, folder):
@@ -158,46 +149,83 @@ def test_a_wheel_gets_its_pack_from_pyproject(prebuilt, tmp_path, source):
     if not any(each.value.startswith("registry.") for each in entry_points(group="hatch")):
         pytest.skip("the package is not installed, so Hatchling cannot find its plugin")
     run("from hatchling.build import build_wheel\nbuild_wheel('dist')", tmp_path)
-    [wheel] = tmp_path.glob("dist/two-1-py3-none-linux_*.whl")
+    [wheel] = tmp_path.glob("dist/two-1-py3-none-*linux_*.whl")
+    assert SANITIZED or "-manylinux_" in wheel.name
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
     code = "import two\nprint(two.scale(x, x), two.head(x))"
     assert without_compiler(code, site, REGISTRY_ISA="baseline") == "[2.] [2.]\n"
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the stored pack is for x86-64")
-def test_a_pack_stored_in_format_1_still_runs(prebuilt, tmp_path):
-    folder = shutil.copytree(ROOT / "tests/data/pack_format_1", tmp_path / "stored")
-    code = """from stored import gated, scaled
-x = np.linspace(-2, 2, 90000, dtype="f4").reshape(300, 300)
-t = np.tanh(2 * x.astype("f8"))
-np.testing.assert_allclose(gated(x, x.T, beta=2), x.T * t, 1e-5)
-dx, dy = gated.grad(x, x[0], x, beta=2)
-np.testing.assert_allclose(dx, 2 * x * x[0] * (1 - t * t), 1e-5)
-np.testing.assert_allclose(dy, (x * t).sum(0), 1e-5)
-print((scaled(x, by=4) == 4 * x).all())"""
-    assert without_compiler(code, folder, REGISTRY_ISA="baseline") == "True\n"
+MIXED = """
+import numpy as np, registry
+
+@registry.transform(variants=[{"x": "float16"}, {"x": "uint8"}, {"weight": "float64"}])
+def mixed(x, weight, eps=0.25, *, low=0.0, gain=2):
+    return (np.where(x > 1, low, 0) * x + gain * x * weight / np.sqrt(eps)).astype(weight.dtype)
+"""
 
 
-def test_formulas_keep_the_digests_that_packs_know_them_by():
-    """A rule that records something else strands every stored pack that uses it.
+def test_a_pack_serves_ints_for_floats_and_the_listed_mixes(prebuilt, tmp_path):
+    (tmp_path / "mix.py").write_text(MIXED.replace(", eps=0.25", "").replace("np.sqrt(eps)", "4"))
+    (tmp_path / "eps.py").write_text(MIXED.replace("variants=", "name='eps', dtypes=None) #"))
+    for words in ["mix"], ["eps", "--no-grad"]:
+        done = build(tmp_path, *words, "--dtypes", "float32", "--isas", "baseline")
+        assert done.returncode == 0, done.stderr
+    code = """import eps, mix
+x = np.float32([[1, 2], [3, 4]])
+assert (eps.mixed(x, x, low=3) == eps.mixed.__wrapped__(x, x, low=3)).all()
+for dtype, weight in ("f4", x[0]), ("f2", x[0]), ("u1", x[0]), ("f4", x[0].astype("f8")):
+    for scalars in {}, {"low": 3}, {"low": 3.0, "gain": 2.0}, {"low": 3, "gain": 2.0}:
+        y = mix.mixed(own := x.astype(dtype), weight, **scalars)
+        assert (y == mix.mixed.__wrapped__(own, weight, **scalars)).all()
+        dweight = mix.mixed.grad(own, weight, np.ones_like(y), **scalars)[1]
+        assert (dweight == x.sum(0) / 2).all()"""
+    assert without_compiler(code, tmp_path, REGISTRY_ISA="baseline") == ""
 
-    To change one, keep the old rule too, and look packs up by both digests.
-    """
-    special = pytest.importorskip("scipy.special")
-    found = {}
-    for name in sorted(RULES):
-        ufunc, digests = getattr(np, name, None) or getattr(special, name), []
-        op = registry.transform(lambda x, y: ufunc(*(x, y)[: ufunc.nin]), name="pinned")  # noqa: B023
-        for dtype in registry.DType:
-            try:
-                digests.append(
-                    op._definition.formula.trace((numpy_type(dtype),) * 2).program.digest
-                )
-                digests.append(
-                    next(op.grad._definition.specs(dtype, "cpu", "baseline")).program.digest
-                )
-            except registry.RegistryError:
-                continue
-        found[name] = digest(*digests)[:8]
-    stored = json.loads((ROOT / "tests/data/pack_format_1/digests.json").read_text())
-    assert {name: found[name] for name in stored} == stored
+
+def test_a_stripped_library_serves_and_a_changed_one_does_not(project):
+    [library] = project.glob("two/__kernels__/two/*.so")
+    subprocess.run(["strip", library], check=True)
+    assert without_compiler("import two\nprint(two.scale(x, x))", project) == "[2.]\n"
+    with library.open("r+b") as file:
+        file.seek(ELFFile(file).get_section_by_name(".text")["sh_offset"] + 500)
+        file.write(b"damage")
+    assert "has a damaged library" in failure("two.head(x)", project)
+
+
+#: A later release, whose `subtract` records other nodes, and meets the scalars in another order.
+ANOTHER_RULE = """import warnings
+from registry.codegen import revisions, rules
+rules.RULES["subtract"] = lambda a, b: (-b).then("add", a)
+revisions._REVISIONS["subtract"] = {revision}
+import later
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    print(later.op(x, a=5, b=2.0), later.op.grad(x, x, a=5.0, b=2.0))
+print(registry.lookup(later.op).library.parent.name[:5], *(each.message for each in caught))"""
+
+
+def test_a_pack_outlives_a_change_to_the_rules(prebuilt, tmp_path):
+    formula = "lambda x, *, a=1.0, b=1.0: (a + 1) * x - x * x / b"
+    (tmp_path / "later.py").write_text(f"import registry\nop = registry.transform({formula})")
+    assert build(tmp_path, "later", "--dtypes", "float32", "--isas", "baseline").returncode == 0
+    same, corrected = (ANOTHER_RULE.format(revision=each) for each in (1, 2))
+    assert without_compiler(same, tmp_path, REGISTRY_ISA="baseline") == "[5.5] [5.]\nlater\n"
+    output = without_compiler(corrected, tmp_path, REGISTRY_ISA="baseline")
+    assert output.startswith("[5.5] [5.]\nlater The pack ")
+    assert output.count("before a correction to subtract") == 1
+    output = run(f"x = np.float32([1])\n{corrected}", tmp_path, REGISTRY_ISA="baseline")
+    assert output == "[5.5] [5.]\nkr_la\n"
+
+
+def test_origins_are_as_packs_store_them():
+    table = np.ones(3, "f4")
+
+    def formula(x, y, *, k=1.0):
+        t = np.clip(registry.ops.relu(x), None, 1 - k) * table + np.float32(0.1)
+        t += y.astype("int8")
+        return np.polyval([1, 2], t), divmod(t, np.sqrt(k))[1]
+
+    op = registry.transform(formula)
+    specs = [next(each._definition.specs("float32", "cpu", "baseline")) for each in (op, op.grad)]
+    assert [each.origin for each in specs] == ["09548ba5d8c919c807f7", "45a9777cf41250a1e91a"]

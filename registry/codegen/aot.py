@@ -71,7 +71,7 @@ def build_pack(specs: Sequence[Spec], folder: Path, work: Path, jobs: int | None
         own = {path: spec for path, spec in pairs if spec.key.place == place}
         library = folder / f"{place}-{digest(*(path.name for path in own))}.so"
         libraries[_make(library, partial(link_objects, linker, own))] = list(own.values())
-    pack.write(folder, libraries)
+    pack.write(folder, libraries, specs)
     _remove_outdated(work, {*sources, *objects})
     return compiled
 

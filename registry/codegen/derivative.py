@@ -1,95 +1,30 @@
 """The gradient of a formula, as another formula: reverse-mode differentiation of its trace."""
 
 import inspect
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.codegen import slopes
 from registry.codegen.formula import Formula
 from registry.codegen.functions import as_value
-from registry.codegen.operands import Recording, Value
+from registry.codegen.operands import Recording, Value, origin_of
 from registry.core.dtypes import NAMES, is_float, numpy_type
 from registry.core.errors import DTypeError
 
-_LN2 = math.log(2)
-
-
-def _times(g: Any, factor: Any) -> Any:
-    """For a factor that overflows where its effect has vanished, as exp's does in a sigmoid."""
-    return np.where(g == 0, g, g * factor)
-
-
-def _shared(g: Any, wins: Any, ties: Any) -> Any:
-    return np.where(wins, g, np.where(ties, 0.5 * g, 0))
-
-
-def _power(g: Any, y: Any, a: Any, b: Any) -> Any:
-    by_base = np.where(b == 0, 0, _times(g, b * a ** (b - 1)))
-    return by_base, np.where((a == 0) & (b >= 0), 0, _times(g, y * np.log(a)))
-
-
-def _arctan2(g: Any, y: Any, a: Any, b: Any) -> Any:
-    radius = np.hypot(a, b)
-    return g * (b / radius / radius), -g * (a / radius / radius)
-
-
-def _tanh(g: Any, y: Any, x: Any) -> Any:
-    """1 - y * y would be all rounding error in the tails."""
-    e = np.exp(-2 * abs(x))
-    return g * (4 * e / np.square(1 + e))
-
-
-def _expit(g: Any, y: Any, x: Any) -> Any:
-    e = np.exp(-abs(x))
-    return g * (e / np.square(1 + e))
-
-
-#: From the gradient g of a result y, and the operands, to each operand's gradient.
-_RULES: dict[str, Callable[..., Any]] = {
-    "add": lambda g, y, a, b: (g, g),
-    "subtract": lambda g, y, a, b: (g, -g),
-    "multiply": lambda g, y, a, b: (g * b, g * a),
-    "divide": lambda g, y, a, b: (g / b, -(g / b) * y),
-    "negative": lambda g, y, x: -g,
-    "abs": lambda g, y, x: g * np.sign(x),
-    "copysign": lambda g, y, a, b: (g * np.sign(a) * np.sign(y), None),
-    "minimum": lambda g, y, a, b: (_shared(g, a < b, a == b), _shared(g, b < a, a == b)),
-    "maximum": lambda g, y, a, b: (_shared(g, a > b, a == b), _shared(g, b > a, a == b)),
-    "fmod": lambda g, y, a, b: (g, -g * np.rint((a - y) / b)),
-    "sqrt": lambda g, y, x: g / (2 * y),
-    "cbrt": lambda g, y, x: g / (3 * y * y),
-    "hypot": lambda g, y, a, b: [np.where(y == 0, 0, g * (each / y)) for each in (a, b)],
-    "power": _power,
-    "exp": lambda g, y, x: _times(g, y),
-    "exp2": lambda g, y, x: _times(g, y * _LN2),
-    "expm1": lambda g, y, x: _times(g, np.exp(x)),
-    "log": lambda g, y, x: g / x,
-    "log2": lambda g, y, x: g / (x * _LN2),
-    "log10": lambda g, y, x: g / (x * math.log(10)),
-    "log1p": lambda g, y, x: g / (1 + x),
-    "sin": lambda g, y, x: g * np.cos(x),
-    "cos": lambda g, y, x: -g * np.sin(x),
-    "tan": lambda g, y, x: g * (1 + y * y),
-    "arcsin": lambda g, y, x: g / np.sqrt((1 - x) * (1 + x)),
-    "arccos": lambda g, y, x: -g / np.sqrt((1 - x) * (1 + x)),
-    "arctan": lambda g, y, x: g / (1 + x * x),
-    "arctan2": _arctan2,
-    "sinh": lambda g, y, x: _times(g, np.cosh(x)),
-    "cosh": lambda g, y, x: _times(g, np.sinh(x)),
-    "tanh": _tanh,
-    "arcsinh": lambda g, y, x: g / np.hypot(x, 1),
-    "arccosh": lambda g, y, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)),
-    "arctanh": lambda g, y, x: g / ((1 - x) * (1 + x)),
-    "erf": lambda g, y, x: g * (2 / math.sqrt(math.pi)) * np.exp(-x * x),
-    "ndtr": lambda g, y, x: g * (1 / math.sqrt(2 * math.pi)) * np.exp(-0.5 * x * x),
-    "expit": _expit,
-    **dict.fromkeys(("convert", "narrow", "as_f16", "as_bf16"), lambda g, y, x: g),
-}
-#: The first operand is a constant bound. At the bound itself the slope is 0, as relu's is.
-_BOUNDS = {"at_least": np.greater, "at_most": np.less}
+#: As an operand of one of these grows without bound, the result settles and the slope goes to 0.
+_SATURATING = "divide exp exp2 expm1 power tanh expit erf ndtr arctan arctan2 logaddexp".split()
+#: Here the slope goes to 0 too, but the result does not settle.
+_DAMPING = "log log2 log10 log1p sqrt cbrt arcsinh arccosh".split()
+#: These can overflow, or underflow to 0, at a modest argument.
+_EXPONENTIAL = "exp exp2 expm1 sinh cosh power expit ndtr".split()
+#: These cannot overflow.
+_BOUNDED = "input scalar constant sin cos tanh expit erf ndtr arcsin arccos arctan arctan2".split()
 _STEPS = ("floor", "ceil", "trunc", "rint", "floor_divide")
+#: Each gives one of its operands. The first operand of `at_least` and `at_most` is a constant.
+_CHOICES = ("select", "minimum", "maximum", "at_least", "at_most")
+_OVERFLOW = "the gradient after an overflow"
 
 
 class _Flow(NamedTuple):
@@ -100,37 +35,106 @@ class _Flow(NamedTuple):
 
     value: Any
     live: Any = None
+    #: It has come through a saturating function. If it is 0, an overflow before that is harmless.
+    saturated: bool = False
+    #: It has come through a damping function. Otherwise, a 0 may be that overflow's own doing.
+    damped: bool = False
 
     def settled(self) -> Any:
         return self.value if self.live is None else np.where(self.live, self.value, 0)
 
     def only(self, where: Any) -> "_Flow":
-        return _Flow(self.value, where if self.live is None else self.live & where)
+        return self._replace(live=where if self.live is None else self.live & where)
 
     def joined(self, other: "_Flow") -> "_Flow":
+        history = self.saturated or other.saturated, self.damped or other.damped
         if self.live is other.live:
-            return _Flow(self.value + other.value, self.live)
+            return _Flow(self.value + other.value, self.live, *history)
         everywhere = self.live is None or other.live is None
-        return _Flow(
-            self.settled() + other.settled(), None if everywhere else self.live | other.live
-        )
+        live = None if everywhere else self.live | other.live
+        return _Flow(self.settled() + other.settled(), live, *history)
 
 
 def _at(recording: Recording, index: int) -> Value:
     return Value(recording, index, numpy_type(NAMES[recording.nodes[index].type]))
 
 
-def _backward(flow: _Flow, result: Value) -> Sequence[_Flow | None]:
-    op, operands = result.node.op, [_at(result.recording, arg) for arg in result.node.args]
-    if op == "select":
-        return None, flow.only(operands[0]), flow.only(~operands[0])
-    if op in _BOUNDS:
-        return None, flow.only(_BOUNDS[op](operands[1], operands[0]))
-    if op in _STEPS:
+def _function_of(result: Value) -> tuple[str, tuple[int, ...]]:
+    """The name and the operands of the function whose derivative a node has."""
+    recording, node = result.recording, result.node
+    name, args = recording.composites.get(result.index, (node.op, node.args))
+    if name == node.op or name.startswith("flat"):
+        return name, args
+    is_known = recording.corrects(f"the gradient of {name.partition(' ')[0]}")
+    return (name, args) if is_known else (node.op, node.args)
+
+
+def _backward(flow: _Flow, result: Value, name: str, args: Sequence[int]) -> Sequence[_Flow | None]:
+    """The flow into each operand."""
+    recording, operands = result.recording, [_at(result.recording, arg) for arg in args]
+    recording.rules.add(f"the gradient of {name}")
+    if name in _STEPS:
         return [None] * len(operands)
-    parts = _RULES[op](flow.value, result, *operands)
-    parts = [parts] if isinstance(parts, Value) else parts
-    return [None if each is None else _Flow(each, flow.live) for each in parts]
+    if name.rpartition(" ")[2] in _CHOICES:
+        return _chosen(flow, name, *operands)
+    parts = slopes.RULES[name](flow.value, result, *operands)
+    parts = _despite_overflow(flow, result, name, operands, parts)
+    flow = flow._replace(
+        saturated=flow.saturated or name in _SATURATING, damped=flow.damped or name in _DAMPING
+    )
+    return [None if each is None else flow._replace(value=each) for each in parts]
+
+
+def _chosen(flow: _Flow, name: str, a: Any, b: Any, *_: Any) -> Sequence[_Flow | None]:
+    """For a function that gives one of its operands."""
+    if name == "select":
+        return None, flow.only(a), flow.only(~a)
+    larger = name.endswith(("maximum", "at_least"))
+    beats, reaches = (np.greater, np.greater_equal) if larger else (np.less, np.less_equal)
+    if name.startswith("clip"):  # at the bound, all goes to the array, as in torch's clamp
+        return flow.only(reaches(a, b)), flow.only(beats(b, a))
+    corrected = f"the gradient of {'maximum' if larger else 'minimum'}"
+    if not name.startswith("flat") and a.recording.corrects(corrected):
+        shared = flow._replace(value=np.where(a == b, 0.5 * flow.value, flow.value))
+        return shared.only(reaches(a, b)), shared.only(reaches(b, a))
+    if name in ("minimum", "maximum"):
+        g, tied = flow.value, a == b
+        parts = [np.where(beats(*pair), g, np.where(tied, 0.5 * g, 0)) for pair in ((a, b), (b, a))]
+        return [flow._replace(value=each) for each in parts]
+    return None, flow.only(beats(b, a))  # a is a constant, and the slope at it is 0, as relu's is
+
+
+def _despite_overflow(flow: _Flow, y: Value, name: str, operands: list[Value], parts: Any) -> Any:
+    """The operands' gradients, with 0 for 0 times an overflow whose effect has vanished."""
+    recording, g, parts = y.recording, flow.value, [parts] if isinstance(parts, Value) else [*parts]
+
+    def behind(value: Value) -> set[str]:
+        nodes, _ = recording.needed_for([value.index])
+        return {node.op for node in nodes if node.type != "bool"}
+
+    def may_overflow(value: Value) -> bool:
+        while value.node.op in ("convert", "negative", "abs", "as_f16", "as_bf16"):
+            value = _at(recording, value.node.args[0])
+        return is_float(value.dtype) and value.node.op not in _BOUNDED
+
+    if name in slopes.UNBOUNDED:
+        # The slope of log(exp(x)) is not 0 where exp overflows. NaN says that it is unknown.
+        unknown = flow.damped and not flow.saturated and recording.corrects(_OVERFLOW)
+        return parts if unknown else [np.where(g == 0, g, each) for each in parts]
+    if not flow.saturated or name not in ("multiply", "divide", "hypot"):
+        return parts
+    if name == "divide":
+        vanishes = not behind(operands[1]).isdisjoint(_EXPONENTIAL)
+        spoiled = [vanishes, vanishes or any(map(may_overflow, operands))]
+    elif name == "hypot":
+        spoiled = [any(map(may_overflow, operands))] * 2
+    else:
+        spoiled = [may_overflow(each) for each in operands[::-1]]
+    varying = [not behind(each).isdisjoint({"input"}) for each in operands]
+    return [
+        np.where(g == 0, g, part) if needs and varies and recording.corrects(_OVERFLOW) else part
+        for part, needs, varies in zip(parts, spoiled, varying, strict=True)
+    ]
 
 
 def _gradients(inputs: list[Value], results: list[Value], douts: list[Value]) -> list[Any]:
@@ -149,8 +153,9 @@ def _gradients(inputs: list[Value], results: list[Value], douts: list[Value]) ->
     for result, dout in zip(results, douts, strict=True):
         add(result.index, _Flow(dout))
     for index in sorted(varying, reverse=True):
-        if index in flows and (args := recording.nodes[index].args):
-            for arg, flow in zip(args, _backward(flows[index], _at(recording, index)), strict=True):
+        if index in flows and recording.nodes[index].args:
+            name, args = _function_of(result := _at(recording, index))
+            for arg, flow in zip(args, _backward(flows[index], result, name, args), strict=False):
                 add(arg, flow)
     return [
         flows[x.index].settled().converted(x.dtype) if x.index in flows else np.zeros_like(x)
@@ -185,6 +190,8 @@ def differentiate(formula: Formula, results: int, summed: int | None = None) -> 
             raise DTypeError(f"with these options there are {len(many)} results, not {results}")
         outputs = [as_value(douts[0].recording, each) for each in many]
         found = dict(zip(floats, _gradients(list(floats.values()), outputs, douts), strict=True))
+        for k, each in found.items():
+            each.origin = origin_of("gradient", k, many, douts)
         return (*found.values(), *([] if summed is None else [found[summed]]))
 
     gradient.__signature__ = signature  # type: ignore[attr-defined]

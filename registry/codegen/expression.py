@@ -53,7 +53,20 @@ class Program:
 
     @cached_property
     def digest(self) -> str:
-        return digest(repr(self))
+        """Packs know a kernel by it, so its text is fixed, whatever these classes are called."""
+
+        def listed(items: list[str]) -> str:
+            return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+        inputs, scalars, outputs = (
+            listed([f"Port(name={a!r}, type={b!r}, register={c!r})" for a, b, c in ports])
+            for ports in (self.inputs, self.scalars, self.outputs)
+        )
+        nodes = [f"Node(op={a!r}, type={b!r}, args={c}, value={d!r})" for a, b, c, d in self.nodes]
+        return digest(
+            f"Program(inputs={inputs}, scalars={scalars}, outputs={outputs}, "
+            f"nodes={listed(nodes)}, results={self.results}, summed={self.summed})"
+        )
 
 
 class Builder:

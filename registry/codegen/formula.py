@@ -1,10 +1,9 @@
 """A Python function as a formula: its parameters, and tracing it into a Program."""
 
 import inspect
-import operator
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,9 +11,12 @@ import numpy as np
 from registry.codegen.closure import Closure
 from registry.codegen.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
 from registry.codegen.functions import as_value
-from registry.codegen.operands import Host, Recording, Scalar, Value
+from registry.codegen.operands import Operand, Recording, Scalar, Value, origin_of
+from registry.codegen.trace import Trace
+from registry.codegen.tracers import TracingType
+from registry.codegen.transcript import Transcript
 from registry.core import forks
-from registry.core.dtypes import NAMES, Array, Kind, NumPyType, code_of, computed_as, numpy_type
+from registry.core.dtypes import NAMES, Kind, NumPyType, code_of, computed_as, numpy_type
 from registry.core.errors import RegistryError, SignatureError, TraceError
 from registry.core.settings import PACKAGE
 
@@ -33,26 +35,20 @@ def is_option(value: object) -> bool:
     return value is None or isinstance(value, bool | str | type | np.dtype)
 
 
-@dataclass(frozen=True)
-class Trace:
-    """A program, and how one call's parameters feed it."""
-
-    program: Program
-    sources: tuple[int, ...]  # the parameter behind each input; captured arrays follow the last
-    captured: tuple[Array, ...]
-    scalars: tuple[Scalar, ...]
-    checks: tuple[Host, ...]
-    returns_tuple: bool
-
-
 class Formula:
-    """The first `arrays` parameters are arrays; by default, all that can be given by position."""
+    """The first `arrays` parameters are arrays; by default, all that can be given by position.
+
+    A user's function has a `closure`, and is called on tracers. Ours are called on Values.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], arrays: int | None = None, summed: bool = False
+        self,
+        function: Callable[..., Any],
+        arrays: int | None = None,
+        summed: bool = False,
+        closure: Closure | None = None,
     ) -> None:
-        self.function, self.summed = function, summed
-        self.closure: Closure | None = None
+        self.function, self.summed, self.closure = function, summed, closure
         try:
             self.signature = inspect.signature(function)
         except (TypeError, ValueError):
@@ -75,10 +71,27 @@ class Formula:
         self._traces: dict[str, Trace] = {}
 
     def call(self, values: Sequence[Any]) -> Any:
-        """Call the function with a value for every parameter."""
-        function = self.closure.as_it_was() if self.closure else self.function
+        """Record the function's work on a Value, Scalar, number or option for every parameter."""
+        if (closure := self.closure) is None:
+            return self.apply(self.function, values)
+        closure.watch_contents(lambda copy: self._transcribe(copy, _in_a_new_recording(values)))
+        function = self.function
+        if closure.calls_type:
+            function = closure.copied(lambda leaf: leaf, type=TracingType)
+        results = self._transcribe(function, values)
+        closure.accept_additions()
+        return results
+
+    def apply(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """Call a function that has this one's parameters."""
         named = [(each.name, value) for each, value in zip(self.parameters, values, strict=True)]
         return function(*values[: self.positional], **dict(named[self.positional :]))
+
+    def _transcribe(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        assert self.closure is not None
+        recording = next(each.recording for each in values if isinstance(each, Operand))
+        transcript = Transcript(recording, self.closure.asks_types)
+        return transcript.run(partial(self.apply, function), values)
 
     def usual_kinds(self, dtype: NumPyType, given: Mapping[str, Any]) -> Kinds:
         """Every array in `dtype` and the other parameters like their defaults, unless `given`."""
@@ -100,8 +113,8 @@ class Formula:
         return self._traces[key]
 
     @forks.postponed()
-    def _record(self, kinds: Kinds) -> Trace:
-        recording = Recording(self.arrays, len(kinds))
+    def _record(self, kinds: Kinds, released: bool = False) -> Trace:
+        recording = Recording(self.arrays, len(kinds), released)
         values: list[Any] = []
         for source, (each, kind) in enumerate(zip(self.parameters, kinds, strict=True)):
             if isinstance(kind, Option):
@@ -109,19 +122,23 @@ class Formula:
             elif isinstance(kind, np.dtype):
                 values.append(recording.input(source, kind))
             else:
-                host = operator.itemgetter(source)
-                values.append(Scalar(recording, host, kind, each.name, source))
+                values.append(Scalar.parameter(recording, source, kind, each.name))
         try:
             returned = self.call(values)
             if returned is None or (isinstance(returned, tuple | list) and not returned):
                 raise TraceError("the formula returns nothing; return an array or a tuple of them")
             many = isinstance(returned, tuple | list)
-            results = [as_value(recording, each) for each in (returned if many else [returned])]
+            results = [
+                each if isinstance(each, Value) else as_value(recording, each)
+                for each in (returned if many else [returned])
+            ]
         except Exception as error:
             raise _located(error) from error
-        return self._finish(recording, results, many)
+        return self._finish(recording, kinds, results, many)
 
-    def _finish(self, recording: Recording, results: list[Value], many: bool) -> Trace:
+    def _finish(
+        self, recording: Recording, kinds: Kinds, results: list[Value], many: bool
+    ) -> Trace:
         # A store rounds to a half anyway.
         roots = [
             each.node.args[0] if each.node.op == f"as_{code_of(each.dtype)}" else each.index
@@ -157,6 +174,8 @@ class Formula:
         program = Program(
             (*inputs.values(),), (*scalars.values(),), outputs, (*named,), indices, self.summed
         )
+        arrays = [kind for kind in kinds[: self.arrays] if isinstance(kind, np.dtype)]
+        captured = [each.dtype for each in recording.captured]
         return Trace(
             program,
             tuple(source for source, _ in read),
@@ -164,7 +183,25 @@ class Formula:
             tuple(recording.scalars[index] for index, _ in used),
             tuple(recording.checks),
             many,
+            questioned=tuple(recording.sources_asked_about()),
+            origin=origin_of("formula", arrays, captured, results, self.summed),
+            rules=frozenset(recording.rules | {node.op for node in nodes}),
+            numbers=recording.numbers,
+            as_released=cache(partial(self._record, kinds, released=True)),
         )
+
+
+def _in_a_new_recording(values: Sequence[Any]) -> list[Any]:
+    """Operands like these, for a run whose work is thrown away."""
+    recording = Recording(0, len(values))
+    return [
+        recording.input(source, each.dtype)
+        if isinstance(each, Value)
+        else Scalar(recording, each.host, each.kind, each.label, each.origin)
+        if isinstance(each, Scalar)
+        else each
+        for source, each in enumerate(values)
+    ]
 
 
 def _port(name: str, dtype: NumPyType) -> Port:

@@ -1,7 +1,7 @@
 """The NumPy functions, other than ufuncs, that a formula may call."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,14 @@ def as_value(recording: Recording, given: Any) -> Any:
     """As `np.asarray` would: a number gets its default dtype."""
     operand = recording.operand(given)
     return recording.lift(operand, promote([kind_of(operand)]))
+
+
+def as_arguments(recording: Recording, given: Sequence[Any]) -> list[Any]:
+    """As an op takes its arrays: a Python number stays one only beside an array."""
+    operands = [recording.operand(each) for each in given]
+    if any(isinstance(each, Value) for each in operands):
+        return operands
+    return [as_value(recording, each) for each in operands]
 
 
 @_traces(np.where)
@@ -59,10 +67,15 @@ def _clip(
     for bound, limit, tighter, ufunc in sides:
         if bound is not None and kind_of(bound) is int and dtype.kind in "iu":
             # An int beyond the dtype's range bounds nothing.
-            known = not isinstance(bound, Scalar)
-            bound = tighter(bound, limit) if known else bound.derive(tighter, bound, limit)
+            if isinstance(bound, Scalar):
+                bound = bound.derive(tighter.__name__, tighter, bound, limit)
+            else:
+                bound = tighter(bound, limit)
         if bound is not None:
-            result = ufunc(result, recording.lift(bound, dtype))
+            edge: Any = recording.lift(bound, dtype)
+            result = ufunc(result, edge).differentiated_as(
+                f"clip by {ufunc.__name__}", result, edge
+            )
     return result  # type: ignore[no-any-return]
 
 
@@ -104,8 +117,10 @@ def _nan_to_num(
 
 @_traces(np.sinc)
 def _sinc(recording: Recording, x: Any) -> Any:
-    angle = math.pi * as_value(recording, x)
-    return np.where(angle == 0, 1, np.sin(angle) / angle)
+    x = as_value(recording, x)
+    angle = math.pi * x
+    result: Any = np.where(angle == 0, 1, np.sin(angle) / angle)
+    return result.differentiated_as("sinc", x)
 
 
 @_traces(np.polyval)

@@ -1,13 +1,16 @@
-"""The stand-ins that a formula is called on. They record what NumPy would have computed."""
+"""The values that tracing rules compute with. They record what NumPy would have computed."""
 
+import json
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from registry.codegen.expression import Builder, Node
+from registry.codegen.expression import Builder, Node, digest
+from registry.codegen.sealed import Sealed
 from registry.core.dtypes import (
     BOOL,
     Array,
@@ -15,28 +18,58 @@ from registry.core.dtypes import (
     NumPyType,
     code_of,
     computed_as,
+    is_float,
     is_half,
     numpy_type,
 )
 from registry.core.errors import DTypeError, RangeError, TraceError
+from registry.core.meaning import refuse_meaning
 
 #: Computes a number on the host from one call's parameters.
 Host: TypeAlias = Callable[[Sequence[Any]], Any]
 
-
-class _AttributeError(TraceError, AttributeError):
-    pass
+ROUNDING = "rounding halves before a comparison or step"
+#: Each gives one of its float operands, but for the sign.
+_CHOICES = ("abs", "negative", "select", "minimum", "maximum", "at_least", "at_most", "copysign")
 
 
 class Recording(Builder):
-    """One trace in progress. Its first `arrays` parameters are positional."""
+    """One trace in progress. Its first `arrays` parameters are positional.
 
-    def __init__(self, arrays: int, parameters: int) -> None:
+    With `released`, every rule is at revision 1, as it was for the packs in format 1.
+    """
+
+    def __init__(self, arrays: int, parameters: int, released: bool = False) -> None:
         super().__init__()
-        self.arrays, self.parameters = arrays, parameters
+        self.arrays, self.parameters, self.released = arrays, parameters, released
         self.captured: list[Array] = []
+        #: Each array or list that became an input, as it was given, with that input.
+        self.captures: list[tuple[Any, Value]] = []
         self.scalars: list[Scalar] = []
+        #: Every Scalar that was made, used or not, by its origin.
+        self.numbers: dict[str, Scalar] = {}
         self.checks: list[Host] = []
+        #: The names of the rules that were used.
+        self.rules: set[str] = set()
+        #: For the last node of a function that takes several: its name and its operands' nodes.
+        self.composites: dict[int, tuple[str, tuple[int, ...]]] = {}
+        #: The nodes whose type the formula asked for.
+        self.questioned: set[int] = set()
+        #: Whether halves are now rounded at each step, as NumPy's are.
+        self.rounds = False
+
+    def corrects(self, rule: str) -> bool:
+        """Note the use of a rule that has changed. False if its revision 1 is wanted."""
+        self.rules.add(rule)
+        return not self.released
+
+    @contextmanager
+    def rounding(self, rounds: bool) -> Iterator[None]:
+        before, self.rounds = self.rounds, rounds
+        try:
+            yield
+        finally:
+            self.rounds = before
 
     def value(self, op: str, dtype: NumPyType, *args: "Value", value: Any = None) -> "Value":
         if any(arg.recording is not self for arg in args):
@@ -46,34 +79,84 @@ class Recording(Builder):
         return Value(self, self.add(op, code, *(arg.index for arg in args), value=value), dtype)
 
     def input(self, source: int, dtype: NumPyType) -> "Value":
-        return self.value("input", dtype, value=(source, code_of(dtype)))
+        made = self.value("input", dtype, value=(source, code_of(dtype)))
+        made.origin = origin_of("array", source, dtype)
+        return made
 
     def operand(self, given: Any) -> Any:
-        """A stand-in or a number. An array that the formula closes over becomes a hidden input."""
+        """A Value, Scalar or number. An array that the formula closes over becomes an input."""
         if isinstance(given, Operand) or type(given) in (bool, int, float):
             return given
-        array = np.asarray(given)
+        bare = given.for_the_kernel() if isinstance(given, Sealed) else given
+        refuse_meaning(bare, "a value that the formula closes over")
+        array = np.asarray(bare)
         if not (code_of(array.dtype) and array.dtype.isnative):
             raise TraceError(f"the formula computes with {given!r:.60}, which is no real number")
         if array.ndim == 0:
             return array[()]
-        return self.input(self.parameters + _position(self.captured, array), array.dtype)
+        made = self.input(self.parameters + _position(self.captured, array), array.dtype)
+        self.captures.append((given, made))
+        return made
 
     def lift(self, given: Any, dtype: NumPyType) -> "Value":
         """The result of `operand` as a value of `dtype`."""
         if isinstance(given, Value):
             return given.converted(dtype)
+        rounds = self.rounds and is_half(dtype)
         if not isinstance(given, Scalar):
-            return self.value("constant", dtype, value=fitted(given, computed_as(dtype)))
+            number = fitted(given, computed_as(dtype))
+            exact = float(fitted(given, dtype)) if rounds else number
+            if repr(exact) != repr(number):  # repr, for NaN's sake
+                self.rules.add(ROUNDING)
+            return self.value("constant", dtype, value=exact)
         if given.source is not None and given.source < self.arrays:
             return self.input(given.source, dtype)  # so add(x, 1) and add(x, y) are one kernel
+        if rounds:
+            self.rules.add(ROUNDING)
+            given = given.derive(f"as {dtype.name}", lambda n: float(fitted(n, dtype)), given)
+            given.exact_in = dtype
         return self.value("scalar", dtype, value=_position(self.scalars, given))
+
+    def sources_asked_about(self) -> Iterator[tuple[tuple[int, ...], bool]]:
+        """For each of `questioned`: the inputs behind it, and whether it is one itself."""
+        for index in self.questioned:
+            nodes, _ = self.needed_for([index])
+            inputs = [node.value[0] for node in nodes if node.op == "input"]
+            yield tuple(inputs), nodes[-1].op == "input"
 
 
 def _position(items: list[Any], item: object) -> int:
     if not any(item is other for other in items):
         items.append(item)
     return next(index for index, other in enumerate(items) if item is other)
+
+
+def origin_of(call: str, *args: Any) -> str:
+    """The digest of a call as the user wrote it. Packs store these, so it must never change."""
+    return digest(json.dumps([call, *map(_spelled, args)]))
+
+
+def _spelled(given: Any) -> Any:
+    if isinstance(given, Operand):
+        return {"result": given.origin}
+    if isinstance(given, np.generic) and code_of(given.dtype):
+        return {given.dtype.name: _spelled(float(given) if is_float(given.dtype) else given.item())}
+    if isinstance(given, float):
+        return {"float": given.hex()}
+    if given is None or isinstance(given, bool | int | str):
+        return given
+    if isinstance(given, np.dtype | type):
+        return {"dtype": np.dtype(given).name}
+    if isinstance(given, dict):
+        return {"named": {name: _spelled(given[name]) for name in sorted(given)}}
+    if isinstance(given, tuple | list):
+        return [_spelled(each) for each in given]
+    array = np.asarray(given)
+    if not code_of(array.dtype):
+        raise TraceError(f"the formula computes with {given!r:.60}, which is no real number")
+    if array.ndim == 0:
+        return _spelled(array[()])
+    return {"array": [array.dtype.name, array.shape, digest(array.tobytes())]}
 
 
 def fitted(number: Any, dtype: NumPyType) -> Any:
@@ -104,56 +187,26 @@ def traced_dtype(spelling: Any) -> NumPyType:
     return dtype
 
 
-def _refuse(what: str, instead: str) -> Callable[..., NoReturn]:
-    def method(*_args: Any, **_kwargs: Any) -> NoReturn:
-        raise TraceError(f"{what} cannot be traced; {instead}")
-
-    return method
-
-
-_ELEMENTWISE = "a transform sees one element at a time, so do that outside and pass the result in"
-
-
 class Operand(NDArrayOperatorsMixin):
     """What arrays and run-time scalars have in common while tracing."""
 
     recording: Recording
+    #: The digest of the calls that a user wrote to compute it. Empty inside a rule.
+    origin = ""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         from registry.codegen.ufuncs import call_ufunc
 
-        if method != "__call__":
-            raise TraceError(f"np.{ufunc.__name__}.{method} cannot be traced; {_ELEMENTWISE}")
-        return call_ufunc(self.recording, ufunc, args, kwargs)
+        return call_ufunc(ufunc, self.recording, *args, **kwargs)
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
         from registry.codegen.functions import FUNCTIONS
 
-        if function not in FUNCTIONS:
-            raise TraceError(f"np.{function.__name__} cannot be traced; {_ELEMENTWISE}")
         return FUNCTIONS[function](self.recording, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise _AttributeError(f"the attribute .{name} cannot be traced; {_ELEMENTWISE}")
-
-    __bool__ = _refuse(
-        "Python's `if`, `while`, `and`, `or`, `not`, `min` or `max` on an argument",
-        "write np.where(condition, a, b), the operators & | ~, or np.minimum and np.maximum",
-    )
-    __float__ = __int__ = __complex__ = __round__ = __trunc__ = _refuse(
-        "float(), int(), round() or a `math` function of an argument",
-        "use NumPy's function (np.exp, not math.exp) or .astype(dtype)",
-    )
-    __index__ = _refuse("an argument used as a count or index", "close over a constant instead")
-    __array__ = _refuse(
-        "np.asarray, np.float32 or the like of an argument", "use it as it is, or .astype(dtype)"
-    )
-    __getitem__ = __iter__ = __len__ = _refuse("indexing, iteration or len()", _ELEMENTWISE)
-    __setitem__ = _refuse("assignment to y[mask]", "write y = np.where(mask, value, y)")
 
 
 class Value(Operand):
-    """An array. A half stays in float32 until it is stored or `astype` rounds it."""
+    """An array. A half stays in float32 until it is stored or rounded."""
 
     def __init__(self, recording: Recording, index: int, dtype: NumPyType) -> None:
         self.recording, self.index, self.dtype = recording, index, dtype
@@ -165,12 +218,18 @@ class Value(Operand):
     def then(self, op: str, *others: "Value", dtype: NumPyType | None = None) -> "Value":
         return self.recording.value(op, self.dtype if dtype is None else dtype, self, *others)
 
+    def differentiated_as(self, name: str, *operands: "Value") -> "Value":
+        """Note that this is one function of the operands, whatever nodes compute it."""
+        if is_float(self.dtype):
+            self.recording.composites[self.index] = name, tuple(each.index for each in operands)
+        return self
+
     def converted(self, dtype: NumPyType) -> "Value":
         if computed_as(dtype) == computed_as(self.dtype):
             return Value(self.recording, self.index, dtype)
         return self.then("convert", dtype=dtype)
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> "Value":
+    def astype(self, dtype: Any) -> "Value":
         target = traced_dtype(dtype)
         if not is_half(target):
             return self.converted(target)
@@ -181,24 +240,49 @@ class Value(Operand):
     def copy(self) -> "Value":
         return self.converted(self.dtype)
 
-    def clip(self, min: Any = None, max: Any = None) -> Any:
-        return self.__array_function__(np.clip, (), (self, min, max), {})
+    def rounded(self) -> "Value":
+        """With no more precision than its dtype has."""
+        if not is_half(self.dtype) or self._is_exact(self.node):
+            return self
+        self.recording.rules.add(ROUNDING)
+        return self.astype(self.dtype)
 
-    def round(self, decimals: int = 0) -> Any:
-        return self.__array_function__(np.round, (), (self, decimals), {})
+    def _is_exact(self, node: Node, depth: int = 4) -> bool:
+        recording, code = self.recording, code_of(self.dtype)
+        if node.op in _CHOICES and depth:
+            operands = [recording.nodes[arg] for arg in node.args]
+            return all(self._is_exact(each, depth - 1) for each in operands if each.type != "bool")
+        if node.op == "constant":
+            return repr(float(fitted(node.value, self.dtype))) == repr(node.value)
+        if node.op == "scalar":
+            return recording.scalars[node.value].exact_in is self.dtype
+        return node.op == f"as_{code}" or (node.op == "input" and node.value[1] == code)
 
 
 class Scalar(Operand):
     """A run-time number. Arithmetic among numbers is left to Python, once for each call."""
 
+    #: The parameter, when this is one unchanged.
+    source: int | None = None
+    #: The half type that it has been rounded to.
+    exact_in: NumPyType | None = None
+
     def __init__(
-        self, recording: Recording, host: Host, kind: Kind, label: str, source: int | None = None
+        self, recording: Recording, host: Host, kind: Kind, label: str, origin: str
     ) -> None:
         self.recording, self.host, self.kind, self.label = recording, host, kind, label
-        self.source = source  # the parameter, when this is one unchanged
+        self.origin = origin
+        recording.numbers[origin] = self
 
-    def derive(self, function: Callable[..., Any], *args: Any) -> "Scalar":
-        """`function` of some numbers and Scalars, deferred to the call."""
+    @classmethod
+    def parameter(cls, recording: Recording, source: int, kind: Kind, name: str) -> "Scalar":
+        origin = origin_of("number", source, kind.__name__)  # type: ignore[union-attr]
+        made = cls(recording, operator.itemgetter(source), kind, name, origin)
+        made.source = source
+        return made
+
+    def derive(self, name: str, function: Callable[..., Any], *args: Any) -> "Scalar":
+        """`function` of some numbers and Scalars, deferred to the call. Packs store its `name`."""
         hosts = [arg.host if isinstance(arg, Scalar) else lambda _, arg=arg: arg for arg in args]
         with np.errstate(all="ignore"):
             sample = function(*(arg.sample() if isinstance(arg, Scalar) else arg for arg in args))
@@ -210,7 +294,8 @@ class Scalar(Operand):
                 raise ValueError("an int to a negative power is a float; pass floats")
             return result
 
-        return Scalar(self.recording, host, kind, f"from_{self.label.removeprefix('from_')}")
+        label = f"from_{self.label.removeprefix('from_')}"
+        return Scalar(self.recording, host, kind, label, origin_of(name, *args))
 
     def sample(self) -> Any:
         return self.kind.type(1) if isinstance(self.kind, np.dtype) else self.kind(1)
@@ -224,14 +309,19 @@ def _python_operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Scalar, *others: Any) -> Any:
         if not all(isinstance(other, Scalar | int | float) for other in others):
             return inherited(self, *others)
-        return self.derive(function, *((*others, self) if reflected else (self, *others)))
+        args = (*others, self) if reflected else (self, *others)
+        return self.derive(f"__{name}__", function, *args)
 
     return method
 
 
-for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():
+#: Python's operators on numbers.
+ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift and or xor".split()
+OTHER_OPERATORS = "lt le gt ge eq ne neg pos abs invert".split()
+
+for _name in ARITHMETIC:
     setattr(Scalar, f"__{_name}__", _python_operator(_name))
     setattr(Scalar, f"__i{_name}__", _python_operator(_name))
     setattr(Scalar, f"__r{_name}__", _python_operator(_name, reflected=True))
-for _name in "lt le gt ge eq ne neg pos abs invert".split():
+for _name in OTHER_OPERATORS:
     setattr(Scalar, f"__{_name}__", _python_operator(_name))

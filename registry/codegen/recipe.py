@@ -28,6 +28,8 @@ class Recipe:
     formula: Program | None = None
     #: A user's template, for `template` to include, and those that it includes in turn.
     files: tuple[TemplateFile, ...] = ()
+    #: The parts of the vocabulary with a revision of their own that the user's template relies on.
+    rules: frozenset[str] = frozenset()
 
     @cached_property
     def digest(self) -> str:

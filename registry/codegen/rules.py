@@ -102,7 +102,8 @@ def _absolute(x: Any) -> Any:
 @_rule
 def _sign(x: Any) -> Any:
     if is_float(x.dtype):
-        return np.where(x > 0, 1, np.where(x < 0, -1, x + 0))
+        sign: Any = np.where(x > 0, 1, np.where(x < 0, -1, x + 0))
+        return sign.differentiated_as("sign", x)
     return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
@@ -114,17 +115,20 @@ def _reciprocal(x: Any) -> Any:
 @_rule
 def _modf(x: Any) -> Any:
     whole = np.trunc(x)
-    return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
+    fraction = np.copysign(np.where(np.isinf(x), 0, x - whole), x)
+    return fraction.differentiated_as("modf", x), whole
 
 
 @_rule
 def _logaddexp(a: Any, b: Any) -> Any:
-    return np.maximum(a, b) + np.log1p(np.exp(-np.where(a == b, 0, abs(a - b))))
+    result = np.maximum(a, b) + np.log1p(np.exp(-np.where(a == b, 0, abs(a - b))))
+    return result.differentiated_as("logaddexp", a, b)
 
 
 @_rule
 def _logaddexp2(a: Any, b: Any) -> Any:
-    return np.maximum(a, b) + np.log1p(np.exp2(-np.where(a == b, 0, abs(a - b)))) / math.log(2)
+    result = np.maximum(a, b) + np.log1p(np.exp2(-np.where(a == b, 0, abs(a - b)))) / math.log(2)
+    return result.differentiated_as("logaddexp2", a, b)
 
 
 #: Constant exponents that a few exact steps serve within the error bound.
@@ -203,6 +207,6 @@ def _divmod(a: Any, b: Any) -> Any:
         left = np.where(
             left == 0, np.copysign(left, b), np.where((b < 0) != (left < 0), left + b, left)
         )
-        return a.then("floor_divide", b), left
+        return a.then("floor_divide", b), left.differentiated_as("remainder", a, b)
     quotient = _floor_quotient(a, b)
     return np.where(b == 0, 0, quotient), np.where(b == 0, 0, a - quotient * b)

@@ -1,9 +1,10 @@
 """Everything that determines one kernel's source."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from registry.codegen.expression import Program, identifier
 from registry.codegen.recipe import Recipe
+from registry.codegen.trace import Trace
 from registry.core.cached import cached_property
 from registry.core.dtypes import CODES
 from registry.core.keys import Key, Layout, Place
@@ -16,6 +17,18 @@ class Spec:
     key: Key
     program: Program | Recipe
     tags: tuple[str, ...] = ()
+    #: The trace that gave the program, for a formula.
+    trace: Trace | None = field(default=None, compare=False)
+
+    @property
+    def origin(self) -> str:
+        """The digest of what the user wrote."""
+        return self.trace.origin if self.trace else self.program.digest
+
+    @property
+    def rules(self) -> frozenset[str]:
+        """The names of the rules that made a kernel of that."""
+        return self.trace.rules if self.trace else getattr(self.program, "rules", frozenset())
 
     def for_layout(self, layout: Layout) -> "Spec":
         """One body serves every layout. The plain one's Spec is compiled, and exports them all."""

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.codegen.operands import Operand
 from registry.core.dtypes import DType, Shape
-from registry.core.errors import TraceError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import Definition
@@ -72,8 +70,6 @@ class _ArrangingEngine(Engine):
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         op = self._op
         given = arguments.match(op.name, self._signature, args, kwargs)
-        if any(isinstance(each, Operand) for each in given.values()):
-            raise TraceError(f"{op.name} is not a transform; call it outside the formula")
         named = {name: site.laid_operand(given.pop(name), name) for name in [*given][: op._arrays]}
         names, values = list(named), list(named.values())
         sources, results = op._rule(*map(np.shape, values), **given)

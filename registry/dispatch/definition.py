@@ -1,15 +1,29 @@
 """An op's formula with the dtypes that it serves: from argument types to a kernel's Spec."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from registry.codegen.expression import identifier
-from registry.codegen.formula import Formula, Kinds, Option, Trace
+from registry.codegen.formula import Formula, Kinds, Option
 from registry.codegen.spec import Spec
-from registry.core.dtypes import FLOAT16, DType, NumPyType, is_float, listed, numpy_type, promote
-from registry.core.errors import DTypeError, RangeError
+from registry.codegen.trace import Trace
+from registry.core.dtypes import (
+    FLOAT16,
+    FLOATS,
+    DType,
+    NumPyType,
+    is_float,
+    listed,
+    numpy_type,
+    promote,
+)
+from registry.core.errors import DTypeError, RangeError, RegistryError
 from registry.core.keys import Isa, Key, Layout, Place
+
+#: With up to this many numbers, a build covers every mix of ints and floats among them.
+_ALL_MIXES = 4
 
 
 class Declared(Protocol):
@@ -36,6 +50,19 @@ def check_served(name: str, dtype: DType, dtypes: Sequence[DType]) -> None:
         raise DTypeError(
             f"{name} has no {dtype} kernel; convert the arguments to one of {', '.join(dtypes)}"
         )
+
+
+def _ints_and_floats(kinds: Kinds, dtype: DType) -> Iterator[Kinds]:
+    """Users write 2 for 2.0. Beside floats that is seldom another kernel; beside integers it is."""
+    numbers = [k for k, kind in enumerate(kinds) if kind is int or kind is float]
+    most = 0 if dtype not in FLOATS else len(numbers) if len(numbers) <= _ALL_MIXES else 1
+    yield kinds
+    for count in sorted({*range(most + 1), len(numbers)}):
+        for ints in itertools.combinations(numbers, count):
+            yield tuple(
+                int if k in ints else float if k in numbers else kind
+                for k, kind in enumerate(kinds)
+            )
 
 
 @dataclass(frozen=True)
@@ -66,7 +93,7 @@ class Definition:
         key = Key(self.name, place, self.key_dtype(kinds), Layout.plain, isa)
         trace = self.formula.trace(kinds)
         tags = self._tags(kinds) if self.builtin else (trace.program.digest[:8],)
-        return Spec(key, trace.program, tuple(tags)), trace
+        return Spec(key, trace.program, tuple(tags), trace), trace
 
     def _tags(self, kinds: Kinds) -> Iterator[str]:
         for parameter, kind in zip(self.formula.parameters, kinds, strict=True):
@@ -81,13 +108,44 @@ class Definition:
             each for each in self.special if is_float(dtype) or (type(each) is int and each > 0)
         ]
 
-    def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
-        for position, options in enumerate(self.variants):
-            kinds = self.formula.usual_kinds(numpy_type(dtype), options)
-            try:
-                yield self.plan(kinds, place, isa)[0]
-            except (DTypeError, RangeError):
-                if not position:  # any other need not make sense in every dtype
-                    raise
+    def calls(self, dtype: DType) -> Iterator[Kinds]:
+        """The argument types that a build covers. The first are those that a key names."""
+        for options in self.variants:
+            yield (kinds := self.formula.usual_kinds(numpy_type(dtype), options))
+            if not self.builtin:
+                starts = kinds, self._with_default_numbers(kinds, options)
+                others = (each for start in starts for each in _ints_and_floats(start, dtype))
+                yield from filter(self._can_trace, others)
         for number in self.special_for(numpy_type(dtype)):
-            yield self.plan((*kinds[:-1], Option(number)), place, isa)[0]
+            yield (*kinds[:-1], Option(number))
+
+    def _with_default_numbers(self, kinds: Kinds, options: Mapping[str, Any]) -> Kinds:
+        """As when each positional parameter that has a number for its default is left out."""
+        return tuple(
+            type(each.default)
+            if type(each.default) in (int, float) and each.name not in options and k > 0
+            else kind
+            for k, (each, kind) in enumerate(zip(self.formula.parameters, kinds, strict=True))
+        )
+
+    def _can_trace(self, kinds: Kinds) -> bool:
+        try:
+            self.formula.trace(kinds)
+        except RegistryError:
+            return False
+        return True
+
+    def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
+        return self.specs_for(self.calls(dtype), place, isa)
+
+    def specs_for(self, calls: Iterable[Kinds], place: Place, isa: Isa | None) -> Iterator[Spec]:
+        """Only the first call must make sense. Another need not, in every dtype."""
+        seen: set[str] = set()
+        for kinds in calls:
+            try:
+                if repr(kinds) not in seen:
+                    yield self.plan(kinds, place, isa)[0]
+            except (DTypeError, RangeError):
+                if not seen:
+                    raise
+            seen.add(repr(kinds))

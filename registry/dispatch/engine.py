@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.codegen.formula import Kinds, Option, Trace, is_option
+from registry.codegen.formula import Kinds, Option, is_option
 from registry.codegen.operands import fitted
 from registry.codegen.spec import Spec
+from registry.codegen.trace import Trace
 from registry.core.dtypes import FLOATS, Array, DType, Shape, listed, numpy_type, promote
 from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Place
@@ -102,13 +103,19 @@ class Engine(Runner):
         return tuple(results) if trace.returns_tuple else results[0]
 
     def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
-        given = arguments.match(self.name, self.definition.formula.signature, args, kwargs)
-        values = self._read(Site(), list(given.values()))
+        values = self._matched(args, kwargs)
         trace = self._plan(values)[1]
         shape = self._broadcast([*values, *trace.captured], trace)
         return Inferred(
             [(shape, port.dtype) for port in trace.program.outputs], trace.returns_tuple
         )
+
+    def trace_of(self, args: Sequence[Any], kwargs: Kwargs) -> Trace:
+        return self._plan(self._matched(args, kwargs))[1]
+
+    def _matched(self, args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
+        given = arguments.match(self.name, self.definition.formula.signature, args, kwargs)
+        return self._read(Site(), list(given.values()))
 
     def _broadcast(self, values: Sequence[Any], trace: Trace) -> Shape:
         names = [each.name for each in self.definition.formula.parameters]
@@ -126,6 +133,11 @@ class Engine(Runner):
                 for k in numbers:
                     values[k] = site.operand(np.array(fitted(values[k], dtype), dtype)[()], "")
                 spec, trace = self._plan(values)
+        if not self.definition.builtin:
+            scalars = (np.generic, int, float)
+            pairs = zip(given, values, strict=True)
+            trace.check_answers([own if isinstance(own, scalars) else read for own, read in pairs])
+            trace = loader.trace_for(spec)
         values += map(site.mirrored, trace.captured)
 
         shape = self._broadcast(values, trace)
@@ -150,7 +162,8 @@ class Engine(Runner):
         call = launcher.bind(make(staged[count:]), staged[:count], outs, site.device)
         in_place = all(map(operator.is_, staged, values))
         if in_place and not converts and not (trace.captured and site.device):
-            self._table.learn(tuple(values[:count]), make(trace.captured, check))
+            warm_check = partial(_check_warm_call, trace) if trace.questioned else check
+            self._table.learn(tuple(values[:count]), make(trace.captured, warm_check))
 
         if formula.summed and 0 in shape and isinstance(outs[-1], np.ndarray):
             site.copy(outs[-1], outs[-1].dtype.type(0))
@@ -227,6 +240,12 @@ class _Fetched:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return transfer.to_host(self._view)
+
+
+def _check_warm_call(trace: Trace, values: Sequence[Any]) -> None:
+    """The native table does not tell a NumPy scalar from an array."""
+    trace.check_answers(values)
+    _check(trace, values)
 
 
 def _check(trace: Trace, values: Sequence[Any]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from registry.codegen.derivative import differentiate
-from registry.codegen.operands import Operand, fitted
+from registry.codegen.formula import Kinds
+from registry.codegen.operands import fitted
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, promote
-from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, TraceError
+from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RangeError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import Definition
@@ -57,10 +59,23 @@ class _Derived:
         return self.plain.dtypes
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
-        yield from self.plain.specs(dtype, place, isa)
-        for each, array in zip(self.summing, self.forward.formula.parameters, strict=False):
-            usual = [own for own in each.variants if array.name not in own]
-            yield from replace(each, variants=usual).specs(dtype, place, isa)
+        calls = list(self._calls(dtype))
+        yield from self.plain.specs_for(calls, place, isa)
+        for k, each in enumerate(self.summing):
+            own = [kinds for kinds in calls if is_float(numpy_type(kinds[k]))]
+            yield from each.specs_for(own, place, isa)
+
+    def _calls(self, dtype: DType) -> Iterator[Kinds]:
+        """For each call of the formula: with `dout` in this dtype, and in the result's."""
+        formula, usual = self.forward.formula, numpy_type(dtype)
+        results = self.plain.formula.arrays - formula.arrays
+        for kinds in self.forward.calls(dtype):
+            arrays = [k if isinstance(k, np.dtype) else usual for k in kinds[: formula.arrays]]
+            yield (*arrays, *[usual] * results, *kinds[formula.arrays :])
+            with suppress(DTypeError, RangeError):
+                douts = [port.dtype for port in formula.trace(kinds).program.outputs]
+                if len(douts) == results and all(map(is_float, douts)):
+                    yield (*arrays, *douts, *kinds[formula.arrays :])
 
 
 class Gradient(Op):
@@ -97,6 +112,15 @@ class Gradient(Op):
 
     def _is_settled(self) -> bool:
         return self._forward._is_settled()
+
+    def _can_go_stale(self) -> bool:
+        return self._forward._can_go_stale()
+
+    def _with_names_kept(self) -> Op:
+        return self._forward._with_names_kept().grad
+
+    def _frozen(self) -> Op:
+        return self._forward._frozen().grad
 
 
 class _GradientEngine(Runner):
@@ -160,13 +184,11 @@ class _GradientEngine(Runner):
     def _read(self, site: Site, args: Args, kwargs: Kwargs) -> tuple[list[Any], Kwargs, Shape]:
         """The arrays, the scalars, and the shape of the transform's results."""
         given = arguments.match(self.name, self._formula.signature, args, kwargs)
-        if any(isinstance(each, Operand) for each in given.values()):
-            raise TraceError(f"{self.name} is not a transform; call it outside the formula")
         names = list(given)[: self._formula.arrays]
-        values = [given.pop(name) for name in names]
-        values = [
+        passed = [given.pop(name) for name in names]
+        values: list[Any] = [
             each if type(each) in (int, float) else site.array(each, name)
-            for each, name in zip(values, names, strict=True)
+            for each, name in zip(passed, names, strict=True)
         ]
         dtype = promote([*(getattr(each, "dtype", type(each)) for each in values), float])
         arrays = [
@@ -177,6 +199,9 @@ class _GradientEngine(Runner):
         ]
         phantoms = [np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in arrays]
         shape = self._forward.infer(tuple(phantoms[: self._count]), given).types[0][0]
+        if any(isinstance(each, np.generic | int | float) for each in passed[: self._count]):
+            trace = self._forward.trace_of(phantoms[: self._count], given)
+            trace.check_answers([*passed[: self._count], *given.values()])
         for name, dout in list(zip(names, arrays, strict=True))[self._count :]:
             if arguments.broadcast([("the result", shape), (name, dout.shape)]) != shape:
                 raise ArgumentError(f"{name} has shape {dout.shape}, but the result has {shape}")

@@ -1,6 +1,7 @@
 """One key's compiled code."""
 
 import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,28 @@ from registry.codegen.spec import Spec
 from registry.core import forks
 from registry.core.keys import Key
 from registry.dispatch.op import Op
+from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.runtime import loader
 from registry.tensor.site import BoundCall
+
+
+class _FollowingCall:
+    """A bound call that is bound again, to the same arrays, when its kernel's engine changes."""
+
+    def __init__(
+        self, current: Callable[[], Runner], engine: Runner, call: Any, args: Args, kwargs: Kwargs
+    ) -> None:
+        self._current, self._engine, self._call = current, engine, call
+        self._args, self._kwargs = args, {**kwargs, "out": call._result}
+
+    @property
+    def symbol(self) -> str:
+        return str(self._call.symbol)
+
+    def __call__(self) -> Any:
+        if (engine := self._current()) is not self._engine:
+            self._call, self._engine = engine.bind(self._args, self._kwargs), engine
+        return self._call()
 
 
 class Kernel:
@@ -22,10 +43,22 @@ class Kernel:
 
     def __init__(self, op: Op, spec: Spec) -> None:
         self._spec, self._library = spec, loader.load(spec).library
-        self._op = op
-        self._engine = op._make_engine(spec.key.place, spec.key.isa, spec.key.dtype)
-        self._engine.require_layout(spec.key.layout)
+        self._op, self._kept = op, op._with_names_kept()
+        self._watches = not self._kept._is_settled()
+        self._make_engine()
         self.__signature__: inspect.Signature = op.__signature__
+
+    def _make_engine(self) -> None:
+        key, definition = self.key, self._kept._definition
+        engine = self._kept._make_engine(key.place, key.isa, key.dtype)
+        engine.require_layout(key.layout)
+        self._engine, self._definition = engine, definition
+
+    def _current_engine(self) -> Runner:
+        """A new one after a change inside an outer array or object that the formula has read."""
+        if self._kept._current() is not self._definition:
+            self._make_engine()
+        return self._engine
 
     @property
     def key(self) -> Key:
@@ -49,11 +82,15 @@ class Kernel:
         return self._library
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._engine.call(args, kwargs)
+        return (self._current_engine() if self._watches else self._engine).call(args, kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> BoundCall:
         """Check the arguments once, and return a call that neither checks nor allocates."""
-        return self._engine.bind(args, kwargs)
+        engine = self._current_engine()
+        call = engine.bind(args, kwargs)
+        if self._kept._can_go_stale():
+            return _FollowingCall(self._current_engine, engine, call, args, kwargs)
+        return call
 
     def __reduce__(self) -> Any:
         """The process that loads it chooses the ISA."""

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
 from registry.codegen.closure import Closure
 from registry.codegen.formula import Formula
-from registry.codegen.functions import as_value
-from registry.codegen.operands import Operand, Value
+from registry.codegen.functions import as_arguments
+from registry.codegen.operands import Recording
+from registry.codegen.tracers import Tracer
 from registry.core import forks
 from registry.core.cached import cached_property
 from registry.core.dtypes import DType
+from registry.core.errors import TraceError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments, lazy
 from registry.dispatch.definition import Declared, Definition
@@ -30,6 +32,11 @@ _ALWAYS = [
     inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
     for name in ("out", "stream")
 ]
+
+
+def _first_tracer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tracer]:
+    """Empty, unless the call is made from a formula that is being traced."""
+    return [each for each in (*args, *kwargs.values()) if issubclass(type(each), Tracer)][:1]
 
 
 class Op:
@@ -81,6 +88,26 @@ class Op:
         """Whether `_current` will always give the same."""
         return True
 
+    def _can_go_stale(self) -> bool:
+        """Whether what has been traced so far depends on an outer value that can change."""
+        return False
+
+    def _with_names_kept(self) -> "Op":
+        """This op with its outer names bound for good. It still sees changes inside values."""
+        return self
+
+    def _frozen(self) -> "Op":
+        """An op that keeps every outer value as it is now, for work that runs later."""
+        return self
+
+    def _reads(self) -> Callable[..., Any] | None:
+        """The user's function that is traced, for the closure of a formula that calls this op."""
+        return None
+
+    def _around(self, function: Callable[..., Any]) -> "Op":
+        """An op like this one, with a copy of that function in its place."""
+        raise NotImplementedError
+
     def _enter_by(self, function: Callable[..., Any]) -> None:
         object.__setattr__(self, "__call__", function)
 
@@ -92,6 +119,9 @@ class Op:
         return self._general_call(args, kwargs) if result is NotImplemented else result
 
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if tracer := _first_tracer(args, kwargs):
+            error = TraceError(f"{self.name} is not a transform; call it outside the formula")
+            raise tracer[0]._transcript.noted(error)
         site = locate(args, kwargs)
         return self._engine(site.place).call_at(site, args, kwargs)
 
@@ -118,6 +148,8 @@ class Transform(Op, Generic[P]):
         super().__init__(definition, formula.function, formula.parameters)
         self.__wrapped__ = formula.function
         self._watched = formula.closure or None
+        #: The last result of `_frozen`, the definition behind it, and whether an array has changed.
+        self._snapshot: tuple[Transform[P], Definition, Callable[[], bool]] | None = None
 
     if TYPE_CHECKING:
 
@@ -142,15 +174,13 @@ class Transform(Op, Generic[P]):
 
     def _remade(self) -> tuple[Any, ...]:
         definition = self._current()
-        closure = definition.formula.closure
-        function = closure.as_it_was() if closure else self.__wrapped__
+        function = definition.formula.function
         return Transform._of, (function, self.name, definition.dtypes, definition.variants)
 
     @classmethod
     def _of(cls, function: Any, name: str, dtypes: tuple[DType, ...], variants: Any) -> Self:
-        """A user's."""
-        formula = Formula(function)
-        formula.closure = Closure(function)
+        """Make a user's transform, without registering it."""
+        formula = Formula(function, closure=Closure(function))
         return cls(Definition(name, formula, dtypes, variants=variants))
 
     def _array_names(self) -> list[str]:
@@ -158,8 +188,8 @@ class Transform(Op, Generic[P]):
 
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = (*args, *kwargs.values())
-        if any(isinstance(each, Operand) for each in values):
-            return self._inline(args, kwargs)
+        if tracer := _first_tracer(args, kwargs):
+            return self._inline_tracers(tracer[0], args, kwargs)
         if library := lazy.library_of(values):
             return lazy.apply(library, self, args, kwargs)
         return super()._general_call(args, kwargs)
@@ -170,24 +200,62 @@ class Transform(Op, Generic[P]):
     def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
         return Engine(self._definition, place, isa, dtype)
 
-    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Become part of the formula that is being traced."""
+    def _inline(self, recording: Recording, *values: Any) -> Any:
+        """Record this op's work on operands, numbers and options, as part of a larger formula."""
         formula = self._definition.formula
+        arrays = as_arguments(recording, values[: formula.arrays])
+        with recording.rounding(False):
+            return formula.call([*arrays, *values[formula.arrays :]])
+
+    def _inline_tracers(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """To a user's formula a built-in is one call, and a user's op the calls that it makes."""
+        formula, transcript = self._definition.formula, tracer._transcript
         values = list(arguments.match(self.name, formula.signature, args, kwargs).values())
-        recording = next(each.recording for each in values if isinstance(each, Operand))
-        arrays = [recording.operand(each) for each in values[: formula.arrays]]
-        if not any(isinstance(each, Value) for each in arrays):
-            arrays = [as_value(recording, each) for each in arrays]
-        return formula.call(arrays + values[formula.arrays :])
+        if formula.closure is None:
+            return transcript.call(f"registry.ops.{self.name}", self._inline, *values)
+        arrays = transcript.call("arguments", as_arguments, values[: formula.arrays])
+        return formula.apply(formula.function, arrays + values[formula.arrays :])
 
     def _current(self) -> Definition:
-        """Follow the names that the formula reads, as the plain function would."""
+        """Follow the outer values that the formula reads, as the plain function would."""
         if self._watched is not None and self._watched.changed():
-            formula = Formula(self.__wrapped__)
-            self._watched = formula.closure = Closure(self.__wrapped__)
-            self._definition = replace(self._definition, formula=formula)
-            self._engines, self._kernels = {}, {}
+            self._follow(self._definition.formula.function)
         return self._definition
 
-    def _freeze(self) -> None:
-        self._watched = None
+    def _follow(self, function: Callable[..., Any]) -> None:
+        formula = Formula(function, closure=Closure(function))
+        self._definition = replace(self._definition, formula=formula)
+        self._engines, self._kernels, self._watched = {}, {}, formula.closure or None
+
+    def _can_go_stale(self) -> bool:
+        return self._watched is not None and self._watched.can_go_stale
+
+    def _reads_contents(self) -> bool:
+        """Whether a trace has computed something from the elements of an outer array."""
+        return self._watched is not None and self._watched.has_read_contents
+
+    def _keep_names(self) -> None:
+        """From now on, read what the outer names were bound to at the last call."""
+        if self._watched is not None:
+            self._follow(self._watched.with_names_kept())
+
+    def _with_names_kept(self) -> "Transform[P]":
+        self._current()
+        return self._around(self._watched.with_names_kept()) if self._watched else self
+
+    def _frozen(self) -> "Transform[P]":
+        definition = self._current()
+        if (closure := self._watched) is None:
+            return self
+        if not self._snapshot or self._snapshot[1] is not definition or self._snapshot[2]():
+            frozen = self._around(closure.frozen())
+            frozen._watched = None
+            self._snapshot = frozen, definition, closure.arrays_comparison()
+        return self._snapshot[0]
+
+    def _reads(self) -> Callable[..., Any] | None:
+        formula = self._definition.formula
+        return formula.function if formula.closure is not None else None
+
+    def _around(self, function: Callable[..., Any]) -> "Transform[P]":
+        return self._of(function, self.name, self._definition.dtypes, self._definition.variants)

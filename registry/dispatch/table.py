@@ -15,7 +15,7 @@ def register(op: Op) -> None:
     if earlier and earlier._definition.builtin:
         raise SignatureError(f"{op.name} is already a built-in op; choose another name")
     if isinstance(earlier, Transform):
-        earlier._freeze()
+        earlier._keep_names()
     _ops[op.name] = op
     adopt(op)
 

@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from registry.codegen.operands import Operand
 from registry.codegen.recipe import Recipe, pack
 from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, NumPyType, Shape, listed, numpy_type, promote
-from registry.core.errors import TraceError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import check_served
@@ -157,8 +155,6 @@ class Planner(Runner):
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         given = arguments.match(self.name, self._signature, args, kwargs)
-        if any(isinstance(each, Operand) for each in given.values()):
-            raise TraceError(f"{self.name} is not a transform; call it outside the formula")
         return self.definition.plan(Job(self, site, out), **given)
 
     def infer(self, args: Args, kwargs: Kwargs) -> Inferred:

@@ -34,7 +34,7 @@ def _transform(calls: tuple[tuple[Any, ...], ...], arrays: int, scalars: int) ->
     def function(*inputs: Any, **named: Any) -> Any:
         named.update((f"x{k}", each) for k, each in enumerate(inputs))
         results: list[Any] = []
-        for op, formula, sources in calls:
+        for op, sources in calls:
             values = [
                 named[own.parameter]
                 if own.parameter
@@ -43,16 +43,14 @@ def _transform(calls: tuple[tuple[Any, ...], ...], arrays: int, scalars: int) ->
                 else results[own.call]
                 for own in sources
             ]
-            rest = zip(formula.parameters, values, strict=True)
-            options = {each.name: value for each, value in rest if each.kind == each.KEYWORD_ONLY}
-            results.append(op._inline(tuple(values[: formula.positional]), options))
+            results.append(op._inline(inputs[0].recording, *values))
         return results[-1]
 
     kind = inspect.Parameter
     parameters = [kind(f"x{k}", kind.POSITIONAL_OR_KEYWORD) for k in range(arrays)]
     parameters += [kind(f"s{k}", kind.KEYWORD_ONLY) for k in range(scalars)]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    name = "+".join(op.name for op, *_ in calls)
+    name = "+".join(op.name for op, _ in calls)
     return Transform(Definition(name, Formula(function), tuple(DType)))
 
 
@@ -80,7 +78,7 @@ def joined(nodes: Sequence[Node]) -> tuple[Transform[Any], dict[str, Any]]:
         assert isinstance(node.op, Transform)
         definition = node.op._current()
         sources = tuple(source(each, definition.special) for each in node.args.values())
-        calls.append((node.op, definition.formula, sources))
+        calls.append((node.op, sources))
     op = _transform(tuple(calls), len(arrays), len(scalars))
     return op, {name: value for value, name in arrays.items()} | scalars
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from registry.dispatch import table
 from registry.dispatch.op import Op
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value
+from registry.tensor import intake
 
 
 class Declared(NamedTuple):
@@ -61,8 +63,19 @@ class Graph:
         return Symbol(self, name)
 
     def call(self, op: Op | str, /, *args: Any, **kwargs: Any) -> Symbol:
-        """Add an op, built-in or yours. NumPy arrays are copied, as constants."""
-        return self._record(table.find(op), args, kwargs)
+        """Add an op, built-in or yours.
+
+        Arrays are copied, as constants, and so are the outer values that a formula reads.
+        """
+        op = table.find(op)
+        names = [each.name for each in op._parameters]
+
+        def kept(name: str, argument: Any) -> Any:
+            is_named = name == "activation" and op._definition.builtin and isinstance(argument, str)
+            return table.find(argument) if is_named else argument
+
+        args = (*map(kept, names, args), *args[len(names) :])
+        return self._record(op._frozen(), args, {k: kept(k, each) for k, each in kwargs.items()})
 
     def reshape(self, x: Symbol, shape: Sequence[int]) -> Symbol:
         """One size may be -1."""
@@ -85,7 +98,18 @@ class Graph:
             return type(argument)(map(self._kept, argument))
         if isinstance(argument, Symbol) and argument._graph is not self:
             raise ArgumentError("that value belongs to another graph")
-        return argument.copy() if isinstance(argument, np.ndarray) else argument
+        if isinstance(argument, Op):
+            return argument._frozen()
+        if isinstance(argument, partial):
+            keywords = {name: self._kept(each) for name, each in argument.keywords.items()}
+            return partial(self._kept(argument.func), *argument.args, **keywords)
+        if isinstance(argument, np.ndarray):
+            return argument.copy()
+        is_array = any(hasattr(argument, each) for each in ("__dlpack__", "__array__"))
+        if is_array and not isinstance(argument, np.generic | type):
+            array = intake.as_any_array(argument, "a constant")
+            return array if intake.device_of(array) is not None else array.copy()
+        return argument
 
     def _record(self, op: Op | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
         self._calls.append((op, self._kept(args), {k: self._kept(v) for k, v in kwargs.items()}))

@@ -95,6 +95,7 @@ def as_activation(given: Any, dtype: NumPyType) -> Activation:
     widened = lower(trace.program, Place.cpu).lane_bytes > real.itemsize
     fits = len(trace.scalars) <= len(Scalars._fields) and not (trace.captured or trace.checks)
     if widened or not fits or trace.program.outputs[0].dtype != real:
-        return Activation(op=partial(op, **values))
+        # A bound call would read its outer arrays afresh, but not what is computed from them.
+        return Activation(op=partial(op._frozen() if op._reads_contents() else op, **values))
     numbers = (float(each.host((None, *values.values()))) for each in trace.scalars)
     return Activation(scalars=Scalars(*numbers), program=trace.program, op=partial(op, **values))

@@ -9,23 +9,24 @@ from registry.core.dtypes import FLOATS, NUMBERS
 from registry.core.errors import ArgumentError
 from registry.dispatch.declare import builtin
 from registry.ops import _special
+from registry.ops._special import at_least, at_most
 
 
 def _finite_left(x: Any) -> Any:
     """Every gate here is exactly 0 from -1000 down, and -inf times 0 would be NaN."""
-    return np.maximum(x, -1000)
+    return at_least(x, -1000)
 
 
 @builtin(NUMBERS)
 def relu(x: Any) -> Any:
     """max(x, 0)."""
-    return np.maximum(x, 0)
+    return at_least(x, 0)
 
 
 @builtin(NUMBERS)
 def relu6(x: Any) -> Any:
     """x limited to [0, 6]."""
-    return np.clip(x, 0, 6)
+    return at_most(at_least(x, 0), 6)
 
 
 @builtin(FLOATS)
@@ -49,14 +50,14 @@ def sigmoid(x: Any) -> Any:
 @builtin(FLOATS)
 def hard_sigmoid(x: Any, slope: float = 1 / 6, offset: float = 0.5) -> Any:
     """slope * x + offset, limited to [0, 1]."""
-    return np.clip(slope * x + offset, 0, 1)
+    return at_most(at_least(slope * x + offset, 0), 1)
 
 
 @builtin(FLOATS)
 def hard_swish(x: Any) -> Any:
     """x * hard_sigmoid(x)."""
-    x = np.maximum(x, -3)
-    return x * np.minimum((x + 3) * (1 / 6), 1)
+    x = at_least(x, -3)
+    return x * at_most((x + 3) * (1 / 6), 1)
 
 
 @builtin(FLOATS)
@@ -68,7 +69,7 @@ def swish(x: Any) -> Any:
 @builtin(FLOATS)
 def mish(x: Any) -> Any:
     """x * tanh(softplus(x))."""
-    e = np.exp(np.minimum(x, 20))  # from 20 up, the gate rounds to 1
+    e = np.exp(at_most(x, 20))  # from 20 up, the gate rounds to 1
     n = e * (e + 2)
     return _finite_left(x) * (n / (n + 2))
 

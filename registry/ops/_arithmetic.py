@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from registry.codegen.functions import limits
-from registry.codegen.operands import Scalar, Value
+from registry.codegen.operands import Scalar, Value, origin_of
 from registry.core.dtypes import FLOATS, NUMBERS, DType
 from registry.dispatch.declare import builtin
 from registry.ops import _special
@@ -110,4 +110,4 @@ def clip(x: Any, min: float | None = None, max: float | None = None) -> Any:
 
 
 def _bound(x: Value, limit: float, label: str) -> Any:
-    return Scalar(x.recording, lambda _: limit, type(limit), label)
+    return Scalar(x.recording, lambda _: limit, type(limit), label, origin_of(label, limit))

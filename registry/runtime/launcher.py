@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from registry.codegen.formula import Trace
+from registry.codegen.trace import Trace
 from registry.core.errors import ArgumentError, OutOfMemoryError, RangeError, RegistryError
 from registry.runtime.native import native
 

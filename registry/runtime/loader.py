@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from registry.codegen import fingerprint
 from registry.codegen.manifest import KERNELS_MODULE
 from registry.codegen.spec import Spec
+from registry.codegen.trace import Adapter, Trace
 from registry.core import forks, settings
 from registry.core.keys import Layout, Place
 from registry.runtime.native import built, import_extension
@@ -16,9 +17,11 @@ from registry.runtime.native import built, import_extension
 class Code(NamedTuple):
     address: int
     library: Path
+    adapt: Adapter | None = None
 
 
-_loaded: dict[tuple[str, str], Code] = {}
+#: By symbol and program, and for a kernel that needs adapting, by origin too.
+_loaded: dict[tuple[str, ...], Code] = {}
 
 
 def _on_demand() -> ModuleType:
@@ -53,13 +56,34 @@ def address(spec: Spec) -> int:
 
 def load(spec: Spec) -> Code:
     spec = spec.for_layout(Layout.plain)
+    if code := _without_compiling(spec):
+        return code
+    with forks.postponed():
+        return _kept(spec, Code(*_on_demand().from_cache(spec)))
+
+
+def trace_for(spec: Spec) -> Trace:
+    """How a call feeds a formula's kernel. An older pack's may take other arguments than ours."""
+    assert spec.trace is not None
+    stored = None if is_prebuilt(spec) else _without_compiling(spec)
+    return stored.adapt(spec.trace) if stored and stored.adapt else spec.trace
+
+
+def _without_compiling(spec: Spec) -> Code | None:
     key = spec.symbol, spec.program.digest
-    if key not in _loaded:
-        with forks.postponed():
-            code = _from_build(spec) if is_prebuilt(spec) else Code(*_on_demand().load(spec))
-        _loaded[key] = code
-        settings.log(f"loaded {spec.symbol} from {_loaded[key].library}")
-    return _loaded[key]
+    if code := _loaded.get(key) or _loaded.get((*key, spec.origin)):
+        return code
+    with forks.postponed():
+        if is_prebuilt(spec):
+            return _kept(spec, _from_build(spec))
+        stored = _on_demand().from_pack(spec)
+    return stored and _kept(spec, Code(*stored))
+
+
+def _kept(spec: Spec, code: Code) -> Code:
+    _loaded[spec.symbol, spec.program.digest, *[spec.origin] * bool(code.adapt)] = code
+    settings.log(f"loaded {spec.symbol} from {code.library}")
+    return code
 
 
 @cache

@@ -5,6 +5,7 @@ from pathlib import Path
 from registry.codegen import cache, fingerprint, toolchain
 from registry.codegen.expression import digest
 from registry.codegen.spec import Spec
+from registry.codegen.trace import Adapter
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Place
 from registry.runtime import packs
@@ -22,15 +23,28 @@ def can_compile(place: Place) -> bool:
         return False
 
 
+def _can_make(spec: Spec) -> bool:
+    """Whether today's kernel can be compiled, or has been."""
+    return can_compile(spec.key.place) or bool(cache.find(spec.symbol, _source_digest(spec), None))
+
+
 def can_load(spec: Spec) -> bool:
-    if can_compile(spec.key.place) or packs.find(spec):
-        return True
-    return bool(cache.find(spec.symbol, _source_digest(spec), None))
+    return _can_make(spec) or bool(packs.find(spec))
 
 
-def load(spec: Spec) -> tuple[int, Path]:
-    if entry := packs.find(spec):
-        return _opened(*entry, "it may need a newer C library; run `registry build` here")
+def from_pack(spec: Spec) -> tuple[int, Path, Adapter | None] | None:
+    """A kernel that has been corrected since it was stored is the last resort."""
+    match = packs.find(spec)
+    if match is None or (match.corrected and _can_make(spec)):
+        return None
+    if match.corrected:
+        packs.warn_once(spec.key.op, match)
+    advice = "it may need a newer C library; run `registry build` here"
+    return *_opened(*match.entry, advice), match.adapt
+
+
+def from_cache(spec: Spec) -> tuple[int, Path]:
+    """It is compiled now, if need be."""
 
     def build(compiler: toolchain.Compiler, target: Path) -> None:
         from registry.codegen.render import compile_rendered, render

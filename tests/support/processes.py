@@ -32,3 +32,12 @@ def finish(process):
 def run(code, cwd=ROOT, **env):
     """Runs Python with np, registry and ops imported, and returns what it printed."""
     return finish(start(code, cwd, **env))
+
+
+def without_compiler(code, folder, **env):
+    """As `run`, with no compiler and no cache, and with `x` set to a float32 array of one 1."""
+    nowhere = folder / "nowhere"
+    bare = {"PATH": nowhere, "CC": "", "CUDA_HOME": nowhere, "REGISTRY_CACHE_DIR": nowhere}
+    output = run(f"x = np.float32([1])\n{code}", folder, PYTHONDONTWRITEBYTECODE=1, **bare, **env)
+    assert not nowhere.exists()
+    return output
