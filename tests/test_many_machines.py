@@ -139,6 +139,12 @@ def test_a_local_cluster():
         graph = registry.Graph()
         graph.output("y", graph.call(shifted, graph.input("x", (None,), "float64"), by=4.0))
         plan, x = registry.compile(graph), da.arange(8.0, chunks=2)
+        step = 5.0
+        stepped = registry.transform(lambda x: x + step, name="stepped")
+        early = stepped(x)
+        step = 6.0
+        late = stepped(x)
+        step = 0.0
         quiet = {"dashboard_address": None, "worker_dashboard_address": None}
         with LocalCluster(n_workers=2, host="127.0.0.1", **quiet) as cluster, Client(cluster):
             results = da.compute(
@@ -146,7 +152,36 @@ def test_a_local_cluster():
                 da.map_blocks(shifted, x, by=2.0),
                 da.map_blocks(registry.lookup(shifted, dtype="float64"), x, by=3.0),
                 da.map_blocks(lambda block: plan.run({"x": block})["y"], x),
+                early,
+                late,
             )
         print("sums", *(each.sum() for each in results))
     """
-    assert "sums 36.0 44.0 52.0 60.0\n" in run(code)
+    assert "sums 36.0 44.0 52.0 60.0 68.0 76.0\n" in run(code)
+
+
+SCALE, TABLE = 2.0, np.float32([1])
+
+
+@registry.transform
+def scaled(x):
+    return SCALE * x + np.sqrt(TABLE)
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_lazy_result_keeps_the_values_that_it_was_defined_with(labelled, monkeypatch):
+    xr, da = pytest.importorskip("xarray"), pytest.importorskip("dask.array")
+    wrap = xr.DataArray if labelled else lambda array: array
+    x, table = np.float32([1, 2, 3, 4]), np.float32([1])
+    monkeypatch.setitem(globals(), "TABLE", table)
+    lazy, beside = wrap(da.from_array(x, chunks=2)), x.copy()
+    results = [scaled(lazy)]
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    results.append(scaled(lazy))
+    table[:] = 25
+    results += [scaled(lazy), ops.add(lazy, wrap(beside))]
+    table[:], beside[:] = 0, 0
+    expected = [2 * x + 1, 3 * x + 1, 3 * x + 5, x + x]
+    for got, wanted in zip(da.compute(*results), expected, strict=True):  # one graph for them all
+        assert_same(np.asarray(got), wanted)
+    assert_same(scaled(x), 3 * x)

@@ -50,6 +50,8 @@ def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     arrays = _checked_arrays(dict(zip(op._array_names(), operands, strict=True)))
     parameters = op.__signature__.parameters
     given = {name: arguments.as_scalar(each, parameters[name]) for name, each in given.items()}
+    if library == "dask.array":  # xarray calls the op at once, on any Dask arrays that it holds
+        op = op._frozen()
     function = _OnBlocks(op, numbers, given)
     dtypes = [getattr(each, "dtype", None) or _first_dtype(each) for each in arrays]
     samples = function.filled(np.zeros((), dtype) for dtype in dtypes)
