@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.core import meaning
 from registry.core.dtypes import AnyDType, NumPyType, as_dtype, numpy_type
 from registry.core.errors import ArgumentError, RegistryError, SignatureError
 from registry.dispatch import table
@@ -105,6 +106,8 @@ class Graph:
             return partial(self._kept(argument.func), *argument.args, **keywords)
         if isinstance(argument, np.ndarray):
             return argument.copy()
+        if meaning.axes_of(argument):  # a Plan compares its labels with those of the other arrays
+            return argument.copy(deep=True)
         is_array = any(hasattr(argument, each) for each in ("__dlpack__", "__array__"))
         if is_array and not isinstance(argument, np.generic | type):
             array = intake.as_any_array(argument, "a constant")
