@@ -308,3 +308,13 @@ def test_xarray_drops_attributes_that_conflict():
     assert ops.add(x, y).attrs == {"site": "a"}
     with xr.set_options(keep_attrs=False):
         assert ops.add(x, y).attrs == {}
+
+
+def test_defaults_and_outer_arrays_follow_the_rule():
+    pd = library("pandas")
+    ab, hidden = pd.Series(X, list("ab")), masked()
+    shifted = registry.transform(lambda x, by=ab: x + by)
+    assert_same(shifted(ab), X + X)
+    refused(ValueError, "different labels", shifted, ab[::-1])
+    for formula in (lambda x: x + ab), (lambda x: x + hidden), (lambda x, y=hidden: x + y):
+        refused(TypeError, "unwrap it", lambda own: registry.transform(own)(X), formula)

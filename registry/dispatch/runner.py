@@ -101,6 +101,10 @@ class Runner:
         out = kwargs.get("out")
         site.op, site.copier = self.name, Copier(site.stream, self.isa, address=self._address)
         result = self.emit(site, args, own, out)
+        if self.elementwise:
+            formula = self.elementwise.formula
+            rest = formula.parameters[len(args) : formula.arrays]
+            own = {each.name: each.default for each in rest} | own
         if not _USUAL.issuperset(map(type, (*args, *own.values()))):
             self._check_meaning(args, own)
         return site.present_later(result, out)
