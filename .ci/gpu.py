@@ -41,7 +41,7 @@ def stages(rehearsing: bool, logs: Path) -> Iterator[list[Step]]:
     subsets = SANITIZED
     if rehearsing:
         build += ["--ops", "relu", "--dtypes", "float32", "--output", str(logs / "build")]
-        tests = [*PYTEST, "tests/test_cuda.py", "-k", "odd_element"]
+        tests = [*PYTEST, "tests/backends/test_cuda.py", "-k", "odd_element"]
         subsets = {"memcheck": "odd_element"}
         benchmark = [sys.executable, "tests/support/rehearsal.py"]
     yield [Step("build", build, 0)]
@@ -84,7 +84,7 @@ def run(step: Step, logs: Path) -> tuple[bool, list[tuple[str, str]]]:
 
 def main() -> int:
     from registry import RegistryError
-    from registry.runtime.gpu import require_gpus
+    from registry.backends.cuda.gpu import require_gpus
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=Path, help="a folder for each step's output")

@@ -11,7 +11,7 @@ import numpy as np
 
 import registry
 from registry._commands.build import select
-from registry.runtime import loader
+from registry.backends import loader
 
 assert "site-packages" in registry.__file__, registry.__file__
 rng = np.random.default_rng(0)

@@ -10,7 +10,7 @@ import numpy as np
 
 import registry
 from registry import ops
-from registry.runtime.stream import as_stream
+from registry.backends.cuda.stream import as_stream
 from registry.tensor import transfer
 
 OURS, COPY = "registry", "copy"

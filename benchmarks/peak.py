@@ -9,9 +9,9 @@ from typing import Any
 import harness
 
 from registry import Place
+from registry.backends.cpu.features import usable_isas
 from registry.codegen import toolchain
 from registry.core.keys import VECTOR_BYTES
-from registry.runtime.cpu import usable_isas
 
 
 @cache

@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from registry import ops
+from registry.backends.cpu.features import set_num_threads
+from registry.backends.cuda.stream import Stream
 from registry.core import forks as _forks
 from registry.core.dtypes import DType
 from registry.core.errors import RegistryError
@@ -11,8 +13,6 @@ from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch.declare import transform
 from registry.dispatch.kernel import Kernel
 from registry.dispatch.lookup import kernels, lookup
-from registry.runtime.cpu import set_num_threads
-from registry.runtime.stream import Stream
 from registry.tensor.asarray import asarray
 from registry.tensor.batch import TensorList
 from registry.tensor.tensor import Tensor

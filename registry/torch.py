@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from registry.codegen.expression import identifier
 from registry.core import forks
 from registry.core.dtypes import CODES, numpy_type
 from registry.core.errors import DTypeError, SignatureError
 from registry.core.keys import Place
 from registry.dispatch import table
 from registry.dispatch.op import Op, Transform
+from registry.formula.expression import identifier
 
 __all__ = ["custom_op"]
 

@@ -8,10 +8,10 @@ from support.sanitizers import SANITIZED
 from support.targets import Target
 
 import registry
+from registry.backends.cpu.features import usable_isas
+from registry.backends.cuda.gpu import gpu_names
+from registry.backends.native import built, native
 from registry.codegen import fingerprint, toolchain
-from registry.runtime.cpu import usable_isas
-from registry.runtime.gpu import gpu_names
-from registry.runtime.native import built, native
 
 TARGETS = [*toolchain.ISAS, pytest.param("cuda", marks=pytest.mark.cuda)]
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=150)

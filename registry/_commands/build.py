@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from registry._commands import describe
-from registry.codegen import aot, fingerprint, toolchain
-from registry.codegen.expression import digest
+from registry.backends.cuda.gpu import gpu_names
+from registry.codegen import fingerprint, toolchain
 from registry.codegen.spec import Spec
 from registry.core import settings
 from registry.core.dtypes import DType
 from registry.core.errors import MissError, NoCompilerError, RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import table
-from registry.runtime.gpu import gpu_names
+from registry.formula.expression import digest
+from registry.store import aot
 
 
 def default_places() -> list[Place]:

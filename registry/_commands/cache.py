@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from registry.codegen import cache_space
 from registry.core import settings
+from registry.store import cache_space
 
 
 def _summary(entries: list[cache_space.Entry]) -> str:

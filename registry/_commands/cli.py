@@ -5,6 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from registry._commands import cache, models, modules
+from registry.backends.cpu.features import hardware_isas, usable_isas
+from registry.backends.cuda.gpu import gpu_names
+from registry.backends.native import built, native
 from registry.codegen import fingerprint, toolchain
 from registry.codegen.render import render
 from registry.core import settings
@@ -13,9 +16,6 @@ from registry.core.errors import MissError, NoCompilerError, RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import table
 from registry.dispatch.lookup import served_dtypes, spec_for
-from registry.runtime.cpu import hardware_isas, usable_isas
-from registry.runtime.gpu import gpu_names
-from registry.runtime.native import built, native
 
 
 def _columns(rows: Sequence[tuple[str, str]]) -> None:

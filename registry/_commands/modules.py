@@ -10,8 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from registry._commands import build
-from registry.codegen import aot, cache, pack, toolchain
-from registry.codegen.expression import digest
+from registry.codegen import toolchain
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType
 from registry.core.errors import ArgumentError, CheckError, MissError
@@ -19,6 +18,8 @@ from registry.core.keys import Isa, Place
 from registry.dispatch import table
 from registry.dispatch.lookup import served_dtypes, spec_for
 from registry.dispatch.op import Op, Transform
+from registry.formula.expression import digest
+from registry.store import aot, cache, pack
 
 
 def imported(word: str) -> ModuleType:

@@ -11,15 +11,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from registry.backends import loader
+from registry.backends.cpu.features import usable_isas
+from registry.backends.cuda.gpu import gpu_names
 from registry.checking.cases import Case, Checker
 from registry.core.errors import CheckError, MissError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import pickling, table
 from registry.dispatch.lookup import served_dtypes, spec_for
 from registry.dispatch.op import Op
-from registry.runtime import loader
-from registry.runtime.cpu import usable_isas
-from registry.runtime.gpu import gpu_names
 
 _SHOWN = 6
 _SIGNALS = {

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.codegen.formula import Option
 from registry.core.dtypes import Array, DType, Shape, is_float, numpy_type
 from registry.dispatch.custom import Custom
 from registry.dispatch.op import Transform
 from registry.dispatch.runner import Args, Kwargs
+from registry.formula.formula import Option
 
 #: For a scalar that has no default.
 _NUMBERS: dict[Any, Any] = {bool: False, int: 2, float: 1.5}

@@ -1,1 +1,1 @@
-"""From a formula to machine code: tracing, rendering, compiling, the cache and the manifest."""
+"""From a program or a template to C and CUDA sources, and the compilers for those."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from registry.codegen.expression import Builder, Node, Program
+from registry.formula.expression import Builder, Node, Program
 
 #: With any other op, such as floor or a comparison, one more rounding could cause a jump.
 _SMOOTH = frozenset(

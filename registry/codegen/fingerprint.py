@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from registry.codegen.expression import digest
-from registry.core.settings import PACKAGE, TEMPLATES
+from registry.core.settings import NATIVE, PACKAGE, TEMPLATES
+from registry.formula.expression import digest
 
 INCLUDE = TEMPLATES / "include"
 _TOOLCHAIN = PACKAGE / "codegen/toolchain.py"  # holds the compiler flags
@@ -21,12 +21,12 @@ def _of(paths: Iterable[Path]) -> str:
 def of_generator() -> str:
     """With a program and a key, this determines a kernel's source, headers and flags."""
     templates = [path for path in TEMPLATES.rglob("*") if path.suffix in (".j2", ".h", ".cuh")]
-    return _of([*templates, *PACKAGE.glob("codegen/*.py")])
+    return _of([*templates, *PACKAGE.glob("codegen/*.py"), PACKAGE / "formula/expression.py"])
 
 
 @cache
 def of_runtime() -> str:
-    sources = [path for path in TEMPLATES.glob("runtime/*") if path.suffix in (".c", ".h", ".cu")]
+    sources = [path for path in NATIVE.iterdir() if path.suffix in (".c", ".h", ".cu")]
     return _of([*sources, INCLUDE / "kr/abi.h", _TOOLCHAIN])
 
 

@@ -6,8 +6,8 @@ whole CPU formula fits in bytes. A bool becomes a mask as wide as the values tha
 
 from dataclasses import dataclass
 
-from registry.codegen.expression import Builder, Node, Port, Program
 from registry.core.keys import Place
+from registry.formula.expression import Builder, Node, Port, Program
 
 _BYTES = {"i8", "u8", "bool"}
 _NARROW = {"i8", "u8", "i16", "u16"}

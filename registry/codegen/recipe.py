@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
-from registry.codegen.expression import Program, digest
 from registry.codegen.template_files import TemplateFile
 from registry.core.cached import cached_property
 from registry.core.dtypes import Array
+from registry.formula.expression import Program, digest
 
 _C_TYPES = {int: "kr_i64 ", float: "double ", Array: "char *", Array | None: "char *"}
 _FORMATS = {"kr_i64 ": "q", "double ": "d", "char *": "P"}

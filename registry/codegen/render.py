@@ -9,7 +9,6 @@ from typing import Any
 import jinja2
 
 from registry.codegen import toolchain, user_templates
-from registry.codegen.expression import Port, Program, identifier
 from registry.codegen.lowering import Body, lower
 from registry.codegen.recipe import Recipe, structs
 from registry.codegen.spec import Spec
@@ -17,6 +16,7 @@ from registry.core.dtypes import CODES
 from registry.core.errors import BuildError
 from registry.core.keys import VECTOR_BYTES, Isa, Key, Layout
 from registry.core.settings import TEMPLATES
+from registry.formula.expression import Port, Program, identifier
 
 
 def _literal(number: float, code: str) -> str:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
-from registry.codegen.expression import Program, identifier
 from registry.codegen.recipe import Recipe
-from registry.codegen.trace import Trace
 from registry.core.cached import cached_property
 from registry.core.dtypes import CODES
 from registry.core.keys import Key, Layout, Place
+from registry.formula.expression import Program, identifier
+from registry.formula.trace import Trace
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
-from registry.codegen.expression import digest
 from registry.core.errors import BuildError
+from registry.formula.expression import digest
 
 _CODE = ("SHT_PROGBITS", "SHT_RELA", "SHT_INIT_ARRAY", "SHT_FINI_ARRAY")
 #: They can hold the address of the dynamic section, which patchelf moves.

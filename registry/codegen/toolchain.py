@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from registry.codegen.expression import digest
 from registry.codegen.fingerprint import INCLUDE
 from registry.core import forks
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Isa, Place
-from registry.core.settings import TEMPLATES, cuda_archs
+from registry.core.settings import NATIVE, cuda_archs
+from registry.formula.expression import digest
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _ISA_FLAGS = {
@@ -150,16 +150,16 @@ def compile_extension(
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").exists():
         raise BuildError(f"there is no Python.h in {headers}; install Python's development headers")
-    python = ("-I", headers, "-include", TEMPLATES / "runtime/stable_abi.h")
+    python = ("-I", headers, "-include", NATIVE / "stable_abi.h")
     compiler.run(*_C, *python, *sources, *flags, "-o", target, what=str(sources[0].parent))
 
 
 def compile_runtime(compiler: Compiler, target: Path) -> None:
-    sources = sorted(TEMPLATES.glob("runtime/*.c"))
+    sources = sorted(NATIVE.glob("*.c"))
     flags = ("-O3", "-shared", "-pthread", "-I", INCLUDE, "-I", np.get_include(), "-lm", "-ldl")
     compile_extension(compiler, sources, target, *flags)
 
 
 def compile_device_library(compiler: Compiler, target: Path) -> None:
-    source = TEMPLATES / "runtime/device.cu"
+    source = NATIVE / "device.cu"
     compiler.run(*_CUDA, "-I", INCLUDE, source, "-shared", "-o", target, what=str(source))

@@ -13,6 +13,8 @@ PACKAGE = Path(__file__).resolve().parent.parent
 #: A wheel carries these folders inside the package; a checkout has them beside it.
 _HOME = PACKAGE if (PACKAGE / "templates").is_dir() else PACKAGE.parent
 TEMPLATES = _HOME / "templates"
+#: The sources of the native runtime.
+NATIVE = PACKAGE / "native"
 GENERATED = _HOME / "generated"
 
 

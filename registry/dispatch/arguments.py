@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.codegen.formula import is_option
 from registry.core import meaning
 from registry.core.dtypes import Array, NumPyType, Shape, is_float
 from registry.core.errors import ArgumentError, OutputTypeError, SignatureError
+from registry.formula.formula import is_option
 from registry.tensor.layout import Laid, as_laid, pieces
 from registry.tensor.site import Site
 

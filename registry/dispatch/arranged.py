@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.backends.native import native
 from registry.core.dtypes import DType, Shape
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
@@ -14,7 +15,6 @@ from registry.dispatch.definition import Definition
 from registry.dispatch.engine import Engine, native_table
 from registry.dispatch.op import Op
 from registry.dispatch.runner import Args, Inferred, Kwargs
-from registry.runtime.native import native
 from registry.tensor.site import Site
 
 
@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
 
 class Arrangement(NamedTuple):
-    """templates/runtime/arranged.c reads this, and Result, by position."""
+    """registry/native/arranged.c reads this, and Result, by position."""
 
     inputs: tuple[tuple[int, Shape], ...]  # for each of the formula's: a parameter and its view
     results: tuple[Result, ...]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 
+from registry.backends.native import native
 from registry.codegen.recipe import Recipe, packer, structs
 from registry.codegen.spec import Spec
 from registry.codegen.template_files import TemplateFile
@@ -24,7 +25,6 @@ from registry.dispatch.pointers import WIDENED, pointers_of
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.dispatch.shape_rule import ShapeRule
 from registry.dispatch.templated import Job, Planner, Templated, Templates, Variant
-from registry.runtime.native import native
 from registry.tensor.layout import Laid
 
 #: Words that C, C++ or the vocabulary would not take as a struct's member, or Python as a field.

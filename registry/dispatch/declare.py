@@ -7,7 +7,6 @@ from typing import Any, ParamSpec, overload
 
 import numpy as np
 
-from registry.codegen.formula import Formula, Option
 from registry.core.dtypes import FLOAT16, FLOATS, AnyDType, DType, as_dtype, is_float, promote
 from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Key
@@ -16,6 +15,7 @@ from registry.dispatch.arranged import Arranged, Rule
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
 from registry.dispatch.templated import Templated, Templates, Variant
+from registry.formula.formula import Formula, Option
 
 P = ParamSpec("P")
 

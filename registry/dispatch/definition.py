@@ -5,10 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from registry.codegen.expression import identifier
-from registry.codegen.formula import Formula, Kinds, Option
 from registry.codegen.spec import Spec
-from registry.codegen.trace import Trace
 from registry.core.dtypes import (
     FLOAT16,
     FLOATS,
@@ -21,6 +18,9 @@ from registry.core.dtypes import (
 )
 from registry.core.errors import DTypeError, RangeError, RegistryError
 from registry.core.keys import Isa, Key, Layout, Place
+from registry.formula.expression import identifier
+from registry.formula.formula import Formula, Kinds, Option
+from registry.formula.trace import Trace
 
 #: With up to this many numbers, a build covers every mix of ints and floats among them.
 _ALL_MIXES = 4

@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from registry.codegen.formula import Kinds, Option, is_option
-from registry.codegen.operands import fitted
+from registry.backends import launcher, loader
+from registry.backends.native import native
 from registry.codegen.spec import Spec
-from registry.codegen.trace import Trace
 from registry.core.dtypes import FLOATS, Array, DType, Shape, listed, numpy_type, promote
 from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments, blocked
 from registry.dispatch.definition import Definition
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
-from registry.runtime import launcher, loader
-from registry.runtime.native import native
+from registry.formula.formula import Kinds, Option, is_option
+from registry.formula.operands import fitted
+from registry.formula.trace import Trace
 from registry.tensor import transfer
 from registry.tensor.site import Site
 from registry.tensor.views import DeviceView

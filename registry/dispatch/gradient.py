@@ -9,9 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from registry.codegen.derivative import differentiate
-from registry.codegen.formula import Kinds
-from registry.codegen.operands import fitted
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, promote
 from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RangeError
@@ -21,6 +18,9 @@ from registry.dispatch.definition import Definition
 from registry.dispatch.engine import Engine
 from registry.dispatch.op import Op, Transform
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
+from registry.formula.derivative import differentiate
+from registry.formula.formula import Kinds
+from registry.formula.operands import fitted
 from registry.tensor.site import Site
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from registry.backends import loader
 from registry.codegen.spec import Spec
 from registry.core import forks
 from registry.core.keys import Key
 from registry.dispatch.op import Op
 from registry.dispatch.runner import Args, Kwargs, Runner
-from registry.runtime import loader
 from registry.tensor.site import BoundCall
 
 

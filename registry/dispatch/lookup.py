@@ -1,5 +1,7 @@
 """From a name and a key to a Kernel. A miss says which part missed, and what there is."""
 
+from registry.backends import loader
+from registry.backends.cpu.features import hardware_isas, usable_isas
 from registry.codegen.spec import Spec
 from registry.core import settings
 from registry.core.dtypes import AnyDType, DType, as_dtype
@@ -9,8 +11,6 @@ from registry.dispatch import table
 from registry.dispatch.definition import Declared
 from registry.dispatch.kernel import Kernel
 from registry.dispatch.op import Op
-from registry.runtime import loader
-from registry.runtime.cpu import hardware_isas, usable_isas
 
 
 def lookup(

@@ -5,11 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
-from registry.codegen.closure import Closure
-from registry.codegen.formula import Formula
-from registry.codegen.functions import as_arguments
-from registry.codegen.operands import Recording
-from registry.codegen.tracers import Tracer
+from registry.backends.cpu.features import usable_isas
+from registry.backends.native import native
 from registry.core import forks
 from registry.core.cached import cached_property
 from registry.core.dtypes import DType
@@ -19,8 +16,11 @@ from registry.dispatch import arguments, lazy
 from registry.dispatch.definition import Declared, Definition
 from registry.dispatch.engine import Engine
 from registry.dispatch.runner import Runner
-from registry.runtime.cpu import usable_isas
-from registry.runtime.native import native
+from registry.formula.closure import Closure
+from registry.formula.formula import Formula
+from registry.formula.functions import as_arguments
+from registry.formula.operands import Recording
+from registry.formula.tracers import Tracer
 from registry.tensor.device_site import locate
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.backends import loader
 from registry.codegen.spec import Spec
 from registry.core import meaning
 from registry.core.dtypes import DType, NumPyType, Shape
@@ -12,7 +13,6 @@ from registry.core.errors import ArgumentError, DTypeError
 from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import agreement
 from registry.dispatch.definition import Definition
-from registry.runtime import loader
 from registry.tensor.copying import Copier
 from registry.tensor.device_site import locate
 from registry.tensor.site import BoundCall, Site

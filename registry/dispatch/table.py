@@ -24,7 +24,7 @@ def adopt(op: Op) -> None:
     """Let an op find its kernel packs. An unpickled one must not displace a namesake here."""
     if not op._definition.builtin:
         with forks.postponed():
-            from registry.runtime import packs
+            from registry.store import packs
 
         _ops.setdefault(op.name, op)
         packs.watch(op.name, home_of(op))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from registry.backends.native import native
 from registry.codegen.recipe import Recipe, pack
 from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, NumPyType, Shape, listed, numpy_type, promote
@@ -13,7 +14,6 @@ from registry.dispatch import arguments
 from registry.dispatch.definition import check_served
 from registry.dispatch.op import Op
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
-from registry.runtime.native import native
 from registry.tensor.layout import Laid
 from registry.tensor.site import Site
 

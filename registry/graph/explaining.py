@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from itertools import groupby
 
+from registry.backends.cuda import runtime as cuda
 from registry.graph.ir import VIEW, Net, Node
 from registry.graph.program import Program
-from registry.runtime import cuda
 
 
 def _extras(node: Node) -> str:

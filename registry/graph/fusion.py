@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from registry.codegen.formula import Formula
+from registry.backends import loader
 from registry.core.dtypes import DType
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
+from registry.formula.formula import Formula
 from registry.graph.ir import Net, Node, Value
-from registry.ops._activation import as_activation
-from registry.runtime import loader
+from registry.ops._convolution.activation import as_activation
 
 #: The ops that take bias, residual and activation.
 WITH_EPILOGUE = ("conv2d", "conv2d_transpose", "matmul")

@@ -9,6 +9,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from registry.backends.cuda.stream import as_stream
+from registry.backends.launcher import as_in_numpy
 from registry.core import forks, meaning
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
@@ -20,8 +22,6 @@ from registry.graph.assembly import Assembler, NeedsValues
 from registry.graph.ir import Net, Value
 from registry.graph.program import Program, Step
 from registry.graph.source import Declared, Graph
-from registry.runtime.launcher import as_in_numpy
-from registry.runtime.stream import as_stream
 from registry.tensor import intake, transfer
 from registry.tensor.asarray import asarray
 from registry.tensor.tensor import Tensor

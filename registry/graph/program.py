@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from registry.backends.cuda.stream import as_stream
+from registry.backends.launcher import as_in_numpy
 from registry.core import forks
 from registry.core.dtypes import Array
 from registry.core.errors import RegistryError
@@ -15,8 +17,6 @@ from registry.graph.assembly import phantom
 from registry.graph.ir import REORDER, STACK, VIEW, Net, Node, Value
 from registry.graph.passes import buffer_reuse
 from registry.graph.source import located
-from registry.runtime.launcher import as_in_numpy
-from registry.runtime.stream import as_stream
 from registry.tensor import transfer, views
 from registry.tensor.device_site import DeviceSite
 from registry.tensor.layout import BLOCKS, Laid

@@ -6,10 +6,10 @@ from typing import Any
 import onnx
 from onnx.backend import base
 
+from registry.backends.cuda.gpu import gpu_names
 from registry.core.errors import ArgumentError, UnsupportedError
 from registry.graph.plan import Plan, compile
 from registry.onnx.model import load
-from registry.runtime.gpu import gpu_names
 from registry.tensor import intake
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from registry.codegen.formula import Formula
+from registry.backends.loader import can_compile
 from registry.core.dtypes import FLOAT32, FLOATS, is_float
 from registry.core.errors import ArgumentError, DTypeError, UnsupportedError
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
+from registry.formula.formula import Formula
 from registry.graph.ir import Node, Value, constant
 from registry.onnx import limits
 from registry.onnx.operators import DTYPES, Context, operator
-from registry.runtime.loader import can_compile
 
 #: A batch norm's mean, in standard deviations, up to which it may be folded into the shift.
 _MOST_DEVIATIONS = 32

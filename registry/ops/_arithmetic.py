@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.codegen.functions import limits
-from registry.codegen.operands import Scalar, Value, origin_of
 from registry.core.dtypes import FLOATS, NUMBERS, DType
 from registry.dispatch.declare import builtin
+from registry.formula.functions import limits
+from registry.formula.operands import Scalar, Value, origin_of
 from registry.ops import _special
 from registry.tensor import transfer
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.backends.native import native
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import Array, DType
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Templated, Templates, Variant
 from registry.ops._image import lanes_of, own_layout
-from registry.runtime.native import native
 
 
 class Picking(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from registry.backends.launcher import as_in_numpy
 from registry.core.dtypes import Array, DType, Shape
 from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Layout
@@ -13,7 +14,6 @@ from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _channels
 from registry.ops._shapes import as_axes, as_axis_of, as_choice, as_int, as_ints, rank_of
-from registry.runtime.launcher import as_in_numpy
 from registry.tensor import copying
 from registry.tensor.layout import Laid
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from registry.backends.launcher import as_in_numpy
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import FLOAT32, FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
@@ -14,7 +15,6 @@ from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _dense
 from registry.ops._shapes import MAX_EXTENT, as_axes, as_choice, as_ints
-from registry.runtime.launcher import as_in_numpy
 
 
 class Resize(NamedTuple):

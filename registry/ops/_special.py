@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from registry.codegen.operands import Value
-from registry.codegen.tracers import Tracer
+from registry.formula.operands import Value
+from registry.formula.tracers import Tracer
 
 
 def _special(name: str, reference: Callable[[float], float]) -> Callable[[Any], Any]:

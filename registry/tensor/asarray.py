@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from registry.backends.cuda.stream import as_stream, device_of_stream
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout, Place
-from registry.runtime.stream import as_stream, device_of_stream
 from registry.tensor import intake, versions, views
 from registry.tensor.device_site import locate
 from registry.tensor.tensor import Tensor

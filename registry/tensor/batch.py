@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from registry.backends.cuda.stream import as_stream
 from registry.core import meaning
 from registry.core.dtypes import FLOAT32, Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SampleIndexError, SignatureError
-from registry.runtime.stream import as_stream
 from registry.tensor import transfer, views
 from registry.tensor.device_site import locate
 from registry.tensor.tensor import Placed, Tensor

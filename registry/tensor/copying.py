@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.codegen.formula import Formula
+from registry.backends import launcher, loader
+from registry.backends.cpu.features import usable_isas
+from registry.backends.cuda.stream import Stream
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, NumPyType, listed
 from registry.core.keys import Isa, Key, Layout, Place
-from registry.runtime import launcher, loader
-from registry.runtime.cpu import usable_isas
-from registry.runtime.stream import Stream
+from registry.formula.formula import Formula
 from registry.tensor.layout import Laid, pieces
 
 #: It takes a transform's arguments, so the native runtime sorts and merges its axes.

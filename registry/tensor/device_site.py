@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.cuda.memory import Storage
+from registry.backends.cuda.stream import Stream, as_stream
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Place
-from registry.runtime.memory import Storage
-from registry.runtime.stream import Stream, as_stream
 from registry.tensor import intake, transfer, views
 from registry.tensor.site import BoundCall, Site, Step, Steps
 from registry.tensor.tensor import refuse_stream

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.cuda import runtime as cuda
+from registry.backends.cuda import stream as streams
+from registry.backends.cuda.memory import Borrowed
+from registry.backends.native import native
 from registry.core.dtypes import Array, DType, code_of, numpy_type
 from registry.core.errors import ArgumentError, DTypeError, ExportError, RegistryError
-from registry.runtime import cuda
-from registry.runtime import stream as streams
-from registry.runtime.memory import Borrowed
-from registry.runtime.native import native
 from registry.tensor import views
 
 CPU, CUDA, _PINNED, _MANAGED = 1, 2, 3, 13  # DLDeviceType

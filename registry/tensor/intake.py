@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.cuda.stream import Stream, as_stream
 from registry.core import meaning
 from registry.core.dtypes import Array, DType, listed
 from registry.core.errors import ArgumentError, DTypeError
-from registry.runtime.stream import Stream, as_stream
 from registry.tensor import dlpack, views
 from registry.tensor.tensor import Placed, Tensor
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.cuda.stream import Stream
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Layout
-from registry.runtime.stream import Stream
 from registry.tensor import views
 
 BLOCKS = {Layout.nChw8c: 8, Layout.nChw16c: 16}

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from registry.backends.cuda.stream import Stream
+from registry.backends.launcher import as_in_numpy
+from registry.backends.native import native
 from registry.core import settings
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, OutputTypeError
 from registry.core.keys import Layout, Place
-from registry.runtime.launcher import as_in_numpy
-from registry.runtime.native import native
-from registry.runtime.stream import Stream
 from registry.tensor import intake, versions, views
 from registry.tensor.copying import Copier
 from registry.tensor.layout import Laid, as_laid
@@ -47,7 +47,7 @@ class Site:
 
     place = Place.cpu
     stream: Stream | None = None
-    #: For the native runtime; see templates/runtime/native.h.
+    #: For the native runtime; see registry/native/native.h.
     device: Any = None
     #: Whether this is a Plan's. Read-only arrays then never change, and every copy is a kernel.
     plans = False

@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from registry.backends.cuda.runtime import as_device
+from registry.backends.cuda.stream import as_stream, device_of_stream
+from registry.backends.launcher import as_in_numpy
 from registry.core.dtypes import Array, DType, Shape, listed
 from registry.core.errors import ArgumentError, DTypeError, ExportError, SignatureError
 from registry.core.keys import Layout, Place
-from registry.runtime.cuda import as_device
-from registry.runtime.launcher import as_in_numpy
-from registry.runtime.stream import as_stream, device_of_stream
 from registry.tensor import dlpack, transfer, views
 from registry.tensor.copying import Copier
 from registry.tensor.layout import Laid, as_laid

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from registry.codegen.formula import Formula, Option
+from registry.backends import launcher, loader
+from registry.backends.cuda import staging
+from registry.backends.cuda.stream import Stream, as_stream
+from registry.backends.native import native
 from registry.codegen.spec import Spec
 from registry.core.dtypes import AnyDType, Array, DType, as_dtype, listed, numpy_type
 from registry.core.keys import Key, Layout, Place
-from registry.runtime import launcher, loader, staging
-from registry.runtime.native import native
-from registry.runtime.stream import Stream, as_stream
+from registry.formula.formula import Formula, Option
 from registry.tensor import views
 from registry.tensor.views import DeviceView, storage_of
 

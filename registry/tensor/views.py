@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.cuda.memory import Pooled, Storage
+from registry.backends.cuda.stream import Stream
+from registry.backends.native import native
 from registry.core.dtypes import Array, NumPyType, Shape
-from registry.runtime.memory import Pooled, Storage
-from registry.runtime.native import native
-from registry.runtime.stream import Stream
 
 
 class DeviceView(np.ndarray[Any, Any]):

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 
 import registry
-from registry.runtime.cpu import usable_isas
+from registry.backends.cpu.features import usable_isas
 
 BOUND = 4
 UNARY = """

@@ -10,10 +10,11 @@ import jinja2
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from registry.codegen import aot, fingerprint
+from registry.codegen import fingerprint
 from registry.codegen.spec import Spec
 from registry.core import settings
 from registry.dispatch.templated import Job
+from registry.store import aot
 
 HERE = Path(__file__).with_name("bare_metal")
 #: What the stand-ins for the C library's sin, cos, tan and fmod return.
@@ -107,7 +108,7 @@ def execute(specs, calls, data, folder):
     write_program(calls, data, folder)
     (folder / "bochsrc").write_text(CONFIGURATION)
 
-    runtime = settings.TEMPLATES / "runtime"
+    runtime = settings.NATIVE
     cc = ["cc", "-O1", "-static", "-nostdlib", "-fno-stack-protector", "-U_FORTIFY_SOURCE"]
     cc += ["-Wl,--build-id=none", "-I", fingerprint.INCLUDE, "-I", runtime]
     sources = ["program.c", *(runtime / name for name in ("tiling.c", "sum.c", "copy.c"))]

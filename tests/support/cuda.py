@@ -15,9 +15,11 @@ from numpy.lib.array_utils import byte_bounds
 
 import registry
 from registry import Place, ops
+from registry.backends import loader
+from registry.backends.cuda import gpu
+from registry.backends.cuda import runtime as cuda
+from registry.backends.native import native
 from registry.codegen import fingerprint, toolchain
-from registry.runtime import cuda, gpu, loader
-from registry.runtime.native import native
 from registry.tensor import views
 
 EMULATOR = Path(__file__).with_name("emulated_cuda")

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from registry.runtime import cuda, staging
-from registry.runtime.memory import Pooled
-from registry.runtime.native import native
+from registry.backends.cuda import runtime as cuda
+from registry.backends.cuda import staging
+from registry.backends.cuda.memory import Pooled
+from registry.backends.native import native
 from registry.tensor import views
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 import registry
 from registry import DType, Key, Layout, Place
+from registry.backends.cpu.features import usable_isas
 from registry.checking.cases import Case, Checker
 from registry.dispatch import table
-from registry.runtime.cpu import usable_isas
 
 KINDS = ("end", "start", "strided", "overlap", "special")
 JUNK = [

@@ -1,8 +1,8 @@
 """Runs, once, the nodes whose inputs are all constants."""
 
+from registry.backends.launcher import as_in_numpy
 from registry.graph.assembly import run_now, with_numbers
 from registry.graph.ir import Net, constant
-from registry.runtime.launcher import as_in_numpy
 
 #: A result may outgrow its inputs by this much. A larger one is cheaper to compute than to keep.
 MAX_GROWTH_BYTES = 2**26

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.cpu.features import usable_isas
 from registry.core.dtypes import FLOAT32
 from registry.core.keys import Isa, Place
 from registry.dispatch.op import Transform
 from registry.graph.ir import Net, Node, Value
-from registry.ops._activation import as_activation
-from registry.ops._conv2d import WITH_PROLOGUE
-from registry.runtime.cpu import usable_isas
+from registry.ops._convolution.activation import as_activation
+from registry.ops._convolution.conv2d import WITH_PROLOGUE
 
 
 def _is_pointwise(conv: Node) -> bool:

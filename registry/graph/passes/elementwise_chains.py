@@ -1,8 +1,8 @@
 """Merges elementwise nodes into one transform, or into a convolution's epilogue."""
 
+from registry.backends import loader
 from registry.graph import fusion
 from registry.graph.ir import Net, Node
-from registry.runtime import loader
 
 #: Well inside what one kernel can take.
 _MOST_ARGUMENTS = 24

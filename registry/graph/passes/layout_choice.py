@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from registry.backends.cpu.features import usable_isas
 from registry.core.keys import VECTOR_BYTES, Layout, Place
 from registry.dispatch.op import Transform
 from registry.graph.ir import REORDER, Net, Node, Value, mapped
 from registry.ops._channels import PICK
-from registry.runtime.cpu import usable_isas
 
 _PREFER_BLOCKS = ("conv2d", "conv2d_transpose", "max_pool2d", "avg_pool2d")
 

@@ -1,0 +1,31 @@
+"""The CPU's instruction sets, and the size of the thread pool."""
+
+from numbers import Integral
+
+from registry.backends.native import native
+from registry.core import settings
+from registry.core.errors import ArgumentError, SignatureError
+from registry.core.keys import Isa
+
+MAX_THREADS = 1024  # KR_MAX_THREADS
+_WIDTH = {Isa.baseline: 0, Isa.neon: 0, Isa.avx2: 1, Isa.avx512: 2}
+
+
+def hardware_isas() -> list[Isa]:
+    """Best last."""
+    return [Isa(name) for name in native().isas()]
+
+
+def usable_isas() -> list[Isa]:
+    cap = settings.isa_cap()
+    kept = (Isa.baseline, cap)
+    return [isa for isa in hardware_isas() if not cap or isa in kept or _WIDTH[isa] < _WIDTH[cap]]
+
+
+def set_num_threads(n: int) -> None:
+    """Let CPU kernels use up to `n` threads, the caller's included. Results do not depend on it."""
+    if not isinstance(n, Integral):
+        raise SignatureError(f"the number of threads must be an int, not {n!r}")
+    if not 1 <= n <= MAX_THREADS:
+        raise ArgumentError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
+    native().set_threads(int(n))

@@ -1,0 +1,60 @@
+"""Hands the native runtime a traced formula's kernel, and how parameters feed it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from registry.backends.native import native
+from registry.core.errors import ArgumentError, OutOfMemoryError, RangeError, RegistryError
+from registry.formula.trace import Trace
+
+
+def make_launcher(
+    address: int,
+    symbol: str,
+    trace: Trace,
+    parameters: int,
+    captured: Sequence[Any] = (),
+    check: Callable[[Sequence[Any]], None] | None = None,
+) -> Any:
+    program = trace.program
+    ports = (*program.inputs, *program.outputs, *program.scalars)
+    scalars = [scalar.source for scalar in trace.scalars]
+    sources = [*trace.sources, *[0] * len(program.outputs), *(each or 0 for each in scalars)]
+
+    def derive(values: tuple[Any, ...]) -> tuple[Any, ...]:
+        if check:
+            check(values)
+        return tuple([scalar.host(values) for scalar in trace.scalars])
+
+    return native().Launcher(
+        address,
+        symbol,
+        (parameters, len(program.inputs), len(program.outputs)),
+        tuple(zip((port.dtype for port in ports), sources, strict=True)),
+        tuple(captured),
+        derive if check or None in scalars else None,
+        program.summed,
+        trace.returns_tuple,
+    )
+
+
+def bind(launcher: Any, parameters: Sequence[Any], outs: Sequence[Any], device: Any) -> Any:
+    """`device` is as in registry/native/native.h."""
+    call = as_in_numpy(launcher.bind, tuple(parameters), tuple(outs), device)
+    if call is NotImplemented:
+        raise ArgumentError("the result is too large, or has over 32 unmergeable axes")
+    return call
+
+
+def as_in_numpy(function: Callable[..., Any], *args: Any) -> Any:
+    """Converting scalars and allocating outputs can fail as they would in NumPy."""
+    try:
+        return function(*args)
+    except RegistryError:
+        raise
+    except OverflowError as error:
+        raise RangeError(f"{error}; convert the array to a wider dtype") from None
+    except MemoryError as error:
+        raise OutOfMemoryError(str(error)) from None
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise ArgumentError(f"the arguments cannot be used: {error}") from error

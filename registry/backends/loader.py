@@ -1,0 +1,100 @@
+"""Finds a kernel's machine code: in the build, else in the cache, else by compiling it."""
+
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from registry.backends.native import built, import_extension
+from registry.codegen import fingerprint
+from registry.codegen.spec import Spec
+from registry.core import forks, settings
+from registry.core.keys import Layout, Place
+from registry.formula.trace import Adapter, Trace
+from registry.store.manifest import KERNELS_MODULE
+
+
+class Code(NamedTuple):
+    address: int
+    library: Path
+    adapt: Adapter | None = None
+
+
+#: By symbol and program, and for a kernel that needs adapting, by origin too.
+_loaded: dict[tuple[str, ...], Code] = {}
+
+
+def _on_demand() -> ModuleType:
+    from registry.backends import on_demand  # prebuilt kernels need none of its imports
+
+    return on_demand
+
+
+def is_prebuilt(spec: Spec) -> bool:
+    manifest = built()
+    if not manifest or manifest.generator != fingerprint.of_generator():
+        return False
+    return bool(manifest.kernels.get(spec.symbol, {}).get("program") == spec.program.digest)
+
+
+def is_available(spec: Spec) -> bool:
+    known = (spec.symbol, spec.program.digest) in _loaded
+    if known or is_prebuilt(spec):
+        return True
+    with forks.postponed():
+        return bool(_on_demand().can_load(spec))
+
+
+@forks.postponed()
+def can_compile(place: Place) -> bool:
+    return bool(_on_demand().can_compile(place))
+
+
+def address(spec: Spec) -> int:
+    return load(spec).address
+
+
+def load(spec: Spec) -> Code:
+    spec = spec.for_layout(Layout.plain)
+    if code := _without_compiling(spec):
+        return code
+    with forks.postponed():
+        return _kept(spec, Code(*_on_demand().from_cache(spec)))
+
+
+def trace_for(spec: Spec) -> Trace:
+    """How a call feeds a formula's kernel. An older pack's may take other arguments than ours."""
+    assert spec.trace is not None
+    stored = None if is_prebuilt(spec) else _without_compiling(spec)
+    return stored.adapt(spec.trace) if stored and stored.adapt else spec.trace
+
+
+def _without_compiling(spec: Spec) -> Code | None:
+    key = spec.symbol, spec.program.digest
+    if code := _loaded.get(key) or _loaded.get((*key, spec.origin)):
+        return code
+    with forks.postponed():
+        if is_prebuilt(spec):
+            return _kept(spec, _from_build(spec))
+        stored = _on_demand().from_pack(spec)
+    return stored and _kept(spec, Code(*stored))
+
+
+def _kept(spec: Spec, code: Code) -> Code:
+    _loaded[spec.symbol, spec.program.digest, *[spec.origin] * bool(code.adapt)] = code
+    settings.log(f"loaded {spec.symbol} from {code.library}")
+    return code
+
+
+@cache
+def _extension(path: Path) -> Any:
+    return import_extension(KERNELS_MODULE, path)
+
+
+def _from_build(spec: Spec) -> Code:
+    manifest = built()
+    assert manifest is not None
+    path = settings.GENERATED / manifest.library_file
+    module = _extension(path)
+    function = module.lib.kr_entry_at(manifest.kernels[spec.symbol]["index"])
+    return Code(int(module.ffi.cast("uintptr_t", function)), path)

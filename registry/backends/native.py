@@ -1,0 +1,55 @@
+"""The native runtime (registry/native): argument reading, tiling and the thread pool."""
+
+import importlib.util
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from registry.codegen import fingerprint
+from registry.core import forks, settings
+from registry.core.errors import BuildError, LaunchError, OutOfMemoryError, RegistryError
+from registry.core.keys import Place
+from registry.store.manifest import RUNTIME_MODULE, Manifest
+
+_NO_MEMORY = -1  # KR_NO_MEMORY
+
+
+def import_extension(name: str, path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    try:
+        return importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        raise BuildError(f"cannot load {path} ({error}); delete it and build again") from error
+
+
+@cache
+def built() -> Manifest | None:
+    return Manifest.read(settings.GENERATED)
+
+
+def _status_error(symbol: str, status: int) -> RegistryError:
+    if status == _NO_MEMORY:
+        return OutOfMemoryError(f"{symbol} could not allocate its scratch memory")
+    return LaunchError(f"{symbol} failed with status {status}")
+
+
+@cache
+@forks.postponed()
+def native() -> Any:
+    """The prebuilt module, or in a checkout that has not been built, one from the cache."""
+    manifest = built()
+    if manifest and manifest.runtime == fingerprint.of_runtime():
+        path = settings.GENERATED / manifest.runtime_file
+    else:
+        from registry.codegen import toolchain
+        from registry.store import cache as disk_cache
+
+        wanted = fingerprint.of_runtime()
+        path = disk_cache.fetch(RUNTIME_MODULE, wanted, Place.cpu, toolchain.compile_runtime)
+    module = import_extension(RUNTIME_MODULE, path)
+    module.set_status_error(_status_error)
+    cores = module.cores_before_openmp() or len(os.sched_getaffinity(0))
+    module.set_threads(settings.default_threads(cores))
+    return module

@@ -1,0 +1,170 @@
+"""The outer values that a formula can read: noting them, noticing a change, and copying them.
+
+They are found by a walk from the function, through the names in its code, to the functions,
+objects, containers and arrays behind those. A formula that reaches something that cannot be looked
+into, such as a random generator, is *volatile*: it counts as changed at every call.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from registry.core.dtypes import Array
+from registry.formula import outer_values
+from registry.formula.outer_values import Copier, Holder
+from registry.formula.sealed import Sealed, Use
+
+#: Past this many objects, checking each would take as long as tracing again.
+_MAX_HOLDERS = 400
+_TYPE_QUESTIONS = {"isinstance", "isscalar", "hasattr", "getattr", "__class__", "iterable"}
+
+
+class Closure:
+    """The state that a function could read when this was made. It is false if there is none."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        #: Checks on the arrays whose elements a trace has read, by `id`.
+        self._contents: dict[int, Callable[[], bool]] = {}
+        self._walk()
+
+    def _walk(self) -> None:
+        """An object's attributes matter only if some code names them, so go on until no more do."""
+        names: set[str] = set()
+        while True:
+            holders, arrays, volatile = _reach(self.function, names)
+            found = names.union(*(each.names for each in holders.values()))
+            if found == names or len(holders) >= _MAX_HOLDERS:
+                break
+            names = found
+        self._holders, self._arrays, self.volatile = holders, arrays, volatile
+        self._builtins = {name for each in holders.values() for name in each.builtins}
+        #: Whether the code has any way to ask what type a value has.
+        self.asks_types = volatile or self.calls_type or not found.isdisjoint(_TYPE_QUESTIONS)
+        self._slots = [slot for each in holders.values() for slot in each.slots()]
+
+    def __bool__(self) -> bool:
+        return bool(self._slots or self._arrays or self.volatile)
+
+    @property
+    def can_go_stale(self) -> bool:
+        """Whether the traces made so far depend on anything that can change."""
+        return bool(self._slots or self._contents or self.volatile)
+
+    @property
+    def has_read_contents(self) -> bool:
+        return bool(self._contents)
+
+    def changed(self) -> bool:
+        for read, value in self._slots:  # on every call; any() takes twice as long
+            if read() is not value:
+                return True
+        for differs in tuple(self._contents.values()) if self._contents else ():
+            if differs():
+                return True
+        return self.volatile
+
+    def watch_contents(self, run: Callable[[Callable[..., Any]], object]) -> None:
+        """Watch the elements of each array that `run(function)` reads, rather than the kernel.
+
+        `run` gets a copy of the function, so that what it does to outer values has no effect.
+        """
+        uses = {key: Use() for key in self._arrays.keys() - self._contents.keys()}
+        if not uses or self.volatile:
+            return
+
+        def sealed(array: Array) -> Any:
+            return Sealed(array, uses.get(id(array), Use())) if type(array) is np.ndarray else array
+
+        try:
+            run(self.copied(sealed))
+        except Exception:  # the real run will raise it again, unless a seal was the cause
+            uses = {key: Use(read=True) for key in uses}
+        leaks = any(each.leaks for each in self._holders.values())
+        for key, use in uses.items():
+            if use.read or leaks or type(self._arrays[key]) is not np.ndarray:
+                self._contents[key] = outer_values.comparison(self._arrays[key])
+
+    def accept_additions(self) -> None:
+        """Take what a trace has added to a list, a dict or an object (a log, a memo) as given."""
+        if self.volatile or all(read() is value for read, value in self._slots):
+            return
+        if all(copy.copy(each).has_only_grown() for each in self._holders.values()):
+            self._walk()
+
+    @property
+    def calls_type(self) -> bool:
+        """Whether the code uses the built-in `type`."""
+        return "type" in self._builtins
+
+    def arrays_comparison(self) -> Callable[[], bool]:
+        """A function that says whether any outer array has changed since now."""
+        comparisons = list(map(outer_values.comparison, self._arrays.values()))
+        return lambda: any(differs() for differs in comparisons)
+
+    def with_names_kept(self) -> Callable[..., Any]:
+        """The function, with its outer names bound for good to what they were.
+
+        Changes inside objects and arrays still reach it.
+        """
+        return self._copy(None, {})
+
+    def copied(self, copy_leaf: Callable[[Any], Any], **builtins: Any) -> Callable[..., Any]:
+        """The function with its own copy of all that it reads, and with other `builtins`.
+
+        `copy_leaf` gets the arrays, and whatever cannot be looked into.
+        """
+        return self._copy(copy_leaf, builtins)
+
+    def frozen(self) -> Callable[..., Any]:
+        """The function with every outer value as it is now."""
+
+        def own_copy(leaf: Any) -> Any:
+            with suppress(TypeError, RuntimeError):  # an open file, say, has to be shared
+                return copy.deepcopy(leaf)
+            return leaf
+
+        return self.copied(own_copy)
+
+    def _copy(
+        self, copy_leaf: Callable[[Any], Any] | None, builtins: dict[str, Any]
+    ) -> Callable[..., Any]:
+        """Without `copy_leaf`, only functions are copied."""
+        done: dict[int, Any] = {}
+
+        def copy_of(value: Any) -> Any:
+            if (key := id(value)) in done or outer_values.is_constant(value):
+                return done.get(key, value)
+            done[key], holder = value, self._holders.get(key)
+            if holder and (holder.is_code or copy_leaf):
+                done[key] = holder.copy(Copier(copy_of, partial(done.__setitem__, key), builtins))
+            elif copy_leaf:
+                done[key] = copy_leaf(value)
+            return done[key]
+
+        function: Callable[..., Any] = copy_of(self.function)
+        return function
+
+
+def _reach(function: Any, names: set[str]) -> tuple[dict[int, Holder], dict[int, Any], bool]:
+    """By `id`, what holds other values and the arrays; and whether anything is out of sight."""
+    holders: dict[int, Holder] = {}
+    arrays: dict[int, Any] = {}
+    volatile, pending = False, deque([function])
+    while pending and len(holders) < _MAX_HOLDERS:
+        value = pending.popleft()
+        if id(value) in holders or outer_values.is_constant(value):
+            continue
+        if outer_values.is_array(value):
+            arrays[id(value)] = value
+        elif holder := outer_values.holder_of(value, names):
+            holders[id(value)] = holder
+            pending += holder.parts.values()
+        else:
+            volatile = True
+    return holders, arrays, volatile or bool(pending)

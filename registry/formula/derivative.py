@@ -1,0 +1,198 @@
+"""The gradient of a formula, as another formula: reverse-mode differentiation of its trace."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from registry.core.dtypes import NAMES, is_float, numpy_type
+from registry.core.errors import DTypeError
+from registry.formula import slopes
+from registry.formula.formula import Formula
+from registry.formula.functions import as_value
+from registry.formula.operands import Recording, Value, origin_of
+
+#: As an operand of one of these grows without bound, the result settles and the slope goes to 0.
+_SATURATING = "divide exp exp2 expm1 power tanh expit erf ndtr arctan arctan2 logaddexp".split()
+#: Here the slope goes to 0 too, but the result does not settle.
+_DAMPING = "log log2 log10 log1p sqrt cbrt arcsinh arccosh".split()
+#: These can overflow, or underflow to 0, at a modest argument.
+_EXPONENTIAL = "exp exp2 expm1 sinh cosh power expit ndtr".split()
+#: These cannot overflow.
+_BOUNDED = "input scalar constant sin cos tanh expit erf ndtr arcsin arccos arctan arctan2".split()
+_STEPS = ("floor", "ceil", "trunc", "rint", "floor_divide")
+#: Each gives one of its operands. The first operand of `at_least` and `at_most` is a constant.
+_CHOICES = ("select", "minimum", "maximum", "at_least", "at_most")
+_OVERFLOW = "the gradient after an overflow"
+
+
+class _Flow(NamedTuple):
+    """A gradient that counts only where `live` holds, or everywhere if that is None.
+
+    The choice is made last, so a NaN on the side that `np.where` did not take does no harm.
+    """
+
+    value: Any
+    live: Any = None
+    #: It has come through a saturating function. If it is 0, an overflow before that is harmless.
+    saturated: bool = False
+    #: It has come through a damping function. Otherwise, a 0 may be that overflow's own doing.
+    damped: bool = False
+
+    def settled(self) -> Any:
+        return self.value if self.live is None else np.where(self.live, self.value, 0)
+
+    def only(self, where: Any) -> "_Flow":
+        return self._replace(live=where if self.live is None else self.live & where)
+
+    def joined(self, other: "_Flow") -> "_Flow":
+        history = self.saturated or other.saturated, self.damped or other.damped
+        if self.live is other.live:
+            return _Flow(self.value + other.value, self.live, *history)
+        everywhere = self.live is None or other.live is None
+        live = None if everywhere else self.live | other.live
+        return _Flow(self.settled() + other.settled(), live, *history)
+
+
+def _at(recording: Recording, index: int) -> Value:
+    return Value(recording, index, numpy_type(NAMES[recording.nodes[index].type]))
+
+
+def _function_of(result: Value) -> tuple[str, tuple[int, ...]]:
+    """The name and the operands of the function whose derivative a node has."""
+    recording, node = result.recording, result.node
+    name, args = recording.composites.get(result.index, (node.op, node.args))
+    if name == node.op or name.startswith("flat"):
+        return name, args
+    is_known = recording.corrects(f"the gradient of {name.partition(' ')[0]}")
+    return (name, args) if is_known else (node.op, node.args)
+
+
+def _backward(flow: _Flow, result: Value, name: str, args: Sequence[int]) -> Sequence[_Flow | None]:
+    """The flow into each operand."""
+    recording, operands = result.recording, [_at(result.recording, arg) for arg in args]
+    recording.rules.add(f"the gradient of {name}")
+    if name in _STEPS:
+        return [None] * len(operands)
+    if name.rpartition(" ")[2] in _CHOICES:
+        return _chosen(flow, name, *operands)
+    parts = slopes.RULES[name](flow.value, result, *operands)
+    parts = _despite_overflow(flow, result, name, operands, parts)
+    flow = flow._replace(
+        saturated=flow.saturated or name in _SATURATING, damped=flow.damped or name in _DAMPING
+    )
+    return [None if each is None else flow._replace(value=each) for each in parts]
+
+
+def _chosen(flow: _Flow, name: str, a: Any, b: Any, *_: Any) -> Sequence[_Flow | None]:
+    """For a function that gives one of its operands."""
+    if name == "select":
+        return None, flow.only(a), flow.only(~a)
+    larger = name.endswith(("maximum", "at_least"))
+    beats, reaches = (np.greater, np.greater_equal) if larger else (np.less, np.less_equal)
+    if name.startswith("clip"):  # at the bound, all goes to the array, as in torch's clamp
+        return flow.only(reaches(a, b)), flow.only(beats(b, a))
+    corrected = f"the gradient of {'maximum' if larger else 'minimum'}"
+    if not name.startswith("flat") and a.recording.corrects(corrected):
+        shared = flow._replace(value=np.where(a == b, 0.5 * flow.value, flow.value))
+        return shared.only(reaches(a, b)), shared.only(reaches(b, a))
+    if name in ("minimum", "maximum"):
+        g, tied = flow.value, a == b
+        parts = [np.where(beats(*pair), g, np.where(tied, 0.5 * g, 0)) for pair in ((a, b), (b, a))]
+        return [flow._replace(value=each) for each in parts]
+    return None, flow.only(beats(b, a))  # a is a constant, and the slope at it is 0, as relu's is
+
+
+def _despite_overflow(flow: _Flow, y: Value, name: str, operands: list[Value], parts: Any) -> Any:
+    """The operands' gradients, with 0 for 0 times an overflow whose effect has vanished."""
+    recording, g, parts = y.recording, flow.value, [parts] if isinstance(parts, Value) else [*parts]
+
+    def behind(value: Value) -> set[str]:
+        nodes, _ = recording.needed_for([value.index])
+        return {node.op for node in nodes if node.type != "bool"}
+
+    def may_overflow(value: Value) -> bool:
+        while value.node.op in ("convert", "negative", "abs", "as_f16", "as_bf16"):
+            value = _at(recording, value.node.args[0])
+        return is_float(value.dtype) and value.node.op not in _BOUNDED
+
+    if name in slopes.UNBOUNDED:
+        # The slope of log(exp(x)) is not 0 where exp overflows. NaN says that it is unknown.
+        unknown = flow.damped and not flow.saturated and recording.corrects(_OVERFLOW)
+        return parts if unknown else [np.where(g == 0, g, each) for each in parts]
+    if not flow.saturated or name not in ("multiply", "divide", "hypot"):
+        return parts
+    if name == "divide":
+        vanishes = not behind(operands[1]).isdisjoint(_EXPONENTIAL)
+        spoiled = [vanishes, vanishes or any(map(may_overflow, operands))]
+    elif name == "hypot":
+        spoiled = [any(map(may_overflow, operands))] * 2
+    else:
+        spoiled = [may_overflow(each) for each in operands[::-1]]
+    varying = [not behind(each).isdisjoint({"input"}) for each in operands]
+    return [
+        np.where(g == 0, g, part) if needs and varies and recording.corrects(_OVERFLOW) else part
+        for part, needs, varies in zip(parts, spoiled, varying, strict=True)
+    ]
+
+
+def _gradients(inputs: list[Value], results: list[Value], douts: list[Value]) -> list[Any]:
+    recording = inputs[0].recording
+    flows: dict[int, _Flow] = {}
+    varying = {each.index for each in inputs}
+    for index, node in enumerate(recording.nodes):
+        if node.type[0] == "f" and not varying.isdisjoint(node.args):
+            varying.add(index)
+
+    def add(index: int, flow: _Flow | None) -> None:
+        if flow is not None and index in varying:
+            flow = flow._replace(value=flow.value.converted(_at(recording, index).dtype))
+            flows[index] = flows[index].joined(flow) if index in flows else flow
+
+    for result, dout in zip(results, douts, strict=True):
+        add(result.index, _Flow(dout))
+    for index in sorted(varying, reverse=True):
+        if index in flows and recording.nodes[index].args:
+            name, args = _function_of(result := _at(recording, index))
+            for arg, flow in zip(args, _backward(flows[index], result, name, args), strict=False):
+                add(arg, flow)
+    return [
+        flows[x.index].settled().converted(x.dtype) if x.index in flows else np.zeros_like(x)
+        for x in inputs
+    ]
+
+
+def gradient_signature(formula: Formula, results: int) -> inspect.Signature:
+    """The formula's parameters, with a `dout` for each of its results after the arrays."""
+    names = ["dout"] if results == 1 else [f"dout{k}" for k in range(results)]
+    while not formula.signature.parameters.keys().isdisjoint(names):
+        names = [f"{name}_" for name in names]
+    own = [each.replace(annotation=each.empty) for each in formula.parameters]
+    arrays = [each.replace(default=each.empty) for each in own[: formula.arrays]]
+    douts = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    return inspect.Signature([*arrays, *douts, *formula.parameters[formula.arrays :]])
+
+
+def differentiate(formula: Formula, results: int, summed: int | None = None) -> Formula:
+    """Gives the gradient of each float array, and then that of array `summed` again, to add up."""
+    count, signature = formula.arrays, gradient_signature(formula, results)
+
+    def gradient(*args: Any, **scalars: Any) -> tuple[Value, ...]:
+        values = [*args, *scalars.values()]
+        arrays, douts = values[:count], values[count : count + results]
+        floats = {k: each.copy() for k, each in enumerate(arrays) if is_float(each.dtype)}
+        if not floats:
+            raise DTypeError("a gradient needs a float array; convert one with .astype")
+        returned = formula.call([*arrays, *values[count + results :]])
+        many = returned if isinstance(returned, tuple | list) else [returned]
+        if len(many) != results:
+            raise DTypeError(f"with these options there are {len(many)} results, not {results}")
+        outputs = [as_value(douts[0].recording, each) for each in many]
+        found = dict(zip(floats, _gradients(list(floats.values()), outputs, douts), strict=True))
+        for k, each in found.items():
+            each.origin = origin_of("gradient", k, many, douts)
+        return (*found.values(), *([] if summed is None else [found[summed]]))
+
+    gradient.__signature__ = signature  # type: ignore[attr-defined]
+    return Formula(gradient, count + results, summed is not None)

@@ -1,0 +1,219 @@
+"""A Python function as a formula: its parameters, and tracing it into a Program."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from registry.core import forks
+from registry.core.dtypes import NAMES, Kind, NumPyType, code_of, computed_as, numpy_type
+from registry.core.errors import RegistryError, SignatureError, TraceError
+from registry.core.settings import PACKAGE
+from registry.formula.closure import Closure
+from registry.formula.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
+from registry.formula.functions import as_value
+from registry.formula.operands import Operand, Recording, Scalar, Value, origin_of
+from registry.formula.trace import Trace
+from registry.formula.tracers import TracingType
+from registry.formula.transcript import Transcript
+
+
+class Option(NamedTuple):
+    """A keyword's value that is fixed while tracing: a bool, None, a string or a dtype."""
+
+    value: Any
+
+
+#: What a trace depends on, for each parameter.
+Kinds: TypeAlias = tuple[Kind | Option, ...]
+
+
+def is_option(value: object) -> bool:
+    return value is None or isinstance(value, bool | str | type | np.dtype)
+
+
+class Formula:
+    """The first `arrays` parameters are arrays; by default, all that can be given by position.
+
+    A user's function has a `closure`, and is called on tracers. Ours are called on Values.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arrays: int | None = None,
+        summed: bool = False,
+        closure: Closure | None = None,
+    ) -> None:
+        self.function, self.summed, self.closure = function, summed, closure
+        try:
+            self.signature = inspect.signature(function)
+        except (TypeError, ValueError):
+            raise SignatureError(
+                f"a formula must be a Python function, not {function!r}; wrap it in a lambda"
+            ) from None
+        self.parameters = list(self.signature.parameters.values())
+        for each in self.parameters:
+            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                raise SignatureError(f"a formula cannot take {each}; name each parameter")
+            if each.name in ("out", "stream"):
+                raise SignatureError(f"every op already takes {each.name}=; rename that parameter")
+        self.positional = sum(each.kind != each.KEYWORD_ONLY for each in self.parameters)
+        self.arrays = self.positional if arrays is None else arrays
+        if not 0 < self.arrays < MAX_OPERANDS or len(self.parameters) - self.arrays > MAX_SCALARS:
+            raise SignatureError(
+                f"a formula takes 1 to {MAX_OPERANDS - 1} arrays by position "
+                f"and at most {MAX_SCALARS} scalars by keyword"
+            )
+        self._traces: dict[str, Trace] = {}
+
+    def call(self, values: Sequence[Any]) -> Any:
+        """Record the function's work on a Value, Scalar, number or option for every parameter."""
+        if (closure := self.closure) is None:
+            return self.apply(self.function, values)
+        closure.watch_contents(lambda copy: self._transcribe(copy, _in_a_new_recording(values)))
+        function = self.function
+        if closure.calls_type:
+            function = closure.copied(lambda leaf: leaf, type=TracingType)
+        results = self._transcribe(function, values)
+        closure.accept_additions()
+        return results
+
+    def apply(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """Call a function that has this one's parameters."""
+        named = [(each.name, value) for each, value in zip(self.parameters, values, strict=True)]
+        return function(*values[: self.positional], **dict(named[self.positional :]))
+
+    def _transcribe(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        assert self.closure is not None
+        recording = next(each.recording for each in values if isinstance(each, Operand))
+        transcript = Transcript(recording, self.closure.asks_types)
+        return transcript.run(partial(self.apply, function), values)
+
+    def usual_kinds(self, dtype: NumPyType, given: Mapping[str, Any]) -> Kinds:
+        """Every array in `dtype` and the other parameters like their defaults, unless `given`."""
+        kinds: list[Kind | Option] = [
+            numpy_type(given.get(each.name, dtype)) for each in self.parameters[: self.arrays]
+        ]
+        for each in self.parameters[self.arrays :]:
+            value = given.get(each.name, each.default)
+            if value is each.empty:
+                value = {int: 0, "int": 0, bool: False, "bool": False}.get(each.annotation, 0.0)
+            number = int if isinstance(value, int | np.integer) else float
+            kinds.append(Option(value) if is_option(value) else number)
+        return tuple(kinds)
+
+    def trace(self, kinds: Kinds) -> Trace:
+        key = repr(kinds)  # dtypes compare equal to strings and to Python's own types
+        if key not in self._traces:
+            self._traces[key] = self._record(kinds)
+        return self._traces[key]
+
+    @forks.postponed()
+    def _record(self, kinds: Kinds, released: bool = False) -> Trace:
+        recording = Recording(self.arrays, len(kinds), released)
+        values: list[Any] = []
+        for source, (each, kind) in enumerate(zip(self.parameters, kinds, strict=True)):
+            if isinstance(kind, Option):
+                values.append(kind.value)
+            elif isinstance(kind, np.dtype):
+                values.append(recording.input(source, kind))
+            else:
+                values.append(Scalar.parameter(recording, source, kind, each.name))
+        try:
+            returned = self.call(values)
+            if returned is None or (isinstance(returned, tuple | list) and not returned):
+                raise TraceError("the formula returns nothing; return an array or a tuple of them")
+            many = isinstance(returned, tuple | list)
+            results = [
+                each if isinstance(each, Value) else as_value(recording, each)
+                for each in (returned if many else [returned])
+            ]
+        except Exception as error:
+            raise _located(error) from error
+        return self._finish(recording, kinds, results, many)
+
+    def _finish(
+        self, recording: Recording, kinds: Kinds, results: list[Value], many: bool
+    ) -> Trace:
+        # A store rounds to a half anyway.
+        roots = [
+            each.node.args[0] if each.node.op == f"as_{code_of(each.dtype)}" else each.index
+            for each in results
+        ]
+        nodes, indices = recording.needed_for(roots)
+        names = [each.name for each in self.parameters] + ["captured"] * len(recording.captured)
+        # An array that goes unused still shapes the result, so inputs are never dropped.
+        read = sorted({node.value for node in recording.nodes if node.op == "input"})
+        inputs = {
+            (source, code): _port(f"in{k}_{identifier(names[source])}", numpy_type(NAMES[code]))
+            for k, (source, code) in enumerate(read)
+        }
+        used = [(node.value, node.type) for node in nodes if node.op == "scalar"]
+        scalars = {
+            (index, code): Port(f"s{k}_{identifier(recording.scalars[index].label)}", code, code)
+            for k, (index, code) in enumerate(used)
+        }
+        if len(inputs) + len(results) > MAX_OPERANDS or len(scalars) > MAX_SCALARS:
+            raise TraceError(
+                f"a kernel takes at most {MAX_OPERANDS} inputs and outputs and {MAX_SCALARS} "
+                "scalars; split the formula into several transforms"
+            )
+        named = [
+            node._replace(value=inputs[node.value].name)
+            if node.op == "input"
+            else node._replace(value=scalars[node.value, node.type].name)
+            if node.op == "scalar"
+            else node
+            for node in nodes
+        ]
+        outputs = tuple(_port(f"out{k}", each.dtype) for k, each in enumerate(results))
+        program = Program(
+            (*inputs.values(),), (*scalars.values(),), outputs, (*named,), indices, self.summed
+        )
+        arrays = [kind for kind in kinds[: self.arrays] if isinstance(kind, np.dtype)]
+        captured = [each.dtype for each in recording.captured]
+        return Trace(
+            program,
+            tuple(source for source, _ in read),
+            tuple(recording.captured),
+            tuple(recording.scalars[index] for index, _ in used),
+            tuple(recording.checks),
+            many,
+            questioned=tuple(recording.sources_asked_about()),
+            origin=origin_of("formula", arrays, captured, results, self.summed),
+            rules=frozenset(recording.rules | {node.op for node in nodes}),
+            numbers=recording.numbers,
+            as_released=cache(partial(self._record, kinds, released=True)),
+        )
+
+
+def _in_a_new_recording(values: Sequence[Any]) -> list[Any]:
+    """Operands like these, for a run whose work is thrown away."""
+    recording = Recording(0, len(values))
+    return [
+        recording.input(source, each.dtype)
+        if isinstance(each, Value)
+        else Scalar(recording, each.host, each.kind, each.label, each.origin)
+        if isinstance(each, Scalar)
+        else each
+        for source, each in enumerate(values)
+    ]
+
+
+def _port(name: str, dtype: NumPyType) -> Port:
+    return Port(name, code_of(dtype), code_of(computed_as(dtype)))
+
+
+def _located(error: Exception) -> RegistryError:
+    """The error again, with the line of the user's formula that caused it."""
+    ours = isinstance(error, RegistryError)
+    message = str(error) if ours else f"the formula raised {type(error).__name__}: {error}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith((f"{PACKAGE}/", f"{np.__path__[0]}/")):
+            message += f'\n  File "{frame.filename}", line {frame.lineno}\n    {frame.line}'
+            break
+    return type(error)(message) if isinstance(error, RegistryError) else TraceError(message)

@@ -1,0 +1,326 @@
+"""The values that tracing rules compute with. They record what NumPy would have computed."""
+
+import json
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from registry.core.dtypes import (
+    BOOL,
+    Array,
+    Kind,
+    NumPyType,
+    code_of,
+    computed_as,
+    is_float,
+    is_half,
+    numpy_type,
+)
+from registry.core.errors import DTypeError, RangeError, TraceError
+from registry.core.meaning import refuse_meaning
+from registry.formula.expression import Builder, Node, digest
+from registry.formula.sealed import Sealed
+
+#: Computes a number on the host from one call's parameters.
+Host: TypeAlias = Callable[[Sequence[Any]], Any]
+
+#: The rule for each NumPy function, from `functions.py`; and under `np.ufunc`, that for all ufuncs.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+ROUNDING = "rounding halves before a comparison or step"
+#: Each gives one of its float operands, but for the sign.
+_CHOICES = ("abs", "negative", "select", "minimum", "maximum", "at_least", "at_most", "copysign")
+
+
+class Recording(Builder):
+    """One trace in progress. Its first `arrays` parameters are positional.
+
+    With `released`, every rule is at revision 1, as it was for the packs in format 1.
+    """
+
+    def __init__(self, arrays: int, parameters: int, released: bool = False) -> None:
+        super().__init__()
+        self.arrays, self.parameters, self.released = arrays, parameters, released
+        self.captured: list[Array] = []
+        #: Each array or list that became an input, as it was given, with that input.
+        self.captures: list[tuple[Any, Value]] = []
+        self.scalars: list[Scalar] = []
+        #: Every Scalar that was made, used or not, by its origin.
+        self.numbers: dict[str, Scalar] = {}
+        self.checks: list[Host] = []
+        #: The names of the rules that were used.
+        self.rules: set[str] = set()
+        #: For the last node of a function that takes several: its name and its operands' nodes.
+        self.composites: dict[int, tuple[str, tuple[int, ...]]] = {}
+        #: The nodes whose type the formula asked for.
+        self.questioned: set[int] = set()
+        #: Whether halves are now rounded at each step, as NumPy's are.
+        self.rounds = False
+
+    def corrects(self, rule: str) -> bool:
+        """Note the use of a rule that has changed. False if its revision 1 is wanted."""
+        self.rules.add(rule)
+        return not self.released
+
+    @contextmanager
+    def rounding(self, rounds: bool) -> Iterator[None]:
+        before, self.rounds = self.rounds, rounds
+        try:
+            yield
+        finally:
+            self.rounds = before
+
+    def value(self, op: str, dtype: NumPyType, *args: "Value", value: Any = None) -> "Value":
+        if any(arg.recording is not self for arg in args):
+            raise TraceError("the formula uses a value that was left over from another trace")
+        self.check_size()
+        code = code_of(computed_as(dtype))
+        return Value(self, self.add(op, code, *(arg.index for arg in args), value=value), dtype)
+
+    def input(self, source: int, dtype: NumPyType) -> "Value":
+        made = self.value("input", dtype, value=(source, code_of(dtype)))
+        made.origin = origin_of("array", source, dtype)
+        return made
+
+    def operand(self, given: Any) -> Any:
+        """A Value, Scalar or number. An array that the formula closes over becomes an input."""
+        if isinstance(given, Operand) or type(given) in (bool, int, float):
+            return given
+        bare = given.for_the_kernel() if isinstance(given, Sealed) else given
+        refuse_meaning(bare, "a value that the formula closes over")
+        array = np.asarray(bare)
+        if not (code_of(array.dtype) and array.dtype.isnative):
+            raise TraceError(f"the formula computes with {given!r:.60}, which is no real number")
+        if array.ndim == 0:
+            return array[()]
+        made = self.input(self.parameters + _position(self.captured, array), array.dtype)
+        self.captures.append((given, made))
+        return made
+
+    def lift(self, given: Any, dtype: NumPyType) -> "Value":
+        """The result of `operand` as a value of `dtype`."""
+        if isinstance(given, Value):
+            return given.converted(dtype)
+        rounds = self.rounds and is_half(dtype)
+        if not isinstance(given, Scalar):
+            number = fitted(given, computed_as(dtype))
+            exact = float(fitted(given, dtype)) if rounds else number
+            if repr(exact) != repr(number):  # repr, for NaN's sake
+                self.rules.add(ROUNDING)
+            return self.value("constant", dtype, value=exact)
+        if given.source is not None and given.source < self.arrays:
+            return self.input(given.source, dtype)  # so add(x, 1) and add(x, y) are one kernel
+        if rounds:
+            self.rules.add(ROUNDING)
+            given = given.derive(f"as {dtype.name}", lambda n: float(fitted(n, dtype)), given)
+            given.exact_in = dtype
+        return self.value("scalar", dtype, value=_position(self.scalars, given))
+
+    def sources_asked_about(self) -> Iterator[tuple[tuple[int, ...], bool]]:
+        """For each of `questioned`: the inputs behind it, and whether it is one itself."""
+        for index in self.questioned:
+            nodes, _ = self.needed_for([index])
+            inputs = [node.value[0] for node in nodes if node.op == "input"]
+            yield tuple(inputs), nodes[-1].op == "input"
+
+
+def _position(items: list[Any], item: object) -> int:
+    if not any(item is other for other in items):
+        items.append(item)
+    return next(index for index, other in enumerate(items) if item is other)
+
+
+def origin_of(call: str, *args: Any) -> str:
+    """The digest of a call as the user wrote it. Packs store these, so it must never change."""
+    return digest(json.dumps([call, *map(_spelled, args)]))
+
+
+def _spelled(given: Any) -> Any:
+    if isinstance(given, Operand):
+        return {"result": given.origin}
+    if isinstance(given, np.generic) and code_of(given.dtype):
+        return {given.dtype.name: _spelled(float(given) if is_float(given.dtype) else given.item())}
+    if isinstance(given, float):
+        return {"float": given.hex()}
+    if given is None or isinstance(given, bool | int | str):
+        return given
+    if isinstance(given, np.dtype | type):
+        return {"dtype": np.dtype(given).name}
+    if isinstance(given, dict):
+        return {"named": {name: _spelled(given[name]) for name in sorted(given)}}
+    if isinstance(given, tuple | list):
+        return [_spelled(each) for each in given]
+    array = np.asarray(given)
+    if not code_of(array.dtype):
+        raise TraceError(f"the formula computes with {given!r:.60}, which is no real number")
+    if array.ndim == 0:
+        return _spelled(array[()])
+    return {"array": [array.dtype.name, array.shape, digest(array.tobytes())]}
+
+
+def fitted(number: Any, dtype: NumPyType) -> Any:
+    try:
+        with np.errstate(all="ignore"):
+            return np.array(number, dtype).item()
+    except (OverflowError, ValueError):
+        raise RangeError(
+            f"{number} does not fit in {dtype}; widen the array with .astype"
+        ) from None
+
+
+def kind_of(given: Any) -> Kind:
+    if isinstance(given, Scalar):
+        return given.kind
+    if isinstance(given, Value | np.generic):
+        return given.dtype
+    return BOOL if isinstance(given, bool) else type(given)
+
+
+def traced_dtype(spelling: Any) -> NumPyType:
+    try:
+        dtype = numpy_type(spelling)
+    except (TypeError, ValueError, SyntaxError):
+        raise DTypeError(f"{spelling!r} is not a dtype") from None
+    if not (code_of(dtype) and dtype.isnative):
+        raise DTypeError(f"a kernel cannot compute in {dtype}; use a real type such as float32")
+    return dtype
+
+
+class Operand(NDArrayOperatorsMixin):
+    """What arrays and run-time scalars have in common while tracing."""
+
+    recording: Recording
+    #: The digest of the calls that a user wrote to compute it. Empty inside a rule.
+    origin = ""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return FUNCTIONS[np.ufunc](ufunc, self.recording, *args, **kwargs)
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        return FUNCTIONS[function](self.recording, *args, **kwargs)
+
+
+class Value(Operand):
+    """An array. A half stays in float32 until it is stored or rounded."""
+
+    def __init__(self, recording: Recording, index: int, dtype: NumPyType) -> None:
+        self.recording, self.index, self.dtype = recording, index, dtype
+
+    @property
+    def node(self) -> Node:
+        return self.recording.nodes[self.index]
+
+    def then(self, op: str, *others: "Value", dtype: NumPyType | None = None) -> "Value":
+        return self.recording.value(op, self.dtype if dtype is None else dtype, self, *others)
+
+    def differentiated_as(self, name: str, *operands: "Value") -> "Value":
+        """Note that this is one function of the operands, whatever nodes compute it."""
+        if is_float(self.dtype):
+            self.recording.composites[self.index] = name, tuple(each.index for each in operands)
+        return self
+
+    def converted(self, dtype: NumPyType) -> "Value":
+        if computed_as(dtype) == computed_as(self.dtype):
+            return Value(self.recording, self.index, dtype)
+        return self.then("convert", dtype=dtype)
+
+    def astype(self, dtype: Any) -> "Value":
+        target = traced_dtype(dtype)
+        if not is_half(target):
+            return self.converted(target)
+        narrows = self.dtype == np.float64
+        single = self.then("narrow", dtype=target) if narrows else self.converted(target)
+        return single.then(f"as_{code_of(target)}")
+
+    def copy(self) -> "Value":
+        return self.converted(self.dtype)
+
+    def rounded(self) -> "Value":
+        """With no more precision than its dtype has."""
+        if not is_half(self.dtype) or self._is_exact(self.node):
+            return self
+        self.recording.rules.add(ROUNDING)
+        return self.astype(self.dtype)
+
+    def _is_exact(self, node: Node, depth: int = 4) -> bool:
+        recording, code = self.recording, code_of(self.dtype)
+        if node.op in _CHOICES and depth:
+            operands = [recording.nodes[arg] for arg in node.args]
+            return all(self._is_exact(each, depth - 1) for each in operands if each.type != "bool")
+        if node.op == "constant":
+            return repr(float(fitted(node.value, self.dtype))) == repr(node.value)
+        if node.op == "scalar":
+            return recording.scalars[node.value].exact_in is self.dtype
+        return node.op == f"as_{code}" or (node.op == "input" and node.value[1] == code)
+
+
+class Scalar(Operand):
+    """A run-time number. Arithmetic among numbers is left to Python, once for each call."""
+
+    #: The parameter, when this is one unchanged.
+    source: int | None = None
+    #: The half type that it has been rounded to.
+    exact_in: NumPyType | None = None
+
+    def __init__(
+        self, recording: Recording, host: Host, kind: Kind, label: str, origin: str
+    ) -> None:
+        self.recording, self.host, self.kind, self.label = recording, host, kind, label
+        self.origin = origin
+        recording.numbers[origin] = self
+
+    @classmethod
+    def parameter(cls, recording: Recording, source: int, kind: Kind, name: str) -> "Scalar":
+        origin = origin_of("number", source, kind.__name__)  # type: ignore[union-attr]
+        made = cls(recording, operator.itemgetter(source), kind, name, origin)
+        made.source = source
+        return made
+
+    def derive(self, name: str, function: Callable[..., Any], *args: Any) -> "Scalar":
+        """`function` of some numbers and Scalars, deferred to the call. Packs store its `name`."""
+        hosts = [arg.host if isinstance(arg, Scalar) else lambda _, arg=arg: arg for arg in args]
+        with np.errstate(all="ignore"):
+            sample = function(*(arg.sample() if isinstance(arg, Scalar) else arg for arg in args))
+        kind = kind_of(self.recording.operand(sample))
+
+        def host(parameters: Sequence[Any]) -> Any:
+            result = function(*(each(parameters) for each in hosts))
+            if kind is int and isinstance(result, float):
+                raise ValueError("an int to a negative power is a float; pass floats")
+            return result
+
+        label = f"from_{self.label.removeprefix('from_')}"
+        return Scalar(self.recording, host, kind, label, origin_of(name, *args))
+
+    def sample(self) -> Any:
+        return self.kind.type(1) if isinstance(self.kind, np.dtype) else self.kind(1)
+
+
+def _python_operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    """An operator that keeps Python numbers Python numbers, as a ufunc would not."""
+    function = getattr(operator, f"__{name}__")
+    inherited = getattr(Operand, f"__{'r' * reflected}{name}__")
+
+    def method(self: Scalar, *others: Any) -> Any:
+        if not all(isinstance(other, Scalar | int | float) for other in others):
+            return inherited(self, *others)
+        args = (*others, self) if reflected else (self, *others)
+        return self.derive(f"__{name}__", function, *args)
+
+    return method
+
+
+#: Python's operators on numbers.
+ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift and or xor".split()
+OTHER_OPERATORS = "lt le gt ge eq ne neg pos abs invert".split()
+
+for _name in ARITHMETIC:
+    setattr(Scalar, f"__{_name}__", _python_operator(_name))
+    setattr(Scalar, f"__i{_name}__", _python_operator(_name))
+    setattr(Scalar, f"__r{_name}__", _python_operator(_name, reflected=True))
+for _name in OTHER_OPERATORS:
+    setattr(Scalar, f"__{_name}__", _python_operator(_name))

@@ -1,0 +1,124 @@
+"""A ufunc call on stand-ins: NumPy picks the dtypes, and a rule records the operations."""
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from registry.core.dtypes import BOOL, FLOAT32, NumPyType, is_float, promote, stand_ins
+from registry.core.errors import DTypeError, TraceError
+from registry.formula.functions import as_value
+from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
+from registry.formula.rules import RULES
+
+_COMPARISONS = {
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+#: scipy.special has no loops for halves; here they keep their dtype, as with any other function.
+_SPECIAL = ("erf", "expit")
+
+
+def call_ufunc(ufunc: np.ufunc, recording: Recording, *args: Any, dtype: Any = None) -> Any:
+    name, operands = ufunc.__name__, [recording.operand(arg) for arg in args]
+    if ufunc.nout == 1 and not any(isinstance(each, Value) for each in operands):
+        scalar = next(each for each in operands if isinstance(each, Scalar))
+        if dtype is None:
+            return scalar.derive(name, ufunc, *operands)
+        return scalar.derive(f"{name} in {np.dtype(dtype)}", partial(ufunc, dtype=dtype), *operands)
+    if name not in RULES:
+        raise TraceError(
+            f"the ufunc {name} cannot be traced; write it with these: {', '.join(sorted(RULES))}"
+        )
+    recording.rules.add(name)
+    if dtype is not None and name not in _COMPARISONS:  # theirs is the result's, which is bool
+        operands = [recording.lift(each, traced_dtype(dtype)) for each in operands]
+    result = _apply(recording, ufunc, operands)
+    if not recording.rounds:
+        return result
+    return tuple(map(Value.rounded, result)) if ufunc.nout > 1 else result.rounded()
+
+
+FUNCTIONS[np.ufunc] = call_ufunc
+
+
+def call_in_place(ufunc: np.ufunc, recording: Recording, out: Value, *args: Any, **how: Any) -> Any:
+    """What `out` holds after the ufunc has written to it."""
+    result = as_value(recording, call_ufunc(ufunc, recording, *args, **how))
+    (found, wanted), _ = stand_ins([result.dtype, out.dtype])
+    if not np.can_cast(found, wanted, "same_kind"):
+        raise DTypeError(f"an in-place {ufunc.__name__} cannot put {result.dtype} into {out.dtype}")
+    return result.converted(out.dtype)
+
+
+def _apply(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> Any:
+    name = ufunc.__name__
+    dtypes = _loop(recording, ufunc, operands)
+    if name in _COMPARISONS and dtypes[0].kind in "iu":
+        for side, each in enumerate(operands):
+            if kind_of(each) is int:
+                return _compare_with_int(recording, ufunc, operands, side)
+        if dtypes[0] != dtypes[1] and recording.corrects("comparing uint64 with signed integers"):
+            return _compare_mixed_signs(name, *map(recording.lift, operands, dtypes))
+    if len(set(dtypes)) > 1:
+        dtypes = [promote(map(kind_of, operands))] * ufunc.nin
+    lifted = list(map(recording.lift, operands, dtypes))
+    with recording.rounding(False):  # NumPy too computes a ufunc of halves in float32
+        return RULES[name](*lifted)
+
+
+def _loop(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> list[NumPyType]:
+    """The dtype that NumPy converts each operand to."""
+    kinds = [kind_of(each) for each in operands]
+    if ufunc.__name__.startswith("logical_"):
+        return [BOOL] * ufunc.nin
+    if ufunc.__name__ in _SPECIAL:
+        if is_float(dtype := promote(kinds)):
+            return [dtype]
+        if dtype.itemsize < 4 and not recording.corrects("SciPy's functions of small integers"):
+            return [FLOAT32]
+    asked, back = stand_ins(kinds)
+    try:
+        loop = ufunc.resolve_dtypes((*asked, *[None] * ufunc.nout))[: ufunc.nin]
+    except TypeError:
+        names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+        raise DTypeError(f"np.{ufunc.__name__} is not defined for {names}; use .astype") from None
+    return [back.get(dtype, dtype) for dtype in loop]
+
+
+def _compare_mixed_signs(name: str, a: Value, b: Value) -> Any:
+    """No type holds both int64 and uint64, but a negative number is below every unsigned one."""
+    signed, samples = (a, (-1, 0)) if a.dtype.kind == "i" else (b, (0, -1))
+    as_unsigned = RULES[name](a.astype("uint64"), b.astype("uint64"))
+    return np.where(signed < 0, _COMPARISONS[name](*samples), as_unsigned)
+
+
+def _compare_with_int(recording: Recording, ufunc: np.ufunc, operands: list[Any], side: int) -> Any:
+    """NumPy compares with a Python int by value, even one outside the array's range."""
+    number, array = operands[side], operands[1 - side]
+    array = array.converted(promote([array.dtype, int]))
+    low, high = np.iinfo(array.dtype).min, np.iinfo(array.dtype).max
+    name = ufunc.__name__
+
+    def ordered(element: Any, other: Any) -> tuple[Any, Any]:
+        return (element, other) if side else (other, element)
+
+    def on_host(what: str, function: Any, dtype: NumPyType) -> Value:
+        if isinstance(number, Scalar):
+            return recording.lift(number.derive(what, function, number), dtype)
+        return recording.lift(function(number), dtype)
+
+    nearest = on_host(f"nearest {array.dtype}", lambda n: min(max(n, low), high), array.dtype)
+    inside = RULES[name](*ordered(array, nearest))
+    if not isinstance(number, Scalar) and low <= number <= high:
+        return inside
+    outside = on_host(
+        f"{name} {ordered(0, 'n')}", lambda n: _COMPARISONS[name](*ordered(0, n)), BOOL
+    )
+    fits = on_host(f"fits {array.dtype}", lambda n: low <= n <= high, BOOL)
+    return fits.then("select", inside, outside)

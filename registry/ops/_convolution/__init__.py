@@ -1,0 +1,1 @@
+"""Convolutions, and the matrix product that shares their kernels."""

@@ -1,0 +1,101 @@
+"""An activation as a convolution's epilogue: a clamp, or a formula for the template to inline."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+from registry.codegen.easing import eased
+from registry.codegen.lowering import lower
+from registry.core.dtypes import NumPyType, computed_as
+from registry.core.errors import ArgumentError, DTypeError, SignatureError
+from registry.core.keys import Place
+from registry.dispatch import arguments, table
+from registry.dispatch.op import Transform
+from registry.dispatch.templated import Job
+from registry.formula.expression import Program
+from registry.formula.formula import Option, is_option
+from registry.tensor.layout import Laid
+
+_CLAMPS = {"relu": (0, None), "relu6": (0, 6)}
+
+
+class Scalars(NamedTuple):
+    """An inlined formula's run-time scalars."""
+
+    s0: float = 0.0
+    s1: float = 0.0
+    s2: float = 0.0
+    s3: float = 0.0
+    s4: float = 0.0
+    s5: float = 0.0
+    s6: float = 0.0
+    s7: float = 0.0
+
+
+class Activation(NamedTuple):
+    low: float = -math.inf
+    high: float = math.inf
+    scalars: Scalars = Scalars()
+    #: What to inline. None if there is nothing to, or if `op` can only run as a pass of its own.
+    program: Program | None = None
+    op: "partial[Any] | None" = None
+
+    def for_cpu(self) -> "Activation":
+        if not self.program:
+            return self
+        program, numbers = eased(self.program, self.scalars)
+        return self._replace(program=program, scalars=Scalars(*numbers))
+
+    def apply_in_place(self, job: Job, result: Laid) -> None:
+        if self.op and isinstance(transform := self.op.func, Transform):
+            transform._engine(job.key.place).emit(job.site, (result,), self.op.keywords, result)
+
+
+def _as_transform(given: Any) -> tuple[Transform[Any], dict[str, Any]]:
+    """And a value for each parameter after the first."""
+    op, chosen = (
+        (given.func, given.keywords)
+        if isinstance(given, partial) and not given.args
+        else (given, {})
+    )
+    op = table.find(op) if isinstance(op, str) else op
+    if not isinstance(op, Transform):
+        raise SignatureError(
+            f"activation must be a built-in's name or a transform, not {given!r:.60}; "
+            "wrap a function in registry.transform"
+        )
+    formula = op._current().formula
+    if formula.arrays != 1:
+        raise ArgumentError(f"activation must take one array, and {op.name} takes {formula.arrays}")
+    values = list(arguments.match(op.name, formula.signature, (None,), chosen).values())
+    pairs = zip(formula.parameters[1:], values[1:], strict=True)
+    return op, {each.name: arguments.as_scalar(value, each) for each, value in pairs}
+
+
+def as_activation(given: Any, dtype: NumPyType) -> Activation:
+    if given is None:
+        return Activation()
+    op, values = _as_transform(given)
+    definition, real = op._current(), computed_as(dtype)
+    definition.key_dtype((dtype,))
+    if definition.builtin and op.name in (*_CLAMPS, "clip"):
+        low, high = _CLAMPS.get(op.name) or values.values()
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
+        if low <= high:
+            return Activation(low, high)
+
+    kinds = [Option(each) if is_option(each) else type(each) for each in values.values()]
+    results = [port.dtype for port in definition.formula.trace((dtype, *kinds)).program.outputs]
+    trace = definition.formula.trace((real, *kinds))
+    if trace.returns_tuple or results != [dtype]:
+        raise DTypeError(
+            f"activation must give one {dtype} array, "
+            f"and {op.name} gives {', '.join(map(str, results))}"
+        )
+    widened = lower(trace.program, Place.cpu).lane_bytes > real.itemsize
+    fits = len(trace.scalars) <= len(Scalars._fields) and not (trace.captured or trace.checks)
+    if widened or not fits or trace.program.outputs[0].dtype != real:
+        # A bound call would read its outer arrays afresh, but not what is computed from them.
+        return Activation(op=partial(op._frozen() if op._reads_contents() else op, **values))
+    numbers = (float(each.host((None, *values.values()))) for each in trace.scalars)
+    return Activation(scalars=Scalars(*numbers), program=trace.program, op=partial(op, **values))

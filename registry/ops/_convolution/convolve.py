@@ -1,0 +1,135 @@
+"""From an op's checked arguments to convolutions: layouts, overlap, empties and the epilogue."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from registry.backends import loader
+from registry.core.dtypes import Shape
+from registry.core.errors import ArgumentError
+from registry.core.keys import Key, Layout
+from registry.dispatch import arguments
+from registry.dispatch.templated import Job, Variant
+from registry.ops import _image
+from registry.ops._broadcasts import on_stored
+from registry.ops._convolution import cpu, cuda, pointwise
+from registry.ops._convolution import winograd as _conv_winograd
+from registry.ops._convolution.activation import Activation
+from registry.ops._convolution.panels import is_tuned
+from registry.ops._convolution.problem import Problem
+from registry.ops._image import Axis
+from registry.tensor.layout import Laid
+
+
+def kernels(key: Key) -> list[Variant]:
+    if key.isa is None:
+        return [cuda.DIRECT, *[cuda.DEPTHWISE] * (key.op != "matmul")]
+    if key.op == "matmul":
+        return [cpu.direct(key), cpu.THIN]
+    return [
+        cpu.direct(key),
+        cpu.depthwise(key),
+        *([cpu.depthwise(key, grouped=True)] if is_tuned(key) else ()),
+        *pointwise.kernels(key),
+        *(_conv_winograd.kernels(key) if key.op == "conv2d" else ()),
+    ]
+
+
+def operands(job: Job, required: dict[str, Any], **optional: Any) -> list[Any]:
+    """The second required one, the weights, keeps its dtype until it is packed."""
+    named = required | {name: each for name, each in optional.items() if each is not None}
+    laid = {name: job.site.laid(each, name) for name, each in named.items()}
+    job.choose_dtype(*(each.array for each in laid.values()))
+    weights = list(required)[1]
+    laid |= {name: on_stored(each, job.converted) for name, each in laid.items() if name != weights}
+    return [laid.get(name) for name in (*required, *optional)]
+
+
+def as_bias(bias: Laid | None, outputs: int) -> Laid | None:
+    if bias is None:
+        return None
+    if bias.shape not in ((outputs,), (1, outputs, 1, 1), (outputs, 1, 1), (1, outputs)):
+        raise ArgumentError(f"bias has shape {bias.shape}, but there are {outputs} output channels")
+    return bias if len(bias.shape) == 4 else Laid(bias.array.reshape(1, outputs, 1, 1))
+
+
+def broadcast_residual(job: Job, residual: Laid | None, shape: Shape) -> Laid | None:
+    if residual is None or residual.shape == shape:
+        return residual
+    if arguments.broadcast([("residual", residual.shape), ("the result", shape)]) != shape:
+        raise ArgumentError(f"residual has shape {residual.shape}, but the result has {shape}")
+    return Laid(np.broadcast_to(job.site.unblocked(residual, "residual"), shape, subok=True))
+
+
+def _with_some_depth(job: Job, problem: Problem) -> Problem:
+    """With no taps or no input channels, the sums are those of one channel of zeros."""
+    if problem.weights.size:
+        return problem
+    n, outputs, height, width = problem.y.shape
+    zero = job.site.constant(np.zeros((), job.dtype))
+    x = np.broadcast_to(zero, (n, 1, height, width), subok=True)
+    weights = np.broadcast_to(zero, (1, 1, outputs, 1, 1, 1), subok=True)
+    rows, columns = Axis(height, height), Axis(width, width)
+    return replace(problem, x=Laid(x), weights=weights, rows=rows, columns=columns)
+
+
+def _flattened(problem: Problem) -> Problem:
+    """A window of one pixel sees an image as one long row, which cuts into bands more evenly."""
+    if not problem.is_pointwise:
+        return problem
+    height, width = problem.y.shape[2:]
+    images = {name: each for name in ("x", "y", "residual") if (each := getattr(problem, name))}
+    arrays = [each.array for each in images.values()]
+    if any(array.strides[2] != width * array.strides[3] for array in arrays):
+        return problem
+    flat = {
+        name: each.holding(array.reshape(*array.shape[:2], 1, height * width, *array.shape[4:]))
+        for (name, each), array in zip(images.items(), arrays, strict=True)
+    }
+    return replace(problem, rows=Axis(1, 1), columns=Axis(height * width, height * width), **flat)
+
+
+def convolve(
+    job: Job,
+    whole: Problem,
+    parts: Callable[[Problem], Iterable[Problem]] = lambda problem: [problem],
+    winograd: bool = False,
+) -> None:
+    """`parts` cuts the problem, once its tensors are ready, into ones that the kernels can run."""
+    if not whole.y.array.size:
+        return
+    _, groups, outputs, inputs = whole.weights.shape[:4]
+    lanes, activation = _image.lanes_of(job.key), whole.activation
+    by_lanes = cpu.keeps_lanes(job, whole)
+    # Groups that end inside a block are contiguous only with channels last.
+    layout = Layout.nhwc if groups > 1 and outputs % lanes and not by_lanes else None
+    x, residual, bias = whole.x, whole.residual, whole.bias
+    y = _image.writable(job, whole.y, layout)
+    if x.first_lane or by_lanes or (inputs >= max(lanes, 8) and not cpu.is_thin(job, whole)):
+        x = _image.readable_input(job, x)
+    if residual:
+        residual = _image.readable(job, residual, "residual", layout)
+        in_place = residual.array.shape == y.array.shape and residual.layout == y.layout
+        if not (in_place and arguments.same_elements(residual.array, y.array)):
+            residual = job.apart(residual, y)
+    if bias:
+        bias = job.apart(_image.readable(job, bias, "bias") if bias.first_lane else bias, y)
+
+    fused = activation.program is not None and loader.can_compile(job.key.place)
+    epilogue = activation if fused or not activation.op else Activation()
+    epilogue = epilogue.for_cpu() if job.key.isa else epilogue
+    ready = replace(
+        whole, x=job.apart(x, y), y=y, residual=residual, bias=bias, activation=epilogue
+    )
+    for part in parts(ready):
+        problem = _flattened(_with_some_depth(job, part))
+        if job.key.isa:
+            cpu.run(job, problem, winograd)
+        else:
+            cuda.run(job, problem)
+    if not fused:
+        symbol = job.site.symbol
+        activation.apply_in_place(job, y)
+        job.site.symbol = symbol

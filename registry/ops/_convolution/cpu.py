@@ -1,0 +1,262 @@
+"""Chooses a convolution's kernel on the CPU, and plans those that work on packed bands."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from registry.backends.native import native
+from registry.core.dtypes import Array, computed_as
+from registry.core.keys import Key
+from registry.dispatch.templated import Job, Variant
+from registry.ops._broadcasts import stored
+from registry.ops._convolution import pointwise
+from registry.ops._convolution import winograd as _conv_winograd
+from registry.ops._convolution.panels import (
+    BAND_BYTES,
+    CHUNK,
+    FEWEST_PIXELS,
+    MOST_PIXELS,
+    even,
+    is_tuned,
+    pack_weights,
+    panel_of,
+    pieces,
+    pitch_of,
+    shared,
+    tile_parameters,
+)
+from registry.ops._convolution.problem import Conv, Problem, kernel, launch
+from registry.ops._image import Axis, lanes_of
+from registry.ops._shapes import viewed_as
+
+#: A depthwise band's packed inputs stay in the first-level cache.
+_DEPTHWISE_BYTES = 16 * 2**10
+#: More blocks than this could collide in the first-level cache.
+_PANELS_IN_PLACE, _BLOCKS_IN_PLACE = 2, 4
+#: With nothing to pack, a band is only a share of the work.
+_DEPTHWISE_PIXELS = 2048
+#: A float32 sum of more terms than this, one after another, can drift by 1e-5.
+_MOST_TERMS = 400
+#: Weights that are broadcast, or fill few lanes, grow when packed. Up to this size, no matter.
+_SMALL_PACKED_BYTES = 2**24
+
+
+class Band(NamedTuple):
+    """Along one axis: output i of a band reads packed position `i * step + tap_index * tap`."""
+
+    length: int
+    extent: int
+    by_taps: int  # each output has its own copy of its window, which is smaller when they skip
+    step: int
+    tap: int
+
+
+class Banded(NamedTuple):
+    conv: Conv
+    rows: Band
+    columns: Band
+    pitch: int  # between packed pixels; 0 if the input is read where it is
+    panel: int = 0  # vectors of output channels
+    segments: Array | None = None
+    segment_count: int = 0
+    chunk: int = 0  # of the depth
+    scratch_bytes: int = 0
+    widens: int = False  # a group is packed as the whole vectors that it touches
+    aligns: int = False  # a group's first vector of outputs ends where one of the tensor's does
+    carries: int = False  # a depthwise window is summed in runs
+
+
+class Thin(NamedTuple):
+    conv: Conv
+    along: int  # the weights' stride between outputs
+    down: int  # and between inputs
+    in_dots: int  # both factors are contiguous along the depth
+
+
+#: The rows that the thin kernel takes at once, and the most for which it may spare a large copy.
+_THIN_ROWS, _MOST_THIN_ROWS = 3, 32
+THIN = kernel("thin", Thin, rows=_THIN_ROWS)
+
+
+def direct(key: Key) -> Variant:
+    return kernel("direct", Banded, "", **tile_parameters(key))
+
+
+def _unrolled_windows(key: Key) -> tuple[tuple[int, int], ...]:
+    """The depthwise kernel's widths and strides."""
+    return ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)) if is_tuned(key) else ()
+
+
+def depthwise(key: Key, grouped: bool = False) -> Variant:
+    windows = _unrolled_windows(key)
+    return kernel("depthwise", Banded, "_groups" * grouped, windows=windows, grouped=grouped)
+
+
+def keeps_lanes(job: Job, problem: Problem) -> bool:
+    """Whether a vector of outputs needs only that vector of inputs, and no lane idles."""
+    (batches, groups, outputs, inputs), lanes = problem.weights.shape[:4], lanes_of(job.key)
+    narrow = batches == 1 < groups and 0 < inputs == outputs < lanes and lanes % inputs == 0
+    return problem.is_depthwise or (narrow and is_tuned(job.key))
+
+
+def _band(axis: Axis, length: int) -> Band:
+    spanned = (length - 1) * axis.stride + axis.span
+    if length * axis.window < spanned:
+        return Band(length, length * axis.window, True, axis.window, 1)
+    return Band(length, spanned, False, axis.stride, axis.dilation)
+
+
+def _bands(problem: Problem, pixels: int, widest: int, shares: int) -> tuple[Band, Band]:
+    """Of about `pixels` each, and if they are few, a number that the threads can share evenly."""
+    height, width = problem.rows.length, problem.columns.length
+    columns = even(width, min(pixels, widest) if height > 1 else pixels)
+    rows = even(height, pixels // columns)
+    count = pieces(height, rows) * pieces(width, columns)
+    if 1 < count < 4 * shares and count % shares:
+        if columns == width:
+            rows = pieces(height, pieces(count, shares) * shares)
+        elif height == 1:
+            columns = pieces(width, pieces(count, shares) * shares)
+    return _band(problem.rows, rows), _band(problem.columns, columns)
+
+
+def _segments(problem: Problem, rows: Band, columns: Band, pitch: int) -> Iterator[tuple[int, int]]:
+    """The depth, in the order of the packed weights, as (offset, count) in the packed inputs."""
+    inputs, height, width = problem.weights.shape[3:]
+    # The cuts decide how the sums round, so they must not follow the bands, which threads do.
+    joined = width if problem.columns.dilation == 1 and pitch == inputs else 1
+    run = joined * inputs
+    step = pieces(even(run, CHUNK), 4) * 4
+    for i in range(height):
+        for j in range(0, width, joined):
+            start = (i * rows.tap * columns.extent + j * columns.tap) * pitch
+            yield from ((start + done, min(step, run - done)) for done in range(0, run, step))
+
+
+def _reads_in_place(job: Job, problem: Problem, panels: int) -> bool:
+    """Packing does not pay for a 1 x 1 window with few channels on both sides."""
+    x = problem.x
+    usable = x.block and x.dtype == computed_as(x.dtype) and problem.weights.shape[1] == 1
+    few = panels <= _PANELS_IN_PLACE and x.array.shape[1] <= _BLOCKS_IN_PLACE
+    return bool(problem.is_pointwise and usable and few)
+
+
+def _aligned(job: Job, problem: Problem) -> Array | None:
+    """The weights with zeros after each group's first outputs, so the rest store whole vectors.
+
+    None if that is needless, or would take more vectors.
+    """
+    weights, lanes = problem.weights, lanes_of(job.key)
+    batches, groups, outputs, *depth = weights.shape
+    period, padded = lanes // math.gcd(outputs, lanes), pieces(outputs, lanes) * lanes
+    gaps = [group * outputs % lanes for group in range(min(groups, period))]
+    if problem.y.block < lanes or outputs < lanes or not 0 < max(gaps) <= padded - outputs:
+        return None
+    spaced = np.zeros((batches, groups, padded, *depth), weights.dtype)
+    for group, gap in enumerate(gaps):
+        to, source, head = spaced[:, group::period], weights[:, group::period], lanes - gap
+        job.site.copy(to[:, :, :head], source[:, :, :head])
+        job.site.copy(to[:, :, lanes : outputs + gap], source[:, :, head:])
+    return spaced
+
+
+def _run_direct(job: Job, problem: Problem) -> None:
+    _, groups, outputs, inputs = problem.weights.shape[:4]
+    panel, lanes = panel_of(job, outputs), lanes_of(job.key)
+    widens = groups > 1 and problem.x.block >= lanes and inputs % lanes > 0
+    pitch = pitch_of((inputs // lanes + 2) * lanes if widens else inputs)
+    with job.site.once_if(problem.constant):
+        spaced = _aligned(job, problem)
+        packed = pack_weights(job, problem.weights if spaced is None else spaced, panel)
+    packed = shared(job, problem, packed)
+    spread = math.prod(min(axis.stride, axis.window) for axis in (problem.rows, problem.columns))
+    pixels = BAND_BYTES // (spread * pitch * packed.itemsize)
+    pixels = min(max(pixels, FEWEST_PIXELS), MOST_PIXELS)
+    shares = native().threads() if problem.y.shape[0] * groups == 1 else 1
+    rows, columns = _bands(problem, pixels, 128, shares)
+    runs = _segments(problem, rows, columns, pitch)
+    if _reads_in_place(job, problem, pieces(outputs, panel * lanes)):
+        block, apart, pitch = problem.x.block, problem.x.array.strides[1] // packed.itemsize, 0
+        runs = ((c // block * apart, min(block, inputs - c)) for c in range(0, inputs, block))
+    segments = np.array([*runs], np.int64)
+    values = Banded(
+        problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), CHUNK
+    )
+    launch(job, problem, direct(job.key), values._replace(widens=widens, aligns=spaced is not None))
+
+
+def _has_planes_of_vectors(job: Job, problem: Problem) -> bool:
+    """Whether the depthwise kernel can read its input where it lies, and skip the padding."""
+    x, columns, size = problem.x, problem.columns, job.dtype.itemsize
+    if x.block != lanes_of(job.key) or (columns.window, columns.stride) not in _unrolled_windows(
+        job.key
+    ):
+        return False
+    dense = (
+        x.array.strides[3:] == (x.block * size, size) and x.array.strides[2] % (x.block * size) == 0
+    )
+    return dense and columns.dilation == 1 and columns.before < columns.window
+
+
+def _run_depthwise(job: Job, problem: Problem) -> None:
+    lanes, (_, _, _, members, height, width) = lanes_of(job.key), problem.weights.shape
+    variant, weights = depthwise(job.key, members > 1), problem.weights
+    with job.site.once_if(problem.constant):
+        shape = (1, 1, problem.y.shape[1], members, height, width)
+        if (flat := viewed_as(weights, shape)) is None:
+            flat = job.site.copy_of(weights).reshape(shape)
+        packed = pack_weights(job, flat, 1)
+    problem = replace(problem, weights=flat.swapaxes(1, 2))
+    carries = members * height * width > _MOST_TERMS
+    if not carries and _has_planes_of_vectors(job, problem):
+        rows, columns = _bands(problem, _DEPTHWISE_PIXELS, 512, 1)
+        launch(job, problem, variant, Banded(problem.arguments(packed), rows, columns, 0))
+        return
+    vector_bytes = lanes * packed.itemsize
+    spread = problem.rows.stride * problem.columns.stride
+    pixels = max(
+        _DEPTHWISE_BYTES // (vector_bytes * spread),
+        4 * height * min(problem.columns.length, 64) // spread,
+        8,
+    )
+    rows, columns = _bands(problem, pixels, 128, 1)
+    scratch = (rows.extent * columns.extent + 8 * columns.step) * vector_bytes
+    values = Banded(problem.arguments(packed), rows, columns, lanes, scratch_bytes=scratch)
+    launch(job, problem, variant, values._replace(carries=carries))
+
+
+def _in_dots(job: Job, problem: Problem) -> bool:
+    weights, size = problem.weights, job.dtype.itemsize
+    has_rows = weights.shape[2] > 1 and weights.strides[2] == size
+    return weights.strides[3] == problem.x.array.strides[1] == size and not has_rows
+
+
+def is_thin(job: Job, problem: Problem) -> bool:
+    """Whether this is a matmul of few rows, whose factors are best read as they are."""
+    weights, rows, lanes = problem.weights, problem.columns.length, lanes_of(job.key)
+    if job.key.op != "matmul" or not job.key.isa or weights.dtype != job.dtype or problem.x.block:
+        return False
+    batches, _, outputs, inputs = weights.shape[:4]
+    packed = batches * pieces(outputs, lanes) * lanes * inputs * weights.itemsize
+    if packed > _SMALL_PACKED_BYTES and packed > 2 * stored(weights).nbytes:
+        return rows <= _MOST_THIN_ROWS
+    return rows <= _THIN_ROWS and (weights.strides[2] == weights.itemsize or _in_dots(job, problem))
+
+
+def run(job: Job, problem: Problem, winograd: bool) -> None:
+    if is_thin(job, problem):
+        conv, (along, down) = problem.arguments(problem.weights), problem.weights.strides[2:4]
+        along *= problem.weights.shape[2] > 1
+        launch(job, problem, THIN, Thin(conv, along, down, _in_dots(job, problem)))
+    elif keeps_lanes(job, problem):
+        _run_depthwise(job, problem)
+    elif method := winograd and _conv_winograd.choose(job, problem):
+        _conv_winograd.run(job, problem, method)
+    elif pointwise.serves(job, problem):
+        pointwise.run(job, problem)
+    else:
+        assert problem.prologue is None
+        _run_direct(job, problem)

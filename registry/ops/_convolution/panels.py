@@ -1,0 +1,85 @@
+"""What the CPU's convolutions share: register tiles, and weights packed into panels for them."""
+
+import zlib
+
+import numpy as np
+
+from registry.core.dtypes import Array, DType, computed_as
+from registry.core.keys import Isa, Key
+from registry.dispatch.templated import Job
+from registry.ops._convolution.problem import Problem
+from registry.ops._image import lanes_of
+from registry.tensor import views
+from registry.tensor.layout import Laid
+
+#: A thread's band of the input stays in a second-level cache.
+BAND_BYTES = 160 * 2**10
+#: Every band reads all the weights, so a band has at least so many pixels even if it is large.
+FEWEST_PIXELS, MOST_PIXELS = 64, 448
+#: The depth of a panel that is used at a time, so that its weights stay in the cache, and its sums,
+#: which start from zero, round little.
+CHUNK = 256
+
+
+def is_tuned(key: Key) -> bool:
+    return key.dtype == DType.float32 and key.isa not in (None, Isa.baseline)
+
+
+def _heights(key: Key) -> tuple[tuple[int, ...], ...]:
+    """The register tiles: for each width in vectors, the heights in pixels."""
+    if not is_tuned(key):
+        return ((1, 4),) * 2
+    return ((1, 4, 5, 6),) * 4 if key.isa == Isa.avx512 else ((1, 4, 5, 6), (1, 4, 5, 6), (1, 3, 4))
+
+
+def tile_parameters(key: Key) -> dict[str, object]:
+    return {"heights": _heights(key), "tuned": is_tuned(key)}
+
+
+def pieces(count: int, piece: int) -> int:
+    return -(-count // piece)
+
+
+def even(count: int, most: int) -> int:
+    """The size of the fewest equal pieces that are no larger than `most`."""
+    return pieces(count, pieces(count, max(most, 1)))
+
+
+def pitch_of(channels: int) -> int:
+    """Pixels a multiple of 1 KiB apart would crowd into a few sets of the cache."""
+    return channels + 16 * (channels % 256 == 0)
+
+
+def panel_of(job: Job, outputs: int) -> int:
+    return even(pieces(outputs, lanes_of(job.key)), len(_heights(job.key)))
+
+
+def pack_weights(job: Job, weights: Array, panel: int) -> Array:
+    """[batch][group][panel][height][width][input][the panel's outputs], padded to whole vectors."""
+    site, lanes = job.site, lanes_of(job.key)
+    batches, groups, outputs, inputs, height, width = weights.shape
+    padded, wide, depth = pieces(outputs, lanes) * lanes, panel * lanes, inputs * height * width
+    packed = views.aligned((batches, groups, padded * depth), computed_as(job.dtype), None)
+    whole = outputs // wide * wide
+    for low, high, room in (0, whole, wide), (whole, outputs, padded - whole):
+        if low == high:
+            continue
+        count, used = pieces(high - low, room), min(high - low, room)
+        to = packed[:, :, low * depth :][:, :, : count * room * depth]
+        to = to.reshape(batches, groups, count, height, width, inputs, room)
+        to[..., used:] = 0
+        source = weights[:, :, low:high].reshape(
+            batches, groups, count, used, inputs, height, width
+        )
+        site.move(Laid(to[..., :used]), Laid(source.transpose(0, 1, 2, 5, 6, 4, 3)))
+    return packed
+
+
+def shared(job: Job, problem: Problem, packed: Array) -> Array:
+    """Weights that are packed already, or an equal array that the plan has for another shape."""
+    if job.site.packed is None or not problem.constant:
+        return packed
+    key = packed.shape, packed.dtype, zlib.crc32(packed.data)
+    known = job.site.packed.setdefault(key, packed)
+    is_equal = known is packed or np.array_equal(known.view("u4"), packed.view("u4"))
+    return known if is_equal else packed

@@ -1,0 +1,87 @@
+"""What conv2d, conv2d_transpose and matmul share: one description of the work, for either place."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from registry.codegen.recipe import Recipe
+from registry.core.dtypes import Array
+from registry.dispatch.templated import Job, Variant
+from registry.ops._convolution.activation import Activation, Scalars
+from registry.ops._image import Axis, Image
+from registry.tensor.layout import Laid
+
+
+class Conv(NamedTuple):
+    x: Image
+    y: Image
+    residual: Image
+    bias: Image
+    weights: Array
+    weights_per_image: int  # bytes; 0 unless this is a batched matmul
+    images: int
+    groups: int
+    group_inputs: int
+    group_outputs: int
+    rows: Axis
+    columns: Axis
+    low: float
+    high: float
+    scalars: Scalars
+
+
+class Prologue(NamedTuple):
+    """The input is read as clip(x * scale + shift, low, high). Both arrays are (N, C, 1, 1)."""
+
+    scale: Laid | None
+    shift: Laid | None
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Problem:
+    x: Laid
+    #: (1 or images, groups, a group's outputs, a group's inputs, height, width), of any strides.
+    weights: Array
+    y: Laid
+    rows: Axis
+    columns: Axis
+    bias: Laid | None = None
+    residual: Laid | None = None
+    activation: Activation = field(default_factory=Activation)
+    #: Whether the weights are packed once, rather than at each run.
+    constant: bool = True
+    prologue: Prologue | None = None
+
+    @property
+    def is_depthwise(self) -> bool:
+        batches, groups, outputs, inputs = self.weights.shape[:4]
+        return bool(groups > 1 and batches == outputs == inputs == 1)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output pixel reads only the input pixel at its own position."""
+        height, width = self.y.shape[2:]
+        return (self.rows, self.columns) == (Axis(height, height), Axis(width, width))
+
+    def arguments(self, packed: Array) -> Conv:
+        """`packed` has the batches of weights as its first axis."""
+        _, groups, outputs, inputs = self.weights.shape[:4]
+        x, y, residual, bias = map(Image.of, (self.x, self.y, self.residual, self.bias))
+        per_image = packed.strides[0] if len(packed) > 1 else 0
+        sizes = self.y.shape[0], groups, inputs, outputs, self.rows, self.columns
+        settings = self.activation.low, self.activation.high, self.activation.scalars
+        return Conv(x, y, residual, bias, packed, per_image, *sizes, *settings)
+
+
+def kernel(name: str, arguments: type, tag: str = "", **parameters: object) -> Variant:
+    recipe = Recipe(f"conv/{name}", arguments, tuple(parameters.items()))
+    return Variant(recipe, () if name == "direct" else (name + tag,))
+
+
+def launch(job: Job, problem: Problem, variant: Variant, values: tuple[object, ...]) -> None:
+    if program := problem.activation.program:
+        variant = Variant(
+            replace(variant.recipe, formula=program), (*variant.tags, program.digest[:8])
+        )
+    job.launch(variant, values)

@@ -1,0 +1,126 @@
+"""Plans a convolution by Winograd's algorithm: whether it wins, with which tile, and its bands."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from registry.backends.native import native
+from registry.core.dtypes import Array, Shape
+from registry.core.keys import Key
+from registry.dispatch.templated import Job, Variant
+from registry.ops._convolution import panels
+from registry.ops._convolution.panels import pieces
+from registry.ops._convolution.problem import Conv, Problem, kernel, launch
+from registry.ops._convolution.toom_cook import Algorithm, algorithm
+from registry.ops._image import lanes_of
+from registry.tensor import views
+
+_BAND_BYTES = 256 * 2**10
+_FEWEST_TILES, _MOST_TILES = 18, 30
+
+#: For the rows and the columns: the window, the stride, a tile's outputs, and a run of taps.
+#: F(6 x 6, 3 x 3) is left out. It is up to a sixth faster, but can triple a network's error.
+Method = tuple[tuple[int, int, int, int], ...]
+_UNIT = (1, 1, 1, 1)
+_METHODS: dict[str, Method] = {
+    "2": ((3, 1, 2, 3),) * 2,
+    "4": ((3, 1, 4, 3),) * 2,
+    "2_3x3s2": ((3, 2, 2, 2),) * 2,
+    "4_3x3s2": ((3, 2, 4, 2),) * 2,
+    "3_5x5": ((5, 1, 3, 5),) * 2,
+    "4_7x7s2": ((7, 2, 4, 4),) * 2,
+    "5_1x7": (_UNIT, (7, 1, 5, 4)),
+    "5_7x1": ((7, 1, 5, 4), _UNIT),
+    "4_1x3": (_UNIT, (3, 1, 4, 3)),
+    "4_3x1": ((3, 1, 4, 3), _UNIT),
+}
+#: Rounding errors grow with the tile and with the depth. These keep them well inside 1e-5.
+_MOST_INPUTS = dict.fromkeys(_METHODS, 4096) | {"3_5x5": 512, "4_7x7s2": 128}
+
+
+class Tiled(NamedTuple):
+    conv: Conv
+    pitch: int
+    panel: int
+    tiles: int  # a band
+    unprepared: Array | None = None  # if set, the launch transforms these weights and no more
+
+
+def _axes(name: str) -> list[Algorithm]:
+    return [algorithm(*each) for each in _METHODS[name]]
+
+
+@cache
+def _kernel(key: Key, name: str) -> Variant:
+    down, across = _axes(name)
+    tile = panels.tile_parameters(key)
+    return kernel("winograd", Tiled, name, down=down, across=across, most_tiles=_MOST_TILES, **tile)
+
+
+def kernels(key: Key) -> list[Variant]:
+    return [_kernel(key, name) for name in _METHODS if panels.is_tuned(key)]
+
+
+def _tiles(name: str, images: int, *sizes: int) -> int:
+    sides = (outputs for _, _, outputs, _ in _METHODS[name])
+    return images * math.prod(map(pieces, sizes, sides))
+
+
+def _time(name: str | None, weights: Shape, lanes: int, result: Shape) -> float:
+    """A group's modelled time, in multiply-adds of one vector. None is the direct kernel."""
+    outputs, inputs, height, width = weights
+    in_vectors, out_vectors = pieces(inputs, lanes), pieces(outputs, lanes)
+    if name is None:
+        tiles, terms, moving = math.prod(result), height * width, 0
+    else:
+        tiles, (down, across) = _tiles(name, *result), _axes(name)
+        terms, points = sum(down.terms) * sum(across.terms), len(down.terms) * len(across.terms)
+        moving = tiles * (11 * terms * in_vectors + 8 * points * out_vectors)
+    vectors = terms * inputs * out_vectors
+    # Fetching a vector takes the time of 12 to 16 multiply-adds, and most of it overlaps. Weights
+    # that are too large for the cache are fetched again for each band.
+    bands = pieces(tiles, _MOST_TILES if name else panels.MOST_PIXELS)
+    is_large = vectors * lanes * 4 > 2**20
+    fetching = vectors * (8 + lanes // 2) * (bands if is_large else 1)
+    return max(tiles * vectors, fetching * is_large) + fetching / 4 + moving
+
+
+def choose(job: Job, problem: Problem) -> str | None:
+    """The method with the least modelled time, if that beats the direct kernel."""
+    (_, groups, *weights), lanes = problem.weights.shape, lanes_of(job.key)
+    (outputs, inputs, *_), axes = weights, (problem.rows, problem.columns)
+    if not panels.is_tuned(job.key) or any(axis.dilation > 1 for axis in axes):
+        return None
+    if groups > 1 and (inputs % lanes or outputs % lanes):
+        return None
+    geometry = [(axis.window, axis.stride) for axis in axes]
+    names = [name for name, own in _METHODS.items() if [each[:2] for each in own] == geometry]
+    names = [name for name in names if inputs <= _MOST_INPUTS[name]]
+    result = (problem.y.shape[0], *problem.y.shape[2:])
+    if problem.activation.program:
+        # The formula is compiled for its kernel, so that must not change with the image's size.
+        # Networks trade pixels for channels.
+        side = min(max(1024 // (groups * outputs), 2), 14) * 4
+        result = (1, side, side)
+    return min([None, *names], key=lambda name: _time(name, tuple(weights), lanes, result))
+
+
+def run(job: Job, problem: Problem, name: str) -> None:
+    _, groups, outputs, inputs, height, width = problem.weights.shape
+    lanes, panel, (down, across) = lanes_of(job.key), panels.panel_of(job, outputs), _axes(name)
+    terms, variant = sum(down.terms) * sum(across.terms), _kernel(job.key, name)
+    depth = (max(down.terms) * max(across.terms) - 1) * inputs + pieces(inputs, lanes) * lanes
+    pitch = panels.pitch_of(pieces(depth, lanes) * lanes)
+    count = _tiles(name, problem.y.shape[0], *problem.y.shape[2:])
+    tiles = min(max(_BAND_BYTES // (terms * inputs * 4), _FEWEST_TILES), _MOST_TILES)
+    bands, shares = pieces(count, tiles), native().threads()
+    if 1 < bands * groups < 4 * shares:
+        bands = pieces(bands, shares) * shares
+    with job.site.once_if(problem.constant):
+        unprepared = panels.pack_weights(job, problem.weights, panel)
+        size = unprepared.size // (height * width) * terms
+        packed = views.aligned((1, size), unprepared.dtype, None)
+        values = Tiled(problem.arguments(packed), pitch, panel, pieces(count, bands))
+        job.launch(variant, values._replace(unprepared=unprepared))
+    conv = problem.arguments(panels.shared(job, problem, packed))
+    launch(job, problem, variant, values._replace(conv=conv))

@@ -1,1 +1,0 @@
-"""Loading native code, and what the machine offers it: ISAs, threads and GPUs."""

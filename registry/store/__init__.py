@@ -1,0 +1,1 @@
+"""Where compiled kernels rest: the build and its manifest, users' packs, and the cache."""
