@@ -46,13 +46,7 @@ def print_steps(plan: registry.Plan, threads: int) -> None:
     limit, times = threads * peak.gflops() * 1e9, explaining.step_times(plan._latest)
     timed = zip(plan.steps, times, strict=True)
     for node, own in groupby(timed, lambda pair: pair[0]._node):
-        seconds, [y, *_] = sum(each for _, each in own), node.outputs
-        weight, operations = node.args.get("weight"), 0
-        if weight:
-            positions = node.args["x"] if node.kind == "conv2d_transpose" else y
-            operations = 2 * positions.size * weight.size // weight.shape[0]
-        elif node.kind == "matmul":
-            operations = 2 * y.size * node.args["a"].shape[-1]
+        seconds, operations = sum(each for _, each in own), 2 * node.traits.multiply_adds(node)
         moved = sum(each.nbytes for each in (*node.inputs, *node.outputs))
         reached = max(operations / limit, moved / rate) / seconds
         print(f"  {seconds / sum(times):6.1%} of the time, {reached:4.0%} of its roofline: {node}")

@@ -6,8 +6,6 @@ from pathlib import Path
 from registry.core import settings
 from registry.core.dtypes import FLOATS, NUMBERS, AnyDType, DType
 from registry.dispatch import table
-from registry.dispatch.arranged import Arranged
-from registry.dispatch.definition import Definition
 from registry.dispatch.op import Op
 
 _STUB = '''\
@@ -44,14 +42,13 @@ def _annotation(parameter: inspect.Parameter) -> str:
 
 
 def _declaration(op: Op) -> str:
-    """A Tensor in gives a Tensor out."""
-    definition, text = op._definition, f'"""{(op.__doc__ or "").strip()}"""'
-    arrays = op._arrays if isinstance(op, Arranged) else 0
+    """The op's lines of the stub, where a Tensor in gives a Tensor out."""
+    traits, text = op._traits, f'"""{(op.__doc__ or "").strip()}"""'
+    arrays = len(traits.arrays) if traits.results else 0
     out, result = "_Out", "{0}"
-    if isinstance(definition, Definition):
-        arrays = arrays or definition.formula.arrays
-        if definition.formula.summed:
-            out, result = "tuple[_Out, _Out] | None", "tuple[{0}, {0}]"
+    if (count := traits.results or 1) > 1:
+        out, result = (f"tuple[{', '.join([each] * count)}]" for each in (out, result))
+        out += " | None"
     words = [f"{each.name}: _Operand" for each in op._parameters[:arrays]]
     for each in op._parameters[arrays:]:
         default = "" if each.default is each.empty else f" = {each.default!r}".replace("'", '"')

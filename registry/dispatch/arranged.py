@@ -15,6 +15,7 @@ from registry.dispatch.definition import Definition
 from registry.dispatch.engine import Engine, native_table
 from registry.dispatch.op import Op
 from registry.dispatch.runner import Args, Inferred, Kwargs
+from registry.dispatch.traits import Traits
 from registry.tensor.site import Site
 
 
@@ -40,12 +41,10 @@ Rule = Callable[..., Arrangement]
 class Arranged(Op):
     _definition: Definition
 
-    def __init__(self, definition: Definition, rule: Rule, arrays: int) -> None:
+    def __init__(self, definition: Definition, rule: Rule, arrays: int, traits: Traits) -> None:
         super().__init__(definition, rule, list(inspect.signature(rule).parameters.values()))
         self._rule, self._arrays = rule, arrays
-
-    def _array_names(self) -> list[str]:
-        return [each.name for each in self._parameters[: self._arrays]]
+        self._traits = traits.with_arrays(self._parameters[:arrays])
 
     def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Engine:
         return _ArrangingEngine(self, place, isa, dtype)

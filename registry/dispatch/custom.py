@@ -169,10 +169,9 @@ class Custom(Templated):
             declaration.dtypes,
             lambda key: [self._variant(key.place, key.dtype)],
             builtin=False,
-            arrays=tuple(declaration.rule.inputs),
             places=tuple(declaration.files),
         )
-        super().__init__(definition, declaration.reference)
+        super().__init__(definition, declaration.rule.traits(), declaration.reference)
 
     if TYPE_CHECKING:
 
@@ -261,7 +260,7 @@ class _CustomPlanner(Planner):
     def _serve(self, args: Args, kwargs: Kwargs) -> Any:
         out = kwargs.get("out")
         scalars = {name: value for name, value in kwargs.items() if name != "out"}
-        if len(args) != len(self.definition.arrays):
+        if len(args) != len(self._op._traits.arrays):
             return NotImplemented
         for each in args if out is None else (*args, out):
             if type(each) is not np.ndarray or not _is_ready(each):

@@ -15,6 +15,7 @@ from registry.dispatch.arranged import Arranged, Rule
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
 from registry.dispatch.templated import Templated, Templates, Variant
+from registry.dispatch.traits import ELEMENTWISE, Broadcast, Role, Traits
 from registry.formula.formula import Formula, Option
 
 P = ParamSpec("P")
@@ -104,9 +105,21 @@ def dtypes_of(given: Any) -> tuple[DType, ...]:
 
 
 def builtin(
-    dtypes: Iterable[DType], *, arrays: int = 1, **details: Any
+    dtypes: Iterable[DType],
+    *,
+    arrays: int = 1,
+    role: Role | None = None,
+    clamp: Callable[..., tuple[Any, Any]] | None = None,
+    checks_integers: bool = False,
+    **details: Any,
 ) -> Callable[[Callable[P, Any]], Transform[P]]:
-    """Declare a built-in transform. One for floats alone converts integers, as `np.exp` does."""
+    """Declare a built-in transform. One for floats alone converts integers, as `np.exp` does.
+
+    `role`, `clamp` and `checks_integers` are traits, and `details` are fields of its Definition.
+    """
+    traits = ELEMENTWISE._replace(
+        results=1, role=role, clamp=clamp, checks_integers=checks_integers
+    )
 
     def declare(function: Callable[P, Any]) -> Transform[P]:
         promotes = tuple(dtypes) == FLOATS
@@ -114,7 +127,7 @@ def builtin(
         definition = Definition(
             function.__name__, formula, tuple(dtypes), True, promotes, **details
         )
-        op: Transform[P] = Transform(definition)
+        op: Transform[P] = Transform(definition, traits)
         table.register(op)
         return op
 
@@ -131,7 +144,12 @@ def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def arranged(
-    formula: Callable[..., Any], dtypes: Iterable[DType], *, arrays: int, summed: bool = False
+    formula: Callable[..., Any],
+    dtypes: Iterable[DType],
+    *,
+    arrays: int,
+    summed: bool = False,
+    role: Role | None = None,
 ) -> Callable[[Rule], Arranged]:
     """Declare a built-in from a shape rule, which gets shapes for its first `arrays` parameters.
 
@@ -140,7 +158,13 @@ def arranged(
 
     def declare(rule: Rule) -> Arranged:
         definition = Definition(rule.__name__, Formula(formula, summed=summed), tuple(dtypes), True)
-        op = Arranged(definition, rule, arrays)
+        traits = Traits(takes_numbers=True, results=1 + summed)
+        if not summed:
+            same: Transform[...] = Transform(definition, ELEMENTWISE._replace(role=role))
+            traits = traits._replace(
+                as_elementwise=Broadcast(same, lambda *args: rule(*args).inputs)
+            )
+        op = Arranged(definition, rule, arrays, traits)
         table.register(op)
         return op
 
@@ -148,12 +172,12 @@ def arranged(
 
 
 def templated(
-    dtypes: Iterable[DType], variants: Callable[[Key], Iterable[Variant]]
+    dtypes: Iterable[DType], variants: Callable[[Key], Iterable[Variant]], traits: Traits
 ) -> Callable[[Callable[..., Any]], Templated]:
     """Declare a built-in with templates of its own, from the function that plans its launches."""
 
     def declare(plan: Callable[..., Any]) -> Templated:
-        op = Templated(Templates(plan.__name__, plan, tuple(dtypes), variants))
+        op = Templated(Templates(plan.__name__, plan, tuple(dtypes), variants), traits)
         table.register(op)
         return op
 

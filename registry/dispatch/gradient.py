@@ -18,6 +18,7 @@ from registry.dispatch.definition import Definition
 from registry.dispatch.engine import Engine
 from registry.dispatch.op import Op, Transform
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
+from registry.dispatch.traits import Traits
 from registry.formula.derivative import differentiate
 from registry.formula.formula import Kinds
 from registry.formula.operands import fitted
@@ -85,6 +86,7 @@ class Gradient(Op):
         self._forward = forward
         derived = _Derived.of(forward._current())
         super().__init__(derived, forward, derived.plain.formula.parameters)
+        self._traits = Traits().with_arrays(self._parameters[: derived.plain.formula.arrays])
         self.__name__ = self.__qualname__ = f"{forward.__name__}_grad"
         self.__doc__ = (
             f"The gradient of {forward.name} for each array, in its shape and dtype; "
@@ -97,10 +99,6 @@ class Gradient(Op):
 
     def __reduce__(self) -> Any:
         return getattr, (self._forward, "grad")
-
-    def _array_names(self) -> list[str]:
-        formula = self._definition.plain.formula
-        return [each.name for each in formula.parameters[: formula.arrays]]
 
     def _current(self) -> _Derived:
         if (forward := self._forward._current()) is not self._definition.forward:

@@ -16,6 +16,7 @@ from registry.dispatch import arguments, lazy
 from registry.dispatch.definition import Declared, Definition
 from registry.dispatch.engine import Engine
 from registry.dispatch.runner import Runner
+from registry.dispatch.traits import ELEMENTWISE, Traits
 from registry.formula.closure import Closure
 from registry.formula.formula import Formula
 from registry.formula.functions import as_arguments
@@ -44,6 +45,7 @@ class Op:
 
     # Each op has a __call__ of its own, so that a warm one can be native and cost no Python frame.
     __slots__ = ("__call__", "__dict__", "__weakref__")
+    _traits: Traits
 
     def __init__(self, definition: Declared, source: Any, parameters: list[Any]) -> None:
         self._definition, self._parameters = definition, parameters
@@ -79,7 +81,7 @@ class Op:
         raise NotImplementedError
 
     def _array_names(self) -> list[str]:
-        raise NotImplementedError
+        return list(self._traits.arrays)
 
     def _current(self) -> Declared:
         return self._definition
@@ -143,10 +145,11 @@ class Transform(Op, Generic[P]):
 
     _definition: Definition
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, traits: Traits = ELEMENTWISE) -> None:
         formula = definition.formula
         super().__init__(definition, formula.function, formula.parameters)
         self.__wrapped__ = formula.function
+        self._traits = traits.with_arrays(formula.parameters[: formula.arrays])
         self._watched = formula.closure or None
         #: The last result of `_frozen`, the definition behind it, and whether an array has changed.
         self._snapshot: tuple[Transform[P], Definition, Callable[[], bool]] | None = None
@@ -183,14 +186,11 @@ class Transform(Op, Generic[P]):
         formula = Formula(function, closure=Closure(function))
         return cls(Definition(name, formula, dtypes, variants=variants))
 
-    def _array_names(self) -> list[str]:
-        return [each.name for each in self._parameters[: self._definition.formula.arrays]]
-
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = (*args, *kwargs.values())
         if tracer := _first_tracer(args, kwargs):
             return self._inline_tracers(tracer[0], args, kwargs)
-        if library := lazy.library_of(values):
+        if self._traits.elementwise and (library := lazy.library_of(values)):
             return lazy.apply(library, self, args, kwargs)
         return super()._general_call(args, kwargs)
 

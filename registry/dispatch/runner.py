@@ -38,6 +38,8 @@ class Runner:
 
     #: The formula that the arrays broadcast into, if the op is one or is the gradient of one.
     elementwise: Definition | None = None
+    #: The op's trait of this name.
+    check_labels: Callable[..., None] | None = None
 
     def __init__(self, name: str, place: Place, isa: Isa | None, dtype: DType | None) -> None:
         self.name, self.place, self.isa, self.dtype = name, place, isa, dtype
@@ -118,8 +120,8 @@ class Runner:
         definition = self.elementwise
         if definition:
             agreement.check_labels(named, agreement.as_broadcast)
-        elif self.name == "matmul":
-            agreement.check_product(*args, **kwargs)
+        elif self.check_labels:
+            self.check_labels(*args, **kwargs)
         else:
             agreement.check_labels(named, agreement.as_by_shape_rule)
         if definition and not definition.builtin:

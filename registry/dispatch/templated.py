@@ -14,6 +14,7 @@ from registry.dispatch import arguments
 from registry.dispatch.definition import check_served
 from registry.dispatch.op import Op
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
+from registry.dispatch.traits import Traits
 from registry.tensor.layout import Laid
 from registry.tensor.site import Site
 
@@ -36,8 +37,6 @@ class Templates:
     #: A key's kernels that a build includes. The first is the one that the key names.
     variants: Callable[[Key], Iterable[Variant]]
     builtin: bool = True
-    #: The parameters that take arrays. The built-ins all choose from these names.
-    arrays: tuple[str, ...] = ("x", "xs", "a", "b", "weight", "bias", "residual", "boxes")
     places: tuple[Place, ...] = tuple(Place)
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
@@ -135,14 +134,14 @@ class _Probe(Job):
 class Templated(Op):
     _definition: Templates
 
-    def __init__(self, definition: Templates, reference: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, definition: Templates, traits: Traits, reference: Callable[..., Any] | None = None
+    ) -> None:
         """The parameters are the reference's, or else those of the plan after its Job."""
         source = reference or definition.plan
         own = list(inspect.signature(source).parameters.values())
         super().__init__(definition, source, own if reference else own[1:])
-
-    def _array_names(self) -> list[str]:
-        return [each.name for each in self._parameters if each.name in self._definition.arrays]
+        self._traits = traits
 
     def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
         return Planner(self, place, isa, dtype)
@@ -152,6 +151,7 @@ class Planner(Runner):
     def __init__(self, op: Templated, place: Place, isa: Isa | None, dtype: DType | None) -> None:
         super().__init__(op.name, place, isa, dtype)
         self.definition, self._signature = op._definition, inspect.Signature(op._parameters)
+        self.check_labels = op._traits.check_labels
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         given = arguments.match(self.name, self._signature, args, kwargs)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, RegistryError
 from registry.core.keys import Place
 from registry.dispatch import arguments, table
-from registry.dispatch.arranged import Arranged
-from registry.dispatch.op import Op, Transform
-from registry.graph.ir import COPY, VIEW, Net, Node, Value, constant
+from registry.dispatch.op import Op
+from registry.dispatch.traits import Broadcast
+from registry.graph.ir import COPY, RESHAPE, VIEW, Movement, Net, Node, Value, constant
 from registry.tensor import intake, transfer
 from registry.tensor.layout import Laid
 
@@ -26,12 +26,8 @@ class NeedsValues(RegistryError):
 
 
 def phantom(value: Value) -> Array:
+    """An array with the value's shape and dtype that takes no memory."""
     return np.broadcast_to(np.zeros((), value.dtype), value.shape)
-
-
-@cache
-def _as_formula(op: Arranged) -> Transform[Any]:
-    return Transform(op._definition)
 
 
 def run_now(node: Node, array_of: Callable[[Value], Array]) -> list[Array]:
@@ -58,6 +54,8 @@ def with_numbers(node: Node) -> dict[str, Any]:
 
 
 class Assembler:
+    """Builds a Net. `given` holds the inputs' arrays, for shapes that depend on their values."""
+
     def __init__(self, net: Net, given: Mapping[str, Array]) -> None:
         self.net, self._given = net, given
         #: The inputs whose values, and not only shapes, this Net was made for.
@@ -67,7 +65,7 @@ class Assembler:
         self._known: dict[Value, Array] = {}
 
     def _add(
-        self, op: Op | str, args: dict[str, Any], types: Sequence[tuple[Shape, NumPyType]]
+        self, op: Op | Movement, args: dict[str, Any], types: Sequence[tuple[Shape, NumPyType]]
     ) -> Node:
         names = [self.name if len(types) == 1 else f"{self.name}[{k}]" for k in range(len(types))]
         outputs = [Value(name, *kind) for name, kind in zip(names, types, strict=True)]
@@ -80,24 +78,22 @@ class Assembler:
         named = arguments.match(op.name, op.__signature__, args, kwargs)
         if (named.pop("out"), named.pop("stream")) != (None, None):
             raise ArgumentError("a graph places its own results; leave out= and stream= out")
-        arrays, is_formula = op._array_names(), isinstance(op, Arranged | Transform)
-        is_layer = op._definition.builtin and not is_formula
-        # A Python number takes on the dtype of the arrays, if there are any.
-        weak = is_formula and any(type(named[name]) not in (int, float) for name in arrays)
+        traits, parameters = op._traits, op.__signature__.parameters
+        numbers = {name for name in traits.arrays if type(named[name]) in (int, float)}
+        weak = numbers if traits.takes_numbers and len(numbers) < len(traits.arrays) else ()
         for name, each in named.items():
-            if name == "xs" and is_layer and isinstance(each, list | tuple):
+            if name in traits.lists and isinstance(each, list | tuple):
                 named[name] = [self.value(part, name) for part in each]
-            elif name in arrays and not (is_layer and each is None):
-                named[name] = (
-                    each if weak and type(each) in (int, float) else self.value(each, name)
-                )
+            elif name in traits.arrays:
+                is_absent = each is None and parameters[name].default is None
+                named[name] = each if is_absent or name in weak else self.value(each, name)
             elif isinstance(each, Value):
                 named[name] = self.evaluate(each)
-        if isinstance(op, Arranged) and not op._definition.formula.summed:
-            return self._rearranged(op, named)
-        if "activation" in named and is_layer:
-            given = table.find(own) if isinstance(own := named["activation"], str) else own
-            named["activation"] = partial(given) if isinstance(given, Transform) else given
+            elif name in traits.ops and isinstance(each, Op | str):
+                given: Any = table.find(each)
+                named[name] = partial(given) if given._traits.elementwise else given
+        if traits.as_elementwise:
+            return self._broadcast(traits.as_elementwise, list(named.values()), len(traits.arrays))
         probe = Node(op, named, [], "")
         types, many = op._engine(Place.cpu).infer(*probe.arguments(phantom))
         node = self._add(op, named, types)
@@ -105,21 +101,14 @@ class Assembler:
             self.net.change(node, op, with_numbers(node))
         return node.outputs if many else node.outputs[0]
 
-    def _rearranged(self, op: Arranged, named: dict[str, Any]) -> Any:
-        """As a transform of reshaped operands, which the passes can fuse."""
-        values = list(named.values())
-        shapes = [getattr(each, "shape", ()) for each in values[: op._arrays]]
-        sources = op._rule(*shapes, *values[op._arrays :]).inputs
+    def _broadcast(self, form: Broadcast, values: list[Any], arrays: int) -> Any:
+        """Add a call as an elementwise op of reshaped operands, which the passes can fuse."""
+        shapes = [getattr(each, "shape", ()) for each in values[:arrays]]
         operands = [
             self.reshape(values[k], shape) if isinstance(values[k], Value) else values[k]
-            for k, shape in sources
+            for k, shape in form.operands(*shapes, *values[arrays:])
         ]
-        return self.call(_as_formula(op), *operands)
-
-    def broadcast_prelu(self, x: Value, slope: Value) -> Any:
-        op = table.find("prelu")
-        assert isinstance(op, Arranged)
-        return self.call(_as_formula(op), x, slope)
+        return self.call(form.op, *operands)
 
     def value(self, given: Any, name: str) -> Value:
         if isinstance(given, Value):
@@ -127,10 +116,12 @@ class Assembler:
         array = intake.as_array(given, name)
         return constant(array.astype(array.dtype.newbyteorder("="), copy=False), name)
 
-    def _view(self, x: Value, shape: Shape, /, view: Callable[[Array], Array], **how: Any) -> Value:
+    def _view(
+        self, op: Movement, x: Value, shape: Shape, /, view: Callable[[Array], Array], **how: Any
+    ) -> Value:
         if x.constant is not None:
             return constant(view(x.constant), x.name)
-        [made] = self._add(VIEW, {"x": x, **how}, [(shape, x.dtype)]).outputs
+        [made] = self._add(op, {"x": x, **how}, [(shape, x.dtype)]).outputs
         made.parent, made.view = x, lambda laid: Laid(view(laid.array))
         return made
 
@@ -143,12 +134,12 @@ class Assembler:
             raise ArgumentError(f"shape {x.shape} cannot be reshaped to {sizes}")
         if sizes == x.shape:
             return x
-        return self._view(x, sizes, lambda array: array.reshape(sizes), shape=sizes)
+        return self._view(RESHAPE, x, sizes, lambda array: array.reshape(sizes), shape=sizes)
 
     def slice(self, x: Value, index: tuple[slice, ...]) -> Value:
         key: Any = (*index, ...)
         shape = phantom(x)[key].shape
-        part = self._view(x, shape, lambda array: array[key])
+        part = self._view(VIEW, x, shape, lambda array: array[key])
         return (
             part
             if x.constant is not None

@@ -5,12 +5,13 @@ from collections import Counter
 from itertools import groupby
 
 from registry.backends.cuda import runtime as cuda
-from registry.graph.ir import VIEW, Net, Node
+from registry.graph.ir import Net, Node
 from registry.graph.program import Program
 
 
 def _extras(node: Node) -> str:
-    if node.kind not in ("conv2d", "conv2d_transpose", "matmul"):
+    """What has been fused into a layer's epilogue."""
+    if not node.traits.layer:
         return ""
     activation = node.args["activation"]
     return " +residual" * bool(node.args["residual"]) + (
@@ -84,13 +85,20 @@ def drawing(nets: dict[str, Net]) -> str:
         for k, (name, value) in enumerate(net.inputs.items()):
             sources[value] = f"in{number}_{k}"
             lines.append(f"    {sources[value]} [shape=ellipse, label={_quoted(name)}]")
-        readers = [
-            (node.kind + _extras(node), node.name, node.inputs, node.outputs) for node in net
+        boxes = [
+            (
+                node.op.name + _extras(node),
+                node.name,
+                node.inputs,
+                node.outputs,
+                node.traits.is_view,
+            )
+            for node in net
         ]
-        readers += [("output", name, [value], []) for name, value in net.outputs.items()]
-        for k, (kind, name, inputs, outputs) in enumerate(readers):
-            own, style = f"n{number}_{k}", ", style=dashed" * (kind == VIEW)
-            lines.append(f"    {own} [label={_quoted(kind, name)}{style}]")
+        boxes += [("output", name, [value], [], False) for name, value in net.outputs.items()]
+        for k, (label, name, inputs, outputs, is_view) in enumerate(boxes):
+            own, style = f"n{number}_{k}", ", style=dashed" * is_view
+            lines.append(f"    {own} [label={_quoted(label, name)}{style}]")
             for value in filter(sources.__contains__, inputs):
                 lines.append(f"    {sources[value]} -> {own} [label={_quoted(repr(value))}]")
             sources.update(dict.fromkeys(outputs, own))

@@ -9,15 +9,13 @@ from registry.backends import loader
 from registry.core.dtypes import DType
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
+from registry.dispatch.traits import ELEMENTWISE
 from registry.formula.formula import Formula
 from registry.graph.ir import Net, Node, Value
 from registry.ops._convolution.activation import as_activation
 
-#: The ops that take bias, residual and activation.
-WITH_EPILOGUE = ("conv2d", "conv2d_transpose", "matmul")
 NO_COMPILER = "the fused kernel would have to be compiled, and there is no compiler to use"
-#: The ops in one fused formula.
-MOST_CALLS = 32
+MOST_FUSED_OPS = 32
 
 
 class _Source(NamedTuple):
@@ -51,7 +49,12 @@ def _transform(calls: tuple[tuple[Any, ...], ...], arrays: int, scalars: int) ->
     parameters += [kind(f"s{k}", kind.KEYWORD_ONLY) for k in range(scalars)]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     name = "+".join(op.name for op, _ in calls)
-    return Transform(Definition(name, Formula(function), tuple(DType)))
+    parts = [op._traits for op, _ in calls]
+    traits = ELEMENTWISE._replace(
+        fused_ops=sum(each.fused_ops for each in parts),
+        checks_integers=any(each.checks_integers for each in parts),
+    )
+    return Transform(Definition(name, Formula(function), tuple(DType)), traits)
 
 
 def joined(nodes: Sequence[Node]) -> tuple[Transform[Any], dict[str, Any]]:
@@ -85,7 +88,7 @@ def joined(nodes: Sequence[Node]) -> tuple[Transform[Any], dict[str, Any]]:
 
 def producer_with_epilogue(value: Any) -> Node | None:
     node = value.producer if isinstance(value, Value) else None
-    return node if node and node.kind in WITH_EPILOGUE else None
+    return node if node and node.traits.layer else None
 
 
 def why_no_activation(node: Node) -> str | None:
@@ -100,14 +103,14 @@ def epilogue(net: Net, conv: Node, node: Node) -> Any:
     """The conv's activation with the node's after it; or a string that says why there is none."""
     calls, [x] = [node], node.inputs
     if earlier := conv.args["activation"]:
-        if f"{earlier.func.name}+{node.kind}".count("+") >= MOST_CALLS:
+        if earlier.func._traits.fused_ops + node.traits.fused_ops > MOST_FUSED_OPS:
             return "the formula would be too large"
         defaults = {each.name: each.default for each in earlier.func._parameters}
         sums = Value("sums", x.shape, x.dtype)
         args = defaults | earlier.keywords | {next(iter(defaults)): sums}
         calls.insert(0, Node(earlier.func, args, [x], ""))
     assert isinstance(node.op, Transform)
-    alone = len(calls) == node.op._definition.formula.arrays == 1
+    alone = len(calls) == len(node.traits.arrays) == 1
     op, args = (node.op, node.args) if alone else joined(calls)
     activation = partial(
         op, **{name: each for name, each in args.items() if not isinstance(each, Value)}

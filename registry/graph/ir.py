@@ -4,19 +4,41 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Layout, Place
-from registry.dispatch.op import Op, Transform
+from registry.dispatch.op import Op
+from registry.dispatch.traits import Role, Traits, same_rows
 from registry.tensor.layout import BLOCKS, Laid
 
-#: Nodes that are no op. A VIEW launches nothing: its output, or its inputs, lie inside the other.
-VIEW, COPY, REORDER = "view", "copy", "reorder"
+
+class Movement(NamedTuple):
+    """What a node does when it calls no op, but only copies or views its inputs."""
+
+    name: str
+    traits: Traits = Traits(arrays=("x",))
+
+
+#: Its output lies inside its input, or its inputs lie inside its output.
+VIEW = Movement("view", Traits(arrays=("x",), is_view=True))
+RESHAPE = Movement(
+    "view",
+    VIEW.traits._replace(
+        role=Role.RESHAPE,
+        separates_images=lambda call: True,
+        for_one_image=lambda call: {"shape": (1, *call.args["shape"][1:])},
+    ),
+)
+COPY = Movement("copy")
+#: Copies an image into the other layout.
+REORDER = Movement(
+    "reorder", Traits(arrays=("x",), separates_images=lambda call: True, rows=same_rows)
+)
 #: Copies one image's value into its place in the batch's.
-STACK = "stack"
+STACK = Movement("stack")
 
 
 @dataclass(eq=False, repr=False)
@@ -54,6 +76,11 @@ class Value:
         return f"{self.dtype.name}{list(self.shape)}{layout}"
 
 
+def made_by(value: Value, role: Role) -> "Node | None":
+    """The value's producer, if it has this role."""
+    return value.producer if value.producer and value.producer.traits.role is role else None
+
+
 def mapped(function: Callable[[Value], Any], argument: Any) -> Any:
     """The argument, with the function applied to each Value in it."""
     if isinstance(argument, list):
@@ -69,15 +96,20 @@ def values_in(argument: Any) -> list[Value]:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    op: Op | str
+    op: Op | Movement
     args: dict[str, Any]  # by parameter; arrays are Values, or a list of them
     outputs: list[Value]
     #: What the user calls it.
     name: str
 
     @property
-    def kind(self) -> str:
-        return self.op if isinstance(self.op, str) else self.op.name
+    def traits(self) -> Traits:
+        return self.op.traits if isinstance(self.op, Movement) else self.op._traits
+
+    @property
+    def operand(self) -> Any:
+        """The argument of the first parameter that takes arrays: a Value, or a list of them."""
+        return self.args[self.traits.arrays[0]]
 
     @property
     def inputs(self) -> list[Value]:
@@ -85,7 +117,8 @@ class Node:
 
     @property
     def is_elementwise(self) -> bool:
-        return isinstance(self.op, Transform) and len(self.outputs) == 1
+        """Whether it is elementwise and has one result, and so can be fused."""
+        return self.traits.elementwise and len(self.outputs) == 1
 
     def arguments(self, function: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """For calling the op, with the function's result in the place of each Value."""
@@ -95,7 +128,7 @@ class Node:
         return bound.args, bound.kwargs
 
     def __repr__(self) -> str:
-        return f"{self.kind} {self.name!r}"
+        return f"{self.op.name} {self.name!r}"
 
 
 class Net:
@@ -126,7 +159,7 @@ class Net:
 
     @property
     def stacks(self) -> list[Node]:
-        return [node for node in self if node.op == STACK]
+        return [node for node in self if node.op is STACK]
 
     def add(self, node: Node) -> Node:
         """At the end. A node that is already here moves there."""
@@ -137,7 +170,7 @@ class Net:
             value.producer = node
         return node
 
-    def change(self, node: Node, op: Op | str, args: dict[str, Any]) -> None:
+    def change(self, node: Node, op: Op | Movement, args: dict[str, Any]) -> None:
         for value in node.inputs:
             value.readers.pop(node, None)
         node.op, node.args = op, args
@@ -148,7 +181,7 @@ class Net:
         self.change(node, node.op, {})
         del self._nodes[node]
 
-    def absorb(self, earlier: Node, later: Node, op: Op | str, args: dict[str, Any]) -> None:
+    def absorb(self, earlier: Node, later: Node, op: Op | Movement, args: dict[str, Any]) -> None:
         """Replace two nodes with one, which gives the later one's outputs in its turn."""
         self.note(f"{later} into {earlier}")
         self.change(later, op, args)

@@ -12,9 +12,10 @@ from registry.core import forks
 from registry.core.dtypes import Array
 from registry.core.errors import RegistryError
 from registry.core.keys import Layout, Place
+from registry.dispatch.traits import Role
 from registry.graph import shelf
 from registry.graph.assembly import phantom
-from registry.graph.ir import REORDER, STACK, VIEW, Net, Node, Value
+from registry.graph.ir import REORDER, STACK, Movement, Net, Node, Value
 from registry.graph.passes import buffer_reuse
 from registry.graph.source import located
 from registry.tensor import transfer, views
@@ -61,7 +62,7 @@ class Program:
         stacks = net.stacks
         self._by_image: list[Callable[[], object]] = []
         for node in _with_progress(list(net)):
-            if node.op == STACK:
+            if node.op is STACK:
                 if node is stacks[-1]:
                     self._repeat(stacks)
                 continue
@@ -111,7 +112,8 @@ class Program:
             with self._site.now():
                 return self._site.in_layout(Laid(array), value.layout, value.name)
         packs = all(
-            each.kind == "conv2d" and each.args["weight"] is value for each in value.readers
+            (layer := each.traits.layer) and layer.packs_weight and each.args[layer.weight] is value
+            for each in value.readers
         )
         dense = array if packs and array.flags.c_contiguous else as_in_numpy(shelf.taken, array)
         placed = self._site.constant(dense).view()
@@ -121,12 +123,12 @@ class Program:
     def _emit(self, node: Node) -> None:
         site, first = self._site, len(self._site.steps)
         outs = tuple(map(self._find, node.outputs))
-        if not any(each.array.size for each in outs) or node.op == VIEW:
+        if not any(each.array.size for each in outs) or node.traits.is_view:
             return
-        if isinstance(node.op, str):
+        if isinstance(node.op, Movement):
             site.move(outs[0], self._find(node.args["x"]))
         else:
-            site.op = node.kind
+            site.op = node.op.name
             node.op._engine(self.net.place).emit(site, *node.arguments(self._find), outs)
             site.settle()
         self._record(node, first)
@@ -146,11 +148,13 @@ class Program:
         site.steps = []
 
     def _record(self, node: Node, first: int) -> None:
+        """List the node's launches. The copies that an op makes on its way are named as such."""
+        only_permutes = node.op is REORDER or node.traits.role is Role.PERMUTE
         for call in self._site.steps[first:]:
             symbol = getattr(call, "symbol", "")
-            helps = symbol.startswith("kr_transpose__") and node.kind not in ("transpose", REORDER)
+            is_copy = not symbol or (symbol.startswith("kr_transpose__") and not only_permutes)
             self.steps.append(
-                Step("copy" if helps or not symbol else node.kind, symbol, node.name, node, call)
+                Step("copy" if is_copy else node.op.name, symbol, node.name, node, call)
             )
 
     def fits(self, inputs: dict[str, object]) -> bool:

@@ -72,7 +72,7 @@ class Graph:
         names = [each.name for each in op._parameters]
 
         def kept(name: str, argument: Any) -> Any:
-            is_named = name == "activation" and op._definition.builtin and isinstance(argument, str)
+            is_named = name in op._traits.ops and isinstance(argument, str)
             return table.find(argument) if is_named else argument
 
         args = (*map(kept, names, args), *args[len(names) :])

@@ -10,6 +10,7 @@ import numpy as np
 from registry.backends.loader import can_compile
 from registry.core.dtypes import FLOAT32, FLOATS, is_float
 from registry.core.errors import ArgumentError, DTypeError, UnsupportedError
+from registry.dispatch import table
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Transform
 from registry.formula.formula import Formula
@@ -73,12 +74,12 @@ _BELOW_ONE, _LOG_OF_TERMS = (
 )
 
 
-def _made_by(value: Any, *kinds: str) -> list[Node]:
-    """The value's producer, that of its x, and so on, if they are of these kinds."""
+def _made_by(value: Any, *names: str) -> list[Node]:
+    """The value's producer, that of its x, and so on, if they call these ops."""
     nodes = []
-    for kind in kinds:
+    for name in names:
         node = getattr(value, "producer", None)
-        if node is None or node.kind != kind:
+        if node is None or node.op is not table.find(name):
             return []
         nodes.append(node)
         value = node.args["x"]
@@ -147,7 +148,9 @@ def _leaky_relu(c: Context, x: Value, *, alpha: float = 0.01) -> Any:
 
 @operator("PRelu")
 def _prelu(c: Context, x: Value, slope: Value) -> Any:
-    y = c.assembler.broadcast_prelu(x, slope)
+    form = table.find("prelu")._traits.as_elementwise  # ONNX's slopes broadcast as NumPy's do
+    assert form
+    y = c.assembler.call(form.op, x, slope)
     if y.shape != x.shape:
         raise ArgumentError(f"slope of shape {slope.shape} does not broadcast to {x.shape}")
     return y

@@ -17,13 +17,13 @@ def _finite_left(x: Any) -> Any:
     return at_least(x, -1000)
 
 
-@builtin(NUMBERS)
+@builtin(NUMBERS, clamp=lambda: (0, None))
 def relu(x: Any) -> Any:
     """max(x, 0)."""
     return at_least(x, 0)
 
 
-@builtin(NUMBERS)
+@builtin(NUMBERS, clamp=lambda: (0, 6))
 def relu6(x: Any) -> Any:
     """x limited to [0, 6]."""
     return at_most(at_least(x, 0), 6)

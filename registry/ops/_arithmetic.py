@@ -6,31 +6,32 @@ import numpy as np
 
 from registry.core.dtypes import FLOATS, NUMBERS, DType
 from registry.dispatch.declare import builtin
+from registry.dispatch.traits import Role
 from registry.formula.functions import limits
 from registry.formula.operands import Scalar, Value, origin_of
 from registry.ops import _special
 from registry.tensor import transfer
 
 
-@builtin(DType, arrays=2)
+@builtin(DType, arrays=2, role=Role.ADD)
 def add(x: Any, y: Any) -> Any:
     """x + y."""
     return x + y
 
 
-@builtin(NUMBERS, arrays=2)
+@builtin(NUMBERS, arrays=2, role=Role.SUBTRACT)
 def subtract(x: Any, y: Any) -> Any:
     """x - y."""
     return x - y
 
 
-@builtin(DType, arrays=2)
+@builtin(DType, arrays=2, role=Role.MULTIPLY)
 def multiply(x: Any, y: Any) -> Any:
     """x * y."""
     return x * y
 
 
-@builtin(DType, arrays=2)
+@builtin(DType, arrays=2, role=Role.DIVIDE)
 def divide(x: Any, y: Any) -> Any:
     """x / y. Integers give float64."""
     return x / y
@@ -42,7 +43,7 @@ def floor_divide(x: Any, y: Any) -> Any:
     return x // y
 
 
-@builtin(NUMBERS, arrays=2, special=(2, 3, 0.5, -0.5, -1, -2))
+@builtin(NUMBERS, arrays=2, special=(2, 3, 0.5, -0.5, -1, -2), checks_integers=True)
 def power(x: Any, y: Any) -> Any:
     """x ** y. An integer to a negative integer power is an error."""
     return x**y
@@ -99,7 +100,7 @@ def erf(x: Any) -> Any:
 cast = builtin(DType, variants=[{"dtype": dtype} for dtype in DType])(transfer.cast)
 
 
-@builtin(NUMBERS)
+@builtin(NUMBERS, clamp=lambda min, max: (min, max))
 def clip(x: Any, min: float | None = None, max: float | None = None) -> Any:
     """x limited to [min, max]. Either bound may be None."""
     if isinstance(x, Value):  # a missing bound is passed as the dtype's limit, to the same kernel

@@ -9,6 +9,7 @@ from registry.core.errors import ArgumentError, OutputTypeError
 from registry.dispatch import arguments
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
+from registry.dispatch.traits import Traits
 from registry.ops._shapes import as_flag
 from registry.tensor.arg_value import ArgValue
 from registry.tensor.batch import TensorList
@@ -56,7 +57,7 @@ def _batch_output(job: Job, boxes: TensorList) -> TensorList:
     return out
 
 
-@templated(FLOATS, lambda key: [_KERNEL])
+@templated(FLOATS, lambda key: [_KERNEL], Traits(arrays=("boxes",)))
 def bb_flip(
     job: Job, boxes: Any, ltrb: bool = False, horizontal: Any = 1, vertical: Any = 0
 ) -> Any:

@@ -10,6 +10,7 @@ from registry.codegen.recipe import Recipe
 from registry.core.dtypes import Array, DType
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Templated, Templates, Variant
+from registry.dispatch.traits import Blocking, Role, Traits, is_constant, same_rows
 from registry.ops._image import lanes_of, own_layout
 
 
@@ -57,5 +58,13 @@ def _plan(job: Job, xs: Any, picks: Sequence[tuple[int, int]]) -> Any:
     return result
 
 
+_TRAITS = Traits(
+    arrays=("xs",),
+    lists=("xs",),
+    role=Role.PICK,
+    blocking=lambda call: Blocking(True),
+    separates_images=lambda call: not any(map(is_constant, call.inputs)),
+    rows=same_rows,
+)
 #: Its kernel is built as one of concat's.
-PICK = Templated(Templates("concat", _plan, (DType.float32,), kernels))
+PICK = Templated(Templates("concat", _plan, (DType.float32,), kernels), _TRAITS)

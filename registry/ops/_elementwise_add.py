@@ -7,6 +7,7 @@ from registry.core.dtypes import FLOATS, DType, Shape
 from registry.core.errors import ArgumentError
 from registry.dispatch.arranged import Arrangement, Result
 from registry.dispatch.declare import arranged
+from registry.dispatch.traits import Role
 from registry.ops._shapes import as_axis, check_dout
 
 
@@ -39,7 +40,7 @@ def _copy_and_sum(dout: Any) -> Any:
     return dout, dout
 
 
-@arranged(_sum, DType, arrays=2)
+@arranged(_sum, DType, arrays=2, role=Role.ADD)
 def elementwise_add(x: Shape, y: Shape, axis: int = -1) -> Arrangement:
     """x + y, with the lower-rank operand starting at `axis` of the other; -1 is NumPy's rule."""
     x_view, y_view, total = _aligned(x, y, axis)

@@ -8,6 +8,7 @@ from registry.core.dtypes import Array, DType, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import VECTOR_BYTES, Key, Layout
 from registry.dispatch.templated import Job
+from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Blocking, Call, Named, Rows, Window
 from registry.ops._broadcasts import on_stored
 from registry.ops._shapes import as_choice, as_ints, rank_of
 from registry.tensor.layout import Laid
@@ -111,6 +112,26 @@ def slide(
         length -= ceil and (length - 1) * step >= size + before  # it would start in the padding
         axes.append(Axis(size, length, taps, step, gap, before, after))
     return axes
+
+
+def sliding_rows(axes: list[Axis], **fixed: Any) -> Rows | None:
+    """The rule for bands of an op whose window slides over `x`. A band also gets `fixed`."""
+    down, across = axes
+    if max(down.before, down.after) >= down.span:  # a band could be all padding
+        return None
+    window = Window(down.size, down.span, down.stride, down.before)
+
+    def for_band(rows: range) -> Named:
+        read = window.spanned(rows)
+        top, bottom = max(-read.start, 0), min(max(read.stop - down.size, 0), down.after)
+        return {"padding": (top, bottom, across.before, across.after), **fixed}
+
+    return Rows({"x": window, "residual": Window(down.length)}, for_band=for_band)
+
+
+def blocks_if_same_channels(call: Call) -> Blocking:
+    """The layouts of an op that takes blocks unless it changes the number of channels."""
+    return EITHER_LAYOUT if call.inputs[0].shape[1] == call.outputs[0].shape[1] else PLAIN
 
 
 def _suits(job: Job, laid: Laid) -> bool:

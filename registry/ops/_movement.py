@@ -1,6 +1,7 @@
 """split, concat, transpose and pad: ops that are nothing but strided copies."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -12,12 +13,30 @@ from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Layout
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
+from registry.dispatch.traits import (
+    EITHER_LAYOUT,
+    Blocking,
+    Call,
+    Role,
+    Traits,
+    is_constant,
+    same_rows,
+)
 from registry.ops import _channels
-from registry.ops._shapes import as_axes, as_axis_of, as_choice, as_int, as_ints, rank_of
+from registry.ops._image import blocks_if_same_channels
+from registry.ops._shapes import (
+    as_axes,
+    as_axis_of,
+    as_choice,
+    as_int,
+    as_ints,
+    rank_of,
+    spares_axis,
+)
 from registry.tensor import copying
 from registry.tensor.layout import Laid
 
-_declare = templated(DType, lambda key: [Variant(copying.RECIPE)])
+_declare = partial(templated, DType, lambda key: [Variant(copying.RECIPE)])
 
 
 def _resized(shape: Shape, axis: int, extent: int) -> Shape:
@@ -47,7 +66,14 @@ def _sections(given: Any, extent: int, axis: int) -> list[int]:
     return [extent - known if size < 0 else size for size in sizes]
 
 
-@_declare
+@_declare(
+    Traits(
+        arrays=("x",),
+        role=Role.SPLIT,
+        blocking=lambda call: EITHER_LAYOUT,
+        separates_images=lambda call: spares_axis(call, 0),
+    )
+)
 def split(job: Job, x: Any, num_or_sections: int | Sequence[int], axis: int = 0) -> Any:
     """A list of copies of x's parts along `axis`.
 
@@ -62,7 +88,20 @@ def split(job: Job, x: Any, num_or_sections: int | Sequence[int], axis: int = 0)
     return results
 
 
-@templated(DType, lambda key: [Variant(copying.RECIPE), *_channels.kernels(key)])
+@templated(
+    DType,
+    lambda key: [Variant(copying.RECIPE), *_channels.kernels(key)],
+    Traits(
+        arrays=("xs",),
+        lists=("xs",),
+        role=Role.JOIN,
+        blocking=lambda call: Blocking(None, parameters=()),  # its copies convert the layout
+        separates_images=lambda call: (
+            spares_axis(call, 0) and not any(map(is_constant, call.inputs))
+        ),
+        rows=lambda call: same_rows(call) if call.args["axis"] % 4 == 1 else None,
+    ),
+)
 def concat(job: Job, xs: Any, axis: int = 0) -> Any:
     """The arrays joined along `axis`, in the layout of the first that is not empty."""
     if not isinstance(xs, list | tuple):
@@ -87,7 +126,12 @@ def concat(job: Job, xs: Any, axis: int = 0) -> Any:
     return result
 
 
-@_declare
+def _keeps_first_axis(call: Call) -> bool:
+    perm = call.args["perm"]
+    return perm is not None and as_axes(call.args["x"].shape, perm, "perm")[0] == 0
+
+
+@_declare(Traits(arrays=("x",), role=Role.PERMUTE, separates_images=_keeps_first_axis))
 def transpose(job: Job, x: Any, perm: Sequence[int] | None = None) -> Any:
     """A copy whose axis k is x's axis perm[k]. By default the axes are reversed."""
     [source] = job.inputs(x=x)
@@ -101,7 +145,7 @@ def transpose(job: Job, x: Any, perm: Sequence[int] | None = None) -> Any:
     return result
 
 
-def margins_of(pads: Any, shape: Shape, axes: Any) -> list[tuple[int, int]]:
+def _margins(pads: Any, shape: Shape, axes: Any) -> list[tuple[int, int]]:
     chosen = tuple(range(len(shape))) if axes is None else as_axes(shape, axes, "axes")
     rank = rank_of(pads, "pads")
     flat = as_ints(np.transpose(pads).ravel() if rank == 2 else pads, "pads", None)
@@ -133,7 +177,13 @@ def _extend(job: Job, line: Array, start: int, size: int, mode: str) -> None:
         done += count
 
 
-@_declare
+def _pads_each_image(call: Call) -> bool:
+    return _margins(call.args["pads"], call.args["x"].shape, call.args["axes"])[0] == (0, 0)
+
+
+@_declare(
+    Traits(arrays=("x",), blocking=blocks_if_same_channels, separates_images=_pads_each_image)
+)
 def pad(
     job: Job,
     x: Any,
@@ -151,7 +201,7 @@ def pad(
     if not isinstance(value, int | float | np.generic | np.ndarray) or np.ndim(value):
         raise SignatureError(f"value must be one number, not {value!r:.40}")
     filler = as_in_numpy(np.array, value, job.dtype)[()]
-    margins, kept = margins_of(pads, source.shape, axes), source
+    margins, kept = _margins(pads, source.shape, axes), source
     for axis, ((begin, end), extent) in enumerate(zip(margins, source.shape, strict=True)):
         low, high = max(-begin, 0), extent - max(-end, 0)
         if extent + begin + end < 0 or (low >= high and mode != "constant" and max(begin, end) > 0):

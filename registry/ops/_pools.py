@@ -3,12 +3,23 @@
 from typing import Any, NamedTuple
 
 from registry.codegen.recipe import Recipe
-from registry.core.dtypes import FLOATS
+from registry.core.dtypes import FLOATS, Shape
+from registry.core.keys import Layout
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
+from registry.dispatch.traits import Blocking, Call, Rows, Traits
 from registry.ops._broadcasts import on_stored
 from registry.ops._dense import sole_input
-from registry.ops._image import Axis, Image, as_pair, check_image, readable_input, slide, writable
+from registry.ops._image import (
+    Axis,
+    Image,
+    as_pair,
+    check_image,
+    readable_input,
+    slide,
+    sliding_rows,
+    writable,
+)
 from registry.ops._shapes import as_flag
 from registry.tensor.layout import Laid
 
@@ -25,14 +36,35 @@ class Pool(NamedTuple):
 _MAX, _MEAN = (Variant(Recipe("pool", Pool, (("averages", each),))) for each in (False, True))
 
 
+def _axes(
+    shape: Shape, size: Any, stride: Any, padding: Any, dilation: Any, ceil: Any
+) -> list[Axis]:
+    window = as_pair(size, "kernel_size")
+    stride = window if stride is None else stride
+    return slide(shape, window, stride, padding, dilation, as_flag(ceil, "ceil_mode"))
+
+
+def _rows(call: Call) -> Rows | None:
+    x, size, stride, padding, dilation, ceil, *_ = call.args.values()
+    axes = _axes(x.shape, size, stride, padding, dilation, ceil)
+    return sliding_rows(axes, ceil_mode=ceil and not isinstance(padding, str))  # names override it
+
+
+def _blocking(call: Call) -> Blocking:
+    """One plain channel stays plain, since a block would be mostly padding."""
+    [x] = call.inputs
+    return Blocking(x.shape[1] != 1 or x.layout != Layout.plain)
+
+
+_TRAITS = Traits(arrays=("x",), blocking=_blocking, separates_images=lambda call: True, rows=_rows)
+
+
 def _pool(
     job: Job, kernel: Variant, x: Any, geometry: tuple[Any, ...], counts_padding: bool
 ) -> Laid:
-    size, stride, padding, dilation, ceil_mode = geometry
     source = on_stored(sole_input(job, x), job.converted)
-    shape, window = check_image(source, "x"), as_pair(size, "kernel_size")
-    stride, ceil = window if stride is None else stride, as_flag(ceil_mode, "ceil_mode")
-    rows, columns = slide(shape, window, stride, padding, dilation, ceil)
+    shape = check_image(source, "x")
+    rows, columns = _axes(shape, *geometry)
     result = job.output((*shape[:2], rows.length, columns.length), source.layout)
     if result.array.size:
         y = result
@@ -46,7 +78,7 @@ def _pool(
     return result
 
 
-@templated(FLOATS, lambda key: [_MAX])
+@templated(FLOATS, lambda key: [_MAX], _TRAITS)
 def max_pool2d(
     job: Job,
     x: Any,
@@ -60,7 +92,7 @@ def max_pool2d(
     return _pool(job, _MAX, x, (kernel_size, stride, padding, dilation, ceil_mode), False)
 
 
-@templated(FLOATS, lambda key: [_MEAN])
+@templated(FLOATS, lambda key: [_MEAN], _TRAITS)
 def avg_pool2d(
     job: Job,
     x: Any,

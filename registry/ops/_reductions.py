@@ -10,9 +10,10 @@ from registry.codegen.recipe import Recipe
 from registry.core.dtypes import FLOATS, NUMBERS, Array, DType
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
+from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Traits
 from registry.ops import _dense
 from registry.ops._broadcasts import stored
-from registry.ops._shapes import as_axes, as_axis_of, as_flag
+from registry.ops._shapes import as_axes, as_axis_of, as_flag, spares_axis
 from registry.tensor import views
 from registry.tensor.layout import Laid
 
@@ -47,6 +48,11 @@ _REDUCE = {
     kind: Variant(Recipe("reduce", Reduction, (("kind", kind),))) for kind in ("sum", "mean", "max")
 }
 _SOFTMAX = Variant(Recipe("softmax", Softmax))
+_ALONG_AXES = Traits(
+    arrays=("x",),
+    blocking=lambda call: EITHER_LAYOUT if spares_axis(call, 1) else PLAIN,
+    separates_images=lambda call: spares_axis(call, 0),
+)
 
 
 def _merged(x: Array, axes: slice) -> list[Run]:
@@ -111,25 +117,25 @@ def _reduce(job: Job, given: Any, axis: Any, keepdims: Any) -> Laid:
     return result
 
 
-@templated((*FLOATS, DType.int32, DType.int64), lambda key: [_REDUCE["sum"]])
+@templated((*FLOATS, DType.int32, DType.int64), lambda key: [_REDUCE["sum"]], _ALONG_AXES)
 def sum(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The sum over one axis, several or all, in x's dtype."""
     return _reduce(job, x, axis, keepdims)
 
 
-@templated(FLOATS, lambda key: [_REDUCE["mean"]])
+@templated(FLOATS, lambda key: [_REDUCE["mean"]], _ALONG_AXES)
 def mean(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The mean over one axis, several or all. That of nothing is NaN."""
     return _reduce(job, x, axis, keepdims)
 
 
-@templated(NUMBERS, lambda key: [_REDUCE["max"]])
+@templated(NUMBERS, lambda key: [_REDUCE["max"]], _ALONG_AXES)
 def max(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The maximum over one axis, several or all. NaN wins. That of nothing is the lowest value."""
     return _reduce(job, x, axis, keepdims)
 
 
-@templated(FLOATS, lambda key: [_SOFTMAX])
+@templated(FLOATS, lambda key: [_SOFTMAX], _ALONG_AXES)
 def softmax(job: Job, x: Any, axis: int = -1) -> Any:
     """exp(x - max) over its sum, along one axis."""
     source = _dense.sole_input(job, x)

@@ -13,7 +13,9 @@ from registry.core.dtypes import FLOAT32, FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job, Variant
+from registry.dispatch.traits import Call, Named, Rows, Traits, Window
 from registry.ops import _dense
+from registry.ops._image import blocks_if_same_channels
 from registry.ops._shapes import MAX_EXTENT, as_axes, as_choice, as_ints
 
 
@@ -94,7 +96,7 @@ class Proportional(NamedTuple):
     scale: Fraction
 
 
-def stretches(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, Stretch]:
+def _stretches(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, Stretch]:
     """For each axis that the arguments name."""
     if (sizes is None) == (scales is None):
         raise ArgumentError("give either sizes or scales")
@@ -131,7 +133,55 @@ def _resize_pair(job: Job, x: Array, y: Array, at: int, tables: Sequence[Array])
     )
 
 
-@templated(FLOATS, lambda key: [_KERNEL])
+def _stretches_of(call: Call) -> dict[int, Stretch]:
+    args = call.args
+    return _stretches(args["x"].shape, args["sizes"], args["scales"], args["axes"])
+
+
+def _separates_images(call: Call) -> bool:
+    if isinstance(call.args["sizes"], Proportional):
+        return False
+    first = _stretches_of(call).get(0)
+    return first is None or first.span == first.old
+
+
+def _for_one_image(call: Call) -> Named:
+    if call.args["sizes"] is None:
+        return {}
+    sizes = {axis: each.span for axis, each in _stretches_of(call).items()} | {0: 1}
+    return {"sizes": list(sizes.values()), "axes": list(sizes)}
+
+
+def _rows(call: Call) -> Rows | None:
+    """There is a rule only if each pixel becomes a rectangle of copies, all of one size."""
+    args, old, new = call.args, call.args["x"].shape, call.outputs[0].shape
+    if args["mode"] != "nearest" or isinstance(args["sizes"], Proportional):
+        return None
+    rules = args["coordinate_transformation_mode"], args["nearest_mode"]
+    for axis, by in _stretches_of(call).items():
+        size = new[axis]
+        if by.span % by.old or (axis < 2 and size != by.old):
+            return None
+        if not np.array_equal(by.positions(*rules, size), np.arange(size) * by.old // size):
+            return None
+    fixed: Named = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return Rows(
+        {"x": Window(old[2])},
+        new[2] // old[2],
+        lambda rows: fixed | {"sizes": (len(rows), new[3]), "scales": None, "axes": None},
+    )
+
+
+_TRAITS = Traits(
+    arrays=("x",),
+    blocking=blocks_if_same_channels,
+    separates_images=_separates_images,
+    for_one_image=_for_one_image,
+    rows=_rows,
+)
+
+
+@templated(FLOATS, lambda key: [_KERNEL], _TRAITS)
 def resize(
     job: Job,
     x: Any,
@@ -151,7 +201,7 @@ def resize(
     rule = as_choice(coordinate_transformation_mode, "coordinate_transformation_mode", COORDINATES)
     rounding = as_choice(nearest_mode, "nearest_mode", ROUNDINGS)
     old = source.shape
-    by = stretches(old, sizes.sizes if isinstance(sizes, Proportional) else sizes, scales, axes)
+    by = _stretches(old, sizes.sizes if isinstance(sizes, Proportional) else sizes, scales, axes)
     new = {axis: int(each.span) for axis, each in by.items()}
     if isinstance(sizes, Proportional):
         by = {axis: Stretch(old[axis], float(old[axis] * sizes.scale)) for axis in by}

@@ -8,6 +8,7 @@ import numpy as np
 
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, SignatureError
+from registry.dispatch.traits import Call
 
 Choice = TypeVar("Choice", bound=str)
 #: Far above any real size.
@@ -68,6 +69,12 @@ def as_axes(shape: Shape, axes: Any, name: str) -> tuple[int, ...]:
     if len(set(chosen)) < len(chosen):
         raise ArgumentError(f"{name} is {axes}, which names an axis twice")
     return chosen
+
+
+def spares_axis(call: Call, axis: int) -> bool:
+    """Whether a call that works along its parameter `axis` leaves this axis alone."""
+    along = call.args["axis"]
+    return along is not None and axis not in as_axes(call.inputs[0].shape, along, "axis")
 
 
 def as_choice(value: Any, name: str, choices: Collection[Choice]) -> Choice:

@@ -80,7 +80,7 @@ def test_only_a_node_that_keeps_images_apart_goes_by_image(call, apart, eager):
     g, (op, *args) = Builder(CUBE.shape), call
     plan = g.finish(g.call(op, g.call("tanh", g.x), *args), passes=["image_by_image"])
     assert counts(plan)["tanh"] == 4
-    assert (plan.steps[-1]._node.kind == "stack") == apart
+    assert (plan.steps[-1]._node.op.name == "stack") == apart
 
 
 def test_operands_that_hold_the_batch_on_another_axis_or_in_another_role(eager):

@@ -7,7 +7,8 @@ from itertools import accumulate
 
 from registry.core.dtypes import FLOAT32
 from registry.core.keys import Place
-from registry.graph.ir import VIEW, Net, Node, Value
+from registry.dispatch.traits import Role
+from registry.graph.ir import Net, Node, Value, made_by, values_in
 from registry.graph.passes import dead_code
 from registry.ops._channels import PICK
 
@@ -16,17 +17,13 @@ Channels = list[tuple[Value, int]]
 _MOST_CHANNELS = 2**14
 
 
-def _reshapes(node: Node | None) -> bool:
-    return bool(node and node.op == VIEW and "shape" in node.args)
-
-
 def _shuffled(node: Node) -> tuple[Value, int] | None:
     """If the node ends reshape(transpose(reshape(x))) within x's channels: x, and the groups."""
-    swap = node.args["x"].producer if _reshapes(node) else None
-    if not swap or swap.kind != "transpose" or swap.args["perm"] is None:
+    swap = made_by(node.operand, Role.PERMUTE) if node.traits.role is Role.RESHAPE else None
+    if not swap or swap.args["perm"] is None:
         return None
-    grouped, [y] = swap.args["x"], node.outputs
-    x = grouped.parent if _reshapes(grouped.producer) else None
+    grouped, [y] = swap.operand, node.outputs
+    x = grouped.parent if made_by(grouped, Role.RESHAPE) else None
     if x is None or x.shape != y.shape or grouped.ndim < 4:
         return None
     swaps = list(swap.args["perm"]) == [0, 2, 1, *range(3, grouped.ndim)]
@@ -55,9 +52,9 @@ def run(net: Net) -> None:
             own, size = channels(x), x.shape[1] // groups
             found[y] = [own[k % groups * size + k // groups] for k in range(len(own))]
             mixed.add(y)
-            chain |= {node, swap := node.args["x"].producer, swap.args["x"].producer}
-        elif node.kind in ("concat", "split") and node.args.get("axis", 0) % 4 == 1:
-            parts = node.args.get("xs") or [node.args["x"]]
+            chain |= {node, swap := node.operand.producer, swap.operand.producer}
+        elif node.traits.role in (Role.JOIN, Role.SPLIT) and node.args["axis"] % 4 == 1:
+            parts = values_in(node.operand)
             if any(each.dtype != FLOAT32 for each in parts):
                 continue
             whole = [channel for each in parts for channel in channels(each)]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from registry.dispatch.traits import Role
 from registry.graph.ir import COPY, VIEW, Net, Node, Value
 from registry.tensor.layout import BLOCKS, Laid
 
@@ -33,10 +34,12 @@ def _put_inside(part: Value, whole: Value, axis: int, taken: slice) -> Value:
 def _concat(net: Net, node: Node) -> None:
     [whole], views, copies = node.outputs, [], []
     axis = node.args["axis"] % whole.ndim
-    for part, taken in _places(whole, axis, node.args["xs"]):
+    for part, taken in _places(whole, axis, node.operand):
         why = _why_not(whole, axis, part, taken)
         if not why and (part.parent or not part.producer):
             why = "it is an input, a constant or part of another tensor"
+        if not why and part.producer and not part.producer.traits.writes_into_slices:
+            why = f"{part.producer} cannot write into a slice"
         if why:
             net.refuse(f"{part.name!r} inside {node}", why)
             place = Value(part.name, part.shape, whole.dtype, layout=whole.layout)
@@ -51,7 +54,7 @@ def _concat(net: Net, node: Node) -> None:
 
 
 def _split(net: Net, node: Node) -> None:
-    whole = node.args["x"]
+    whole = node.operand
     axis = node.args["axis"] % whole.ndim
     places = list(_places(whole, axis, node.outputs))
     reasons = [_why_not(whole, axis, *place) for place in places]
@@ -70,8 +73,8 @@ def _split(net: Net, node: Node) -> None:
 
 def run(net: Net) -> None:
     for node in net:
-        if node.kind == "concat" and "axis" in node.args:
+        if node.traits.role is Role.JOIN:
             _concat(net, node)
         net.add(node)
-        if node.kind == "split":
+        if node.traits.role is Role.SPLIT:
             _split(net, node)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from registry.dispatch.traits import Role
 from registry.graph import fusion
-from registry.graph.ir import Net, Node, Value
+from registry.graph.ir import Net, Node, Value, made_by
 from registry.graph.passes.elementwise_chains import merge_one
 
 
@@ -32,8 +33,8 @@ def _source(value: Value) -> Value:
 def _join_spelled_out(net: Net, node: Node) -> None:
     """Exporters write swish as x * sigmoid(x), and others likewise: make that one node."""
     sources = set(map(_source, node.inputs))
-    concat = (joined := sources.pop()).producer
-    if sources or not concat or concat.kind != "concat" or len(joined.readers) < 2:
+    concat = made_by(joined := sources.pop(), Role.JOIN)
+    if sources or not concat or len(joined.readers) < 2:
         return
     if all(each.is_elementwise for each in joined.readers):
         while any(each is not joined for each in node.inputs) and merge_one(net, node):
@@ -45,8 +46,8 @@ def run(net: Net) -> None:
         if node.is_elementwise:
             _join_spelled_out(net, node)
     for node in net:
-        concat = node.inputs[0].producer if node.is_elementwise else None
-        if not concat or concat.kind != "concat":
+        concat = made_by(node.inputs[0], Role.JOIN) if node.is_elementwise else None
+        if not concat:
             continue
         outcome = _epilogues(net, concat, node)
         if isinstance(outcome, str):

@@ -3,28 +3,23 @@
 That is a squeeze-and-excite gate, or a batch norm and relu that come before their convolution.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from registry.backends.cpu.features import usable_isas
 from registry.core.dtypes import FLOAT32
 from registry.core.keys import Isa, Place
-from registry.dispatch.op import Transform
-from registry.graph.ir import Net, Node, Value
+from registry.dispatch.op import Op
+from registry.dispatch.traits import Role
+from registry.graph.ir import Net, Node, Value, values_in
 from registry.ops._convolution.activation import as_activation
-from registry.ops._convolution.conv2d import WITH_PROLOGUE
 
 
-def _is_pointwise(conv: Node) -> bool:
-    x, [y] = conv.args["x"], conv.outputs
-    simple = conv.args["weight"].shape[1:] == (x.shape[1], 1, 1) and conv.args["groups"] == 1
-    same = x.shape[2:] == y.shape[2:] != (1, 1) and np.all(np.equal(conv.args["stride"], 1))
-    return bool(simple and same and x.size and x.dtype == y.dtype == FLOAT32)
-
-
-def _by_channel(node: Node, name: str) -> tuple[Value, dict[str, Any]] | None:
+def _by_channel(node: Node, role: Role, name: str) -> tuple[Value, dict[str, Any]] | None:
+    """If the node applies one number to each channel: its input, and those as the argument."""
+    if node.traits.role is not role:
+        return None
     [y] = node.outputs
     for x, operand in (node.inputs, node.inputs[::-1]) if len(node.inputs) == 2 else ():
         alike = x.shape == y.shape and x.dtype == operand.dtype == y.dtype
@@ -34,40 +29,41 @@ def _by_channel(node: Node, name: str) -> tuple[Value, dict[str, Any]] | None:
 
 
 def _clamp(node: Node) -> tuple[Value, dict[str, Any]] | None:
-    x, *bounds = node.args.values()
-    if any(isinstance(each, Value) for each in bounds) or x.dtype != FLOAT32:
+    """If the node clamps to fixed bounds: its input, and those as arguments."""
+    x, *scalars = node.args.values()
+    if not node.traits.clamp or values_in(scalars) or x.dtype != FLOAT32:
         return None
-    assert isinstance(node.op, Transform)
-    options = dict(list(node.args.items())[1:])
-    found = as_activation(partial(node.op, **options), FLOAT32)
+    op: Any = node.op
+    found = as_activation(partial(op, **dict(list(node.args.items())[1:])), FLOAT32)
     return None if found.op else (x, {"low": found.low, "high": found.high})
 
 
 #: From the convolution back.
-_STAGES: list[tuple[tuple[str, ...], Any]] = [
-    (("relu", "relu6", "clip"), _clamp),
-    (("add", "elementwise_add"), partial(_by_channel, name="shift")),
-    (("multiply",), partial(_by_channel, name="scale")),
+_STAGES: list[Callable[[Node], tuple[Value, dict[str, Any]] | None]] = [
+    _clamp,
+    partial(_by_channel, role=Role.ADD, name="shift"),
+    partial(_by_channel, role=Role.MULTIPLY, name="scale"),
 ]
 
 
-def _fold(net: Net, conv: Node) -> None:
-    x, chain, args, why = conv.args["x"], [conv], dict[str, Any](), None
-    for kinds, match in _STAGES:
+def _fold(net: Net, conv: Node, with_prologue: Op) -> None:
+    first = conv.traits.arrays[0]
+    x, chain, args, why = conv.operand, [conv], dict[str, Any](), None
+    for match in _STAGES:
         node = x.producer
-        if node and node.is_elementwise and node.kind in kinds and (found := match(node)):
+        if node and node.is_elementwise and (found := match(node)):
             why = why or net.why_needed(x, chain[-1])
             x, args, chain = found[0], args | found[1], [*chain, node]
     if not args.keys() & {"scale", "shift"}:
         return
-    if any(each is conv.args["x"] for name, each in conv.args.items() if name != "x"):
+    if any(each is conv.operand for name, each in conv.args.items() if name != first):
         why = "the convolution also needs the value itself"
     if x.producer and x.producer.is_elementwise and not net.why_needed(x, chain[-1]):
         why = why or f"it can join {x.producer} at no cost"
     if why:
         net.refuse(f"{chain[1]} before {conv}", why)
         return
-    net.change(conv, WITH_PROLOGUE, conv.args | args | {"x": x})
+    net.change(conv, with_prologue, conv.args | args | {first: x})
     for node in chain[1:]:
         net.note(f"{node} into {conv}")
         net.remove(node)
@@ -76,5 +72,5 @@ def _fold(net: Net, conv: Node) -> None:
 def run(net: Net) -> None:
     if net.place == Place.cpu and usable_isas()[-1] in (Isa.avx2, Isa.avx512):
         for node in net:
-            if node.kind == "conv2d" and _is_pointwise(node):
-                _fold(net, node)
+            if (layer := node.traits.layer) and (op := layer.with_prologue(node)):
+                _fold(net, node, op)

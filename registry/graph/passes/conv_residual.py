@@ -1,12 +1,13 @@
 """Makes the sum of a convolution's result and another tensor part of that convolution's store."""
 
+from registry.dispatch.traits import Role
 from registry.graph.fusion import producer_with_epilogue
 from registry.graph.ir import Net
 
 
 def run(net: Net) -> None:
     for node in net:
-        if node.kind not in ("add", "elementwise_add") or len(node.inputs) != 2:
+        if node.traits.role is not Role.ADD or len(node.inputs) != 2:
             continue
         [result] = node.outputs
         if any((each.shape, each.dtype) != (result.shape, result.dtype) for each in node.inputs):

@@ -1,14 +1,22 @@
 """Folds a constant scale or shift of each channel, and so a batch norm, into weights and bias."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from registry.core.dtypes import Array, computed_as, is_half
+from registry.dispatch.traits import Role
 from registry.graph.fusion import producer_with_epilogue
 from registry.graph.ir import Net, Node, Value, constant
 
-_KINDS = ("add", "elementwise_add", "subtract", "multiply", "divide")
+#: From the other operand, and whether the layer's result is the left one. None is no scale.
+_SCALE_AND_SHIFT: dict[Role | None, Callable[[Array, bool], tuple[Array | None, Any]]] = {
+    Role.ADD: lambda other, first: (None, other),
+    Role.SUBTRACT: lambda other, first: (None, -other) if first else (-np.ones_like(other), other),
+    Role.MULTIPLY: lambda other, first: (other, 0.0),
+    Role.DIVIDE: lambda other, first: (1 / other, 0.0),
+}
 _LOSES = "the new weights or bias would lose range or precision"
 #: Scaled weights round, by about an ULP of any bias that their sums cancel. This is that of 128.
 _MOST_BIAS_ULP = 2**-16
@@ -18,37 +26,23 @@ def _by_channel(operand: Any, conv: Node) -> Array | None:
     """The operand as one number for each output channel, if it is that."""
     [y] = conv.outputs
     array = operand.constant if isinstance(operand, Value) else np.asarray(operand)
-    if array is None or not y.ndim or (conv.kind == "matmul" and conv.args["b"].ndim < 2):
+    axis = conv.traits.layer and conv.traits.layer.channel_axis(conv)
+    if array is None or axis is None:
         return None
-    axis, shape = (
-        y.ndim - 1 if conv.kind == "matmul" else 1,
-        (1,) * (y.ndim - array.ndim) + array.shape,
-    )
+    shape = (1,) * (y.ndim - array.ndim) + array.shape
     if array.size != shape[axis]:
         return None
     return np.broadcast_to(array.astype(np.float64).ravel(), y.shape[axis])
 
 
-def _scaled(conv: Node, weight: Array, scale: Array) -> Array:
-    factors = scale.astype(computed_as(weight.dtype))
-    if conv.kind == "conv2d":
-        factors = factors[:, None, None, None]
-    elif conv.kind == "conv2d_transpose":
-        groups = conv.args["groups"]
-        factors = factors.reshape(groups, -1, 1, 1).repeat(len(weight) // groups, axis=0)
-    scaled: Array = weight * factors
-    return scaled
-
-
 def _fold(net: Net, node: Node, conv: Node, numbers: Array, first: bool) -> str | None:
-    name = "b" if conv.kind == "matmul" else "weight"
+    """Fold the node into the layer, or say why not. `first` is whether that is its left operand."""
+    layer = conv.traits.layer
+    assert layer
+    name = layer.weight
     weight, bias, dtype = conv.args[name], conv.args["bias"], conv.outputs[0].dtype
     with np.errstate(all="ignore"):
-        scale, shift = {
-            "multiply": (numbers, 0.0),
-            "divide": (1 / numbers, 0.0),
-            "subtract": (None, -numbers) if first else (-np.ones_like(numbers), numbers),
-        }.get(node.kind, (None, numbers))
+        scale, shift = _SCALE_AND_SHIFT[node.traits.role](numbers, first)
     if conv.args["activation"] or (scale is not None and conv.args["residual"]):
         return "it already has an activation or a residual"
     if (bias and bias.constant is None) or (scale is not None and weight.constant is None):
@@ -65,7 +59,8 @@ def _fold(net: Net, node: Node, conv: Node, numbers: Array, first: bool) -> str 
                 total = total * scale
                 if (abs(total) * np.finfo(dtype).eps > _MOST_BIAS_ULP).any():
                     return "the scaled bias is so large that it may have to cancel the sums"
-                args[name] = constant(_scaled(conv, weight.constant, scale), weight.name)
+                factors = layer.against_weight(conv, scale.astype(computed_as(dtype)))
+                args[name] = constant(weight.constant * factors, weight.name)
             args["bias"] = constant((total + shift).astype(dtype), "bias")
     except FloatingPointError:
         return _LOSES
@@ -75,10 +70,10 @@ def _fold(net: Net, node: Node, conv: Node, numbers: Array, first: bool) -> str 
 
 def run(net: Net) -> None:
     for node in net:
-        if node.kind not in _KINDS or not node.is_elementwise:
+        if node.traits.role not in _SCALE_AND_SHIFT:
             continue
         x, y = node.args.values()
-        for value, operand in [(x, y), (y, x)][: 1 if node.kind == "divide" else 2]:
+        for value, operand in [(x, y), (y, x)][: 1 if node.traits.role is Role.DIVIDE else 2]:
             conv, [result] = producer_with_epilogue(value), node.outputs
             if not conv or (value.shape, value.dtype) != (result.shape, result.dtype):
                 continue

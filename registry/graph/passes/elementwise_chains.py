@@ -12,10 +12,10 @@ def _why_not(net: Net, earlier: Node, node: Node) -> str | None:
     [value], [result] = earlier.outputs, node.outputs
     if value.size < result.size:
         return "the first would be computed again for each element that it is broadcast to"
-    calls = f"{earlier.kind}+{node.kind}".count("+") + 1
-    if len(earlier.args) + len(node.args) > _MOST_ARGUMENTS or calls > fusion.MOST_CALLS:
+    ops = earlier.traits.fused_ops + node.traits.fused_ops
+    if len(earlier.args) + len(node.args) > _MOST_ARGUMENTS or ops > fusion.MOST_FUSED_OPS:
         return "the formula would be too large"
-    if value.dtype.kind in "iu" and "power" in node.kind:
+    if value.dtype.kind in "iu" and node.traits.checks_integers:
         return "an integer exponent is checked before the launch"
     return net.why_needed(value, node) or (
         None if loader.can_compile(net.place) else fusion.NO_COMPILER

@@ -8,7 +8,6 @@ from typing import Any
 
 from registry.core.keys import Place
 from registry.graph.ir import STACK, Net, Node, Value, mapped
-from registry.graph.per_image import arguments_for_one
 from registry.tensor.layout import Laid
 
 #: A node that moves less than this for the whole batch is served by the cache anyway.
@@ -24,8 +23,8 @@ def _separable(net: Net, images: int) -> dict[Node, dict[str, Any]]:
     for node in net:
         moving = [each for each in node.inputs if each.constant is None]
         keeps = all(each.shape[:1] == (images,) for each in node.outputs)
-        if moving and keeps and batched.issuperset(moving) and (args := arguments_for_one(node)):
-            nodes[node] = args
+        if moving and keeps and batched.issuperset(moving) and node.traits.separates_images(node):
+            nodes[node] = node.args | node.traits.for_one_image(node)
             batched.update(node.outputs)
     return nodes
 
@@ -74,7 +73,7 @@ def run(net: Net) -> None:
                 ones[value] = _for_one(value, None)
         args = separable[node]
         args = {name: mapped(lambda v: ones.get(v, v), each) for name, each in args.items()}
-        ones.update({value: _for_one(value, args.get("x")) for value in node.outputs})
+        ones.update({value: _for_one(value, args[node.traits.arrays[0]]) for value in node.outputs})
         node.outputs = [ones[value] for value in node.outputs]
         net.change(node, node.op, args)
     taken, outputs = set(head), set(net.outputs.values())

@@ -4,55 +4,29 @@ A value is reordered at most once, however many nodes need it in the other layou
 address any layout, so there everything stays plain.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
-
-import numpy as np
 
 from registry.backends.cpu.features import usable_isas
 from registry.core.keys import VECTOR_BYTES, Layout, Place
-from registry.dispatch.op import Transform
-from registry.graph.ir import REORDER, Net, Node, Value, mapped
-from registry.ops._channels import PICK
-
-_PREFER_BLOCKS = ("conv2d", "conv2d_transpose", "max_pool2d", "avg_pool2d")
+from registry.dispatch.traits import PLAIN
+from registry.graph.ir import REORDER, Net, Node, Value, mapped, values_in
 
 
-def _can_follow(node: Node) -> bool:
-    """Whether the node works on blocked inputs as they are."""
-    if any(each.ndim != 4 for each in node.outputs):
-        return False
-    if isinstance(node.op, Transform) or node.kind in ("concat", "split"):
-        return True
-    x, [y, *_] = node.args.get("x"), node.outputs
-    if node.kind == "softmax":
-        return bool(node.args["axis"] % 4 != 1)
-    if node.kind in ("sum", "mean", "max"):
-        return node.args["axis"] is not None and 1 not in np.asarray(node.args["axis"], int) % 4
-    return node.kind in ("resize", "pad") and x is not None and x.shape[1] == y.shape[1]
-
-
-def _wanted(node: Node, blocked: Layout) -> tuple[Layout, list[Value]]:
-    """The layout of the node's outputs, and the inputs that should share it."""
-    if node.op is PICK:
-        return blocked, node.inputs
-    if node.kind in _PREFER_BLOCKS:
-        x, residual = node.args["x"], node.args.get("residual")
-        stem = node.kind == "conv2d" and x.shape[1] < 8 and node.args["groups"] == 1
-        if node.kind == "conv2d_transpose" and node.outputs[0].shape[1] <= 4 and not residual:
-            return Layout.plain, []  # a mask or a colour image, which a block would mostly pad
-        if "pool" in node.kind and x.shape[1] == 1 and x.layout == Layout.plain:
-            return Layout.plain, []
-        whole = residual and residual.shape == node.outputs[0].shape
-        return blocked, [x] * (not stem) + [residual] * bool(whole)
+def _wanted(node: Node, blocked: Layout) -> tuple[Layout, Collection[str], list[Value]]:
+    """The layout of the node's outputs, and the parameters and inputs that should share it."""
+    is_image = all(each.ndim == 4 for each in node.outputs)
+    in_blocks, names = node.traits.blocking(node) if is_image else PLAIN
+    names = node.args.keys() if names is None else names
     images = [each for each in node.inputs if each.ndim == 4]
-    if not _can_follow(node):
-        return Layout.plain, images
-    if isinstance(node.op, Transform):  # the op itself deals with one that is broadcast
+    if is_image and node.traits.elementwise:  # the op itself deals with one that is broadcast
         images = [each for each in images if each.shape[1] == node.outputs[0].shape[1]]
-    moving = [each for each in images if each.constant is None]
-    in_blocks = sum(each.size * (1 if each.layout == blocked else -1) for each in moving)
-    layout = blocked if moving and in_blocks >= 0 else Layout.plain
-    return layout, [] if node.kind == "concat" else images
+    if in_blocks is None:
+        moving = [each for each in images if each.constant is None]
+        lead = sum(each.size * (1 if each.layout == blocked else -1) for each in moving)
+        in_blocks = bool(moving) and lead >= 0
+    given = set(values_in([node.args[name] for name in names]))
+    return blocked if in_blocks else Layout.plain, names, [each for each in images if each in given]
 
 
 def run(net: Net) -> None:
@@ -72,17 +46,15 @@ def run(net: Net) -> None:
         return copies[value]
 
     for node in net:
-        layout, inputs = _wanted(node, blocked)
+        layout, names, inputs = _wanted(node, blocked)
         moved = {value: in_layout(value, layout) for value in inputs}
         args = {
-            name: each
-            if name in ("weight", "bias")
-            else mapped(lambda v, to=moved: to.get(v, v), each)  # type: ignore[misc]
-            for name, each in node.args.items()
+            name: mapped(lambda v, to=moved: to.get(v, v), node.args[name])  # type: ignore[misc]
+            for name in names
         }
-        net.change(node, node.op, args)
+        net.change(node, node.op, node.args | args)
         net.add(node)
         for value in node.outputs:
             value.layout = layout
-            value.parent = value.parent and node.args["x"]
+            value.parent = value.parent and node.operand
     net.outputs = {name: in_layout(value, Layout.plain) for name, value in net.outputs.items()}

@@ -10,9 +10,9 @@ from functools import partial
 from itertools import pairwise
 
 from registry.core.keys import Place
+from registry.dispatch.traits import Role, Rows
 from registry.graph.ir import VIEW, Net, Node, Value, mapped, values_in
 from registry.graph.passes.image_by_image import CACHE_BYTES, LAUNCH_BYTES
-from registry.graph.per_row import Rows, rows_of, settings_for
 from registry.tensor.layout import Laid
 
 #: A smaller tensor and its neighbours fit the last cache, and threads would lose by short launches.
@@ -30,13 +30,24 @@ _ROWS_AT_ONCE = 4
 Rules = dict[Node, Rows]
 
 
+def _rows_of(node: Node) -> Rows | None:
+    """The node's rule, without the parameters that are absent or broadcast along the rows."""
+    [y, *others] = node.outputs
+    if others or y.ndim != 4 or not y.size or not (rule := node.traits.rows(node)):
+        return None
+    windows = {}
+    for name, window in rule.windows.items():
+        values = values_in(node.args.get(name))
+        if any(each.shape[-2:-1] == (window.size,) for each in values):
+            if any(each.ndim != 4 or each.constant is not None or not each.size for each in values):
+                return None
+            windows[name] = window
+    return rule._replace(windows=windows)
+
+
 def _work(node: Node) -> float:
-    """In the time that a byte takes from memory, as are all costs here."""
-    [y], products = node.outputs, 0
-    if node.kind in ("conv2d", "conv2d_transpose"):
-        weight, positions = node.args["weight"], y if node.kind == "conv2d" else node.args["x"]
-        products = positions.size * weight.size // weight.shape[0]
-    return products / _PRODUCTS_A_BYTE + y.nbytes / 2
+    """The node's cost. Like all here, it is in the time that a byte takes from memory."""
+    return node.traits.multiply_adds(node) / _PRODUCTS_A_BYTE + node.outputs[0].nbytes / 2
 
 
 def _steps(last: Node, rules: Rules) -> tuple[int, int]:
@@ -53,7 +64,7 @@ def _runs(nodes: list[Node], rules: Rules, outputs: set[Value]) -> Iterator[tupl
     for node in reversed(nodes):
         if node not in rules:
             return
-        [y], (windows, factor) = node.outputs, rules[node]
+        [y], (windows, factor, _) = node.outputs, rules[node]
         if inside:
             if y not in overlap or y in whole or y in outputs or not inside.issuperset(y.readers):
                 return
@@ -61,12 +72,12 @@ def _runs(nodes: list[Node], rules: Rules, outputs: set[Value]) -> Iterator[tupl
             saved += y.nbytes * (1 + len(y.readers)) * (y.nbytes > LARGE_BYTES and y not in joined)
         inside.add(node)
         joined.discard(y)
-        joined.update(node.inputs if node.kind == "concat" else ())
+        joined.update(node.inputs if node.traits.role in (Role.JOIN, Role.PICK) else ())
         per_band += LAUNCH_BYTES + _work(node) * overlap[y] / y.shape[2]
         for name, given in node.args.items():
             for value in values_in(given):
-                if axis := windows.get(name):
-                    own = overlap[y] / factor * axis.stride + axis.span - axis.stride
+                if window := windows.get(name):
+                    own = overlap[y] / factor * window.stride + window.span - window.stride
                     overlap[value] = max(overlap.get(value, 0), own)
                 else:
                     whole.add(value)
@@ -126,7 +137,7 @@ def _add_band(net: Net, nodes: list[Node], rules: Rules, rows: range) -> Value:
 
     for node in nodes:
         [y], rule = node.outputs, rules[node]
-        args = node.args | settings_for(node, rule, needed[y])
+        args = node.args | rule.for_band(needed[y])
         for name in rule.windows:
             args[name] = mapped(partial(band_of, rows=rule.read(name, needed[y])), args[name])
         made[y] = _inside(y, rows) if y is result else _like(y, needed[y])
@@ -137,7 +148,7 @@ def _add_band(net: Net, nodes: list[Node], rules: Rules, rows: range) -> Value:
 def run(net: Net) -> None:
     if net.place != Place.cpu or all(y.nbytes <= LARGE_BYTES for node in net for y in node.outputs):
         return
-    rules = {node: rule for node in net if (rule := rows_of(node))}
+    rules = {node: rule for node in net if (rule := _rows_of(node))}
     for nodes, bands in _chosen(list(net), rules, set(net.outputs.values())):
         last = nodes[-1]
         if bands > 1:

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from registry.codegen.easing import eased
 from registry.codegen.lowering import lower
@@ -10,13 +10,11 @@ from registry.core.dtypes import NumPyType, computed_as
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place
 from registry.dispatch import arguments, table
-from registry.dispatch.op import Transform
+from registry.dispatch.op import Op, Transform
 from registry.dispatch.templated import Job
 from registry.formula.expression import Program
 from registry.formula.formula import Option, is_option
 from registry.tensor.layout import Laid
-
-_CLAMPS = {"relu": (0, None), "relu6": (0, 6)}
 
 
 class Scalars(NamedTuple):
@@ -47,19 +45,21 @@ class Activation(NamedTuple):
         return self._replace(program=program, scalars=Scalars(*numbers))
 
     def apply_in_place(self, job: Job, result: Laid) -> None:
-        if self.op and isinstance(transform := self.op.func, Transform):
-            transform._engine(job.key.place).emit(job.site, (result,), self.op.keywords, result)
+        if self.op:
+            cast(Op, self.op.func)._engine(job.key.place).emit(
+                job.site, (result,), self.op.keywords, result
+            )
 
 
 def _as_transform(given: Any) -> tuple[Transform[Any], dict[str, Any]]:
-    """And a value for each parameter after the first."""
+    """The activation's op, and a value for each of its parameters after the array."""
     op, chosen = (
         (given.func, given.keywords)
         if isinstance(given, partial) and not given.args
         else (given, {})
     )
     op = table.find(op) if isinstance(op, str) else op
-    if not isinstance(op, Transform):
+    if not (isinstance(op, Transform) and op._traits.elementwise):
         raise SignatureError(
             f"activation must be a built-in's name or a transform, not {given!r:.60}; "
             "wrap a function in registry.transform"
@@ -78,8 +78,8 @@ def as_activation(given: Any, dtype: NumPyType) -> Activation:
     op, values = _as_transform(given)
     definition, real = op._current(), computed_as(dtype)
     definition.key_dtype((dtype,))
-    if definition.builtin and op.name in (*_CLAMPS, "clip"):
-        low, high = _CLAMPS.get(op.name) or values.values()
+    if clamp := op._traits.clamp:
+        low, high = clamp(**values)
         low, high = -math.inf if low is None else low, math.inf if high is None else high
         if low <= high:
             return Activation(low, high)

@@ -7,15 +7,33 @@ from typing import Any
 import numpy as np
 
 from registry.core import settings
-from registry.core.dtypes import FLOATS, Array, DType, Shape
+from registry.core.dtypes import FLOAT32, FLOATS, Array, DType, Shape
 from registry.core.errors import ArgumentError
 from registry.dispatch.declare import templated
+from registry.dispatch.op import Op
 from registry.dispatch.templated import Job, Templated, Templates
+from registry.dispatch.traits import (
+    Blocking,
+    Call,
+    Layer,
+    Rows,
+    Traits,
+    Window,
+    layer_separates_images,
+)
 from registry.ops._convolution import convolve as _convolve
 from registry.ops._convolution import phases as _conv_phases
 from registry.ops._convolution.activation import as_activation
 from registry.ops._convolution.problem import Problem, Prologue
-from registry.ops._image import Axis, as_margins, as_pair, check_image, own_layout, slide
+from registry.ops._image import (
+    Axis,
+    as_margins,
+    as_pair,
+    check_image,
+    own_layout,
+    slide,
+    sliding_rows,
+)
 from registry.ops._shapes import as_flag, as_int
 from registry.tensor.layout import Laid
 
@@ -72,7 +90,51 @@ def _problem(
     return Problem(x, weights, y, rows, columns, bias, residual, epilogue, _is_fixed(job, weight))
 
 
-@templated(FLOATS, _convolve.kernels)
+def _blocks(call: Call, with_x: bool = True) -> Blocking:
+    """A blocked result, with the residual in blocks too unless it is broadcast."""
+    x, residual = call.args["x"], call.args["residual"]
+    is_whole = residual and residual.shape == call.outputs[0].shape
+    wanted = [x] * bool(with_x) + [residual] * bool(is_whole)
+    return Blocking(True, [name for name in ("x", "residual") if call.args[name] in wanted])
+
+
+def _blocking(call: Call) -> Blocking:
+    """A network's stem reads its few channels as they are."""
+    return _blocks(call, with_x=call.args["x"].shape[1] >= 8 or call.args["groups"] != 1)
+
+
+def _rows(call: Call) -> Rows | None:
+    args = call.args
+    geometry = args["stride"], args["padding"], args["dilation"]
+    return sliding_rows(slide(args["x"].shape, args["weight"].shape[2:], *geometry))
+
+
+def _prologue_op(call: Call) -> Op | None:
+    """Only a 1 x 1 window in float32 takes a prologue."""
+    x, [y] = call.args["x"], call.outputs
+    simple = call.args["weight"].shape[1:] == (x.shape[1], 1, 1) and call.args["groups"] == 1
+    same = x.shape[2:] == y.shape[2:] != (1, 1) and np.all(np.equal(call.args["stride"], 1))
+    return _WITH_PROLOGUE if simple and same and x.size and x.dtype == y.dtype == FLOAT32 else None
+
+
+_TRAITS = Traits(
+    arrays=("x", "weight", "bias", "residual"),
+    ops=("activation",),
+    layer=Layer(
+        "weight",
+        channel_axis=lambda call: 1,
+        against_weight=lambda call, factors: factors[:, None, None, None],
+        packs_weight=True,
+        with_prologue=_prologue_op,
+    ),
+    multiply_adds=lambda call: call.outputs[0].size * math.prod(call.args["weight"].shape[1:]),
+    blocking=_blocking,
+    separates_images=lambda call: layer_separates_images(call, "x", "weight", "scale", "shift"),
+    rows=_rows,
+)
+
+
+@templated(FLOATS, _convolve.kernels, _TRAITS)
 def conv2d(
     job: Job,
     x: Any,
@@ -141,10 +203,43 @@ def _with_prologue(
 
 
 #: For graphs. Its kernel is one of conv2d's.
-WITH_PROLOGUE = Templated(Templates("conv2d", _with_prologue, (DType.float32,), _convolve.kernels))
+_WITH_PROLOGUE = Templated(
+    Templates("conv2d", _with_prologue, (DType.float32,), _convolve.kernels),
+    _TRAITS._replace(arrays=(*_TRAITS.arrays, "scale", "shift")),
+)
 
 
-@templated(FLOATS, _convolve.kernels)
+def _against_transposed_weight(call: Call, factors: Array) -> Array:
+    groups = call.args["groups"]
+    return factors.reshape(groups, -1, 1, 1).repeat(call.args["weight"].shape[0] // groups, axis=0)
+
+
+def _transposed_blocking(call: Call) -> Blocking:
+    """A mask or a colour image stays plain, since a block would be mostly padding."""
+    is_narrow = call.outputs[0].shape[1] <= 4 and not call.args["residual"]
+    return Blocking(False, parameters=()) if is_narrow else _blocks(call)
+
+
+def _transposed_rows(call: Call) -> Rows | None:
+    """There is a rule only if the windows lie end to end down the image."""
+    args, height = call.args, call.outputs[0].shape[2]
+    window, (margins, _) = args["weight"].shape[2], as_margins(args["padding"])
+    stride, dilation = (as_pair(args[name], name)[0] for name in ("stride", "dilation"))
+    rows = args["x"].shape[2]
+    if (height, stride, dilation, margins) != (window * rows, window, 1, (0, 0)):
+        return None
+    return Rows({"x": Window(rows), "residual": Window(height, window, window)}, window)
+
+
+_TRANSPOSED_TRAITS = _TRAITS._replace(
+    layer=Layer("weight", lambda call: 1, _against_transposed_weight),
+    multiply_adds=lambda call: call.args["x"].size * math.prod(call.args["weight"].shape[1:]),
+    blocking=_transposed_blocking,
+    rows=_transposed_rows,
+)
+
+
+@templated(FLOATS, _convolve.kernels, _TRANSPOSED_TRAITS)
 def conv2d_transpose(
     job: Job,
     x: Any,

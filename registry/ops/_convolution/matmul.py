@@ -8,9 +8,10 @@ import numpy as np
 from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout
-from registry.dispatch import arguments
+from registry.dispatch import agreement, arguments
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job
+from registry.dispatch.traits import Call, Layer, Traits, layer_separates_images
 from registry.ops._broadcasts import stored
 from registry.ops._convolution import convolve as _convolve
 from registry.ops._convolution.activation import as_activation
@@ -31,7 +32,26 @@ def _image(stack: Array) -> Laid:
     return Laid(stack.transpose(0, 2, 1)[:, :, None])
 
 
-@templated(FLOATS, _convolve.kernels)
+def _separates_images(call: Call) -> bool:
+    in_rows = call.args["a"].ndim >= 2 >= call.args["b"].ndim
+    return in_rows and layer_separates_images(call, "a", "b")
+
+
+_TRAITS = Traits(
+    arrays=("a", "b", "bias", "residual"),
+    ops=("activation",),
+    check_labels=agreement.check_product,
+    layer=Layer(
+        "b",
+        channel_axis=lambda call: -1 if call.args["b"].ndim > 1 else None,
+        against_weight=lambda call, factors: factors,
+    ),
+    multiply_adds=lambda call: call.outputs[0].size * call.args["a"].shape[-1],
+    separates_images=_separates_images,
+)
+
+
+@templated(FLOATS, _convolve.kernels, _TRAITS)
 def matmul(
     job: Job, a: Any, b: Any, bias: Any = None, residual: Any = None, activation: Any = None
 ) -> Any:

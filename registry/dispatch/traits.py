@@ -1,0 +1,206 @@
+"""Traits: what the layers above dispatch know about an op. They never go by its name.
+
+Each default is the safe answer, so an op that declares nothing but its arrays runs whole and plain.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from enum import Enum, auto
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from registry.core.dtypes import Array, Shape
+
+if TYPE_CHECKING:
+    from registry.dispatch.op import Op
+
+#: Arguments by parameter.
+Named = dict[str, Any]
+
+
+class Call(Protocol):
+    """A checked call in a graph.
+
+    In place of each array it has a value with a shape, a dtype and a layout. That value's
+    `constant` is the array if the graph holds it, and otherwise None.
+    """
+
+    args: Named
+    outputs: list[Any]
+
+    @property
+    def inputs(self) -> list[Any]: ...
+
+
+class Role(Enum):
+    """What an op computes, for the passes that rewrite it by algebra."""
+
+    ADD = auto()  # these four have two parameters, which are arrays that broadcast
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    JOIN = auto()  # a list of arrays, along the parameter `axis`
+    SPLIT = auto()  # one array, along `axis`
+    PERMUTE = auto()  # one array's axes, by `perm`
+    RESHAPE = auto()  # one array, to `shape`
+    PICK = auto()  # any channels of a list of arrays
+
+
+class Layer(NamedTuple):
+    """An op that gives `activation(product + bias + residual)`, and has those three parameters."""
+
+    #: The parameter that the product is linear in.
+    weight: str
+    #: The result's axis that `bias` lies along, or None if it has none.
+    channel_axis: Callable[[Call], int | None]
+    #: Shapes one factor for each channel of the result so that it broadcasts against the weight.
+    against_weight: Callable[[Call, Array], Array]
+    #: Whether binding packs a constant weight, and never reads the original again.
+    packs_weight: bool = False
+    #: An op that can make this call with `scale`, `shift`, `low` and `high` applied to its input.
+    with_prologue: "Callable[[Call], Op | None]" = lambda call: None
+
+
+class Blocking(NamedTuple):
+    """The layout that a call wants for its images on the CPU."""
+
+    #: Whether its results should be blocked. With None they follow most of its inputs.
+    blocked: bool | None
+    #: The parameters to reorder into that layout, or None for all. It reads others as they are.
+    parameters: Collection[str] | None = None
+
+
+PLAIN, EITHER_LAYOUT = Blocking(False), Blocking(None)
+
+
+class Window(NamedTuple):
+    """Of an input's `size` rows, position i reads `span` from `i * stride - before` on."""
+
+    size: int
+    span: int = 1
+    stride: int = 1
+    before: int = 0
+
+    def spanned(self, positions: range) -> range:
+        """The rows under these positions, with any of the padding."""
+        first, last = (each * self.stride - self.before for each in (positions[0], positions[-1]))
+        return range(first, last + self.span)
+
+
+class Rows(NamedTuple):
+    """How the rows of a call's 4-d result follow from those of its inputs."""
+
+    #: For the parameters that it needs only some rows of. It reads the others whole.
+    windows: dict[str, Window]
+    #: Each position of a window gives this many rows.
+    factor: int = 1
+    #: The arguments that change when it makes only these rows, from just the rows that they read.
+    for_band: Callable[[range], Named] = lambda rows: {}
+
+    def positions(self, rows: range) -> range:
+        """The positions of the windows that give these rows."""
+        return range(rows.start // self.factor, -(-rows.stop // self.factor))
+
+    def made(self, rows: range) -> range:
+        """The fewest rows that the call can make, with these among them."""
+        positions = self.positions(rows)
+        return range(positions.start * self.factor, positions.stop * self.factor)
+
+    def read(self, name: str, rows: range) -> range:
+        """The rows of a parameter that these rows of the result depend on."""
+        spanned = self.windows[name].spanned(self.positions(rows))
+        return range(max(spanned.start, 0), min(spanned.stop, self.windows[name].size))
+
+
+class Broadcast(NamedTuple):
+    """An elementwise op that gives the same result, on reshaped arrays."""
+
+    op: "Op"
+    #: From the arguments, with shapes for arrays, to a position and a shape for each operand.
+    operands: Callable[..., Sequence[tuple[int, Shape]]]
+
+
+class Traits(NamedTuple):
+    """One op's record. It is reached as `op._traits`."""
+
+    #: The parameters that take arrays, in order.
+    arrays: tuple[str, ...] = ()
+    #: Those among them that take a list of arrays.
+    lists: tuple[str, ...] = ()
+    #: The parameters that take an elementwise op, or its name.
+    ops: tuple[str, ...] = ()
+    #: Whether a Python number may stand for an array, and takes on the dtype of the others.
+    takes_numbers: bool = False
+    #: How many arrays a built-in returns, if it returns only arrays and always as many.
+    results: int | None = None
+    #: Given the arguments, refuses labelled arrays that it would pair wrongly. None goes by shapes.
+    check_labels: Callable[..., None] | None = None
+
+    #: Whether it is a formula whose every result element comes from the broadcast inputs' own.
+    elementwise: bool = False
+    as_elementwise: Broadcast | None = None
+    role: Role | None = None
+    #: If all that it does is to clamp: from its scalars to the bounds, where None is no bound.
+    clamp: Callable[..., tuple[Any, Any]] | None = None
+    layer: Layer | None = None
+    #: Whether it checks the values of integer arrays before the launch, and so needs them stored.
+    checks_integers: bool = False
+    #: How many ops were fused into it.
+    fused_ops: int = 1
+    multiply_adds: Callable[[Call], int] = lambda call: 0
+
+    #: Whether it launches nothing, because its results lie inside its inputs or the reverse.
+    is_view: bool = False
+    #: Whether its results may be given to it as contiguous slices of a larger tensor.
+    writes_into_slices: bool = True
+    #: This is asked only of a call whose results are all 4-d.
+    blocking: Callable[[Call], Blocking] = lambda call: PLAIN
+    #: Whether each index of the first axis is computed by itself. This is asked only of a call
+    #: whose results, and whose inputs that are not constant, agree in the size of that axis.
+    separates_images: Callable[[Call], bool] = lambda call: False
+    #: The arguments that change when such a call gets a batch of one.
+    for_one_image: Callable[[Call], Named] = lambda call: {}
+    #: None if it cannot make only some rows. This is asked only of a call with one 4-d result.
+    rows: Callable[[Call], Rows | None] = lambda call: None
+
+    def with_arrays(self, parameters: Iterable[Parameter]) -> "Traits":
+        """These traits, for an op whose arrays are those parameters."""
+        return self._replace(arrays=tuple(each.name for each in parameters))
+
+
+def is_constant(operand: Any) -> bool:
+    """Whether an argument of a Call is the same at every run."""
+    return not hasattr(operand, "constant") or operand.constant is not None
+
+
+def broadcasts_by_image(operand: Any, result: Any) -> bool:
+    """Whether a broadcast argument has the result's own images, or is the same for all of them."""
+    if not hasattr(operand, "constant"):
+        return True
+    if operand.constant is None:
+        return bool(operand.ndim == result.ndim)
+    return bool(operand.ndim < result.ndim or operand.shape[0] == 1)
+
+
+def same_rows(call: Call) -> Rows:
+    """The rule of an op that makes each row from the same row of its inputs."""
+    return Rows(dict.fromkeys(call.args, Window(call.outputs[0].shape[2])))
+
+
+def layer_separates_images(call: Call, x: str, weight: str, *broadcast: str) -> bool:
+    """Whether a Layer has the batch in `x` alone, but for its residual and any `broadcast`."""
+    args = call.args
+    is_fixed = is_constant(args[weight]) and is_constant(args["bias"]) and not is_constant(args[x])
+    operands = (args.get(name) for name in ("residual", *broadcast))
+    return is_fixed and all(broadcasts_by_image(each, call.outputs[0]) for each in operands)
+
+
+#: A formula's, but for the names of its arrays.
+ELEMENTWISE = Traits(
+    takes_numbers=True,
+    elementwise=True,
+    blocking=lambda call: EITHER_LAYOUT,
+    separates_images=lambda call: all(
+        broadcasts_by_image(each, call.outputs[0]) for each in call.inputs
+    ),
+    rows=same_rows,
+)
