@@ -54,16 +54,14 @@ class Axis(NamedTuple):
 
 
 def refuse_meaning(value: Any, name: str) -> None:
-    """Raise an error that says how to unwrap `value`, if it means more than its bare numbers."""
+    """Raise an error that says how to unwrap `value`, if it means more than numbers and labels."""
     check_numbers(value, name)
-    if axes_of(value):
-        _refuse(value, name, "whose labels would be ignored")
     if has_own_operators(value):
         _refuse(value, name, "whose operators are not those of an array")
 
 
 def check_numbers(value: Any, name: str) -> None:
-    """As `refuse_meaning`, for a caller that sees to labels and operators itself."""
+    """As `refuse_meaning`, for a caller that sees to operators itself."""
     if check := _kind(type(value)).check:
         check(value, name)
 

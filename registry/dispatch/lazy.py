@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.core import meaning
+from registry.core import agreement, meaning
 from registry.core.errors import ArgumentError, RegistryError
 from registry.core.keys import Place
-from registry.dispatch import agreement, arguments
+from registry.dispatch import arguments
 from registry.tensor import intake
 
 _CLASSES = {"xarray": ("DataArray", "Dataset", "Variable"), "dask.array": ("Array",)}
@@ -57,6 +57,9 @@ def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     samples = function.filled(np.zeros((), dtype) for dtype in dtypes)
     types, many = op._engine(Place.cpu).infer(samples, given)
     module = sys.modules[library]
+    for name, each in zip(op._array_names(), operands, strict=True):
+        outer = op._definition.formula.labelled
+        agreement.check_labels({name: each, **outer}, agreement.as_broadcast)
     if library == "dask.array" and any(size != 1 for size in types[0][0]):
         raise ArgumentError(
             f"{op.name} closes over an array, which Dask cannot cut into blocks; "

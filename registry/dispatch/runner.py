@@ -7,11 +7,10 @@ import numpy as np
 
 from registry.backends import loader
 from registry.codegen.spec import Spec
-from registry.core import meaning
+from registry.core import agreement, meaning
 from registry.core.dtypes import DType, NumPyType, Shape
 from registry.core.errors import ArgumentError, DTypeError
 from registry.core.keys import Isa, Layout, Place
-from registry.dispatch import agreement
 from registry.dispatch.definition import Definition
 from registry.tensor.copying import Copier
 from registry.tensor.device_site import locate
@@ -117,7 +116,7 @@ class Runner:
             meaning.check_numbers(each, name)
         definition = self.elementwise
         if definition:
-            agreement.check_labels(named, agreement.as_broadcast)
+            agreement.check_labels(named | definition.formula.labelled, agreement.as_broadcast)
         elif self.name == "matmul":
             agreement.check_product(*args, **kwargs)
         else:

@@ -155,14 +155,14 @@ def _reach(function: Any, names: set[str]) -> tuple[dict[int, Holder], dict[int,
     """By `id`, what holds other values and the arrays; and whether anything is out of sight."""
     holders: dict[int, Holder] = {}
     arrays: dict[int, Any] = {}
-    volatile, pending = False, deque([function])
+    volatile, pending, home = False, deque([function]), outer_values.package_of(function)
     while pending and len(holders) < _MAX_HOLDERS:
         value = pending.popleft()
         if id(value) in holders or outer_values.is_constant(value):
             continue
         if outer_values.is_array(value):
             arrays[id(value)] = value
-        elif holder := outer_values.holder_of(value, names):
+        elif holder := outer_values.holder_of(value, names, home):
             holders[id(value)] = holder
             pending += holder.parts.values()
         else:

@@ -69,6 +69,8 @@ class Formula:
                 f"and at most {MAX_SCALARS} scalars by keyword"
             )
         self._traces: dict[str, Trace] = {}
+        #: The labelled arrays that the latest trace captured. Arguments must agree with them.
+        self.labelled: dict[str, Any] = {}
 
     def call(self, values: Sequence[Any]) -> Any:
         """Record the function's work on a Value, Scalar, number or option for every parameter."""
@@ -134,6 +136,7 @@ class Formula:
             ]
         except Exception as error:
             raise _located(error) from error
+        self.labelled = recording.labelled
         return self._finish(recording, kinds, results, many)
 
     def _finish(

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from registry.core import agreement
 from registry.core.dtypes import (
     BOOL,
     Array,
@@ -21,7 +22,7 @@ from registry.core.dtypes import (
     numpy_type,
 )
 from registry.core.errors import DTypeError, RangeError, TraceError
-from registry.core.meaning import refuse_meaning
+from registry.core.meaning import axes_of, refuse_meaning
 from registry.formula.expression import Builder, Node, digest
 from registry.formula.sealed import Sealed
 
@@ -48,6 +49,8 @@ class Recording(Builder):
         self.captured: list[Array] = []
         #: Each array or list that became an input, as it was given, with that input.
         self.captures: list[tuple[Any, Value]] = []
+        #: Those of them that have labels, by a name for messages.
+        self.labelled: dict[str, Any] = {}
         self.scalars: list[Scalar] = []
         #: Every Scalar that was made, used or not, by its origin.
         self.numbers: dict[str, Scalar] = {}
@@ -92,6 +95,9 @@ class Recording(Builder):
             return given
         bare = given.for_the_kernel() if isinstance(given, Sealed) else given
         refuse_meaning(bare, "a value that the formula closes over")
+        if axes_of(bare):
+            self.labelled[f"outer array {len(self.labelled) + 1}"] = bare
+            agreement.check_labels(self.labelled, agreement.as_broadcast)
         array = np.asarray(bare)
         if not (code_of(array.dtype) and array.dtype.isnative):
             raise TraceError(f"the formula computes with {given!r:.60}, which is no real number")

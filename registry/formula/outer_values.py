@@ -5,6 +5,7 @@ import datetime
 import dis
 import enum
 import importlib
+import inspect
 import logging
 import operator
 import pathlib
@@ -13,7 +14,7 @@ import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
@@ -41,6 +42,11 @@ _HOUSEKEEPING = {
     f"__{name}__"
     for name in "init new post_init del repr str hash setattr delattr setitem delitem "
     "getstate setstate reduce reduce_ex copy deepcopy init_subclass class_getitem".split()
+}
+#: Python calls these on an object without the formula naming them.
+_VALUE_METHODS = {
+    f"__{name}__"
+    for name in "call getattr getitem iter len bool float int index array add mul truediv".split()
 }
 #: On a copy of a function, whose outer names nothing can bind again.
 _KEPT = "_registry_kept_names"
@@ -234,8 +240,10 @@ def _slots_of(space: Mapping[str, Any], held: Mapping[str, Any]) -> Iterator[Slo
 class _Class(Holder):
     """A user's class. For the class of an object that exists, its constructor does not matter."""
 
-    def __init__(self, value: type, wanted: set[str], constructs: bool = True) -> None:
-        self._constructs = constructs
+    def __init__(
+        self, value: type, wanted: set[str], closed: Sequence[type] = (), constructs: bool = True
+    ) -> None:
+        self._closed, self._constructs = closed, constructs
         super().__init__(value, wanted)
 
     def _read(self) -> dict[Any, Any]:
@@ -253,6 +261,7 @@ class _Class(Holder):
         return {
             (base, name): held
             for base in reversed(bases)
+            if base not in self._closed
             for name, held in vars(base).items()
             if matters(name, held)
         }
@@ -276,9 +285,14 @@ class _Class(Holder):
 class _Object(Holder):
     """A container, an instance of a class that is written in Python, or both."""
 
+    def __init__(self, value: Any, wanted: set[str], closed: Sequence[type]) -> None:
+        """`closed` has the base classes that are not to be looked into."""
+        self._closed = closed
+        super().__init__(value, wanted)
+
     def _read(self) -> dict[Any, Any]:
         value, cls = self.value, type(self.value)
-        self._class = _Class(cls, self._wanted, constructs=False)
+        self._class = _Class(cls, self._wanted, self._closed, constructs=False)
         space = getattr(value, "__dict__", {})
         members = [
             name
@@ -393,14 +407,39 @@ def comparison(value: Any) -> Callable[[], bool]:
     return lambda: state() != before
 
 
-def holder_of(value: Any, wanted: set[str]) -> Holder | None:
-    """For a value that is neither constant nor an array. None if it cannot be looked into."""
+def package_of(value: Any) -> str:
+    """The top-level package that defines a function, a class, or the class of an object."""
+    while isinstance(value, partial):
+        value = value.func
+    return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+def _is_installed(cls: type, home: str) -> bool:
+    """Whether it belongs to an installed package, other than the formula's own."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(pathlib.PurePath(file).parts)
+    return in_packages and package_of(cls) != home and not _is_library(cls.__module__)
+
+
+def _may_run_code(cls: type, wanted: set[str]) -> bool:
+    """Whether the formula can do more with an instance than read its plain attributes."""
+    named = (vars(cls).get(name) for name in wanted | _VALUE_METHODS)
+    return any(hasattr(each, "__get__") and not inspect.ismemberdescriptor(each) for each in named)
+
+
+def holder_of(value: Any, wanted: set[str], home: str) -> Holder | None:
+    """For a value that is neither constant nor an array. None if it cannot be looked into.
+
+    The classes of installed packages, but for `home`, are neither looked into nor copied.
+    """
     cls = type(value)
     if cls is types.FunctionType and not _is_library(value.__globals__.get("__name__")):
         return _Function(value, wanted)
     if isinstance(value, types.ModuleType):
         return _Module(value, wanted)
     if isinstance(value, type):
+        if _is_installed(value, home):
+            return _Wrapper(value, [], lambda: value)
         return None if _is_library(value.__module__) else _Class(value, wanted)
     if hasattr(cls, "_around"):  # another op
         return _Wrapper(value, [value._reads()], value._around)
@@ -425,6 +464,9 @@ def holder_of(value: Any, wanted: set[str]) -> Holder | None:
         object,
         types.SimpleNamespace,
     }
-    if native and _items(value) is None:
+    installed = [base for base in cls.__mro__ if _is_installed(base, home)]
+    if (native and _items(value) is None) or hasattr(cls, "__dlpack__"):
         return None
-    return _Object(value, wanted)
+    if any(_may_run_code(base, wanted) for base in installed):
+        return None
+    return _Object(value, wanted, installed)

@@ -11,11 +11,10 @@ import numpy as np
 
 from registry.backends.cuda.stream import as_stream
 from registry.backends.launcher import as_in_numpy
-from registry.core import forks, meaning
+from registry.core import agreement, forks, meaning
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place
-from registry.dispatch import agreement
 from registry.graph import explaining, shelf
 from registry.graph import passes as all_passes
 from registry.graph.assembly import Assembler, NeedsValues

@@ -152,6 +152,32 @@ def an_alias():
     return lambda x: x * head - whole[1:] ** 2, lambda: np.add(whole, 1, out=whole)
 
 
+def a_quantity():
+    table = pytest.importorskip("pint").Quantity(np.float32([1, 2, 3]), "km")
+    return lambda x: x * table.m_as("m"), lambda: table.magnitude.fill(5)
+
+
+def a_data_array():
+    table = pytest.importorskip("xarray").DataArray(np.float32([1, 2, 3]))
+    return lambda x: x * (table * 2).to_numpy(), lambda: table.values.fill(5)
+
+
+def a_series():
+    table = pytest.importorskip("pandas").Series(np.float32([1, 2, 3]), list("abc"))
+    return lambda x: x * table["b"], lambda: table.rename({"a": "b", "b": "a"}, inplace=True)
+
+
+def a_torch_module():
+    torch = pytest.importorskip("torch")
+    layer = torch.nn.Linear(1, 3)
+    return lambda x: x + layer.bias.detach().numpy() * 2, lambda: torch.nn.init.ones_(layer.bias)
+
+
+def a_spline():
+    spline = pytest.importorskip("scipy.interpolate").CubicSpline([0, 1, 2], [1, 3, 2])
+    return lambda x: x * spline([0, 0.5, 1]), lambda: spline.c.fill(1)
+
+
 def a_tensor():
     return through(lambda t: t.numpy() ** 2, lambda: pytest.importorskip("torch").ones(3))()
 
@@ -188,6 +214,7 @@ CASES = {
         for each in (
             *(a_method, a_callable_object, a_partial, a_helpers_default, another_op, a_ufunc),
             *(a_class_attribute, a_late_attribute, an_alias, a_tensor, a_named_tuple),
+            *(a_quantity, a_data_array, a_series, a_torch_module, a_spline),
         )
     },
 }

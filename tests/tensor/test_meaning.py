@@ -248,7 +248,13 @@ def test_series_must_have_equal_indexes():
         assert_same(np.asarray(call(ab, ab.copy())), call(X, X))
         refused(ValueError, "different labels", call, ab, ba)
     refused(ValueError, "different labels", ops.add, ab, ab[:1])
-    refused(TypeError, "labels would be ignored", refuse_meaning, ab, "scale")
+    closed = registry.transform(lambda x: x * ab)
+    for _ in "cold", "warm":
+        assert_same(closed(X), X * X)
+        assert_same(closed(ab), X * X)
+        refused(ValueError, "different labels", closed, ba)
+        refused(ValueError, "different labels", closed.grad, ba, X)
+    refused(ValueError, "different labels", registry.transform(lambda x: x * ab + ba), X)
     assert_same(ops.concat([ab, ba], 0), np.concatenate([ab, ba]))
 
 
