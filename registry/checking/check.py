@@ -11,7 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from registry.checking.cases import Case, Checker
+from registry.checking.cases import Checker
+from registry.checking.catalogue import Case
 from registry.core.errors import CheckError, MissError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import pickling, table
@@ -31,8 +32,9 @@ _SIGNALS = {
 def check(op: Op | str, *, case: str | None = None) -> list[Key]:
     """Compare an op's kernels with its reference, and return the keys that were checked.
 
-    Every dtype and layout is run on each ISA of this CPU, and on a GPU if there is one. A failure,
-    crashes included, raises an AssertionError whose message gives the `case` that replays it.
+    Every dtype and layout is run on each ISA of this CPU, and on a GPU if there is one. Float
+    scalars are varied, and a formula's `.grad` is checked too. A failure, crashes included, raises
+    an AssertionError whose message gives the `case` that replays it.
     """
     op = table.find(op)
     checker, only = Checker(op), None if case is None else Case.parse(op.name, case)
@@ -97,7 +99,7 @@ def _in_worker(op: Op, keys: list[Key], only: Case | None) -> tuple[list[Any], s
 def _report(op: Op, checker: Checker, failures: list[tuple[str, str]]) -> str:
     lines = [f"{op.name} failed its check:"]
     for text, problem in failures[:_SHOWN]:
-        case, path = Case.parse(op.name, text), pickling.import_path(op)
+        case, path = Case.parse(op.name, text), pickling.import_path(checker.forward)
         replay = (
             shlex.join(["registry", "check", path[0], "--op", op.name, "--case", text])
             if path

@@ -6,11 +6,12 @@ could resolve is no failure, and a needlessly narrow accumulator is one.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import Array, NumPyType, computed_as, is_float
+from registry.core.dtypes import Array, NumPyType, computed_as, is_float, is_half
 
 #: In units of the computing type's epsilon, times the larger of a value and a typical one.
 TOLERANCE = 64
@@ -29,16 +30,20 @@ def as_list(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-def _epsilon(dtype: NumPyType) -> float:
+def epsilon(dtype: NumPyType) -> float:
     one = np.ones((), dtype)
     return float(np.nextafter(one, one + one)) - 1
+
+
+def smallest(dtype: NumPyType) -> float:
+    return float(np.nextafter(np.zeros((), dtype), np.ones((), dtype)))
 
 
 def _moved(steps: int) -> Callable[[Array], Array]:
     def convert(x: Array) -> Array:
         if not is_float(x.dtype):
             return x.copy()
-        return np.asarray(x.astype(np.float64) * (1 + steps * _epsilon(computed_as(x.dtype))))
+        return np.asarray(x.astype(np.float64) * (1 + steps * epsilon(computed_as(x.dtype))))
 
     return convert
 
@@ -69,6 +74,28 @@ def references(reference: Callable[..., Any], args: Any, kwargs: Any) -> list[li
     return versions
 
 
+def in_halves(reference: Callable[..., Any], args: Any, kwargs: Any) -> list[list[Array]]:
+    """Further versions of a formula's results, for the branches that it takes in halves.
+
+    They are NumPy's own results on the arguments as they are, which round at each step, and the
+    range of those roundings about them.
+    """
+    half = max(epsilon(x.dtype) for x in args if is_half(x.dtype))
+    with np.errstate(all="ignore"):
+        own, exact = (
+            [np.asarray(each) for each in as_list(reference(*mapped(convert, args), **kwargs))]
+            for convert in (np.copy, _moved(0))
+        )
+
+        def beside(x: Array, wide: Array, side: int) -> Array:
+            if not is_float(x.dtype):
+                return x
+            x, jump = x.astype(np.float64), np.abs(x.astype(np.float64) - wide)
+            return np.asarray(x + side * (jump + 2 * half * np.maximum(abs(x), typical(x))))
+
+        return [own, *(list(map(partial(beside, side=side), own, exact)) for side in (-1, 1))]
+
+
 def typical(exact: Array) -> float:
     sizes = np.abs(exact.astype(np.float64).ravel())
     sizes = sizes[np.isfinite(sizes)]
@@ -85,7 +112,7 @@ def precision(arguments: Any, result: NumPyType) -> NumPyType:
     return np.dtype(np.float32 if narrow else np.float64)
 
 
-def wrong(got: Array, versions: Sequence[Array], scale: float, computing: NumPyType) -> Array:
+def wrong(got: Array, versions: Sequence[Array], scale: Any, computing: NumPyType) -> Array:
     """Where `got` is unacceptable. NaN and infinity must be matched, not approached."""
     with np.errstate(all="ignore"):
         rounded = [np.broadcast_to(each, got.shape).astype(got.dtype) for each in versions]
@@ -96,8 +123,8 @@ def wrong(got: Array, versions: Sequence[Array], scale: float, computing: NumPyT
         exact[~np.isfinite(exact)] = np.nan
         low, high = np.fmin.reduce(exact), np.fmax.reduce(exact)
         size = np.abs(exact[0])
-        slack = TOLERANCE * _epsilon(computing) * np.maximum(size, scale)
-        slack += float(np.nextafter(np.zeros((), got.dtype), np.ones((), got.dtype)))
-        slack += _epsilon(got.dtype) * size
+        slack = TOLERANCE * epsilon(computing) * np.maximum(size, scale)
+        slack += smallest(got.dtype)
+        slack += epsilon(got.dtype) * size
         value = got.astype(np.float64)
         return np.asarray(~(matched | ((low - slack <= value) & (value <= high + slack))))

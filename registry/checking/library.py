@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from registry.checking.gradients import summed_to
 from registry.checking.subjects import Draw, Subject
 from registry.core.dtypes import Array, Shape, is_float
 
@@ -20,11 +21,6 @@ def _axis(d: Draw, shape: Shape) -> int:
     return int(d.rng.integers(-len(shape), len(shape)))
 
 
-def _summed_to(terms: Array, like: Array) -> Any:
-    padded = (1,) * (terms.ndim - like.ndim) + like.shape
-    return terms.sum(tuple(k for k, size in enumerate(padded) if size == 1)).reshape(like.shape)
-
-
 def _slopes(d: Draw, douts: int) -> Any:
     shape = d.shape(d.pick(2, 4))
     x, alpha, dout = d.array(shape), d.array(shape[1:2]), d.array(shape)
@@ -37,7 +33,7 @@ def _prelu(x: Array, alpha: Array, mode: str) -> Any:
 
 def _prelu_grad(x: Array, alpha: Array, dout: Array, mode: str) -> Any:
     slopes = alpha.reshape(alpha.shape + (1,) * (x.ndim - 2))
-    terms = _summed_to(np.where(x > 0, 0, x * dout), slopes)
+    terms = summed_to(np.where(x > 0, 0, x * dout), slopes.shape)
     return np.where(x > 0, dout, slopes * dout), terms.reshape(alpha.shape)
 
 
@@ -51,7 +47,8 @@ _checks(partial(_slopes, douts=0), prelu=_prelu)
 _checks(partial(_slopes, douts=1), prelu_grad=_prelu_grad)
 _checks(partial(_addends, douts=0), elementwise_add=np.add)
 _checks(
-    partial(_addends, douts=1), elementwise_add_grad=lambda x, y, dout: (dout, _summed_to(dout, y))
+    partial(_addends, douts=1),
+    elementwise_add_grad=lambda x, y, dout: (dout, summed_to(dout, y.shape)),
 )
 
 
@@ -87,7 +84,11 @@ def _parted(d: Draw) -> Any:
 
 def _margins(d: Draw) -> Any:
     shape = d.shape()
-    return (d.array(shape), d.rng.integers(0, 3, 2 * len(shape)).tolist()), {}
+    return (d.array(shape), d.rng.integers(0, 3, 2 * len(shape)).tolist()), d.scalars
+
+
+def _padded(x: Array, pads: list[int], value: float = 0) -> Any:
+    return np.pad(x, np.reshape(pads, (2, -1)).T, constant_values=value)
 
 
 def _permuted(d: Draw) -> Any:
@@ -103,7 +104,7 @@ def _flipped(boxes: Array, ltrb: bool) -> Any:
 
 _checks(_joined, concat=np.concatenate)
 _checks(_parted, split=lambda x, sections, axis: np.split(x, sections[:1], axis))
-_checks(_margins, pad=lambda x, pads: np.pad(x, np.reshape(pads, (2, -1)).T))
+SUBJECTS["pad"] = Subject(_margins, _padded, floats=["value"])
 _checks(_permuted, transpose=np.transpose)
 _checks(
     lambda d: (

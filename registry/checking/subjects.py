@@ -1,19 +1,23 @@
 """For each kind of op: a reference, and arguments drawn for a given length."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.checking.traits import Traits, traits_of
 from registry.codegen.formula import Option
-from registry.core.dtypes import Array, DType, Shape, is_float, numpy_type
+from registry.core.dtypes import FLOAT32, Array, DType, Shape, is_float, numpy_type
 from registry.dispatch.custom import Custom
 from registry.dispatch.op import Transform
 from registry.dispatch.runner import Args, Kwargs
 
 #: For a scalar that has no default.
 _NUMBERS: dict[Any, Any] = {bool: False, int: 2, float: 1.5}
+#: Where random floats lie. The later ranges are inside the domains of more functions.
+SPANS = ("anywhere", "above 0", "between 0 and 1")
 
 
 @dataclass
@@ -26,6 +30,9 @@ class Draw:
     turn: int  # counts the cases of that length, to take each axis or option in its turn
     special: bool  # with NaN, infinities, zeros and ones
     image: bool  # the first array should be 4-d
+    scalars: dict[str, float] = field(default_factory=dict)  # to use instead of the usual values
+    span: str = SPANS[0]
+    broadcasts: bool = False  # any array may be narrower than the result, and most are
 
     def array(self, shape: Shape, dtype: Any = None) -> Array:
         """The mean is not zero, so that a long sum grows and shows a narrow accumulator."""
@@ -34,6 +41,9 @@ class Draw:
             low, high = {"b": (0, 2), "u": (0, 256)}.get(kind.kind, (-100, 101))
             return np.asarray(rng.integers(low, high, shape)).astype(kind)
         values = np.asarray(rng.standard_normal(shape) * 2 + 0.5)
+        if self.span != "anywhere":
+            values = np.abs(values) + 0.01
+            values = np.asarray(values if self.span == "above 0" else values % 0.96 + 0.01)
         if self.special and values.size:  # few enough to leave some rows of a reduction clean
             rate = min(0.25, 0.5 / self.length) if self.turn % 2 and self.length else 0.25
             extremes = rng.choice([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1], shape)
@@ -62,6 +72,10 @@ class Subject(NamedTuple):
     reference: Callable[..., Any]
     #: How many cases of one length and kind it takes to reach every axis or variant.
     turns: int = 1
+    #: The scalars that take any float.
+    floats: Sequence[str] = ()
+    #: For a formula: the traits of its trace for some arguments.
+    traits: Callable[[Sequence[Array], Kwargs], Traits] = lambda arrays, scalars: Traits()
 
 
 def of_transform(op: Transform[...]) -> Subject:
@@ -72,9 +86,8 @@ def of_transform(op: Transform[...]) -> Subject:
         variant = definition.variants[d.turn % len(definition.variants)]
         kinds = formula.usual_kinds(numpy_type(d.dtype), variant)
         trace = formula.trace(kinds)
-        d.special &= all(  # C leaves the conversion of NaN to an integer undefined
-            node.op != "convert" or node.type[0] not in "iu" for node in trace.program.nodes
-        )
+        # C leaves the conversion of NaN to an integer undefined.
+        d.special &= not traits_of(formula, kinds).makes_integers
         shape = d.shape()
         if trace.captured:
             fixed = np.broadcast_shapes(*(each.shape for each in trace.captured))
@@ -82,7 +95,11 @@ def of_transform(op: Transform[...]) -> Subject:
         shapes = [shape]
         for _ in range(formula.arrays - 1):
             narrowed = tuple(d.pick(size, 1) for size in shape)[d.rng.integers(len(shape) + 1) :]
-            shapes.append(d.pick(shape, shape, narrowed))
+            shapes.append(d.pick(shape, narrowed if d.broadcasts else shape, narrowed))
+        if d.broadcasts and not d.image:
+            shapes = [shapes[k] for k in d.rng.permutation(len(shapes))]
+            if trace.captured:
+                shapes[0] = shapes[0][:1] + tuple(d.pick(size, 1) for size in shapes[0][1:])
         scalars = {}
         for each, kind in list(zip(formula.parameters, kinds, strict=True))[formula.arrays :]:
             if isinstance(kind, Option):
@@ -92,14 +109,24 @@ def of_transform(op: Transform[...]) -> Subject:
         arrays = list(map(d.array, shapes, kinds))
         if trace.checks:  # integers to negative powers are refused
             arrays = [np.asarray(x % 8) if x.dtype.kind == "i" else x for x in arrays]
-        return tuple(arrays), scalars
+        return tuple(arrays), scalars | d.scalars
 
     def reference(*args: Any, **scalars: Any) -> Any:
         given = formula.signature.bind(*args, **scalars)
         given.apply_defaults()
         return formula.call(list(given.arguments.values()))
 
-    return Subject(draw, reference, len(definition.variants))
+    def traits(arrays: Sequence[Array], scalars: Kwargs) -> Traits:
+        dtypes = {each.name: x.dtype for each, x in zip(formula.parameters, arrays, strict=False)}
+        return traits_of(formula, formula.usual_kinds(arrays[0].dtype, dtypes | scalars))
+
+    usual = [formula.usual_kinds(FLOAT32, variant) for variant in definition.variants]
+    floats = [
+        each.name
+        for each, *kinds in list(zip(formula.parameters, *usual, strict=True))[formula.arrays :]
+        if any(kind is float for kind in kinds) or re.search(r"\bfloat\b", str(each.annotation))
+    ]
+    return Subject(draw, reference, len(definition.variants), floats, traits)
 
 
 def of_custom(op: Custom) -> Subject:
@@ -129,10 +156,12 @@ def of_custom(op: Custom) -> Subject:
                 given[name] = d.pick(False, True)
             elif (own := op.__signature__.parameters[name]).default is own.empty:
                 given[name] = _NUMBERS[kind]
+        given |= d.scalars
         if declared.sample:
             with np.errstate(all="ignore"):
                 given |= declared.sample(d.rng, **arrays)
         args = [np.asarray(given.pop(name, own), own.dtype) for name, own in arrays.items()]
         return tuple(args), given
 
-    return Subject(draw, declared.reference, len(axes))
+    floats = [name for name, kind in declared.scalars.items() if kind is float]
+    return Subject(draw, declared.reference, len(axes), floats)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from registry.checking.cases import Case, Checker
+from registry.checking.cases import Checker
+from registry.checking.catalogue import Case
 from registry.core.errors import BuildError, RegistryError
 from registry.core.keys import Key
 from registry.dispatch.op import Op
