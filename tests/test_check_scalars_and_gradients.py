@@ -1,5 +1,6 @@
 """registry.check varies float scalars, and checks a formula's gradient."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -80,6 +81,20 @@ def test_a_scalar_outside_the_domain_is_no_failure(tmp_path, body, reference, de
     assert run(declare(tmp_path, body, reference, **details), "scalars") > 10
 
 
+def test_a_scalar_may_round_an_integer_either_way_and_set_a_size(tmp_path):
+    body = """
+        for (kr_i64 i = 0; i < args->y_0; i++)
+            args->y[i] = __builtin_floorf(args->x[i] * (float)args->s);
+    """
+
+    def shortened(x, *, s=0.5, share=1.0):
+        return np.floor(x[: int(len(x) * min(share, 1))] * s).astype("int32")
+
+    details = {"outputs": {"y": (lambda n, share: int(n * min(share, 1)),)}, "dtypes": ["int8"]}
+    op = declare(tmp_path, body, shortened, fixed_dtypes={"y": "int32"}, **details)
+    assert run(op, "scalars", "int8") > 30
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_a_wrong_derivative_rule_is_caught(monkeypatch, dtype):
     error = {"float64": 1e-4, "float32": 1e-3, "float16": 1e-2}[dtype]
@@ -124,7 +139,7 @@ def test_a_wrong_sum_is_caught(monkeypatch, position):
     [
         lambda x: np.clip(x, -1, 1) + np.maximum(x - 1, 0) + np.minimum(x + 1, 0),
         lambda x, *, s=0.25: (np.floor(x / s) * x, np.round(x, 8), x % s, x * x > s),
-        lambda x, *, w=1.0: np.tan(w * x) + np.sqrt(x * (x > 0)),
+        lambda x, *, w=1.0: (np.tan(w * x), np.sqrt(x * (x > 0))),
         lambda x: (1 - np.cos(x - MEANS)) / (x - MEANS) ** 2,
         lambda x: (x - x.astype("float16"), x.astype("float32") ** 2),
         lambda x, *, p=2.0: np.tanh(np.exp(x * x)) + x**p,
@@ -140,17 +155,13 @@ def test_a_right_formula_is_no_failure(formula, dtype):
 def test_a_gradient_is_checked_on_cuda(cuda):
     op = registry.transform(lambda x, y: x * y, variants=[{"y": "uint8"}])
     checker, key = Checker(op.grad), Key(op.name, Place.cuda, DType.float32, Layout.plain, None)
-    assert any([checker.run(case) for case in checker.cases(key) if case.length == 33])
+    assert sum(checker.run(case) for case in checker.cases(key) if case.length == 33) > 5
 
 
 def command(folder, *words, **environment):
     return subprocess.run(
-        [
-            "env",
-            *(f"{name}={value}" for name, value in environment.items()),
-            sys.executable,
-            *words,
-        ],
+        [sys.executable, *words],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
         cwd=folder,
         capture_output=True,
         text=True,
@@ -183,7 +194,7 @@ def test_a_gradient_has_keys_of_its_own():
     assert found == {(op.grad.name, DType.float32, layout) for layout in Layout}
 
 
-def test_a_pack_with_no_gradients_passes_with_no_compiler(tmp_path):
+def test_a_pack_with_no_gradients_passes_with_no_compiler(prebuilt, tmp_path):
     (tmp_path / "mine.py").write_text(MODULE)
     assert not command(tmp_path, "-m", "registry", "build", "mine", "--no-grad").returncode
     bare = {"CC": "absent", "CUDA_HOME": tmp_path, "REGISTRY_CACHE_DIR": tmp_path / "cache"}

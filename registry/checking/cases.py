@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -117,6 +117,9 @@ class Checker:
             return False
         args, kwargs, (types, many) = accepted
         subject, key = self._subject, case.key
+        traits, varied = subject.traits(args, kwargs), case.choices(subject).scalars
+        if varied and traits.rounding.itemsize < 8 and any(x.itemsize == 1 for x in args):
+            return False  # NumPy takes a function of bytes in float16, too coarsely to judge by
         try:
             versions = expectation.references(subject.reference, args, kwargs)
         except Exception as error:
@@ -128,18 +131,23 @@ class Checker:
             shapes != expected and isinstance(self.forward, Custom)
         ):
             raise CheckError(f"the op gives shapes {shapes}, but the reference {expected}")
-        if subject.traits(args, kwargs).jumps and any(is_half(each.dtype) for each in args):
+        nearby = scalars.moved(subject.reference, args, kwargs, varied)
+        versions += [own for own in nearby if [each.shape for each in own] == expected]
+        if traits.jumps and any(is_half(each.dtype) for each in args):
             versions += expectation.in_halves(subject.reference, args, kwargs)
         blanks = [calls.unwritten(case, *each) for each in types]
         results = calls.call(self._engine(key.place, key.isa), case, args, kwargs, blanks, many)
         if results is None:
             return False
         scales = self._scales(key.dtype, case.turn % subject.turns)
-        magnified = scalars.magnification(case.choices(subject).scalars)
+        magnified = scalars.magnification(varied)
         for k, (got, *exact) in enumerate(zip(results, *versions, strict=True)):
             scale = magnified * max([expectation.typical(exact[0]), *scales[k : k + 1]])
             computing = expectation.precision((args, kwargs), got.dtype)
-            if (wrong := expectation.wrong(got, exact, scale, computing)).any():
+            wrong = expectation.wrong(got, exact, scale, computing)
+            if varied and got.dtype.kind in "iu":  # a large scalar's rounding spans many integers
+                wrong = wrong & ((got < reduce(np.fmin, exact)) | (got > reduce(np.fmax, exact)))
+            if wrong.any():
                 name = f"output {k}" if many else "the output"
                 raise CheckError(_explained(name, got, exact[0], wrong, blanks[k]))
         return True
@@ -153,7 +161,7 @@ class Checker:
         douts = replace(case.choices(subject), rng=np.random.default_rng(case.turn), span=SPANS[0])
         args = (*arrays, *(douts.array(shape) for _ in types))
 
-        def blank(x: Array) -> Array | None:
+        def blank(x: Array) -> Any:
             return calls.unwritten(case, x.shape, x.dtype) if is_float(x.dtype) else None
 
         def gradient(case: Case, given: Sequence[Array]) -> Any:
@@ -176,10 +184,8 @@ class Checker:
                 continue
             exact, wrong = gradients.wrong_sums(got, own, expectation.precision(args, got.dtype))
             if wrong.any():
-                unwritten = calls.unwritten(case, got.shape, got.dtype)
-                raise CheckError(
-                    _explained(f"the gradient of {name}", got, exact, wrong, unwritten)
-                )
+                what = f"the gradient of {name}"
+                raise CheckError(_explained(what, got, exact, wrong, blank(got)))
         return True
 
 

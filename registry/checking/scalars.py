@@ -1,13 +1,14 @@
 """The values that float scalars are given, and whether an op is defined at them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from registry.checking.expectation import as_list, mapped
-from registry.core.dtypes import computed_as, is_float
+from registry.checking.expectation import as_list, epsilon, mapped, precision
+from registry.core.dtypes import Array, computed_as, is_float
 
 #: Fractions of both signs that no float32 holds, the two that code treats specially, and extremes.
 _VALUES = (0.37, 2.6, -0.7, -3.2, 0.0, 1.0, 0.013, 37.3, 1234.7, 70001.3)
@@ -41,16 +42,29 @@ def magnification(values: Mapping[str, float]) -> float:
     return min(1024, math.prod(max(abs(each), 1 / abs(each)) for each in values.values() if each))
 
 
+def moved(
+    reference: Callable[..., Any], args: Any, kwargs: Any, names: Collection[str]
+) -> list[list[Array]]:
+    """Versions of the results with these scalars moved by a few roundings either way."""
+    step, versions = 4 * epsilon(precision(args, np.dtype(np.float64))), []
+    for factor in (1 - step, 1 + step) if names else ():
+        near = kwargs | {name: kwargs[name] * factor for name in names}
+        with np.errstate(all="ignore"), suppress(Exception):
+            versions.append(list(map(np.asarray, as_list(reference(*mapped(_wide, args), **near)))))
+    return [each for each in versions if not any(map(np.iscomplexobj, each))]
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(np.float64 if is_float(x.dtype) else x.dtype)
+
+
 def trouble(reference: Callable[..., Any], args: Any, kwargs: Any) -> set[object]:
     """What goes wrong in the reference, in float64 or in the type that kernels compute in.
 
     That is an ERROR, or NumPy's floating-point warnings and the places of results not finite.
     """
     found: set[object] = set()
-    for convert in (
-        lambda x: x.astype(np.float64 if is_float(x.dtype) else x.dtype),
-        lambda x: x.astype(computed_as(x.dtype)),
-    ):
+    for convert in _wide, lambda x: x.astype(computed_as(x.dtype)):
         try:
             with np.errstate(all="call", under="ignore", call=lambda what, _: found.add(what)):
                 results = as_list(reference(*mapped(convert, args), **kwargs))

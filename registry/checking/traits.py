@@ -23,7 +23,7 @@ def traits_of(formula: Formula, kinds: Kinds) -> Traits:
     makes_integers = any(node.op == "convert" and node.type[0] in "iu" for node in nodes)
     has_steps = makes_integers or any(node.op in _STEPS for node in nodes)
     halves = {node.op.removeprefix("as_") for node in nodes if node.op.startswith("as_")}
-    codes = halves | {each.type for each in (*nodes, *program.outputs)}
+    codes = halves | {node.type for node in nodes} | {port.type for port in program.outputs}
     coarsest = next((code for code in ("bf16", "f16", "f32") if code in codes), "f64")
     jumps = has_steps or bool(halves) or "bool" in codes
     return Traits(makes_integers, has_steps, jumps, numpy_type(NAMES[coarsest]))
