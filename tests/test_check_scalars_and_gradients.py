@@ -14,7 +14,7 @@ from support.example import declare
 import registry
 from registry import DType, Key, Layout, Place
 from registry.checking.cases import Checker
-from registry.codegen import derivative
+from registry.codegen import slopes
 from registry.dispatch import gradient
 from registry.runtime.cpu import usable_isas
 
@@ -98,7 +98,7 @@ def test_a_scalar_may_round_an_integer_either_way_and_set_a_size(tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_a_wrong_derivative_rule_is_caught(monkeypatch, dtype):
     error = {"float64": 1e-4, "float32": 1e-3, "float16": 1e-2}[dtype]
-    monkeypatch.setitem(derivative._RULES, "sin", lambda g, y, x: g * np.cos(x) * (1 + error))
+    monkeypatch.setitem(slopes.RULES, "sin", lambda g, y, x: g * np.cos(x) * (1 + error))
     op = registry.transform(lambda x, y: np.sin(x) * y)
     refused(AssertionError, "gradient of x .* differences of the", run, op, "grad", dtype)
 
@@ -115,7 +115,7 @@ def test_a_wrong_derivative_rule_is_caught(monkeypatch, dtype):
     ids=["above 4", "NaN", "narrow domain", "another scalar", "rounded"],
 )
 def test_a_rule_that_is_wrong_only_somewhere_is_caught(monkeypatch, rule, wrong, formula):
-    monkeypatch.setitem(derivative._RULES, rule, wrong)
+    monkeypatch.setitem(slopes.RULES, rule, wrong)
     refused(AssertionError, "the gradient of x is", run, registry.transform(formula), "grad")
 
 
@@ -178,7 +178,7 @@ def wave(x, *, w=1.0):
 
 
 def test_a_wrong_gradient_fails_the_command_and_replays(tmp_path):
-    planted = "from registry.codegen.derivative import _RULES\n_RULES['sin'] = lambda g, y, x: g\n"
+    planted = "from registry.codegen.slopes import RULES\nRULES['sin'] = lambda g, y, x: g\n"
     (tmp_path / "mine.py").write_text(MODULE + planted)
     for chosen in [], ["--op", "wave.grad"]:
         done = command(tmp_path, "-m", "registry", "check", "mine", *chosen)

@@ -9,8 +9,8 @@ import numpy as np
 
 from registry.checking import calls, catalogue, expectation, gradients, library, scalars, subjects
 from registry.checking.catalogue import Case
+from registry.checking.differences import slopes
 from registry.checking.expectation import mapped
-from registry.checking.slopes import slopes
 from registry.checking.subjects import SPANS
 from registry.core.dtypes import FLOATS, Array, DType, is_float, is_half
 from registry.core.errors import (

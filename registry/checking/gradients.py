@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from registry.checking import expectation
-from registry.checking.slopes import Slope
+from registry.checking.differences import Slope
 from registry.core.dtypes import Array, NumPyType, Shape, is_float, is_half
 from registry.core.errors import CheckError
 
