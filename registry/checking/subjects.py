@@ -114,7 +114,7 @@ def of_transform(op: Transform[...]) -> Subject:
     def reference(*args: Any, **scalars: Any) -> Any:
         given = formula.signature.bind(*args, **scalars)
         given.apply_defaults()
-        return formula.call(list(given.arguments.values()))
+        return formula.apply(formula.function, list(given.arguments.values()))
 
     def traits(arrays: Sequence[Array], scalars: Kwargs) -> Traits:
         dtypes = {each.name: x.dtype for each, x in zip(formula.parameters, arrays, strict=False)}
