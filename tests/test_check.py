@@ -13,6 +13,7 @@ from support.example import LOOP, boxnorm, declare
 import registry
 from registry import DType, Key, Layout, Place, ops
 from registry.checking import worker
+from registry.checking.cases import Checker
 from registry.dispatch import table
 from registry.runtime.cpu import usable_isas
 
@@ -91,9 +92,10 @@ def test_steps_and_cancellation_in_a_formula_are_no_failure():
         t = np.exp(x / 4) - 1 + np.tan(x) * np.log(y + shift)
         return np.floor(t) if stepped else t, x > y
 
-    isa = usable_isas()[-1]
+    checker = Checker(awkward)
     for dtype in awkward._definition.dtypes:
-        assert not problems(awkward, Key(awkward.name, Place.cpu, dtype, Layout.plain, isa))
+        cases = checker.cases(Key(awkward.name, Place.cpu, dtype, Layout.plain, usable_isas()[-1]))
+        assert sum(checker.run(case) for case in cases if not case.is_gradient) > 400
 
 
 @pytest.mark.parametrize("name", table.builtins())

@@ -12,7 +12,7 @@ from registry.checking.catalogue import Case
 from registry.checking.differences import slopes
 from registry.checking.expectation import mapped
 from registry.checking.subjects import SPANS
-from registry.core.dtypes import FLOATS, Array, DType, is_float, is_half
+from registry.core.dtypes import FLOAT16, FLOATS, Array, DType, is_float, is_half
 from registry.core.errors import (
     ArgumentError,
     BuildError,
@@ -133,7 +133,9 @@ class Checker:
             raise CheckError(f"the op gives shapes {shapes}, but the reference {expected}")
         nearby = scalars.moved(subject.reference, args, kwargs, varied)
         versions += [own for own in nearby if [each.shape for each in own] == expected]
-        if traits.jumps and any(is_half(each.dtype) for each in args):
+        if traits.jumps and (halves := [x.dtype for x in args if is_half(x.dtype)]):
+            if FLOAT16 in halves and max(varied.values(), default=0) > float(np.finfo(FLOAT16).max):
+                return False  # the scalar is infinite where it decides a branch, and only there
             versions += expectation.in_halves(subject.reference, args, kwargs)
         blanks = [calls.unwritten(case, *each) for each in types]
         results = calls.call(self._engine(key.place, key.isa), case, args, kwargs, blanks, many)
