@@ -1,26 +1,43 @@
-"""Ops as `torch.library` custom ops, which autograd and `torch.compile` can see through."""
+"""Ops as `torch.library` custom ops, which autograd and `torch.compile` can see through.
+
+A torch op is named by a digest of its formula and outer values, and never computes anything else.
+Once those values have changed, calls go to a second op, which takes a key to a snapshot of them.
+"""
 
 import inspect
+import uuid
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from numbers import Real
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import _disable_current_modes
 
-from registry.codegen.expression import identifier
+from registry.codegen.expression import digest, identifier
 from registry.core import forks
+from registry.core.cached import cached_property
 from registry.core.dtypes import CODES, numpy_type
-from registry.core.errors import DTypeError, SignatureError
+from registry.core.errors import DTypeError, MissError, SignatureError
 from registry.core.keys import Place
 from registry.dispatch import table
+from registry.dispatch.identity import deferred_digest, usual_trace
 from registry.dispatch.op import Op, Transform
 
 __all__ = ["custom_op"]
 
 _exported: dict[Op, Any] = {}
+_defined: dict[str, "_Export"] = {}
 _exporting = forks.lock()
+#: By digest, the snapshots that programs were captured with. torch does not say when one is gone.
+_kept: dict[str, "_Snapshot"] = {}
+#: By token, the snapshots that an eager call or its backward pass still holds.
+_in_use: "weakref.WeakValueDictionary[str, _Snapshot]" = weakref.WeakValueDictionary()
 
 
 def custom_op(op: Op | str) -> Any:
@@ -30,10 +47,131 @@ def custom_op(op: Op | str) -> Any:
         raise SignatureError(
             f"{op.name} has no gradient; only a transform or prelu can be exported"
         )
-    with _exporting:
+    with _exporting, _outside_capture():
         if op not in _exported:
-            _exported[op] = _Export(op, f"{identifier(op.name)}_{len(_exported)}").forward
+            first = _Snapshot(op._frozen())
+            fixed = _export(first, takes_key=False).forward
+            _exported[op] = fixed if first.op is op else _Follower(op, first, fixed)
         return _exported[op]
+
+
+def _outside_capture() -> Any:
+    """A context in which an outer tensor has its real values, though torch may be faking them."""
+    is_capturing = torch._C._len_torch_dispatch_stack() or get_proxy_mode() is not None
+    return _disable_current_modes() if is_capturing else nullcontext()
+
+
+def _export(snapshot: "_Snapshot", takes_key: bool) -> "_Export":
+    """Equal formulas share one, since defining a name again would break what was captured."""
+    label = identifier(snapshot.op.name.rpartition(".")[2])  # a script may be imported as well
+    forward, backward = _schemas(snapshot, takes_key)
+    name = f"{label}_{digest(forward, '' if takes_key else snapshot.digest)}"
+    if name not in _defined:
+        _defined[name] = _Export(name, forward, backward, snapshot)
+    return _defined[name]
+
+
+class _Snapshot:
+    """An op whose outer values will not change."""
+
+    def __init__(self, op: Op) -> None:
+        self.op, self.result_types = op, cache(self._result_types)
+        self._digest, self._token = deferred_digest(op), uuid.uuid4().hex
+        _in_use[self._token] = self
+
+    @cached_property
+    def digest(self) -> str:
+        with _outside_capture():
+            return self._digest()
+
+    @cached_property
+    def grad(self) -> Op:
+        with _outside_capture():
+            return self.op.grad if isinstance(self.op, Transform) else table.find("prelu_grad")
+
+    @property
+    def result_count(self) -> int:
+        return len(self.grad._array_names()) - len(self.op._array_names())
+
+    def key(self, args: Sequence[Any]) -> str:
+        """What a call with these arguments names it by. If torch records the call, it is kept."""
+        is_symbolic = any(isinstance(each, torch.fx.Proxy) for each in args)
+        if is_symbolic or torch.jit.is_tracing() or get_proxy_mode() is not None:
+            _kept.setdefault(self.digest, self)
+            return self.digest
+        return self._token
+
+    def _result_types(self, dtypes: Any, options: Any) -> list[Any]:
+        """With any array that the formula closes over as their shapes."""
+        phantoms = tuple(np.zeros((), _numpy_type(each)) for each in dtypes)
+        scalars = {name: value if kind in (bool, str) else kind(1) for name, kind, value in options}
+        with _outside_capture():
+            inferred = self.op._engine(Place.cpu).infer(phantoms, scalars).types
+        return [(shape, getattr(torch, dtype.name)) for shape, dtype in inferred]
+
+
+class _Follower(torch.library.CustomOpDef):  # type: ignore[misc]
+    """A torch op whose calls take the outer values as they are at the time.
+
+    In all else it is the op for the first values, with which it shares its attributes.
+    """
+
+    __slots__ = ("_first", "_first_digest", "_guarded", "_keyed", "_latest", "_op")
+
+    def __init__(self, op: Op, first: _Snapshot, fixed: Any) -> None:
+        self.__dict__ = vars(fixed)  # type: ignore[misc]
+        self._op, self._first, self._first_digest, self._latest = op, first, first.digest, first
+        export = _export(first, takes_key=True)
+        export.followers.append(self)
+        self._keyed = export.forward
+        # Dynamo would trace into a property, but it reads a module's attribute and guards on it.
+        self._guarded = ModuleType("outer_values")
+        vars(self._guarded)["__getattr__"] = self._read_for_dynamo
+
+    def snapshot(self) -> _Snapshot:
+        with _outside_capture():
+            latest, frozen = self._latest, self._op._frozen()
+        if frozen is not latest.op:
+            latest = self._latest = _Snapshot(frozen)
+        return latest
+
+    def _read_for_dynamo(self, name: str) -> str:
+        if name != "digest":
+            raise AttributeError(name)
+        return self.snapshot().digest
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            key = self._guarded.digest
+            is_first = key == self._first_digest
+        else:
+            snapshot = self.snapshot()
+            key = snapshot.key((*args, *kwargs.values()))
+            is_first = snapshot is self._first or key == self._first_digest
+            self._advance_generators()
+        if is_first:
+            return self._opoverload(*args, **kwargs)
+        return self._keyed(*args, **kwargs, _values=key)
+
+    def _advance_generators(self) -> None:
+        """Trace a volatile formula itself, since a snapshot advances only a copy of a generator."""
+        definition: Any = self._op._definition
+        if definition.formula.closure.volatile:
+            with _outside_capture():
+                usual_trace(definition)
+
+
+def _schemas(snapshot: _Snapshot, takes_key: bool) -> tuple[str, str]:
+    """Those of the op and of its gradient."""
+    arrays, results = snapshot.op._array_names(), snapshot.result_count
+    scalars = snapshot.op._parameters[len(arrays) :]
+    words = [*map(_declared, scalars), *["str _values"] * takes_key]
+    star = ["*"] * (takes_key or any(each.kind == each.KEYWORD_ONLY for each in scalars))
+    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+    return (
+        f"({', '.join([*(f'Tensor {each}' for each in arrays), *star, *words])}) -> {returns}",
+        f"({', '.join(['Tensor[] _arrays', *['*'] * bool(words), *words])}) -> Tensor[]",
+    )
 
 
 def _declared(parameter: inspect.Parameter) -> str:
@@ -77,38 +215,41 @@ def _run(op: Any, tensors: Sequence[torch.Tensor], scalars: dict[str, Any], outs
 class _Export:
     """Each op's results are allocated by its fake form, so the two cannot disagree."""
 
-    def __init__(self, op: Op, name: str) -> None:
-        self._op, self._types = op, cache(self._result_types)
-        self._count = count = len(op._array_names())
-        self._grad = op.grad if isinstance(op, Transform) else table.find("prelu_grad")
-        self._results = len(self._grad._array_names()) - count
-        scalars = self._scalars = op._parameters[count:]
-        words = [_declared(each) for each in scalars]
-        star = ["*"] * any(each.kind == each.KEYWORD_ONLY for each in scalars)
-        arrays = [f"Tensor {each}" for each in op._array_names()]
-        returns = "Tensor" if self._results == 1 else f"({', '.join(['Tensor'] * self._results)})"
-        schema = f"({', '.join([*arrays, *star, *words])}) -> {returns}"
-        self.forward = _define(name, schema, self._forward, self._outputs)
-        schema = f"({', '.join(['Tensor[] _arrays', *['*'] * bool(words), *words])}) -> Tensor[]"
-        self._backward_op = _define(f"{name}_grad", schema, self._backward, self._gradients)
+    def __init__(self, name: str, forward: str, backward: str, first: _Snapshot) -> None:
+        self._name, self._first = first.op.name, first
+        self._count, self._results = len(first.op._array_names()), first.result_count
+        self._scalars = first.op._parameters[self._count :]
+        self._is_formula = isinstance(first.op, Transform)
+        #: The ops whose present values a key may name.
+        self.followers: list[_Follower] = []
+        self.forward = _define(name, forward, self._forward, self._outputs)
+        self._backward_op = _define(f"{name}_grad", backward, self._backward, self._gradients)
         self.forward.register_autograd(self._differentiate, setup_context=self._remember)
+
+    def _snapshot(self, key: str | None) -> _Snapshot:
+        if key is None:
+            return self._first
+        if found := _in_use.get(key) or _kept.get(key):
+            return found
+        for each in self.followers:  # Dynamo is capturing the call, or it was saved elsewhere
+            if (present := each.snapshot()).digest == key:
+                return _kept.setdefault(key, present)
+        raise MissError(
+            f"this program was captured when {self._name} had another formula or other outer "
+            "values; restore them, or capture the program again"
+        )
 
     def _split(self, args: Sequence[Any], kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
         given = dict(zip((each.name for each in self._scalars), args[self._count :], strict=False))
         scalars = {name: each for name, each in (given | kwargs).items() if each is not None}
         return list(args[: self._count]), scalars
 
-    def _result_types(self, definition: int, dtypes: Any, options: Any) -> list[Any]:
-        """With any array that the formula closes over as their shapes."""
-        phantoms = tuple(np.zeros((), _numpy_type(each)) for each in dtypes)
-        scalars = {name: value if kind in (bool, str) else kind(1) for name, kind, value in options}
-        types = self._op._engine(Place.cpu).infer(phantoms, scalars).types
-        return [(shape, getattr(torch, dtype.name)) for shape, dtype in types]
+    def _outputs(self, *args: Any, _values: str | None = None, **kwargs: Any) -> Any:
+        return self._allocate(self._snapshot(_values), *self._split(args, kwargs))
 
-    def _outputs(self, *args: Any, **kwargs: Any) -> Any:
-        tensors, scalars = self._split(args, kwargs)
+    def _allocate(self, snapshot: _Snapshot, tensors: list[Any], scalars: dict[str, Any]) -> Any:
         first, dtypes = tensors[0], tuple(each.dtype for each in tensors)
-        if not isinstance(self._op, Transform):
+        if not self._is_formula:
             return torch.empty_like(first, dtype=torch.promote_types(*dtypes))
         options: Any = tuple(
             (name, type(each), each)
@@ -116,7 +257,12 @@ class _Export:
             else (name, int if isinstance(each, int | torch.SymInt) else float, None)
             for name, each in scalars.items()
         )
-        types = self._types(id(self._op._current()), dtypes, options)
+        types = snapshot.result_types(dtypes, options)
+        if len(types) != self._results:
+            raise SignatureError(
+                f"{self._name} now has {len(types)} results, but was exported with "
+                f"{self._results}; make a transform for each case"
+            )
         shape = first.shape
         if types[0][0] or any(each.shape != shape for each in tensors):
             shape = torch.broadcast_tensors(*tensors, first.new_empty(types[0][0]))[0].shape
@@ -128,21 +274,22 @@ class _Export:
         ]
         return made[0] if len(made) == 1 else tuple(made)
 
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        made = self._outputs(*args, **kwargs)
-        _run(self._op, *self._split(args, kwargs), made if isinstance(made, tuple) else [made])
+    def _forward(self, *args: Any, _values: str | None = None, **kwargs: Any) -> Any:
+        snapshot, (tensors, scalars) = self._snapshot(_values), self._split(args, kwargs)
+        made = self._allocate(snapshot, tensors, scalars)
+        _run(snapshot.op, tensors, scalars, made if isinstance(made, tuple) else [made])
         return made
 
     def _gradients(self, _arrays: list[torch.Tensor], **scalars: Any) -> list[torch.Tensor]:
-        """One for each float input."""
+        """Allocate an empty gradient for each float input."""
         inputs = _arrays[: self._count]
-        if not isinstance(self._op, Transform):
+        if not self._is_formula:
             return [torch.empty_like(each, dtype=_arrays[-1].dtype) for each in inputs]
         return [torch.empty_like(each) for each in inputs if each.is_floating_point()]
 
     def _backward(self, _arrays: list[torch.Tensor], **scalars: Any) -> list[torch.Tensor]:
-        made = self._gradients(_arrays)
-        _run(self._grad, _arrays, self._split((), scalars)[1], self._placed(_arrays, made))
+        made, grad = self._gradients(_arrays), self._snapshot(scalars.pop("_values", None)).grad
+        _run(grad, _arrays, self._split((), scalars)[1], self._placed(_arrays, made))
         return made
 
     def _placed(self, arrays: Sequence[torch.Tensor], gradients: list[torch.Tensor]) -> list[Any]:
@@ -154,11 +301,14 @@ class _Export:
         self, ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None
     ) -> None:
         tensors, ctx.scalars = self._split(inputs, keyword_only_inputs or {})
+        ctx.snapshot = self._snapshot(ctx.scalars.get("_values"))
         ctx.save_for_backward(*tensors)
 
     def _differentiate(self, ctx: Any, *douts: torch.Tensor) -> tuple[Any, ...]:
-        arrays = [*ctx.saved_tensors, *douts]
-        gradients = self._placed(arrays, self._backward_op(arrays, **ctx.scalars))
+        arrays, scalars = [*ctx.saved_tensors, *douts], ctx.scalars
+        if "_values" in scalars and not torch.compiler.is_dynamo_compiling():
+            scalars = {**scalars, "_values": ctx.snapshot.key(arrays)}
+        gradients = self._placed(arrays, self._backward_op(arrays, **scalars))
         return (*gradients, *[None] * (len(ctx.needs_input_grad) - self._count))
 
 
