@@ -1,6 +1,7 @@
 """What an exported op is named, and which outer values a captured program or a backward sees."""
 
 import gc
+import shutil
 import textwrap
 import weakref
 
@@ -230,6 +231,12 @@ def test_another_number_of_results_is_refused():
     refused(TypeError, "now has 2 results", op, torch.ones(3))
 
 
+#: These spare inductor from compiling its probes of the CPU and its headers.
+QUICKLY = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "TORCHINDUCTOR_VEC_ISA_OK": 1,
+    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": 0,
+}
 PROCESS = """
 import os, torch
 from registry.torch import custom_op
@@ -253,12 +260,14 @@ assert (result.tolist(), result.dtype) == ((edited(x) * 2).tolist(), edited(x).d
 """
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs g++")
 def test_another_process_runs_the_same_formula_or_none(tmp_path):
     def process(code, seed):
         naming = f"exec({SOURCE!r}, space := {{'__name__': 'other'}})\n"
         naming += "print(custom_op(space['formula'])._qualname)\n"
         code = PROCESS + naming + textwrap.dedent(code)
-        return run(code, tmp_path, PYTHONHASHSEED=seed, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache")
+        cache = tmp_path / "cache"
+        return run(code, tmp_path, PYTHONHASHSEED=seed, TORCHINDUCTOR_CACHE_DIR=cache, **QUICKLY)
 
     saving = """
         weights[:] = 7
@@ -282,3 +291,11 @@ def test_another_process_runs_the_same_formula_or_none(tmp_path):
     output = process(loading, 2)
     assert name in output
     assert "op_edited_" in output  # torch names the op that it could not find
+
+
+def test_a_compiled_loop_still_follows_past_the_limit_on_recompiling():
+    op, change = scaled()
+    compiled = torch.compile(lambda x: op(x) + 1, backend="eager")
+    for step in range(1, 21):
+        change(step)
+        assert value_and_gradient(compiled) == expected([step] * 3)
