@@ -279,8 +279,9 @@ def test_another_process_runs_the_same_formula_or_none(tmp_path):
         def loaded(name):
             return torch.export.load(f"{name}.pt2").module()(x).tolist()
         assert loaded("double") == [2, 2, 2]
-        with pytest.raises(Exception):
+        with pytest.raises(Exception) as missing:
             loaded("edited")
+        print(missing.value)
         with pytest.raises(LookupError, match="other outer values"):
             loaded("weighted")
         weights[:] = 7
@@ -290,7 +291,7 @@ def test_another_process_runs_the_same_formula_or_none(tmp_path):
     assert name in process(saving, 1)
     output = process(loading, 2)
     assert name in output
-    assert "op_edited_" in output  # torch names the op that it could not find
+    assert "op_edited_" in output  # torch names the missing op, in its error or its log
 
 
 def test_a_compiled_loop_still_follows_past_the_limit_on_recompiling():
