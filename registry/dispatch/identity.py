@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.codegen import outer_values
 from registry.core.errors import RegistryError
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Op, Transform
+from registry.formula import outer_values
 from registry.formula.expression import digest
 from registry.formula.outer_values import Holder
 from registry.formula.trace import Trace
