@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from registry.core import agreement
 from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout
-from registry.dispatch import agreement, arguments
+from registry.dispatch import arguments
 from registry.dispatch.declare import templated
 from registry.dispatch.templated import Job
 from registry.dispatch.traits import Call, Layer, Traits, layer_separates_images
