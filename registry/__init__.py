@@ -11,8 +11,7 @@ from registry.core.dtypes import DType
 from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch.declare import transform
-from registry.dispatch.kernel import Kernel
-from registry.dispatch.lookup import kernels, lookup
+from registry.dispatch.lookup import Kernel, kernels, lookup
 from registry.tensor.asarray import asarray
 from registry.tensor.batch import TensorList
 from registry.tensor.tensor import Tensor

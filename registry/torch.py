@@ -26,7 +26,7 @@ from registry.core.errors import DTypeError, MissError, SignatureError
 from registry.core.keys import Place
 from registry.dispatch import table
 from registry.dispatch.identity import deferred_digest, usual_trace
-from registry.dispatch.op import Op, Transform
+from registry.dispatch.op import Op, Transform, definition_of, dispatcher_of, gradient_of, traits_of
 from registry.formula.expression import digest, identifier
 
 __all__ = ["custom_op"]
@@ -43,13 +43,13 @@ _in_use: "weakref.WeakValueDictionary[str, _Snapshot]" = weakref.WeakValueDictio
 def custom_op(op: Op | str) -> Any:
     """A transform, or prelu, as a differentiable torch op with the same parameters."""
     op = table.find(op)
-    if not (isinstance(op, Transform) or op is table.find("prelu")):
+    if not (isinstance(op, Transform) or traits_of(op).gradient):
         raise SignatureError(
             f"{op.name} has no gradient; only a transform or prelu can be exported"
         )
     with _exporting, _outside_capture():
         if op not in _exported:
-            first = _Snapshot(op._frozen())
+            first = _Snapshot(dispatcher_of(op).frozen())
             fixed = _export(first, takes_key=False).forward
             _exported[op] = fixed if first.op is op else _Follower(op, first, fixed)
         return _exported[op]
@@ -87,11 +87,11 @@ class _Snapshot:
     @cached_property
     def grad(self) -> Op:
         with _outside_capture():
-            return self.op.grad if isinstance(self.op, Transform) else table.find("prelu_grad")
+            return gradient_of(self.op)
 
     @property
     def result_count(self) -> int:
-        return len(self.grad._array_names()) - len(self.op._array_names())
+        return len(traits_of(self.grad).arrays) - len(traits_of(self.op).arrays)
 
     def key(self, args: Sequence[Any]) -> str:
         """What a call with these arguments names it by. If torch records the call, it is kept."""
@@ -106,7 +106,7 @@ class _Snapshot:
         phantoms = tuple(np.zeros((), _numpy_type(each)) for each in dtypes)
         scalars = {name: value if kind in (bool, str) else kind(1) for name, kind, value in options}
         with _outside_capture():
-            inferred = self.op._engine(Place.cpu).infer(phantoms, scalars).types
+            inferred = dispatcher_of(self.op).runner(Place.cpu).infer(phantoms, scalars).types
         return [(shape, getattr(torch, dtype.name)) for shape, dtype in inferred]
 
 
@@ -130,7 +130,7 @@ class _Follower(torch.library.CustomOpDef):  # type: ignore[misc]
 
     def snapshot(self) -> _Snapshot:
         with _outside_capture():
-            latest, frozen = self._latest, self._op._frozen()
+            latest, frozen = self._latest, dispatcher_of(self._op).frozen()
         if frozen is not latest.op:
             latest = self._latest = _Snapshot(frozen)
         return latest
@@ -155,7 +155,7 @@ class _Follower(torch.library.CustomOpDef):  # type: ignore[misc]
 
     def _advance_generators(self) -> None:
         """Trace a volatile formula itself, since a snapshot advances only a copy of a generator."""
-        definition: Any = self._op._definition
+        definition: Any = definition_of(self._op)
         if definition.formula.closure.volatile:
             with _outside_capture():
                 usual_trace(definition)
@@ -163,8 +163,8 @@ class _Follower(torch.library.CustomOpDef):  # type: ignore[misc]
 
 def _schemas(snapshot: _Snapshot, takes_key: bool) -> tuple[str, str]:
     """Those of the op and of its gradient."""
-    arrays, results = snapshot.op._array_names(), snapshot.result_count
-    scalars = snapshot.op._parameters[len(arrays) :]
+    arrays, results = traits_of(snapshot.op).arrays, snapshot.result_count
+    scalars = definition_of(snapshot.op).parameters[len(arrays) :]
     words = [*map(_declared, scalars), *["str _values"] * takes_key]
     star = ["*"] * (takes_key or any(each.kind == each.KEYWORD_ONLY for each in scalars))
     returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
@@ -217,9 +217,9 @@ class _Export:
 
     def __init__(self, name: str, forward: str, backward: str, first: _Snapshot) -> None:
         self._name, self._first = first.op.name, first
-        self._count, self._results = len(first.op._array_names()), first.result_count
-        self._scalars = first.op._parameters[self._count :]
-        self._is_formula = isinstance(first.op, Transform)
+        self._count, self._results = len(traits_of(first.op).arrays), first.result_count
+        self._scalars = definition_of(first.op).parameters[self._count :]
+        self._is_elementwise = traits_of(first.op).elementwise
         #: The ops whose present values a key may name.
         self.followers: list[_Follower] = []
         self.forward = _define(name, forward, self._forward, self._outputs)
@@ -249,7 +249,7 @@ class _Export:
 
     def _allocate(self, snapshot: _Snapshot, tensors: list[Any], scalars: dict[str, Any]) -> Any:
         first, dtypes = tensors[0], tuple(each.dtype for each in tensors)
-        if not self._is_formula:
+        if not self._is_elementwise:
             return torch.empty_like(first, dtype=torch.promote_types(*dtypes))
         options: Any = tuple(
             (name, type(each), each)
@@ -283,7 +283,7 @@ class _Export:
     def _gradients(self, _arrays: list[torch.Tensor], **scalars: Any) -> list[torch.Tensor]:
         """Allocate an empty gradient for each float input."""
         inputs = _arrays[: self._count]
-        if not self._is_formula:
+        if not self._is_elementwise:
             return [torch.empty_like(each, dtype=_arrays[-1].dtype) for each in inputs]
         return [torch.empty_like(each) for each in inputs if each.is_floating_point()]
 

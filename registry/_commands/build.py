@@ -18,6 +18,7 @@ from registry.core.dtypes import DType
 from registry.core.errors import MissError, NoCompilerError, RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import table
+from registry.dispatch.op import definition_of
 from registry.formula.expression import digest
 from registry.store import aot
 
@@ -53,10 +54,10 @@ def select(
     specs = [
         spec
         for op in dict.fromkeys(map(table.find, ops or table.builtins()))
-        for dtype in op._definition.dtypes
+        for dtype in definition_of(op).dtypes
         if dtype in dtypes or not dtypes
         for place, isa in targets
-        for spec in op._definition.specs(dtype, place, isa)
+        for spec in definition_of(op).specs(dtype, place, isa)
     ]
     if not specs:
         raise MissError("none of those ops has any of those dtypes; see `registry list`")

@@ -16,6 +16,7 @@ from registry.core.errors import MissError, NoCompilerError, RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import table
 from registry.dispatch.lookup import served_dtypes, spec_for
+from registry.dispatch.op import dispatcher_of
 
 
 def _columns(rows: Sequence[tuple[str, str]]) -> None:
@@ -29,7 +30,7 @@ def _list(_: argparse.Namespace) -> None:
     for op in table.all_ops():
         names = [name for name in op.__signature__.parameters if name not in ("out", "stream")]
         try:
-            dtypes = " ".join(served_dtypes(op._current()))
+            dtypes = " ".join(served_dtypes(dispatcher_of(op).current()))
         except RegistryError:
             dtypes = "cannot be traced; `registry show` says why"
         rows.append((f"{op.name}({', '.join(names)})", dtypes))
@@ -38,7 +39,7 @@ def _list(_: argparse.Namespace) -> None:
 
 def _show(options: argparse.Namespace) -> None:
     """Any key can be shown, whether or not this machine can run it."""
-    definition, place = table.find(options.op)._current(), Place(options.place)
+    definition, place = dispatcher_of(table.find(options.op)).current(), Place(options.place)
     isa = Isa(options.isa) if options.isa else usable_isas()[-1] if place == Place.cpu else None
     if isa and place != Place.cpu:
         raise MissError(f"there is no {place} kernel for ISA {isa}; leave --isa out")

@@ -6,7 +6,7 @@ from pathlib import Path
 from registry.core import settings
 from registry.core.dtypes import FLOATS, NUMBERS, AnyDType, DType
 from registry.dispatch import table
-from registry.dispatch.op import Op
+from registry.dispatch.op import Op, definition_of, traits_of
 
 _STUB = '''\
 """The built-in ops. Written by build.py from their declarations; do not edit."""
@@ -43,14 +43,14 @@ def _annotation(parameter: inspect.Parameter) -> str:
 
 def _declaration(op: Op) -> str:
     """The op's lines of the stub, where a Tensor in gives a Tensor out."""
-    traits, text = op._traits, f'"""{(op.__doc__ or "").strip()}"""'
+    traits, text = traits_of(op), f'"""{(op.__doc__ or "").strip()}"""'
     arrays = len(traits.arrays) if traits.results else 0
     out, result = "_Out", "{0}"
     if (count := traits.results or 1) > 1:
         out, result = (f"tuple[{', '.join([each] * count)}]" for each in (out, result))
         out += " | None"
-    words = [f"{each.name}: _Operand" for each in op._parameters[:arrays]]
-    for each in op._parameters[arrays:]:
+    words = [f"{each.name}: _Operand" for each in definition_of(op).parameters[:arrays]]
+    for each in definition_of(op).parameters[arrays:]:
         default = "" if each.default is each.empty else f" = {each.default!r}".replace("'", '"')
         words.append(f"{each.name}: {_annotation(each)}{default}")
     words += ["*", f"out: {out if arrays else 'Any'} = None", "stream: object = None"]
@@ -70,7 +70,7 @@ def _row(op: Op) -> str:
         each.name if each.default is each.empty else f"{each.name}={_short(each.default)}"
         for each in parameters
     ]
-    dtypes = op._definition.dtypes
+    dtypes = definition_of(op).dtypes
     text = " ".join((op.__doc__ or "").split())
     return (
         f"| `{op.name}({', '.join(shown)})` | {text} | {_GROUPS.get(dtypes, ', '.join(dtypes))} |\n"

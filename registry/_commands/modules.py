@@ -17,7 +17,7 @@ from registry.core.errors import ArgumentError, CheckError, MissError
 from registry.core.keys import Isa, Place
 from registry.dispatch import table
 from registry.dispatch.lookup import served_dtypes, spec_for
-from registry.dispatch.op import Op, Transform
+from registry.dispatch.op import Op, Transform, definition_of, dispatcher_of
 from registry.formula.expression import digest
 from registry.store import aot, cache, pack
 
@@ -49,7 +49,7 @@ def declared_in(module: ModuleType) -> list[Op]:
     ops = [
         op
         for op in dict.fromkeys([*table.all_ops(), *held])
-        if inside(table.home_of(op)) and (op._definition.builtin or hasattr(op, "__wrapped__"))
+        if inside(table.home_of(op)) and (definition_of(op).builtin or hasattr(op, "__wrapped__"))
     ]
     if not ops:
         raise MissError(f"importing {module.__name__} declares no op")
@@ -76,7 +76,7 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _specs(op: Op, targets: list[tuple[Place, Isa | None]], wanted: list[DType]) -> list[Spec]:
-    definition = op._current()
+    definition = dispatcher_of(op).current()
     if not (served := served_dtypes(definition)):
         spec_for(definition, Place.cpu, definition.dtypes[0], Isa.baseline)  # raises the reason
     return [
@@ -92,14 +92,18 @@ def _specs(op: Op, targets: list[tuple[Place, Isa | None]], wanted: list[DType])
 def _build(options: argparse.Namespace) -> None:
     started, module = time.perf_counter(), imported(options.target)
     ops = declared_in(module)
-    if not module.__file__ or any(op._definition.builtin for op in ops):
+    if not module.__file__ or any(definition_of(op).builtin for op in ops):
         raise ArgumentError(f"{module.__name__} must be a module or package of your own")
     build.apply_options(options)
     places = build.chosen(options.places, Place) or [Place.cpu]
     targets = build.targets_of(places, build.chosen(options.isas, Isa))
     if not options.no_grad:
         transforms = [op for op in ops if isinstance(op, Transform)]
-        ops += [op.grad for op in transforms if set(served_dtypes(op._current())) & set(FLOATS)]
+        ops += [
+            op.grad
+            for op in transforms
+            if set(served_dtypes(dispatcher_of(op).current())) & set(FLOATS)
+        ]
     dtypes = build.chosen(options.dtypes, DType)
     specs = [spec for op in ops for spec in _specs(op, targets, dtypes)]
     if not specs:

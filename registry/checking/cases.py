@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from registry.checking import calls, catalogue, expectation, gradients, library, scalars, subjects
+from registry.checking import calls, catalogue, expectation, gradients, scalars
 from registry.checking.catalogue import Case
 from registry.checking.differences import slopes
 from registry.checking.expectation import mapped
-from registry.checking.subjects import SPANS
+from registry.checking.formulas import reference_of
 from registry.core.dtypes import FLOAT16, FLOATS, Array, DType, is_float, is_half
 from registry.core.errors import (
-    ArgumentError,
     BuildError,
     CheckError,
     DTypeError,
@@ -25,9 +24,16 @@ from registry.core.errors import (
     TraceError,
 )
 from registry.core.keys import Isa, Key, Layout, Place
-from registry.dispatch.custom import Custom
-from registry.dispatch.gradient import Gradient
-from registry.dispatch.op import Op, Transform
+from registry.dispatch.op import (
+    Op,
+    Transform,
+    definition_of,
+    dispatcher_of,
+    formula_of,
+    gradient_of,
+    traits_of,
+)
+from registry.dispatch.reference import SPANS
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
 
 
@@ -35,24 +41,20 @@ class Checker:
     """Checks an op, and a formula's gradient with it. Given a gradient, it checks that alone."""
 
     def __init__(self, op: Op) -> None:
-        self._only_gradient = isinstance(op, Gradient)
+        forward = dispatcher_of(op).forward
+        self._only_gradient = forward is not None
         #: The op whose reference is used.
-        self.forward: Any = op._forward if isinstance(op, Gradient) else op
-        if isinstance(self.forward, Transform):
-            self._subject = subjects.of_transform(self.forward)
-        elif isinstance(op, Custom):
-            self._subject = subjects.of_custom(op)
-        elif op._definition.builtin:
-            self._subject = library.SUBJECTS[op.name]
-        else:
-            raise ArgumentError(f"{op.name} has no reference; check the transform that it is of")
+        self.forward = forward or op
+        self._reference = definition_of(self.forward).reference or reference_of(
+            formula_of(self.forward)
+        )
         self._engine, self._scales = cache(self._make_engine), cache(self._typical)
 
     def cases(self, key: Key) -> Iterator[Case]:
         if not self._only_gradient:
-            yield from catalogue.of_values(key, self._subject)
+            yield from catalogue.of_values(key, self._reference)
         if isinstance(self.forward, Transform) and key.dtype in FLOATS:
-            yield from catalogue.of_gradient(key, self._subject)
+            yield from catalogue.of_gradient(key, self._reference)
 
     def described(self, case: Case) -> str:
         args, kwargs = mapped(lambda x: f"{x.dtype}{list(x.shape)}", self.draw(case))
@@ -76,11 +78,11 @@ class Checker:
         return False
 
     def _make_engine(self, place: Place, isa: Isa | None, of_gradient: bool = False) -> Runner:
-        op: Op = self.forward.grad if of_gradient else self.forward
-        return op._make_engine(place, isa)
+        op = gradient_of(self.forward) if of_gradient else self.forward
+        return dispatcher_of(op).make_runner(place, isa)
 
     def draw(self, case: Case) -> tuple[Args, Kwargs]:
-        return self._subject.draw(case.choices(self._subject))
+        return self._reference.draw(case.choices(self._reference))
 
     def _accepted(self, case: Case) -> tuple[Args, Kwargs, Inferred] | None:
         """The case's arguments and the types of the op's results, if the op takes them."""
@@ -96,18 +98,18 @@ class Checker:
 
     def _is_in_domain(self, case: Case, args: Args, kwargs: Kwargs) -> bool:
         """Whether the reference has no trouble with these scalars that it lacks with the usual."""
-        choices, reference = case.choices(self._subject), self._subject.reference
-        if not choices.scalars or not (trouble := scalars.trouble(reference, args, kwargs)):
+        choices, function = case.choices(self._reference), self._reference.function
+        if not choices.scalars or not (trouble := scalars.trouble(function, args, kwargs)):
             return True
-        usual = self._subject.draw(replace(choices, scalars={}))
-        return scalars.ERROR not in trouble and trouble <= scalars.trouble(reference, *usual)
+        usual = self._reference.draw(replace(choices, scalars={}))
+        return scalars.ERROR not in trouble and trouble <= scalars.trouble(function, *usual)
 
     def _typical(self, dtype: DType, turn: int) -> list[float]:
         """A lone small result says little about the size of the terms that cancelled in it."""
         key = Key("", Place.cpu, dtype, Layout.plain, None)
         try:
             args, kwargs = self.draw(Case(key, "end", catalogue.USUAL_LENGTH, turn))
-            exact = expectation.references(self._subject.reference, args, kwargs)[0]
+            exact = expectation.references(self._reference.function, args, kwargs)[0]
         except Exception:
             return []
         return list(map(expectation.typical, exact))
@@ -116,32 +118,32 @@ class Checker:
         if not (accepted := self._accepted(case)):
             return False
         args, kwargs, (types, many) = accepted
-        subject, key = self._subject, case.key
-        traits, varied = subject.traits(args, kwargs), case.choices(subject).scalars
-        if varied and traits.rounding.itemsize < 8 and any(x.itemsize == 1 for x in args):
+        reference, key = self._reference, case.key
+        numerics, varied = reference.numerics(args, kwargs), case.choices(reference).scalars
+        if varied and numerics.rounding.itemsize < 8 and any(x.itemsize == 1 for x in args):
             return False  # NumPy takes a function of bytes in float16, too coarsely to judge by
         try:
-            versions = expectation.references(subject.reference, args, kwargs)
+            versions = expectation.references(reference.function, args, kwargs)
         except Exception as error:
             if case.length == 0:
                 return False  # NumPy refuses the maximum of nothing, for one
             raise CheckError(f"the reference raised {type(error).__name__}: {error}") from error
         shapes, expected = [shape for shape, _ in types], [each.shape for each in versions[0]]
         if len(shapes) != len(expected) or (
-            shapes != expected and isinstance(self.forward, Custom)
+            shapes != expected and not traits_of(self.forward).elementwise
         ):
             raise CheckError(f"the op gives shapes {shapes}, but the reference {expected}")
-        nearby = scalars.moved(subject.reference, args, kwargs, varied)
+        nearby = scalars.moved(reference.function, args, kwargs, varied)
         versions += [own for own in nearby if [each.shape for each in own] == expected]
-        if traits.jumps and (halves := [x.dtype for x in args if is_half(x.dtype)]):
+        if numerics.jumps and (halves := [x.dtype for x in args if is_half(x.dtype)]):
             if FLOAT16 in halves and max(varied.values(), default=0) > float(np.finfo(FLOAT16).max):
                 return False  # the scalar is infinite where it decides a branch, and only there
-            versions += expectation.in_halves(subject.reference, args, kwargs)
+            versions += expectation.in_halves(reference.function, args, kwargs)
         blanks = [calls.unwritten(case, *each) for each in types]
         results = calls.call(self._engine(key.place, key.isa), case, args, kwargs, blanks, many)
         if results is None:
             return False
-        scales = self._scales(key.dtype, case.turn % subject.turns)
+        scales = self._scales(key.dtype, case.turn % reference.turns)
         magnified = scalars.magnification(varied)
         for k, (got, *exact) in enumerate(zip(results, *versions, strict=True)):
             scale = magnified * max([expectation.typical(exact[0]), *scales[k : k + 1]])
@@ -158,9 +160,11 @@ class Checker:
         if not (accepted := self._accepted(case)):
             return False
         arrays, kwargs, (types, _) = accepted
-        subject, key, count, shape = self._subject, case.key, len(arrays), types[0][0]
+        reference, key, count, shape = self._reference, case.key, len(arrays), types[0][0]
         engine = self._engine(key.place, key.isa, True)
-        douts = replace(case.choices(subject), rng=np.random.default_rng(case.turn), span=SPANS[0])
+        douts = replace(
+            case.choices(reference), rng=np.random.default_rng(case.turn), span=SPANS[0]
+        )
         args = (*arrays, *(douts.array(shape) for _ in types))
 
         def blank(x: Array) -> Any:
@@ -171,13 +175,13 @@ class Checker:
             return calls.call(engine, case, (*given,), kwargs, blanks, count > 1)
 
         def differences(given: Sequence[Array]) -> Any:
-            function = partial(subject.reference, **kwargs)
+            function = partial(reference.function, **kwargs)
             arrays, douts = given[:count], given[count:]
-            return slopes(function, arrays, douts, lambda own: subject.traits(own, kwargs))
+            return slopes(function, arrays, douts, lambda own: reference.numerics(own, kwargs))
 
         if (results := gradient(case, args)) is None:
             return False
-        names = self.forward.grad.__signature__.parameters
+        names = gradient_of(self.forward).__signature__.parameters
         whole = {name: np.broadcast_to(x, shape) for name, x in zip(names, args, strict=False)}
         plain = case._replace(key=replace(key, layout=Layout.plain), kind="end")
         terms = gradients.checked_terms(partial(gradient, plain), differences, whole)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from registry.checking import scalars
-from registry.checking.subjects import SPANS, Draw, Subject
 from registry.core.dtypes import DType
 from registry.core.errors import ArgumentError
 from registry.core.keys import Isa, Key, Layout, Place
+from registry.dispatch.reference import SPANS, Draw, Reference
 
 #: Below, at and above each vector width and its unrolled multiples; the last two use threads.
 _LENGTHS = (
@@ -94,32 +94,32 @@ class Case(NamedTuple):
     def description(self) -> str:
         return _KINDS[self.kind]
 
-    def choices(self, subject: Subject) -> Draw:
+    def choices(self, reference: Reference) -> Draw:
         rng = np.random.default_rng([list(_KINDS).index(self.kind), self.length, self.turn])
         special, image = self.way == "special", self.key.layout != Layout.plain
         d = Draw(rng, self.key.dtype, self.length, self.turn, special, image)
         if self.kind == "scalars":
-            number, span = divmod(self.turn // subject.turns, len(_SCALAR_SPANS))
-            d.scalars, d.span = scalars.of_round(subject.floats, number), _SCALAR_SPANS[span]
+            number, span = divmod(self.turn // reference.turns, len(_SCALAR_SPANS))
+            d.scalars, d.span = scalars.of_round(reference.floats, number), _SCALAR_SPANS[span]
         elif self.is_gradient:
             d.span, d.broadcasts = d.pick(SPANS[0], *SPANS), True
-            d.scalars = d.pick({}, *(scalars.moderate(subject.floats, k) for k in range(2)))
+            d.scalars = d.pick({}, *(scalars.moderate(reference.floats, k) for k in range(2)))
         return d
 
 
-def of_values(key: Key, subject: Subject) -> Iterator[Case]:
+def of_values(key: Key, reference: Reference) -> Iterator[Case]:
     """The cases that run the op itself."""
     if key.layout != Layout.plain:
         yield from (Case(key, "end", length, step) for step, length in enumerate(_IMAGE_LENGTHS))
         return
     for step, length in enumerate(_LENGTHS):
         for way in _WAYS:
-            yield from _each_turn(key, way, length, step, subject.turns)
-    count = scalars.rounds(subject.floats) * len(_SCALAR_SPANS) * subject.turns
+            yield from _each_turn(key, way, length, step, reference.turns)
+    count = scalars.rounds(reference.floats) * len(_SCALAR_SPANS) * reference.turns
     yield from (Case(key, "scalars", USUAL_LENGTH, turn) for turn in range(count))
 
 
-def of_gradient(key: Key, subject: Subject) -> Iterator[Case]:
+def of_gradient(key: Key, reference: Reference) -> Iterator[Case]:
     """The cases that run a formula's `.grad`."""
     if key.layout != Layout.plain:
         yield Case(key, f"{_GRADIENT}end", 17, 0)
@@ -127,7 +127,7 @@ def of_gradient(key: Key, subject: Subject) -> Iterator[Case]:
     ways = itertools.cycle(_WAYS)
     for step, (length, count) in enumerate(_GRADIENT_LENGTHS.items()):
         for way in itertools.islice(ways, count):
-            yield from _each_turn(key, _GRADIENT + way, length, step, subject.turns)
+            yield from _each_turn(key, _GRADIENT + way, length, step, reference.turns)
 
 
 def _each_turn(key: Key, kind: str, length: int, step: int, turns: int) -> Iterator[Case]:

@@ -20,7 +20,7 @@ from registry.core.errors import CheckError, MissError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import pickling, table
 from registry.dispatch.lookup import served_dtypes, spec_for
-from registry.dispatch.op import Op
+from registry.dispatch.op import Op, dispatcher_of
 
 _SHOWN = 6
 _SIGNALS = {
@@ -60,7 +60,7 @@ def check(op: Op | str, *, case: str | None = None) -> list[Key]:
 
 
 def _keys(op: Op) -> list[Key]:
-    definition = op._current()
+    definition = dispatcher_of(op).current()
     dtypes = served_dtypes(definition) or definition.dtypes  # spec_for then says what is wrong
     targets: list[tuple[Place, Isa | None]] = [(Place.cpu, isa) for isa in reversed(usable_isas())]
     targets += [(Place.cuda, None)] * bool(gpu_names())

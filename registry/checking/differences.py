@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from registry.checking.expectation import as_list, epsilon, precision, smallest, typical
-from registry.checking.traits import Traits
 from registry.core.dtypes import Array, computed_as, is_float, is_half
+from registry.dispatch.reference import Numerics
 
 #: In steps. They are uneven, so that no staircase of roundings is met at one phase.
 _OFFSETS = (-2.3, -1.0, 0.0, 0.9, 2.1)
@@ -44,12 +44,12 @@ def slopes(
     function: Callable[..., object],
     arrays: Sequence[Array],
     douts: Sequence[Array],
-    traits: Callable[[Sequence[Array]], Traits],
+    numerics: Callable[[Sequence[Array]], Numerics],
 ) -> list[Slope | None]:
     """The gradient of each float array. The arrays and `douts` all have one shape."""
     shape = douts[0].shape
     wide = [x.astype(np.float64) if is_float(x.dtype) else x for x in arrays]
-    own, in_float64 = traits(arrays), traits(wide)
+    own, in_float64 = numerics(arrays), numerics(wide)
     rounding = in_float64.rounding  # as by an `astype`, which makes a staircase of the function
     tolerance = 2 * epsilon(rounding)
     computing = precision([*arrays, *douts], own.rounding)

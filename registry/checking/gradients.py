@@ -11,8 +11,9 @@ import numpy as np
 
 from registry.checking import expectation
 from registry.checking.differences import Slope
-from registry.core.dtypes import Array, NumPyType, Shape, is_float, is_half
+from registry.core.dtypes import Array, NumPyType, is_float, is_half
 from registry.core.errors import CheckError
+from registry.dispatch.reference import summed_to
 
 #: An element that looks wrong is tried again at random values, within each of these distances.
 _DISTANCES = np.linspace(0.4, 0.1, 12)
@@ -58,12 +59,6 @@ def _nudged(x: Array, distance: float, rng: np.random.Generator) -> Array:
         return x
     offsets = rng.uniform(-distance, distance, x.shape)
     return np.asarray(x.astype(np.float64) + offsets).astype(x.dtype)
-
-
-def summed_to(terms: Array, shape: Shape) -> Any:
-    """The sums over the axes that an array of this shape is broadcast along."""
-    padded = (1,) * (terms.ndim - len(shape)) + shape
-    return terms.sum(tuple(k for k, size in enumerate(padded) if size == 1)).reshape(shape)
 
 
 def wrong_sums(got: Array, terms: Array, computing: NumPyType) -> tuple[Array, Array]:

@@ -1,7 +1,6 @@
-"""Ops that are a formula and a shape rule, which says how the arrays line up."""
+"""Formula ops whose arrays do not simply broadcast, such as prelu's slopes along an axis."""
 
 import inspect
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -11,11 +10,9 @@ from registry.backends.native import native
 from registry.core.dtypes import DType, Shape
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
-from registry.dispatch.definition import Definition
+from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.engine import Engine, native_table
-from registry.dispatch.op import Op
 from registry.dispatch.runner import Args, Inferred, Kwargs
-from registry.dispatch.traits import Traits
 from registry.tensor.site import Site
 
 
@@ -29,35 +26,25 @@ class Result(NamedTuple):
 
 
 class Arrangement(NamedTuple):
-    """registry/native/arranged.c reads this, and Result, by position."""
+    """How a call's arrays line up. registry/native/arranged.c reads this by position."""
 
     inputs: tuple[tuple[int, Shape], ...]  # for each of the formula's: a parameter and its view
     results: tuple[Result, ...]
 
 
-Rule = Callable[..., Arrangement]
+class ArrangingEngine(Engine):
+    """Runs a formula on the views of its arguments that the op's `arrange` function asks for."""
 
-
-class Arranged(Op):
-    _definition: Definition
-
-    def __init__(self, definition: Definition, rule: Rule, arrays: int, traits: Traits) -> None:
-        super().__init__(definition, rule, list(inspect.signature(rule).parameters.values()))
-        self._rule, self._arrays = rule, arrays
-        self._traits = traits.with_arrays(self._parameters[:arrays])
-
-    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Engine:
-        return _ArrangingEngine(self, place, isa, dtype)
-
-
-class _ArrangingEngine(Engine):
-    def __init__(self, op: Arranged, place: Place, isa: Isa | None, dtype: DType | None) -> None:
-        super().__init__(op._definition, place, isa, dtype)
-        self._op, self._signature = op, inspect.Signature(op._parameters)
-        self.elementwise = None
-        rule = lru_cache(maxsize=256, typed=True)(op._rule)
-        own = native_table(op._parameters, op._arrays)
-        self._serve_by(partial(native().call_arranged, own, self._table, rule))
+    def __init__(
+        self, definition: FormulaDefinition, place: Place, isa: Isa | None, dtype: DType | None
+    ) -> None:
+        super().__init__(definition, place, isa, dtype)
+        assert definition.arrange
+        self._arrange, self._arrays = definition.arrange, len(definition.traits.arrays)
+        self._signature, self.elementwise = inspect.Signature(definition.parameters), None
+        cached = lru_cache(maxsize=256, typed=True)(self._arrange)
+        own = native_table(definition.parameters, self._arrays)
+        self._serve_by(partial(native().call_arranged, own, self._table, cached))
 
     def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
         results = self.emit(Site(), args, kwargs, None)
@@ -67,11 +54,12 @@ class _ArrangingEngine(Engine):
         )
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
-        op = self._op
-        given = arguments.match(op.name, self._signature, args, kwargs)
-        named = {name: site.laid_operand(given.pop(name), name) for name in [*given][: op._arrays]}
+        given = arguments.match(self.name, self._signature, args, kwargs)
+        named = {
+            name: site.laid_operand(given.pop(name), name) for name in [*given][: self._arrays]
+        }
         names, values = list(named), list(named.values())
-        sources, results = op._rule(*map(np.shape, values), **given)
+        sources, results = self._arrange(*map(np.shape, values), **given)
         inputs = []
         for source, seen in sources:
             value = values[source]

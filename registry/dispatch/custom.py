@@ -5,10 +5,10 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 from numbers import Real
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -21,10 +21,13 @@ from registry.core.dtypes import CODES, Array, DType, NumPyType, listed, numpy_t
 from registry.core.errors import DTypeError, MissError, RangeError, RegistryError, SignatureError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
+from registry.dispatch.op import Dispatcher, Op
 from registry.dispatch.pointers import WIDENED, pointers_of
-from registry.dispatch.runner import Args, Kwargs, Runner
+from registry.dispatch.reference import NUMBERS_BY_TYPE, Draw, Reference
+from registry.dispatch.runner import Args, Kwargs
 from registry.dispatch.shape_rule import ShapeRule
-from registry.dispatch.templated import Job, Planner, Templated, Templates, Variant
+from registry.dispatch.templated import Job, Planner, TemplateDefinition, Variant
+from registry.dispatch.traits import Traits
 from registry.tensor.layout import Laid
 
 #: Words that C, C++ or the vocabulary would not take as a struct's member, or Python as a field.
@@ -55,7 +58,7 @@ def scalar_kinds(reference: Callable[..., Any]) -> dict[str, type]:
 
 
 @dataclass(frozen=True, eq=False)
-class Declaration:
+class UserTemplate:
     """All that `registry.template` was given."""
 
     name: str
@@ -94,7 +97,12 @@ class Declaration:
     def dtype_of(self, array: str, dtype: DType) -> NumPyType:
         return numpy_type(self.fixed.get(array, dtype))
 
-    def variant(self, place: Place, dtype: DType) -> Variant:
+    @cached_property
+    def variant(self) -> Callable[[Place, DType], Variant]:
+        """From a place and a dtype to their kernel."""
+        return cache(self._variant)
+
+    def _variant(self, place: Place, dtype: DType) -> Variant:
         if not (files := self.files.get(place)):
             raise MissError(
                 f"{self.name} has no template for place {place}; it has {', '.join(self.files)}"
@@ -134,6 +142,99 @@ class Declaration:
     def numbers(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _number(name, given[name], kind) for name, kind in self.scalars.items()}
 
+    def plan(self, job: Job, /, **given: Any) -> Any:
+        """Check a call against the shape rule, and launch the kernel on dense arrays."""
+        site = job.site
+        laid = {name: site.laid(given[name], name) for name in self.rule.inputs}
+        job.choose_dtype(*(each.array for name, each in laid.items() if name not in self.fixed))
+        numbers = self.numbers(given)
+        sizes, shapes = self.rule.apply([each.shape for each in laid.values()], numbers)
+        wanted = {name: self.dtype_of(name, job.key.dtype) for name in laid}
+        for name, each in laid.items():
+            kinds, _ = stand_ins([each.dtype.newbyteorder("="), wanted[name]])
+            if name in self.fixed and not np.can_cast(kinds[0], kinds[1]):
+                raise DTypeError(f"{name} has dtype {each.dtype}; convert it to {wanted[name]}")
+        dtypes = [self.dtype_of(name, job.key.dtype) for name in self.rule.outputs]
+        layout = next(iter(laid.values())).layout
+        many = len(shapes) > 1
+        results = (
+            job.outputs(shapes, layout, dtypes) if many else [job.output(shapes[0], layout, dtypes)]
+        )
+        variant = self.variant(job.key.place, job.key.dtype)  # types are inferred without one
+        if any(map(math.prod, shapes)):
+            outputs = [
+                each.array
+                if not each.block and _is_ready(each.array)
+                else site.on_the_way_to(each, Layout.plain, "the result").array
+                for each in results
+            ]
+            inputs = [_dense(job, each, name, wanted[name], outputs) for name, each in laid.items()]
+            struct: Any = variant.recipe.arguments
+            job.launch(variant, struct(*inputs, *outputs, *sizes, *numbers.values()))
+        return tuple(results) if many else results[0]
+
+    @property
+    def _axes(self) -> list[Any]:
+        """The axes that the checker makes long, each in its turn."""
+        return [*self.rule.named, *[...] * self.rule.batched] or [None]
+
+    def draw(self, d: Draw) -> tuple[Args, Kwargs]:
+        """The arguments of one call for `registry.check`."""
+        rule, axes = self.rule, self._axes
+        long = axes[d.turn % len(axes)]
+        first = next(iter(rule.inputs.values()))
+        rank = max(0, 5 - len(first)) if d.image else d.pick(0, 1, 1, 2)
+        leading = [d.small() for _ in range(rank)]
+        if long is ...:
+            leading = [*leading[1:], d.length]
+        sizes: dict[Any, Any] = {name: [d.length if name == long else d.small()] for name in axes}
+        sizes[...] = leading
+        arrays = {
+            name: d.array(
+                tuple(size for axis in pattern for size in sizes.get(axis, [axis])),
+                self.fixed.get(name),
+            )
+            for name, pattern in rule.inputs.items()
+        }
+        given: dict[str, Any] = {}
+        for name, kind in self.scalars.items():
+            if kind is bool:
+                given[name] = d.pick(False, True)
+            elif (own := inspect.signature(self.reference).parameters[name]).default is own.empty:
+                given[name] = NUMBERS_BY_TYPE[kind]
+        given |= d.scalars
+        if self.sample:
+            with np.errstate(all="ignore"):
+                given |= self.sample(d.rng, **arrays)
+        args = [np.asarray(given.pop(name, own), own.dtype) for name, own in arrays.items()]
+        return tuple(args), given
+
+    def definition(self) -> TemplateDefinition:
+        floats = [name for name, kind in self.scalars.items() if kind is float]
+        return TemplateDefinition(
+            self.name,
+            self.dtypes,
+            self.plan,
+            lambda key: [self.variant(key.place, key.dtype)],
+            # A kernel sees the whole batch and may reduce over it, so `...` promises no more.
+            traits=Traits(arrays=tuple(self.rule.inputs)),
+            reference=Reference(self.reference, self.draw, len(self._axes), floats),
+            places=tuple(self.files),
+        )
+
+
+def user_template_op(template: UserTemplate) -> Op:
+    """Make the op of a user's templates, without registering it."""
+    dispatcher = Dispatcher(template.definition(), partial(_CustomPlanner, template))
+    dispatcher.remake = user_template_op, (replace(template),)  # a copy has no cached kernels
+    op = Op(dispatcher)
+    op.__wrapped__ = template.reference
+    return op
+
+
+#: The names that stored pickles have for these.
+Custom, Declaration = user_template_op, UserTemplate
+
 
 def _number(name: str, given: Any, kind: type) -> Any:
     value = given[()] if isinstance(given, np.ndarray) else given
@@ -157,90 +258,39 @@ def _is_ready(array: Array) -> bool:
     return array.flags.c_contiguous and array.flags.aligned
 
 
-class Custom(Templated):
-    """What `registry.template` makes. `__wrapped__` is the reference."""
-
-    def __init__(self, declaration: Declaration) -> None:
-        self._declaration, self.__wrapped__ = declaration, declaration.reference
-        self._variant = lru_cache(None)(declaration.variant)
-        definition = Templates(
-            declaration.name,
-            self._plan,
-            declaration.dtypes,
-            lambda key: [self._variant(key.place, key.dtype)],
-            builtin=False,
-            places=tuple(declaration.files),
-        )
-        super().__init__(definition, declaration.rule.traits(), declaration.reference)
-
-    if TYPE_CHECKING:
-
-        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
-
-    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
-        return _CustomPlanner(self, place, isa, dtype)
-
-    def _remade(self) -> tuple[Any, ...]:
-        return Custom, (self._declaration,)
-
-    def _plan(self, job: Job, /, **given: Any) -> Any:
-        declared, site = self._declaration, job.site
-        laid = {name: site.laid(given[name], name) for name in declared.rule.inputs}
-        job.choose_dtype(*(each.array for name, each in laid.items() if name not in declared.fixed))
-        numbers = declared.numbers(given)
-        sizes, shapes = declared.rule.apply([each.shape for each in laid.values()], numbers)
-        wanted = {name: declared.dtype_of(name, job.key.dtype) for name in laid}
-        for name, each in laid.items():
-            kinds, _ = stand_ins([each.dtype.newbyteorder("="), wanted[name]])
-            if name in declared.fixed and not np.can_cast(kinds[0], kinds[1]):
-                raise DTypeError(f"{name} has dtype {each.dtype}; convert it to {wanted[name]}")
-        dtypes = [declared.dtype_of(name, job.key.dtype) for name in declared.rule.outputs]
-        layout = next(iter(laid.values())).layout
-        many = len(shapes) > 1
-        results = (
-            job.outputs(shapes, layout, dtypes) if many else [job.output(shapes[0], layout, dtypes)]
-        )
-        variant = self._variant(job.key.place, job.key.dtype)  # types are inferred without one
-        if any(map(math.prod, shapes)):
-            outputs = [
-                each.array
-                if not each.block and _is_ready(each.array)
-                else site.on_the_way_to(each, Layout.plain, "the result").array
-                for each in results
-            ]
-            inputs = [
-                self._dense(job, each, name, wanted[name], outputs) for name, each in laid.items()
-            ]
-            struct: Any = variant.recipe.arguments
-            job.launch(variant, struct(*inputs, *outputs, *sizes, *numbers.values()))
-        return tuple(results) if many else results[0]
-
-    @staticmethod
-    def _dense(job: Job, laid: Laid, name: str, dtype: NumPyType, outputs: list[Array]) -> Array:
-        array = job.site.unblocked(laid, name)
-        if array.dtype == dtype and _is_ready(array) and not arguments.overlaps_any(array, outputs):
-            return array
-        made = job.site.empty(array.shape, dtype)
-        if array.dtype == dtype:
-            job.site.move(Laid(made), Laid(array))
-        else:
-            job.site.copy(made, array)
-        return made
+def _dense(job: Job, laid: Laid, name: str, dtype: NumPyType, outputs: list[Array]) -> Array:
+    """An input as a kernel needs it: contiguous, in this dtype, and apart from the outputs."""
+    array = job.site.unblocked(laid, name)
+    if array.dtype == dtype and _is_ready(array) and not arguments.overlaps_any(array, outputs):
+        return array
+    made = job.site.empty(array.shape, dtype)
+    if array.dtype == dtype:
+        job.site.move(Laid(made), Laid(array))
+    else:
+        job.site.copy(made, array)
+    return made
 
 
 class _CustomPlanner(Planner):
     """Remembers what each set of shapes comes to, so that a warm call on dense arrays is short."""
 
-    def __init__(self, op: Custom, place: Place, isa: Isa | None, dtype: DType | None) -> None:
-        super().__init__(op, place, isa, dtype)
-        self._op = op
+    def __init__(
+        self,
+        template: UserTemplate,
+        definition: TemplateDefinition,
+        place: Place,
+        isa: Isa | None,
+        dtype: DType | None,
+    ) -> None:
+        super().__init__(definition, place, isa, dtype)
+        self._template = template
         self._prepared = lru_cache(maxsize=256, typed=True)(self._prepare)
         if place == Place.cpu:
             self.fast = self._serve
 
     def _prepare(self, kinds: tuple[Any, ...], /, **scalars: Any) -> Any:
         """None for a call that needs converting."""
-        declared, (shapes, dtypes) = self._op._declaration, zip(*kinds, strict=True)
+        declared, (shapes, dtypes) = self._template, zip(*kinds, strict=True)
         given = arguments.match(self.name, self._signature, dtypes, scalars)
         names = declared.rule.inputs
         dtype = listed(next(given[name] for name in names if name not in declared.fixed))
@@ -251,16 +301,16 @@ class _CustomPlanner(Planner):
         sizes, results = declared.rule.apply(shapes, numbers := declared.numbers(given))
         if not any(map(math.prod, results)):
             return None
-        variant = self._op._variant(self.place, dtype)
+        variant = self._template.variant(self.place, dtype)
         spec = Spec(Key(self.name, self.place, dtype, Layout.plain, self.isa), *variant)
         types = [declared.dtype_of(name, dtype) for name in declared.rule.outputs]
         outputs, pack = list(zip(results, types, strict=True)), packer(variant.recipe.arguments)
-        return self._address(spec), spec.symbol, pack, outputs, (*sizes, *numbers.values())
+        return self.address(spec), spec.symbol, pack, outputs, (*sizes, *numbers.values())
 
     def _serve(self, args: Args, kwargs: Kwargs) -> Any:
         out = kwargs.get("out")
         scalars = {name: value for name, value in kwargs.items() if name != "out"}
-        if len(args) != len(self._op._traits.arrays):
+        if len(args) != len(self.definition.traits.arrays):
             return NotImplemented
         for each in args if out is None else (*args, out):
             if type(each) is not np.ndarray or not _is_ready(each):

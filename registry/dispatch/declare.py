@@ -1,6 +1,8 @@
 """The decorators that make ops."""
 
+import copyreg
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, overload
@@ -10,15 +12,19 @@ import numpy as np
 from registry.core.dtypes import FLOAT16, FLOATS, AnyDType, DType, as_dtype, is_float, promote
 from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Key
-from registry.dispatch import table
-from registry.dispatch.arranged import Arranged, Rule
-from registry.dispatch.definition import Definition
-from registry.dispatch.op import Transform
-from registry.dispatch.templated import Templated, Templates, Variant
+from registry.dispatch import pickling, table
+from registry.dispatch.arranged import Arrangement, ArrangingEngine
+from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.op import Dispatcher, Op, Transform, user_transform
+from registry.dispatch.reference import Reference
+from registry.dispatch.templated import Planner, TemplateDefinition, Variant
 from registry.dispatch.traits import ELEMENTWISE, Broadcast, Role, Traits
 from registry.formula.formula import Formula, Option
 
 P = ParamSpec("P")
+
+for _class in Op, Transform:
+    copyreg.pickle(_class, pickling.reduced)
 
 
 @overload
@@ -58,9 +64,7 @@ def transform(
     if isinstance(function, Transform):
         function = function.__wrapped__
     covered = _variants(Formula(function), variants)
-    op: Transform[...] = Transform._of(
-        function, name_of(function, name), dtypes_of(dtypes), covered
-    )
+    op = user_transform(function, name_of(function, name), dtypes_of(dtypes), covered)
     table.register(op)
     return op
 
@@ -87,6 +91,7 @@ def _variants(formula: Formula, given: Any) -> list[dict[str, Any]]:
 
 
 def name_of(function: Any, chosen: Any) -> str:
+    """A user's op's name: the one chosen, unless there is none or a built-in has it."""
     if chosen is not None and not (isinstance(chosen, str) and chosen):
         raise SignatureError(f"an op's name must be a non-empty string, not {chosen!r}")
     if chosen and chosen not in table.builtins():
@@ -96,6 +101,7 @@ def name_of(function: Any, chosen: Any) -> str:
 
 
 def dtypes_of(given: Any) -> tuple[DType, ...]:
+    """Check a decorator's `dtypes` argument. None is all of them."""
     if given is None:
         return tuple(DType)
     dtypes = tuple(map(as_dtype, [given] if isinstance(given, str | type | np.dtype) else given))
@@ -104,7 +110,7 @@ def dtypes_of(given: Any) -> tuple[DType, ...]:
     return dtypes
 
 
-def builtin(
+def formula_op(
     dtypes: Iterable[DType],
     *,
     arrays: int = 1,
@@ -115,7 +121,7 @@ def builtin(
 ) -> Callable[[Callable[P, Any]], Transform[P]]:
     """Declare a built-in transform. One for floats alone converts integers, as `np.exp` does.
 
-    `role`, `clamp` and `checks_integers` are traits, and `details` are fields of its Definition.
+    `role`, `clamp` and `checks_integers` are traits, and `details` are fields of its definition.
     """
     traits = ELEMENTWISE._replace(
         results=1, role=role, clamp=clamp, checks_integers=checks_integers
@@ -124,10 +130,16 @@ def builtin(
     def declare(function: Callable[P, Any]) -> Transform[P]:
         promotes = tuple(dtypes) == FLOATS
         formula = Formula(_on_floats(function) if promotes else function, arrays)
-        definition = Definition(
-            function.__name__, formula, tuple(dtypes), True, promotes, **details
+        definition = FormulaDefinition(
+            function.__name__,
+            tuple(dtypes),
+            formula,
+            traits=traits,
+            builtin=True,
+            promotes=promotes,
+            **details,
         )
-        op: Transform[P] = Transform(definition, traits)
+        op: Transform[P] = Transform(definition)
         table.register(op)
         return op
 
@@ -143,42 +155,66 @@ def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
     return converting
 
 
-def arranged(
-    formula: Callable[..., Any],
+def arranged_formula_op(
+    function: Callable[..., Any],
     dtypes: Iterable[DType],
+    reference: Reference,
     *,
     arrays: int,
     summed: bool = False,
     role: Role | None = None,
-) -> Callable[[Rule], Arranged]:
-    """Declare a built-in from a shape rule, which gets shapes for its first `arrays` parameters.
+    gradient: Op | None = None,
+) -> Callable[[Callable[..., Arrangement]], Op]:
+    """Declare a built-in formula whose arrays line up as the decorated function says.
 
-    With `summed`, the formula's last output is added up along the axes where its view has size 1.
+    That function has the op's parameters, and gets shapes for the first `arrays` of them. With
+    `summed`, the formula's last output is added up along the axes where its view has size 1.
     """
 
-    def declare(rule: Rule) -> Arranged:
-        definition = Definition(rule.__name__, Formula(formula, summed=summed), tuple(dtypes), True)
-        traits = Traits(takes_numbers=True, results=1 + summed)
+    def declare(arrange: Callable[..., Arrangement]) -> Op:
+        formula = Formula(function, summed=summed)
+        define = functools.partial(
+            FormulaDefinition, arrange.__name__, tuple(dtypes), formula, builtin=True
+        )
+        names = tuple(inspect.signature(arrange).parameters)[:arrays]
+        traits = Traits(names, takes_numbers=True, results=1 + summed, gradient=gradient)
         if not summed:
-            same: Transform[...] = Transform(definition, ELEMENTWISE._replace(role=role))
-            traits = traits._replace(
-                as_elementwise=Broadcast(same, lambda *args: rule(*args).inputs)
-            )
-        op = Arranged(definition, rule, arrays, traits)
-        table.register(op)
+            plain: Op = Transform(define(traits=ELEMENTWISE._replace(role=role)))
+            form = Broadcast(plain, lambda *args: arrange(*args).inputs)
+            traits = traits._replace(as_elementwise=form)
+        definition = define(traits=traits, reference=reference, arrange=arrange)
+        table.register(op := Op(Dispatcher(definition, ArrangingEngine)))
         return op
 
     return declare
 
 
-def templated(
-    dtypes: Iterable[DType], variants: Callable[[Key], Iterable[Variant]], traits: Traits
-) -> Callable[[Callable[..., Any]], Templated]:
-    """Declare a built-in with templates of its own, from the function that plans its launches."""
+def template_op(
+    dtypes: Iterable[DType],
+    variants: Callable[[Key], Iterable[Variant]],
+    traits: Traits,
+    reference: Reference | None = None,
+    *,
+    part_of: str | None = None,
+) -> Callable[[Callable[..., Any]], Op]:
+    """Declare a built-in with templates of its own, from the function that plans its launches.
 
-    def declare(plan: Callable[..., Any]) -> Templated:
-        op = Templated(Templates(plan.__name__, plan, tuple(dtypes), variants), traits)
-        table.register(op)
+    One that only graphs use is not registered. It is `part_of` an op, whose build has its kernels.
+    """
+
+    def declare(plan: Callable[..., Any]) -> Op:
+        definition = TemplateDefinition(
+            part_of or plan.__name__,
+            tuple(dtypes),
+            plan,
+            variants,
+            traits=traits,
+            reference=reference,
+            builtin=True,
+        )
+        op = Op(Dispatcher(definition, Planner))
+        if not part_of:
+            table.register(op)
         return op
 
     return declare

@@ -11,8 +11,9 @@ from registry.core.dtypes import FLOATS, AnyDType, as_dtype
 from registry.core.errors import SignatureError
 from registry.core.keys import Place
 from registry.dispatch import table
-from registry.dispatch.custom import Custom, Declaration, scalar_kinds
+from registry.dispatch.custom import UserTemplate, scalar_kinds, user_template_op
 from registry.dispatch.declare import dtypes_of, name_of
+from registry.dispatch.op import Op
 from registry.dispatch.shape_rule import Patterns, ShapeRule
 
 
@@ -26,7 +27,7 @@ def template(
     dtypes: Iterable[AnyDType] = FLOATS,
     fixed_dtypes: Mapping[str, AnyDType] | None = None,
     sample: Callable[..., Mapping[str, Any]] | None = None,
-) -> Callable[[Callable[..., Any]], Custom]:
+) -> Callable[[Callable[..., Any]], Op]:
     """Make an op of a Jinja template for each place. The function is its signature and reference.
 
     Positional parameters are arrays, and keyword-only ones are scalars. `inputs` and `outputs` give
@@ -41,12 +42,12 @@ def template(
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths.values()):
         raise SignatureError("give the path of a template as cpu=, cuda= or both")
 
-    def declare(reference: Callable[..., Any]) -> Custom:
+    def declare(reference: Callable[..., Any]) -> Op:
         if not inspect.isfunction(reference):
             raise SignatureError(f"a reference must be a Python function, not {reference!r}")
         file = inspect.unwrap(reference).__globals__.get("__file__")  # a notebook has none
         folder = Path(file).absolute().parent if file else Path.cwd()
-        declaration = Declaration(
+        given = UserTemplate(
             name_of(reference, name),
             reference,
             ShapeRule(inputs, outputs, scalar_kinds(reference)),
@@ -55,7 +56,7 @@ def template(
             {array: as_dtype(dtype) for array, dtype in (fixed_dtypes or {}).items()},
             sample,
         )
-        table.register(op := Custom(declaration))
+        table.register(op := user_template_op(given))
         return op
 
     return declare

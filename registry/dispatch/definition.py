@@ -1,9 +1,11 @@
-"""An op's formula with the dtypes that it serves: from argument types to a kernel's Spec."""
+"""What an op declares, and how a formula op gets from argument types to a kernel's Spec."""
 
+import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from registry.codegen.spec import Spec
 from registry.core.dtypes import (
@@ -18,29 +20,42 @@ from registry.core.dtypes import (
 )
 from registry.core.errors import DTypeError, RangeError, RegistryError
 from registry.core.keys import Isa, Key, Layout, Place
+from registry.dispatch.reference import Reference
+from registry.dispatch.traits import ELEMENTWISE, Traits
 from registry.formula.expression import identifier
 from registry.formula.formula import Formula, Kinds, Option
+from registry.formula.functions import as_arguments
+from registry.formula.operands import Recording
 from registry.formula.trace import Trace
 
 #: With up to this many numbers, a build covers every mix of ints and floats among them.
 _ALL_MIXES = 4
 
 
-class Declared(Protocol):
-    """What the table, lookup and the build know of any op's definition."""
+@dataclass(frozen=True, eq=False)
+class Definition(ABC):
+    """All that an op declares. There are two kinds: FormulaDefinition and TemplateDefinition."""
+
+    name: str
+    dtypes: tuple[DType, ...]
+    _: KW_ONLY
+    traits: Traits
+    #: For `registry.check`. An elementwise formula needs none, since it is its own.
+    reference: Reference | None = None
+    builtin: bool = False
+    places: tuple[Place, ...] = tuple(Place)
 
     @property
-    def name(self) -> str: ...
+    @abstractmethod
+    def function(self) -> Callable[..., Any]:
+        """The function that gives the op its `__name__` and its docstring."""
 
     @property
-    def dtypes(self) -> tuple[DType, ...]: ...
+    @abstractmethod
+    def parameters(self) -> list[inspect.Parameter]:
+        """The op's parameters, without `out` and `stream`."""
 
-    @property
-    def builtin(self) -> bool: ...
-
-    @property
-    def places(self) -> tuple[Place, ...]: ...
-
+    @abstractmethod
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
         """The kernel that the key names, then the siblings that a build includes."""
 
@@ -53,7 +68,10 @@ def check_served(name: str, dtype: DType, dtypes: Sequence[DType]) -> None:
 
 
 def _ints_and_floats(kinds: Kinds, dtype: DType) -> Iterator[Kinds]:
-    """Users write 2 for 2.0. Beside floats that is seldom another kernel; beside integers it is."""
+    """The mixes of int and float scalars to prebuild, since users write 2 for 2.0.
+
+    Beside floats that is seldom another kernel; beside integers it is.
+    """
     numbers = [k for k, kind in enumerate(kinds) if kind is int or kind is float]
     most = 0 if dtype not in FLOATS else len(numbers) if len(numbers) <= _ALL_MIXES else 1
     yield kinds
@@ -65,19 +83,42 @@ def _ints_and_floats(kinds: Kinds, dtype: DType) -> Iterator[Kinds]:
             )
 
 
-@dataclass(frozen=True)
-class Definition:
-    name: str
+@dataclass(frozen=True, eq=False)
+class FormulaDefinition(Definition):
+    """An op whose kernels are generated from a NumPy function."""
+
     formula: Formula
-    dtypes: tuple[DType, ...]
-    builtin: bool = False
+    _: KW_ONLY
+    traits: Traits = ELEMENTWISE
+    #: If the arrays do not line up by broadcasting: from the op's arguments to an Arrangement.
+    arrange: Callable[..., Any] | None = None
     #: Integer arrays count as the float type that `np.exp` would give them.
     promotes: bool = False
     #: Sets of options and arrays' dtypes to prebuild. The first is the kernel that a key names.
     variants: Sequence[Mapping[str, Any]] = field(default_factory=lambda: [{}])
     #: Python numbers that have kernels of their own as the last operand.
     special: tuple[float, ...] = ()
-    places: tuple[Place, ...] = tuple(Place)
+
+    def __post_init__(self) -> None:
+        if not self.traits.arrays:
+            traits = self.traits.with_arrays(self.parameters[: self.formula.arrays])
+            object.__setattr__(self, "traits", traits)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.arrange or self.formula.function
+
+    @property
+    def parameters(self) -> list[inspect.Parameter]:
+        signature = inspect.signature(self.arrange) if self.arrange else self.formula.signature
+        return list(signature.parameters.values())
+
+    def inline(self, recording: Recording, *values: Any) -> Any:
+        """Record this op's work on operands, numbers and options, as part of a larger formula."""
+        count = self.formula.arrays
+        arrays = as_arguments(recording, values[:count])
+        with recording.rounding(False):
+            return self.formula.call([*arrays, *values[count:]])
 
     def key_dtype(self, kinds: Kinds) -> DType:
         """The dtype that the array arguments promote to, which must be one of this op's."""
@@ -90,6 +131,7 @@ class Definition:
         return dtype
 
     def plan(self, kinds: Kinds, place: Place, isa: Isa | None) -> tuple[Spec, Trace]:
+        """The kernel for these argument types, and the trace that it is generated from."""
         key = Key(self.name, place, self.key_dtype(kinds), Layout.plain, isa)
         trace = self.formula.trace(kinds)
         tags = self._tags(kinds) if self.builtin else (trace.program.digest[:8],)
@@ -103,7 +145,7 @@ class Definition:
                 yield identifier(f"{parameter.name} {kind.value:g}".replace("-", "minus "))
 
     def special_for(self, dtype: NumPyType) -> list[float]:
-        """Integer arrays have kernels only for the numbers that keep them integers."""
+        """The `special` numbers that have kernels in a dtype. Integers must stay integers."""
         return [
             each for each in self.special if is_float(dtype) or (type(each) is int and each > 0)
         ]
@@ -120,7 +162,7 @@ class Definition:
             yield (*kinds[:-1], Option(number))
 
     def _with_default_numbers(self, kinds: Kinds, options: Mapping[str, Any]) -> Kinds:
-        """As when each positional parameter that has a number for its default is left out."""
+        """The argument types of a call that leaves out each parameter with a number for default."""
         return tuple(
             type(each.default)
             if type(each.default) in (int, float) and each.name not in options and k > 0
@@ -139,7 +181,7 @@ class Definition:
         return self.specs_for(self.calls(dtype), place, isa)
 
     def specs_for(self, calls: Iterable[Kinds], place: Place, isa: Isa | None) -> Iterator[Spec]:
-        """Only the first call must make sense. Another need not, in every dtype."""
+        """The kernels of these calls. Any but the first is skipped if its dtypes are refused."""
         seen: set[str] = set()
         for kinds in calls:
             try:

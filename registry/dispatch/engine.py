@@ -19,7 +19,7 @@ from registry.core.dtypes import FLOATS, Array, DType, Shape, listed, numpy_type
 from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments, blocked
-from registry.dispatch.definition import Definition
+from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
 from registry.formula.formula import Kinds, Option, is_option
 from registry.formula.operands import fitted
@@ -46,7 +46,11 @@ def native_table(
 
 class Engine(Runner):
     def __init__(
-        self, definition: Definition, place: Place, isa: Isa | None, dtype: DType | None = None
+        self,
+        definition: FormulaDefinition,
+        place: Place,
+        isa: Isa | None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(definition.name, place, isa, dtype)
         self.definition, formula = definition, definition.formula
@@ -156,9 +160,7 @@ class Engine(Runner):
         staged = self._stage(site, values, outs, dtypes[0] if converts else None)
         if converts:
             spec, trace = self.definition.plan(self._kinds(staged[:count]), self.place, self.isa)
-        make = partial(
-            launcher.make_launcher, self._address(spec), self._symbol(spec), trace, count
-        )
+        make = partial(launcher.make_launcher, self.address(spec), self.symbol(spec), trace, count)
         call = launcher.bind(make(staged[count:]), staged[:count], outs, site.device)
         in_place = all(map(operator.is_, staged, values))
         if in_place and not converts and not (trace.captured and site.device):
@@ -198,7 +200,7 @@ class Engine(Runner):
     def _plan(self, values: Sequence[Any]) -> tuple[Spec, Trace]:
         kinds = self._kinds(values)
         if self.dtype:
-            self._check_dtype(self.definition.key_dtype(kinds))
+            self.check_dtype(self.definition.key_dtype(kinds))
         return self.definition.plan(kinds, self.place, self.isa)
 
     def _stage(self, site: Site, values: list[Any], outs: list[Any], dtype: Any) -> list[Any]:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,9 +14,8 @@ from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, pro
 from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RangeError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
-from registry.dispatch.definition import Definition
+from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.engine import Engine
-from registry.dispatch.op import Op, Transform
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
 from registry.dispatch.traits import Traits
 from registry.formula.derivative import differentiate
@@ -25,51 +24,41 @@ from registry.formula.operands import fitted
 from registry.tensor.site import Site
 
 
-@dataclass(frozen=True)
-class _Derived:
-    forward: Definition
-    plain: Definition
+@dataclass(frozen=True, eq=False)
+class GradientDefinition(FormulaDefinition):
+    """The derivative of a formula, which takes its arrays, a `dout` for each result and scalars."""
+
+    forward: FormulaDefinition
     #: For each array, the formula that also adds up its gradient.
-    summing: tuple[Definition, ...]
-    builtin: bool = False
-    places: tuple[Place, ...] = tuple(Place)
+    summing: tuple[FormulaDefinition, ...]
 
     @classmethod
-    def of(cls, forward: Definition) -> "_Derived":
+    def of(cls, forward: FormulaDefinition) -> Self:
         formula = forward.formula
         dtypes = tuple(each for each in FLOATS if each in forward.dtypes)
         if not dtypes:
             raise DTypeError(f"{forward.name} takes no floats, so it has no gradient")
         kinds = formula.usual_kinds(numpy_type(dtypes[0]), forward.variants[0])
         results = len(formula.trace(kinds).program.outputs)
-        plain = Definition(
-            f"{forward.name}.grad",
-            differentiate(formula, results),
-            dtypes,
-            variants=forward.variants,
+        name, variants = f"{forward.name}.grad", forward.variants
+        derivative = differentiate(formula, results)
+        summing = tuple(
+            FormulaDefinition(name, dtypes, differentiate(formula, results, k), variants=variants)
+            for k in range(formula.arrays)
         )
-        summing = [differentiate(formula, results, k) for k in range(formula.arrays)]
-        return cls(forward, plain, tuple(replace(plain, formula=each) for each in summing))
-
-    @property
-    def name(self) -> str:
-        return self.plain.name
-
-    @property
-    def dtypes(self) -> tuple[DType, ...]:
-        return self.plain.dtypes
+        return cls(name, dtypes, derivative, forward, summing, traits=Traits(), variants=variants)
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
         calls = list(self._calls(dtype))
-        yield from self.plain.specs_for(calls, place, isa)
+        yield from self.specs_for(calls, place, isa)
         for k, each in enumerate(self.summing):
             own = [kinds for kinds in calls if is_float(numpy_type(kinds[k]))]
             yield from each.specs_for(own, place, isa)
 
     def _calls(self, dtype: DType) -> Iterator[Kinds]:
-        """For each call of the formula: with `dout` in this dtype, and in the result's."""
+        """The argument types to prebuild: `dout` in this dtype, and in that of the result."""
         formula, usual = self.forward.formula, numpy_type(dtype)
-        results = self.plain.formula.arrays - formula.arrays
+        results = self.formula.arrays - formula.arrays
         for kinds in self.forward.calls(dtype):
             arrays = [k if isinstance(k, np.dtype) else usual for k in kinds[: formula.arrays]]
             yield (*arrays, *[usual] * results, *kinds[formula.arrays :])
@@ -79,58 +68,18 @@ class _Derived:
                     yield (*arrays, *douts, *kinds[formula.arrays :])
 
 
-class Gradient(Op):
-    _definition: _Derived
+class GradientRunner(Runner):
+    """Runs a gradient's formulas, and chooses among them by which arrays were broadcast."""
 
-    def __init__(self, forward: Transform[...]) -> None:
-        self._forward = forward
-        derived = _Derived.of(forward._current())
-        super().__init__(derived, forward, derived.plain.formula.parameters)
-        self._traits = Traits().with_arrays(self._parameters[: derived.plain.formula.arrays])
-        self.__name__ = self.__qualname__ = f"{forward.__name__}_grad"
-        self.__doc__ = (
-            f"The gradient of {forward.name} for each array, in its shape and dtype; "
-            "None for one that holds no floats."
-        )
-
-    if TYPE_CHECKING:
-
-        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
-
-    def __reduce__(self) -> Any:
-        return getattr, (self._forward, "grad")
-
-    def _current(self) -> _Derived:
-        if (forward := self._forward._current()) is not self._definition.forward:
-            self._definition, self._engines, self._kernels = _Derived.of(forward), {}, {}
-        return self._definition
-
-    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
-        return _GradientEngine(self._definition, place, isa, dtype)
-
-    def _is_settled(self) -> bool:
-        return self._forward._is_settled()
-
-    def _can_go_stale(self) -> bool:
-        return self._forward._can_go_stale()
-
-    def _with_names_kept(self) -> Op:
-        return self._forward._with_names_kept().grad
-
-    def _frozen(self) -> Op:
-        return self._forward._frozen().grad
-
-
-class _GradientEngine(Runner):
     def __init__(
-        self, derived: _Derived, place: Place, isa: Isa | None, dtype: DType | None
+        self, derived: GradientDefinition, place: Place, isa: Isa | None, dtype: DType | None
     ) -> None:
         super().__init__(derived.name, place, isa, dtype)
         self._forward = Engine(derived.forward, Place.cpu, Isa.baseline)
         self.elementwise = derived.forward
-        self._plain = Engine(derived.plain, place, isa, dtype)
+        self._plain = Engine(derived, place, isa, dtype)
         self._summing = [Engine(each, place, isa, dtype) for each in derived.summing]
-        self._formula, self._count = derived.plain.formula, derived.forward.formula.arrays
+        self._formula, self._count = derived.formula, derived.forward.formula.arrays
         #: For the shapes and dtypes of calls that `emit` has passed: the inputs to add up for.
         self._seen: Any = lru_cache(maxsize=256)(lambda kinds: [])
         if place == Place.cpu:
@@ -164,7 +113,7 @@ class _GradientEngine(Runner):
         return results[0] if self._count == 1 else tuple(results)
 
     def _results(self, args: Args, out: Any, summed: list[int]) -> list[Any] | None:
-        """None where a launch may allocate, and in place of the list if `emit` should look."""
+        """The outputs of a warm call, None where a launch may allocate; or None to decline."""
         inputs = args[: self._count]
         if out is None:
             return [

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from registry.core.errors import RegistryError
-from registry.dispatch.definition import Definition
-from registry.dispatch.op import Op, Transform
+from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.op import Op, formula_of
 from registry.formula import outer_values
 from registry.formula.expression import digest
 from registry.formula.outer_values import Holder
@@ -37,9 +37,10 @@ _THIS_PROCESS = uuid.uuid4().hex
 
 def deferred_digest(op: Op) -> Callable[[], str]:
     """A function that gives the digest of a frozen op as it is now, before traces add to a memo."""
-    if not isinstance(op, Transform) or op._definition.formula.closure is None:
+    if not op.__traced__():
         return partial(digest, op.name)
-    definition, closure = op._definition, copy.copy(op._definition.formula.closure)
+    definition = formula_of(op)
+    closure = copy.copy(definition.formula.closure)
     assert closure is not None
 
     def identify() -> str:
@@ -52,7 +53,7 @@ def deferred_digest(op: Op) -> Callable[[], str]:
     return identify
 
 
-def usual_trace(definition: Definition) -> Trace | None:
+def usual_trace(definition: FormulaDefinition) -> Trace | None:
     """The trace for default options, in float32 if that is served. None if it is refused."""
     with suppress(RegistryError):
         return definition.formula.trace(next(definition.calls(min(definition.dtypes, key=_rank))))

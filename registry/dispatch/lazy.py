@@ -16,7 +16,7 @@ _CLASSES = {"xarray": ("DataArray", "Dataset", "Variable"), "dask.array": ("Arra
 
 
 def library_of(values: Iterable[Any]) -> str | None:
-    """xarray goes first, since it may wrap Dask."""
+    """The library that some of these arrays belong to. xarray wins, since it may wrap Dask."""
     for name, classes in _CLASSES.items():
         if module := sys.modules.get(name):
             kinds = tuple(getattr(module, each, ()) for each in classes)
@@ -41,24 +41,26 @@ class _OnBlocks:
         return result[0] if isinstance(result, tuple) and len(result) == 1 else result
 
 
-def apply(library: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Have the library map an elementwise op over its arrays."""
+    op, names = dispatcher.op, dispatcher.definition.traits.arrays
     given = arguments.match(op.name, op.__signature__, args, kwargs)
     if given.pop("out") is not None or given.pop("stream") is not None:
         raise ArgumentError(f"out= and stream= cannot be used with {library}'s arrays")
-    operands = [given.pop(name) for name in op._array_names()]
+    operands = [given.pop(name) for name in names]
     numbers = tuple(each if type(each) in (int, float) else None for each in operands)
-    arrays = _checked_arrays(dict(zip(op._array_names(), operands, strict=True)))
+    arrays = _checked_arrays(dict(zip(names, operands, strict=True)))
     parameters = op.__signature__.parameters
     given = {name: arguments.as_scalar(each, parameters[name]) for name, each in given.items()}
     if library == "dask.array":  # xarray calls the op at once, on any Dask arrays that it holds
-        op = op._frozen()
+        op = dispatcher.frozen()
     function = _OnBlocks(op, numbers, given)
     dtypes = [getattr(each, "dtype", None) or _first_dtype(each) for each in arrays]
     samples = function.filled(np.zeros((), dtype) for dtype in dtypes)
-    types, many = op._engine(Place.cpu).infer(samples, given)
+    types, many = dispatcher.runner(Place.cpu).infer(samples, given)
     module = sys.modules[library]
-    for name, each in zip(op._array_names(), operands, strict=True):
-        outer = op._definition.formula.labelled
+    for name, each in zip(names, operands, strict=True):
+        outer = dispatcher.definition.formula.labelled
         agreement.check_labels({name: each, **outer}, agreement.as_broadcast)
     if library == "dask.array" and any(size != 1 for size in types[0][0]):
         raise ArgumentError(

@@ -1,16 +1,108 @@
-"""From a name and a key to a Kernel. A miss says which part missed, and what there is."""
+"""Kernel, and `lookup`, which finds one by key. A miss says what missed, and what there is."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from registry.backends import loader
 from registry.backends.cpu.features import hardware_isas, usable_isas
 from registry.codegen.spec import Spec
-from registry.core import settings
+from registry.core import forks, settings
 from registry.core.dtypes import AnyDType, DType, as_dtype
 from registry.core.errors import DTypeError, MissError, RangeError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import table
-from registry.dispatch.definition import Declared
-from registry.dispatch.kernel import Kernel
-from registry.dispatch.op import Op
+from registry.dispatch.definition import Definition
+from registry.dispatch.op import Op, dispatcher_of
+from registry.dispatch.runner import Args, Kwargs, Runner
+from registry.tensor.site import BoundCall
+
+
+class _FollowingCall:
+    """A bound call that is bound again, to the same arrays, when its kernel's engine changes."""
+
+    def __init__(
+        self, current: Callable[[], Runner], engine: Runner, call: Any, args: Args, kwargs: Kwargs
+    ) -> None:
+        self._current, self._engine, self._call = current, engine, call
+        self._args, self._kwargs = args, {**kwargs, "out": call._result}
+
+    @property
+    def symbol(self) -> str:
+        return str(self._call.symbol)
+
+    def __call__(self) -> Any:
+        if (engine := self._current()) is not self._engine:
+            self._call, self._engine = engine.bind(self._args, self._kwargs), engine
+        return self._call()
+
+
+class Kernel:
+    """What `lookup` returns. It takes its op's arguments, and refuses those of another key.
+
+    `symbol`, `source` and `library` describe the code for default options and inputs of the key's
+    dtype. Other options, or inputs that only promote to that dtype, run a sibling of it; a bound
+    call's `symbol` names the one that it runs.
+    """
+
+    def __init__(self, op: Op, spec: Spec) -> None:
+        self._spec, self._library = spec, loader.load(spec).library
+        self._op, self._kept = op, dispatcher_of(dispatcher_of(op).with_names_kept())
+        self._watches = self._kept.closure is not None
+        self._make_engine()
+        self.__signature__: inspect.Signature = op.__signature__
+
+    def _make_engine(self) -> None:
+        key, definition = self.key, self._kept.definition
+        engine = self._kept.make_runner(key.place, key.isa, key.dtype)
+        engine.require_layout(key.layout)
+        self._engine, self._definition = engine, definition
+
+    def _current_engine(self) -> Runner:
+        """The engine, made anew after a change inside an outer value that the formula reads."""
+        if self._kept.current() is not self._definition:
+            self._make_engine()
+        return self._engine
+
+    @property
+    def key(self) -> Key:
+        return self._spec.key
+
+    @property
+    def symbol(self) -> str:
+        """The name that the library exports."""
+        return self._spec.symbol
+
+    @property
+    @forks.postponed()
+    def source(self) -> str:
+        """The generated C or CUDA."""
+        from registry.codegen.render import render
+
+        return render(self._spec)
+
+    @property
+    def library(self) -> Path:
+        return self._library
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._current_engine() if self._watches else self._engine).call(args, kwargs)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> BoundCall:
+        """Check the arguments once, and return a call that neither checks nor allocates."""
+        engine = self._current_engine()
+        call = engine.bind(args, kwargs)
+        if self._kept.closure and self._kept.closure.can_go_stale:
+            return _FollowingCall(self._current_engine, engine, call, args, kwargs)
+        return call
+
+    def __reduce__(self) -> Any:
+        """Pickle the key without its ISA, which the process that loads it chooses."""
+        return lookup, (self._op, self.key.place, self.key.dtype, self.key.layout)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.key}>"
 
 
 def lookup(
@@ -27,16 +119,16 @@ def lookup(
     op, place, dtype = table.find(name), Place(place), as_dtype(dtype)
     layout = Layout(layout)
     isa = _choose_isa(place, None if isa is None else Isa(isa))
-    definition = op._current()
-    if (key := (place, dtype, layout, isa)) not in op._kernels:
-        op._kernels[key] = Kernel(op, spec_for(definition, place, dtype, isa).for_layout(layout))
-    kernel: Kernel = op._kernels[key]
+    definition, known = dispatcher_of(op).current(), dispatcher_of(op).kernels
+    if (key := (place, dtype, layout, isa)) not in known:
+        known[key] = Kernel(op, spec_for(definition, place, dtype, isa).for_layout(layout))
+    kernel: Kernel = known[key]
     return kernel
 
 
 def kernels(name: str | Op) -> list[Key]:
     """The keys that `lookup` can serve on this machine. Nothing is compiled to find out."""
-    definition = table.find(name)._current()
+    definition = dispatcher_of(table.find(name)).current()
     targets = [*((Place.cpu, isa) for isa in usable_isas()), (Place.cuda, None)]
     targets = [(place, isa) for place, isa in targets if place in definition.places]
     dtypes = served_dtypes(definition)
@@ -45,7 +137,7 @@ def kernels(name: str | Op) -> list[Key]:
     return [spec.for_layout(layout).key for layout in Layout for spec in available]
 
 
-def spec_for(definition: Declared, place: Place, dtype: DType, isa: Isa | None) -> Spec:
+def spec_for(definition: Definition, place: Place, dtype: DType, isa: Isa | None) -> Spec:
     reason = ""
     if dtype in definition.dtypes:
         try:
@@ -56,7 +148,7 @@ def spec_for(definition: Declared, place: Place, dtype: DType, isa: Isa | None) 
     raise MissError(f"{definition.name} has no kernel for dtype {dtype}; it has {others}{reason}")
 
 
-def served_dtypes(definition: Declared) -> list[DType]:
+def served_dtypes(definition: Definition) -> list[DType]:
     def traces(dtype: DType) -> bool:
         try:
             place = definition.places[0]

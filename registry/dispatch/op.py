@@ -1,8 +1,9 @@
-"""An op: a name, a signature and a definition. Calling it picks a kernel from the arguments."""
+"""Op, the object that users call, and its Dispatcher, which takes each call to a kernel."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
 from registry.backends.cpu.features import usable_isas
@@ -13,21 +14,20 @@ from registry.core.dtypes import DType
 from registry.core.errors import TraceError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments, lazy
-from registry.dispatch.definition import Declared, Definition
+from registry.dispatch.definition import Definition, FormulaDefinition
 from registry.dispatch.engine import Engine
-from registry.dispatch.runner import Runner
-from registry.dispatch.traits import ELEMENTWISE, Traits
+from registry.dispatch.gradient import GradientDefinition, GradientRunner
+from registry.dispatch.runner import Args, Kwargs, Runner
+from registry.dispatch.traits import Traits
 from registry.formula.closure import Closure
 from registry.formula.formula import Formula
 from registry.formula.functions import as_arguments
-from registry.formula.operands import Recording
 from registry.formula.tracers import Tracer
 from registry.tensor.device_site import locate
 
-if TYPE_CHECKING:
-    from registry.dispatch.gradient import Gradient
-
 P = ParamSpec("P")
+#: From a definition, a place, an ISA, and the only dtype to accept or None.
+RunnerType = Callable[[Any, Place, Isa | None, DType | None], Runner]
 
 _ALWAYS = [
     inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -35,34 +35,34 @@ _ALWAYS = [
 ]
 
 
-def _first_tracer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tracer]:
-    """Empty, unless the call is made from a formula that is being traced."""
-    return [each for each in (*args, *kwargs.values()) if issubclass(type(each), Tracer)][:1]
-
-
 class Op:
     """An operator with a kernel for each key."""
 
     # Each op has a __call__ of its own, so that a warm one can be native and cost no Python frame.
     __slots__ = ("__call__", "__dict__", "__weakref__")
-    _traits: Traits
+    #: The user's formula, or the reference of a user's template op.
+    __wrapped__: Callable[..., Any]
 
-    def __init__(self, definition: Declared, source: Any, parameters: list[Any]) -> None:
-        self._definition, self._parameters = definition, parameters
-        self._engines: dict[Place, Runner] = {}
-        self._enter_by(self._cold_call)
-        self._kernels: dict[Any, Any] = {}
-        self.__name__ = getattr(source, "__name__", definition.name)
-        self.__qualname__ = getattr(source, "__qualname__", self.__name__)
-        self.__module__ = getattr(source, "__module__", __name__)
-        self.__doc__ = source.__doc__
-        own = [each.replace(annotation=each.empty) for each in parameters]
+    def __init__(self, dispatcher: "Dispatcher") -> None:
+        self._dispatcher, definition = dispatcher, dispatcher.definition
+        dispatcher.op = self
+        dispatcher.enter_by(dispatcher.call)
+        function = definition.function
+        self.__name__ = getattr(function, "__name__", definition.name)
+        self.__qualname__ = getattr(function, "__qualname__", self.__name__)
+        self.__module__ = getattr(function, "__module__", __name__)
+        self.__doc__ = function.__doc__
+        own = [each.replace(annotation=each.empty) for each in definition.parameters]
         self.__signature__ = inspect.Signature(own + _ALWAYS)
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     @property
     def name(self) -> str:
         """What `lookup` knows this op by."""
-        return self._definition.name
+        return definition_of(self).name
 
     def __repr__(self) -> str:
         return f"<op {self.name}{self.__signature__}>"
@@ -70,89 +70,17 @@ class Op:
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         return self  # `help` shows the signature of anything that looks like a method
 
-    @forks.postponed()
-    def __reduce__(self) -> Any:
-        from registry.dispatch.pickling import reduced
-
-        return reduced(self)
-
-    def _remade(self) -> tuple[Any, ...]:
-        """A function and its arguments, which make this op again in another process."""
-        raise NotImplementedError
-
-    def _array_names(self) -> list[str]:
-        return list(self._traits.arrays)
-
-    def _current(self) -> Declared:
-        return self._definition
-
-    def _is_settled(self) -> bool:
-        """Whether `_current` will always give the same."""
-        return True
-
-    def _can_go_stale(self) -> bool:
-        """Whether what has been traced so far depends on an outer value that can change."""
-        return False
-
-    def _with_names_kept(self) -> "Op":
-        """This op with its outer names bound for good. It still sees changes inside values."""
-        return self
-
-    def _frozen(self) -> "Op":
-        """An op that keeps every outer value as it is now, for work that runs later."""
-        return self
-
-    def _reads(self) -> Callable[..., Any] | None:
-        """The user's function that is traced, for the closure of a formula that calls this op."""
+    def __traced__(self) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+        """The user's function that a calling formula traces, and how to make an op of its copy."""
         return None
-
-    def _around(self, function: Callable[..., Any]) -> "Op":
-        """An op like this one, with a copy of that function in its place."""
-        raise NotImplementedError
-
-    def _enter_by(self, function: Callable[..., Any]) -> None:
-        object.__setattr__(self, "__call__", function)
-
-    def _cold_call(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Also the warm call of a formula with constants to watch."""
-        self._current()
-        engine = self._engines.get(Place.cpu)
-        result = engine.fast(args, kwargs) if engine else NotImplemented
-        return self._general_call(args, kwargs) if result is NotImplemented else result
-
-    def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if tracer := _first_tracer(args, kwargs):
-            error = TraceError(f"{self.name} is not a transform; call it outside the formula")
-            raise tracer[0]._transcript.noted(error)
-        site = locate(args, kwargs)
-        return self._engine(site.place).call_at(site, args, kwargs)
-
-    def _engine(self, place: Place) -> Runner:
-        engine = self._engines.get(place)
-        if engine is None:
-            isa = usable_isas()[-1] if place == Place.cpu else None
-            engine = self._engines[place] = self._make_engine(place, isa)
-            if place == Place.cpu and self._is_settled():
-                self._enter_by(native().entrance(engine.fast, self._general_call))
-        return engine
-
-    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
-        raise NotImplementedError
 
 
 class Transform(Op, Generic[P]):
     """A formula applied to broadcast arrays in one pass. `__wrapped__` is the formula itself."""
 
-    _definition: Definition
-
-    def __init__(self, definition: Definition, traits: Traits = ELEMENTWISE) -> None:
-        formula = definition.formula
-        super().__init__(definition, formula.function, formula.parameters)
-        self.__wrapped__ = formula.function
-        self._traits = traits.with_arrays(formula.parameters[: formula.arrays])
-        self._watched = formula.closure or None
-        #: The last result of `_frozen`, the definition behind it, and whether an array has changed.
-        self._snapshot: tuple[Transform[P], Definition, Callable[[], bool]] | None = None
+    def __init__(self, definition: FormulaDefinition) -> None:
+        super().__init__(Dispatcher(definition, Engine, definition.formula.closure))
+        self.__wrapped__ = definition.function
 
     if TYPE_CHECKING:
 
@@ -169,93 +97,195 @@ class Transform(Op, Generic[P]):
 
     @cached_property
     @forks.postponed()
-    def grad(self) -> "Gradient":
+    def grad(self) -> Op:
         """An op from the arrays, a `dout` for each result and the scalars to the gradients."""
-        from registry.dispatch.gradient import Gradient
+        op = Op(_GradientDispatcher(self))
+        op.__name__ = op.__qualname__ = f"{self.__name__}_grad"
+        op.__module__ = self.__module__
+        op.__doc__ = (
+            f"The gradient of {self.name} for each array, in its shape and dtype; "
+            "None for one that holds no floats."
+        )
+        return op
 
-        return Gradient(self)
+    def __traced__(self) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+        formula = self._dispatcher.definition.formula
+        return None if formula.closure is None else (formula.function, self._dispatcher.around)
 
-    def _remade(self) -> tuple[Any, ...]:
-        definition = self._current()
-        function = definition.formula.function
-        return Transform._of, (function, self.name, definition.dtypes, definition.variants)
+    @staticmethod
+    def _of(*parts: Any) -> "Transform[...]":
+        """The name that stored pickles have for `user_transform`."""
+        return user_transform(*parts)
 
-    @classmethod
-    def _of(cls, function: Any, name: str, dtypes: tuple[DType, ...], variants: Any) -> Self:
-        """Make a user's transform, without registering it."""
-        formula = Formula(function, closure=Closure(function))
-        return cls(Definition(name, formula, dtypes, variants=variants))
 
-    def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def user_transform(
+    function: Any, name: str, dtypes: tuple[DType, ...], variants: Any
+) -> Transform[...]:
+    """Make a transform that follows its function's outer values, without registering it."""
+    formula = Formula(function, closure=Closure(function))
+    return Transform(FormulaDefinition(name, dtypes, formula, variants=variants))
+
+
+class Dispatcher:
+    """An op's private side: its definition, a runner for each place, and its kernels.
+
+    The `closure` of a user's formula watches its outer values. When one changes, so do the rest.
+    """
+
+    op: Op
+    #: If the op is the `.grad` of another: that one.
+    forward: Transform[...] | None = None
+    #: For a user's template op: a function and its arguments that make the op in another process.
+    remake: tuple[Any, ...] | None = None
+
+    def __init__(
+        self, definition: Definition, runner_type: RunnerType, closure: Closure | None = None
+    ) -> None:
+        self._runner_type, self._closure = runner_type, closure or None
+        self._define(definition)
+        #: The last result of `frozen`, the definition behind it, and whether an array has changed.
+        self._snapshot: tuple[Op, Definition, Callable[[], bool]] | None = None
+
+    def _define(self, definition: Definition) -> None:
+        self.definition: Any = definition
+        self._runners: dict[Place, Runner] = {}
+        #: What `lookup` has returned, by key.
+        self.kernels: dict[Any, Any] = {}
+
+    def enter_by(self, function: Callable[..., Any]) -> None:
+        """Make calls of the op go to this function."""
+        object.__setattr__(self.op, "__call__", function)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call through Python: on first use, and whenever outer values must be checked."""
+        self.current()
+        runner = self._runners.get(Place.cpu)
+        result = runner.fast(args, kwargs) if runner else NotImplemented
+        return self._general_call(args, kwargs) if result is NotImplemented else result
+
+    def _general_call(self, args: Args, kwargs: Kwargs) -> Any:
+        """Serve any call that the runner's fast path declines."""
         values = (*args, *kwargs.values())
-        if tracer := _first_tracer(args, kwargs):
-            return self._inline_tracers(tracer[0], args, kwargs)
-        if self._traits.elementwise and (library := lazy.library_of(values)):
+        for each in values:
+            if issubclass(type(each), Tracer):
+                return self._call_in_formula(each, args, kwargs)
+        if self.definition.traits.elementwise and (library := lazy.library_of(values)):
             return lazy.apply(library, self, args, kwargs)
-        return super()._general_call(args, kwargs)
+        site = locate(args, kwargs)
+        return self.runner(site.place).call_at(site, args, kwargs)
 
-    def _is_settled(self) -> bool:
-        return self._watched is None
-
-    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
-        return Engine(self._definition, place, isa, dtype)
-
-    def _inline(self, recording: Recording, *values: Any) -> Any:
-        """Record this op's work on operands, numbers and options, as part of a larger formula."""
-        formula = self._definition.formula
-        arrays = as_arguments(recording, values[: formula.arrays])
-        with recording.rounding(False):
-            return formula.call([*arrays, *values[formula.arrays :]])
-
-    def _inline_tracers(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """To a user's formula a built-in is one call, and a user's op the calls that it makes."""
-        formula, transcript = self._definition.formula, tracer._transcript
-        values = list(arguments.match(self.name, formula.signature, args, kwargs).values())
+    def _call_in_formula(self, tracer: Tracer, args: Args, kwargs: Kwargs) -> Any:
+        """Record a call on tracers: a built-in as one call, a user's op as those that it makes."""
+        definition, transcript = self.definition, tracer._transcript
+        if not isinstance(self.op, Transform):
+            error = TraceError(f"{definition.name} is not a transform; call it outside the formula")
+            raise transcript.noted(error)
+        formula = definition.formula
+        values = list(arguments.match(definition.name, formula.signature, args, kwargs).values())
         if formula.closure is None:
-            return transcript.call(f"registry.ops.{self.name}", self._inline, *values)
+            return transcript.call(f"registry.ops.{definition.name}", definition.inline, *values)
         arrays = transcript.call("arguments", as_arguments, values[: formula.arrays])
         return formula.apply(formula.function, arrays + values[formula.arrays :])
 
-    def _current(self) -> Definition:
-        """Follow the outer values that the formula reads, as the plain function would."""
-        if self._watched is not None and self._watched.changed():
-            self._follow(self._definition.formula.function)
-        return self._definition
+    def runner(self, place: Place) -> Runner:
+        """The runner for a place, with the best ISA."""
+        runner = self._runners.get(place)
+        if runner is None:
+            isa = usable_isas()[-1] if place == Place.cpu else None
+            runner = self._runners[place] = self.make_runner(place, isa)
+            if place == Place.cpu and self.closure is None:
+                self.enter_by(native().entrance(runner.fast, self._general_call))
+        return runner
+
+    def make_runner(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
+        """A runner that no one else shares. With a `dtype`, it refuses all others."""
+        return self._runner_type(self.definition, place, isa, dtype)
+
+    @property
+    def closure(self) -> Closure | None:
+        """The outer values that the op follows. With None, its definition never changes."""
+        return self._closure
+
+    def current(self) -> Definition:
+        """The definition, after following any outer values as the plain function would."""
+        if self._closure is not None and self._closure.changed():
+            self._follow(self.definition.function)
+        return self.definition  # type: ignore[no-any-return]
 
     def _follow(self, function: Callable[..., Any]) -> None:
         formula = Formula(function, closure=Closure(function))
-        self._definition = replace(self._definition, formula=formula)
-        self._engines, self._kernels, self._watched = {}, {}, formula.closure or None
+        self._define(replace(self.definition, formula=formula))
+        self._closure = formula.closure or None
 
-    def _can_go_stale(self) -> bool:
-        return self._watched is not None and self._watched.can_go_stale
-
-    def _reads_contents(self) -> bool:
-        """Whether a trace has computed something from the elements of an outer array."""
-        return self._watched is not None and self._watched.has_read_contents
-
-    def _keep_names(self) -> None:
+    def keep_names(self) -> None:
         """From now on, read what the outer names were bound to at the last call."""
-        if self._watched is not None:
-            self._follow(self._watched.with_names_kept())
+        if self._closure is not None:
+            self._follow(self._closure.with_names_kept())
 
-    def _with_names_kept(self) -> "Transform[P]":
-        self._current()
-        return self._around(self._watched.with_names_kept()) if self._watched else self
+    def with_names_kept(self) -> Op:
+        """The op with its outer names bound for good. It still sees changes inside values."""
+        self.current()
+        return self.around(self._closure.with_names_kept()) if self._closure else self.op
 
-    def _frozen(self) -> "Transform[P]":
-        definition = self._current()
-        if (closure := self._watched) is None:
-            return self
+    def frozen(self) -> Op:
+        """An op that keeps every outer value as it is now, for work that runs later."""
+        definition = self.current()
+        if (closure := self._closure) is None:
+            return self.op
         if not self._snapshot or self._snapshot[1] is not definition or self._snapshot[2]():
-            frozen = self._around(closure.frozen())
-            frozen._watched = None
+            dispatcher_of(frozen := self.around(closure.frozen())).stop_following()
             self._snapshot = frozen, definition, closure.arrays_comparison()
         return self._snapshot[0]
 
-    def _reads(self) -> Callable[..., Any] | None:
-        formula = self._definition.formula
-        return formula.function if formula.closure is not None else None
+    def stop_following(self) -> None:
+        """Skip the checks of outer values, for a formula that alone can reach them."""
+        self._closure = None
 
-    def _around(self, function: Callable[..., Any]) -> "Transform[P]":
-        return self._of(function, self.name, self._definition.dtypes, self._definition.variants)
+    def around(self, function: Callable[..., Any]) -> Transform[...]:
+        """A transform like this one, with a copy of its function in that one's place."""
+        definition = self.definition
+        return user_transform(function, definition.name, definition.dtypes, definition.variants)
+
+
+class _GradientDispatcher(Dispatcher):
+    """Follows the outer values through the op that it is the gradient of."""
+
+    forward: Transform[...]
+
+    def __init__(self, forward: Transform[...]) -> None:
+        super().__init__(GradientDefinition.of(formula_of(forward)), GradientRunner)
+        self.forward, self._followed = forward, dispatcher_of(forward)
+
+    @property
+    def closure(self) -> Closure | None:
+        return self._followed.closure
+
+    def current(self) -> Definition:
+        if self._followed.current() is not self.definition.forward:
+            self._define(GradientDefinition.of(self._followed.definition))
+        return super().current()
+
+    def with_names_kept(self) -> Op:
+        return gradient_of(self._followed.with_names_kept())
+
+    def frozen(self) -> Op:
+        return gradient_of(self._followed.frozen())
+
+
+#: The way from an op to all that users do not see of it.
+dispatcher_of: Callable[[Op], Dispatcher] = attrgetter("_dispatcher")
+#: An op's definition as of its last use. Only a user's formula can have changed since.
+definition_of: Callable[[Op], Definition] = attrgetter("_dispatcher.definition")
+traits_of: Callable[[Op], Traits] = attrgetter("_dispatcher.definition.traits")
+
+
+def formula_of(op: Op) -> FormulaDefinition:
+    """The current definition of an op that is known to be a formula."""
+    definition = dispatcher_of(op).current()
+    assert isinstance(definition, FormulaDefinition)
+    return definition
+
+
+def gradient_of(op: Op) -> Op:
+    """The op that gives this one's gradients. It must be a transform, or declare one."""
+    return traits_of(op).gradient or op.grad  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""An op travels by name if another process can import it, and otherwise whole."""
+"""Pickles an op: by name if another process can import it, and otherwise whole."""
 
 import importlib
 import pickle
@@ -6,9 +6,10 @@ import sys
 from functools import lru_cache, reduce
 from typing import Any
 
+from registry.core import forks
 from registry.core.errors import SignatureError
 from registry.dispatch import table
-from registry.dispatch.op import Op
+from registry.dispatch.op import Op, dispatcher_of, formula_of, user_transform
 
 
 def import_path(op: Op) -> tuple[str, str] | None:
@@ -22,15 +23,23 @@ def import_path(op: Op) -> tuple[str, str] | None:
     return (op.__module__, op.__qualname__) if found is op else None
 
 
+@forks.postponed()
 def reduced(op: Op) -> tuple[Any, ...]:
-    if op._definition.builtin:
+    """A function and its arguments, which give this op in another process."""
+    dispatcher = dispatcher_of(op)
+    if dispatcher.forward:
+        return getattr, (dispatcher.forward, "grad")
+    if dispatcher.definition.builtin:
         return _imported, ("registry.ops", op.name)
     if path := import_path(op):
         return _imported, path
     import cloudpickle
 
+    if (remake := dispatcher.remake) is None:
+        own = formula_of(op)
+        remake = user_transform, (own.function, own.name, own.dtypes, own.variants)
     try:
-        return _rebuilt, (cloudpickle.dumps(op._remade()),)
+        return _rebuilt, (cloudpickle.dumps(remake),)
     except (pickle.PicklingError, TypeError) as error:
         raise SignatureError(
             f"{op.name} reads something that cannot be pickled: {error}"
@@ -43,7 +52,7 @@ def _imported(module: str, name: str) -> Any:
 
 @lru_cache(maxsize=64)
 def _rebuilt(payload: bytes) -> Op:
-    """A worker gets the same op with each task, and should trace it once."""
+    """Unpickle a whole op. A worker gets the same one with each task, and should trace it once."""
     make, args = pickle.loads(payload)
     op: Op = make(*args)
     table.adopt(op)

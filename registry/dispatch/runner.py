@@ -11,7 +11,7 @@ from registry.core import agreement, meaning
 from registry.core.dtypes import DType, NumPyType, Shape
 from registry.core.errors import ArgumentError, DTypeError
 from registry.core.keys import Isa, Layout, Place
-from registry.dispatch.definition import Definition
+from registry.dispatch.definition import FormulaDefinition
 from registry.tensor.copying import Copier
 from registry.tensor.device_site import locate
 from registry.tensor.site import BoundCall, Site
@@ -36,7 +36,7 @@ class Runner:
     """With a `dtype`, it takes only arguments that promote to it."""
 
     #: The formula that the arrays broadcast into, if the op is one or is the gradient of one.
-    elementwise: Definition | None = None
+    elementwise: FormulaDefinition | None = None
     #: The op's trait of this name.
     check_labels: Callable[..., None] | None = None
 
@@ -100,7 +100,7 @@ class Runner:
     def _bind_at(self, site: Site, args: Args, kwargs: Kwargs) -> BoundCall:
         own = {name: value for name, value in kwargs.items() if name not in ("out", "stream")}
         out = kwargs.get("out")
-        site.op, site.copier = self.name, Copier(site.stream, self.isa, address=self._address)
+        site.op, site.copier = self.name, Copier(site.stream, self.isa, address=self.address)
         result = self.emit(site, args, own, out)
         if self.elementwise:
             formula = self.elementwise.formula
@@ -128,15 +128,15 @@ class Runner:
             kwargs = {k: v for k, v in kwargs.items() if k in formula.signature.parameters}
             agreement.check_operators(formula.function, args[: formula.arrays], kwargs)
 
-    def _check_dtype(self, found: DType) -> None:
+    def check_dtype(self, found: DType) -> None:
         if self.dtype and found != self.dtype:
             raise DTypeError(
                 f"this is the {self.dtype} kernel of {self.name}, but the arguments are "
                 f"{found}; convert them, or look up dtype='{found}'"
             )
 
-    def _address(self, spec: Spec) -> int:
+    def address(self, spec: Spec) -> int:
         return loader.address(spec)
 
-    def _symbol(self, spec: Spec) -> str:
+    def symbol(self, spec: Spec) -> str:
         return spec.for_layout(self.layout or Layout.plain).symbol

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 from registry.core.dtypes import Shape
 from registry.core.errors import ArgumentError, SignatureError
-from registry.dispatch.traits import Traits
 
 Axis: TypeAlias = str | int | EllipsisType | Callable[..., int]
 Patterns: TypeAlias = Mapping[str, Sequence[Axis]]
@@ -52,13 +51,6 @@ class ShapeRule:
                         f"{name}: an axis is a name, a size or `...`, not {axis!r}"
                     )
         self.sizes = [*[BATCH] * self.batched, *self.named, *self._computed]
-
-    def traits(self) -> Traits:
-        """What the shapes guarantee of the op.
-
-        They do not make `...` independent: a kernel sees the whole batch, and may reduce over it.
-        """
-        return Traits(arrays=tuple(self.inputs))
 
     @staticmethod
     def _check_known(array: str, names: Sequence[str], known: Sequence[str]) -> None:

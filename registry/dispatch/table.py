@@ -4,25 +4,25 @@ from functools import partial
 
 from registry.core import forks
 from registry.core.errors import MissError, SignatureError
-from registry.dispatch.op import Op, Transform
+from registry.dispatch.op import Op, Transform, definition_of, dispatcher_of
 
 _ops: dict[str, Op] = {}
 
 
 def register(op: Op) -> None:
-    """A user's op replaces an earlier one of its name, which keeps the formula that it had."""
+    """Add an op. A user's replaces an earlier one of its name, which keeps the formula it had."""
     earlier = _ops.get(op.name)
-    if earlier and earlier._definition.builtin:
+    if earlier and definition_of(earlier).builtin:
         raise SignatureError(f"{op.name} is already a built-in op; choose another name")
-    if isinstance(earlier, Transform):
-        earlier._keep_names()
+    if earlier:
+        dispatcher_of(earlier).keep_names()
     _ops[op.name] = op
     adopt(op)
 
 
 def adopt(op: Op) -> None:
     """Let an op find its kernel packs. An unpickled one must not displace a namesake here."""
-    if not op._definition.builtin:
+    if not definition_of(op).builtin:
         with forks.postponed():
             from registry.store import packs
 
@@ -31,7 +31,7 @@ def adopt(op: Op) -> None:
 
 
 def home_of(op: Op) -> str:
-    """The module that declared it."""
+    """The name of the module that declared an op."""
     return origin_of(getattr(op, "__wrapped__", op))[0]
 
 
@@ -44,7 +44,7 @@ def origin_of(function: object) -> tuple[str, str]:
 
 
 def builtins() -> dict[str, Op]:
-    return {name: op for name, op in sorted(_ops.items()) if op._definition.builtin}
+    return {name: op for name, op in sorted(_ops.items()) if definition_of(op).builtin}
 
 
 def all_ops() -> list[Op]:
@@ -52,7 +52,7 @@ def all_ops() -> list[Op]:
 
 
 def find(op: Op | str) -> Op:
-    """An exact name, else the only op whose name ends that way."""
+    """The op of this name, or else the only one whose name ends that way."""
     if isinstance(op, Op):
         return op
     if not isinstance(op, str):

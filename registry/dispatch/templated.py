@@ -11,10 +11,8 @@ from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, NumPyType, Shape, listed, numpy_type, promote
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
-from registry.dispatch.definition import check_served
-from registry.dispatch.op import Op
+from registry.dispatch.definition import Definition, check_served
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
-from registry.dispatch.traits import Traits
 from registry.tensor.layout import Laid
 from registry.tensor.site import Site
 
@@ -26,18 +24,23 @@ class Variant(NamedTuple):
     tags: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Templates:
-    """A template op's definition."""
+@dataclass(frozen=True, eq=False)
+class TemplateDefinition(Definition):
+    """An op whose kernels are Jinja templates of its own."""
 
-    name: str
     #: Takes a Job and then the op's arguments, and returns the op's result.
     plan: Callable[..., Any]
-    dtypes: tuple[DType, ...]
     #: A key's kernels that a build includes. The first is the one that the key names.
     variants: Callable[[Key], Iterable[Variant]]
-    builtin: bool = True
-    places: tuple[Place, ...] = tuple(Place)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.plan if self.builtin or not self.reference else self.reference.function
+
+    @property
+    def parameters(self) -> list[inspect.Parameter]:
+        own = list(inspect.signature(self.function).parameters.values())
+        return own[1:] if self.function is self.plan else own
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
         key = Key(self.name, place, dtype, Layout.plain, isa)
@@ -58,7 +61,7 @@ class Job:
         planner = self._planner
         found = listed(promote([array.dtype for array in arrays])) or DType.int32
         check_served(planner.name, found, planner.definition.dtypes)
-        planner._check_dtype(found)
+        planner.check_dtype(found)
         self.key = Key(planner.name, planner.place, found, Layout.plain, planner.isa)
         self.dtype = numpy_type(found)
 
@@ -107,9 +110,9 @@ class Job:
     def launch(self, variant: Variant, values: tuple[Any, ...], held: object = None) -> None:
         """`held` is whatever else the arguments point into."""
         spec, module, planner = Spec(self.key, *variant), native(), self._planner
-        address, packed = planner._address(spec), pack(values, module.address)
+        address, packed = planner.address(spec), pack(values, module.address)
         call = module.bind_packed(
-            address, planner._symbol(spec), packed, (values, held), self.site.device
+            address, planner.symbol(spec), packed, (values, held), self.site.device
         )
         self.site.launch(call)
 
@@ -131,27 +134,15 @@ class _Probe(Job):
         raise _Typed(Inferred([(shape, dtypes[0] if dtypes else self.dtype)], False))
 
 
-class Templated(Op):
-    _definition: Templates
+class Planner(Runner):
+    """Runs a template op, by calling its `plan` function."""
 
     def __init__(
-        self, definition: Templates, traits: Traits, reference: Callable[..., Any] | None = None
+        self, definition: TemplateDefinition, place: Place, isa: Isa | None, dtype: DType | None
     ) -> None:
-        """The parameters are the reference's, or else those of the plan after its Job."""
-        source = reference or definition.plan
-        own = list(inspect.signature(source).parameters.values())
-        super().__init__(definition, source, own if reference else own[1:])
-        self._traits = traits
-
-    def _make_engine(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
-        return Planner(self, place, isa, dtype)
-
-
-class Planner(Runner):
-    def __init__(self, op: Templated, place: Place, isa: Isa | None, dtype: DType | None) -> None:
-        super().__init__(op.name, place, isa, dtype)
-        self.definition, self._signature = op._definition, inspect.Signature(op._parameters)
-        self.check_labels = op._traits.check_labels
+        super().__init__(definition.name, place, isa, dtype)
+        self.definition, self._signature = definition, inspect.Signature(definition.parameters)
+        self.check_labels = definition.traits.check_labels
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         given = arguments.match(self.name, self._signature, args, kwargs)

@@ -120,7 +120,7 @@ class Broadcast(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """One op's record. It is reached as `op._traits`."""
+    """What one op says of itself. `traits_of(op)` gives it."""
 
     #: The parameters that take arrays, in order.
     arrays: tuple[str, ...] = ()
@@ -134,6 +134,10 @@ class Traits(NamedTuple):
     results: int | None = None
     #: Given the arguments, refuses labelled arrays that it would pair wrongly. None goes by shapes.
     check_labels: Callable[..., None] | None = None
+
+    #: If it is no transform, but torch may differentiate it: the op for its gradients. Its result
+    #: must be like its first array, in the dtype that its arrays promote to.
+    gradient: "Op | None" = None
 
     #: Whether it is a formula whose every result element comes from the broadcast inputs' own.
     elementwise: bool = False

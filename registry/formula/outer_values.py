@@ -369,8 +369,8 @@ def is_constant(value: Any) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         if not isinstance(value.__self__, types.ModuleType | None):
             return is_constant(value.__self__) and value.__self__ is not datetime.datetime
-    elif hasattr(type(value), "_around"):
-        return value._reads() is None
+    elif hasattr(type(value), "__traced__"):  # an op
+        return value.__traced__() is None
     elif not (callable(value) and hasattr(value, "__qualname__")):
         return (
             isinstance(value, types.MemberDescriptorType) or type(value).__name__ == "_tuplegetter"
@@ -441,8 +441,9 @@ def holder_of(value: Any, wanted: set[str], home: str) -> Holder | None:
         if _is_installed(value, home):
             return _Wrapper(value, [], lambda: value)
         return None if _is_library(value.__module__) else _Class(value, wanted)
-    if hasattr(cls, "_around"):  # another op
-        return _Wrapper(value, [value._reads()], value._around)
+    if hasattr(cls, "__traced__"):  # another op
+        function, around = value.__traced__()
+        return _Wrapper(value, [function], around)
     if isinstance(value, partial):
         count, names = len(value.args), list(value.keywords)
 

@@ -11,7 +11,7 @@ from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, RegistryError
 from registry.core.keys import Place
 from registry.dispatch import arguments, table
-from registry.dispatch.op import Op
+from registry.dispatch.op import Op, dispatcher_of, traits_of
 from registry.dispatch.traits import Broadcast
 from registry.graph.ir import COPY, RESHAPE, VIEW, Movement, Net, Node, Value, constant
 from registry.tensor import intake, transfer
@@ -34,7 +34,7 @@ def run_now(node: Node, array_of: Callable[[Value], Array]) -> list[Array]:
     """A node's results, on the CPU."""
     if isinstance(node.op, Op):
         args, kwargs = node.arguments(array_of)
-        result = node.op._engine(Place.cpu).call(args, kwargs)
+        result = dispatcher_of(node.op).runner(Place.cpu).call(args, kwargs)
         return list(result) if isinstance(result, tuple | list) else [result]
     source, view = array_of(node.args["x"]), node.outputs[0].view
     return [view(Laid(source)).array if view else np.array(source, order="C")]
@@ -74,11 +74,10 @@ class Assembler:
     def call(self, op: Op | str, /, *args: Any, **kwargs: Any) -> Any:
         """A Value, or a list if the op has several results. Other arrays become constants."""
         op = table.find(op)
-        op._current()
+        traits, parameters = dispatcher_of(op).current().traits, op.__signature__.parameters
         named = arguments.match(op.name, op.__signature__, args, kwargs)
         if (named.pop("out"), named.pop("stream")) != (None, None):
             raise ArgumentError("a graph places its own results; leave out= and stream= out")
-        traits, parameters = op._traits, op.__signature__.parameters
         numbers = {name for name in traits.arrays if type(named[name]) in (int, float)}
         weak = numbers if traits.takes_numbers and len(numbers) < len(traits.arrays) else ()
         for name, each in named.items():
@@ -90,12 +89,12 @@ class Assembler:
             elif isinstance(each, Value):
                 named[name] = self.evaluate(each)
             elif name in traits.ops and isinstance(each, Op | str):
-                given: Any = table.find(each)
-                named[name] = partial(given) if given._traits.elementwise else given
+                given = table.find(each)
+                named[name] = partial(given) if traits_of(given).elementwise else given
         if traits.as_elementwise:
             return self._broadcast(traits.as_elementwise, list(named.values()), len(traits.arrays))
         probe = Node(op, named, [], "")
-        types, many = op._engine(Place.cpu).infer(*probe.arguments(phantom))
+        types, many = dispatcher_of(op).runner(Place.cpu).infer(*probe.arguments(phantom))
         node = self._add(op, named, types)
         if node.is_elementwise:
             self.net.change(node, op, with_numbers(node))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from registry.backends import loader
 from registry.core.dtypes import DType
-from registry.dispatch.definition import Definition
-from registry.dispatch.op import Transform
+from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.op import Op, Transform, definition_of, formula_of, traits_of
 from registry.dispatch.traits import ELEMENTWISE
 from registry.formula.formula import Formula
 from registry.graph.ir import Net, Node, Value
@@ -41,7 +41,7 @@ def _transform(calls: tuple[tuple[Any, ...], ...], arrays: int, scalars: int) ->
                 else results[own.call]
                 for own in sources
             ]
-            results.append(op._inline(inputs[0].recording, *values))
+            results.append(formula_of(op).inline(inputs[0].recording, *values))
         return results[-1]
 
     kind = inspect.Parameter
@@ -49,12 +49,12 @@ def _transform(calls: tuple[tuple[Any, ...], ...], arrays: int, scalars: int) ->
     parameters += [kind(f"s{k}", kind.KEYWORD_ONLY) for k in range(scalars)]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     name = "+".join(op.name for op, _ in calls)
-    parts = [op._traits for op, _ in calls]
+    parts = [traits_of(op) for op, _ in calls]
     traits = ELEMENTWISE._replace(
         fused_ops=sum(each.fused_ops for each in parts),
         checks_integers=any(each.checks_integers for each in parts),
     )
-    return Transform(Definition(name, Formula(function), tuple(DType)), traits)
+    return Transform(FormulaDefinition(name, tuple(DType), Formula(function), traits=traits))
 
 
 def joined(nodes: Sequence[Node]) -> tuple[Transform[Any], dict[str, Any]]:
@@ -78,8 +78,8 @@ def joined(nodes: Sequence[Node]) -> tuple[Transform[Any], dict[str, Any]]:
 
     calls = []
     for node in nodes:
-        assert isinstance(node.op, Transform)
-        definition = node.op._current()
+        assert isinstance(node.op, Op)
+        definition = formula_of(node.op)
         sources = tuple(source(each, definition.special) for each in node.args.values())
         calls.append((node.op, sources))
     op = _transform(tuple(calls), len(arrays), len(scalars))
@@ -103,13 +103,13 @@ def epilogue(net: Net, conv: Node, node: Node) -> Any:
     """The conv's activation with the node's after it; or a string that says why there is none."""
     calls, [x] = [node], node.inputs
     if earlier := conv.args["activation"]:
-        if earlier.func._traits.fused_ops + node.traits.fused_ops > MOST_FUSED_OPS:
+        if traits_of(earlier.func).fused_ops + node.traits.fused_ops > MOST_FUSED_OPS:
             return "the formula would be too large"
-        defaults = {each.name: each.default for each in earlier.func._parameters}
+        defaults = {each.name: each.default for each in definition_of(earlier.func).parameters}
         sums = Value("sums", x.shape, x.dtype)
         args = defaults | earlier.keywords | {next(iter(defaults)): sums}
         calls.insert(0, Node(earlier.func, args, [x], ""))
-    assert isinstance(node.op, Transform)
+    assert isinstance(node.op, Op)
     alone = len(calls) == len(node.traits.arrays) == 1
     op, args = (node.op, node.args) if alone else joined(calls)
     activation = partial(

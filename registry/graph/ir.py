@@ -10,7 +10,7 @@ import numpy as np
 
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Layout, Place
-from registry.dispatch.op import Op
+from registry.dispatch.op import Op, traits_of
 from registry.dispatch.traits import Role, Traits, same_rows
 from registry.tensor.layout import BLOCKS, Laid
 
@@ -104,7 +104,7 @@ class Node:
 
     @property
     def traits(self) -> Traits:
-        return self.op.traits if isinstance(self.op, Movement) else self.op._traits
+        return self.op.traits if isinstance(self.op, Movement) else traits_of(self.op)
 
     @property
     def operand(self) -> Any:

@@ -12,6 +12,7 @@ from registry.core import forks
 from registry.core.dtypes import Array
 from registry.core.errors import RegistryError
 from registry.core.keys import Layout, Place
+from registry.dispatch.op import dispatcher_of
 from registry.dispatch.traits import Role
 from registry.graph import shelf
 from registry.graph.assembly import phantom
@@ -129,7 +130,9 @@ class Program:
             site.move(outs[0], self._find(node.args["x"]))
         else:
             site.op = node.op.name
-            node.op._engine(self.net.place).emit(site, *node.arguments(self._find), outs)
+            dispatcher_of(node.op).runner(self.net.place).emit(
+                site, *node.arguments(self._find), outs
+            )
             site.settle()
         self._record(node, first)
 

@@ -11,7 +11,7 @@ from registry.core import meaning
 from registry.core.dtypes import AnyDType, NumPyType, as_dtype, numpy_type
 from registry.core.errors import ArgumentError, RegistryError, SignatureError
 from registry.dispatch import table
-from registry.dispatch.op import Op
+from registry.dispatch.op import Op, definition_of, dispatcher_of, traits_of
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value
 from registry.tensor import intake
@@ -69,14 +69,16 @@ class Graph:
         Arrays are copied, as constants, and so are the outer values that a formula reads.
         """
         op = table.find(op)
-        names = [each.name for each in op._parameters]
+        names = [each.name for each in definition_of(op).parameters]
 
         def kept(name: str, argument: Any) -> Any:
-            is_named = name in op._traits.ops and isinstance(argument, str)
+            is_named = name in traits_of(op).ops and isinstance(argument, str)
             return table.find(argument) if is_named else argument
 
         args = (*map(kept, names, args), *args[len(names) :])
-        return self._record(op._frozen(), args, {k: kept(k, each) for k, each in kwargs.items()})
+        return self._record(
+            dispatcher_of(op).frozen(), args, {k: kept(k, each) for k, each in kwargs.items()}
+        )
 
     def reshape(self, x: Symbol, shape: Sequence[int]) -> Symbol:
         """One size may be -1."""
@@ -100,7 +102,7 @@ class Graph:
         if isinstance(argument, Symbol) and argument._graph is not self:
             raise ArgumentError("that value belongs to another graph")
         if isinstance(argument, Op):
-            return argument._frozen()
+            return dispatcher_of(argument).frozen()
         if isinstance(argument, partial):
             keywords = {name: self._kept(each) for name, each in argument.keywords.items()}
             return partial(self._kept(argument.func), *argument.args, **keywords)

@@ -11,8 +11,8 @@ from registry.backends.loader import can_compile
 from registry.core.dtypes import FLOAT32, FLOATS, is_float
 from registry.core.errors import ArgumentError, DTypeError, UnsupportedError
 from registry.dispatch import table
-from registry.dispatch.definition import Definition
-from registry.dispatch.op import Transform
+from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.op import Transform, traits_of
 from registry.formula.formula import Formula
 from registry.graph.ir import Node, Value, constant
 from registry.onnx import limits
@@ -69,7 +69,7 @@ def _log_of_terms(small: Any, ones: Any) -> Any:
 
 
 _BELOW_ONE, _LOG_OF_TERMS = (
-    Transform[...](Definition(each.__name__.strip("_"), Formula(each), FLOATS))
+    Transform[...](FormulaDefinition(each.__name__.strip("_"), FLOATS, Formula(each)))
     for each in (_below_one, _log_of_terms)
 )
 
@@ -148,7 +148,7 @@ def _leaky_relu(c: Context, x: Value, *, alpha: float = 0.01) -> Any:
 
 @operator("PRelu")
 def _prelu(c: Context, x: Value, slope: Value) -> Any:
-    form = table.find("prelu")._traits.as_elementwise  # ONNX's slopes broadcast as NumPy's do
+    form = traits_of(table.find("prelu")).as_elementwise  # ONNX's slopes broadcast as NumPy's do
     assert form
     y = c.assembler.call(form.op, x, slope)
     if y.shape != x.shape:

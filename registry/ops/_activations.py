@@ -7,7 +7,7 @@ import numpy as np
 
 from registry.core.dtypes import FLOATS, NUMBERS
 from registry.core.errors import ArgumentError
-from registry.dispatch.declare import builtin
+from registry.dispatch.declare import formula_op
 from registry.ops import _special
 from registry.ops._special import at_least, at_most
 
@@ -17,56 +17,56 @@ def _finite_left(x: Any) -> Any:
     return at_least(x, -1000)
 
 
-@builtin(NUMBERS, clamp=lambda: (0, None))
+@formula_op(NUMBERS, clamp=lambda: (0, None))
 def relu(x: Any) -> Any:
     """max(x, 0)."""
     return at_least(x, 0)
 
 
-@builtin(NUMBERS, clamp=lambda: (0, 6))
+@formula_op(NUMBERS, clamp=lambda: (0, 6))
 def relu6(x: Any) -> Any:
     """x limited to [0, 6]."""
     return at_most(at_least(x, 0), 6)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def leaky_relu(x: Any, slope: float = 0.01) -> Any:
     """x where x > 0, else slope * x."""
     return np.where(x > 0, x, slope * x)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
     return np.tanh(x)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x))."""
     return _special.expit(x)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def hard_sigmoid(x: Any, slope: float = 1 / 6, offset: float = 0.5) -> Any:
     """slope * x + offset, limited to [0, 1]."""
     return at_most(at_least(slope * x + offset, 0), 1)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def hard_swish(x: Any) -> Any:
     """x * hard_sigmoid(x)."""
     x = at_least(x, -3)
     return x * at_most((x + 3) * (1 / 6), 1)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def swish(x: Any) -> Any:
     """x * sigmoid(x)."""
     return _finite_left(x) * _special.expit(x)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def mish(x: Any) -> Any:
     """x * tanh(softplus(x))."""
     e = np.exp(at_most(x, 20))  # from 20 up, the gate rounds to 1
@@ -74,7 +74,7 @@ def mish(x: Any) -> Any:
     return _finite_left(x) * (n / (n + 2))
 
 
-@builtin(FLOATS, variants=[{"approximate": False}, {"approximate": True}])
+@formula_op(FLOATS, variants=[{"approximate": False}, {"approximate": True}])
 def gelu(x: Any, approximate: bool = False) -> Any:
     """x times the normal CDF of x, or with `approximate`, the tanh form."""
     if not isinstance(approximate, bool):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from registry.core.dtypes import FLOATS, NUMBERS, DType
-from registry.dispatch.declare import builtin
+from registry.dispatch.declare import formula_op
 from registry.dispatch.traits import Role
 from registry.formula.functions import limits
 from registry.formula.operands import Scalar, Value, origin_of
@@ -13,94 +13,94 @@ from registry.ops import _special
 from registry.tensor import transfer
 
 
-@builtin(DType, arrays=2, role=Role.ADD)
+@formula_op(DType, arrays=2, role=Role.ADD)
 def add(x: Any, y: Any) -> Any:
     """x + y."""
     return x + y
 
 
-@builtin(NUMBERS, arrays=2, role=Role.SUBTRACT)
+@formula_op(NUMBERS, arrays=2, role=Role.SUBTRACT)
 def subtract(x: Any, y: Any) -> Any:
     """x - y."""
     return x - y
 
 
-@builtin(DType, arrays=2, role=Role.MULTIPLY)
+@formula_op(DType, arrays=2, role=Role.MULTIPLY)
 def multiply(x: Any, y: Any) -> Any:
     """x * y."""
     return x * y
 
 
-@builtin(DType, arrays=2, role=Role.DIVIDE)
+@formula_op(DType, arrays=2, role=Role.DIVIDE)
 def divide(x: Any, y: Any) -> Any:
     """x / y. Integers give float64."""
     return x / y
 
 
-@builtin(NUMBERS, arrays=2)
+@formula_op(NUMBERS, arrays=2)
 def floor_divide(x: Any, y: Any) -> Any:
     """x // y. An integer divided by zero gives 0."""
     return x // y
 
 
-@builtin(NUMBERS, arrays=2, special=(2, 3, 0.5, -0.5, -1, -2), checks_integers=True)
+@formula_op(NUMBERS, arrays=2, special=(2, 3, 0.5, -0.5, -1, -2), checks_integers=True)
 def power(x: Any, y: Any) -> Any:
     """x ** y. An integer to a negative integer power is an error."""
     return x**y
 
 
-@builtin(DType, arrays=2)
+@formula_op(DType, arrays=2)
 def maximum(x: Any, y: Any) -> Any:
     """The larger of x and y, or NaN if either is NaN."""
     return np.maximum(x, y)
 
 
-@builtin(DType, arrays=2)
+@formula_op(DType, arrays=2)
 def minimum(x: Any, y: Any) -> Any:
     """The smaller of x and y, or NaN if either is NaN."""
     return np.minimum(x, y)
 
 
-@builtin(DType)
+@formula_op(DType)
 def abs(x: Any) -> Any:
     """The absolute value."""
     return np.abs(x)
 
 
-@builtin(NUMBERS)
+@formula_op(NUMBERS)
 def negative(x: Any) -> Any:
     """-x."""
     return -x
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def sqrt(x: Any) -> Any:
     """The square root."""
     return np.sqrt(x)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def exp(x: Any) -> Any:
     """e ** x."""
     return np.exp(x)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def log(x: Any) -> Any:
     """The natural logarithm."""
     return np.log(x)
 
 
-@builtin(FLOATS)
+@formula_op(FLOATS)
 def erf(x: Any) -> Any:
     """The error function."""
     return _special.erf(x)
 
 
-cast = builtin(DType, variants=[{"dtype": dtype} for dtype in DType])(transfer.cast)
+cast = formula_op(DType, variants=[{"dtype": dtype} for dtype in DType])(transfer.cast)
 
 
-@builtin(NUMBERS, clamp=lambda min, max: (min, max))
+@formula_op(NUMBERS, clamp=lambda min, max: (min, max))
 def clip(x: Any, min: float | None = None, max: float | None = None) -> Any:
     """x limited to [min, max]. Either bound may be None."""
     if isinstance(x, Value):  # a missing bound is passed as the dtype's limit, to the same kernel

@@ -3,11 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.errors import ArgumentError, OutputTypeError
 from registry.dispatch import arguments
-from registry.dispatch.declare import templated
+from registry.dispatch.declare import template_op
+from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Traits
 from registry.ops._shapes import as_flag
@@ -57,7 +60,18 @@ def _batch_output(job: Job, boxes: TensorList) -> TensorList:
     return out
 
 
-@templated(FLOATS, lambda key: [_KERNEL], Traits(arrays=("boxes",)))
+def _draw(d: Draw) -> Any:
+    return (d.array((*d.shape(3)[-3 if d.image else -1 :], 4)),), {"ltrb": d.pick(False, True)}
+
+
+def _expected(boxes: Array, ltrb: bool) -> Any:
+    left, top, third, last = np.moveaxis(boxes, -1, 0)
+    return np.stack(
+        [1 - third, top, 1 - left, last] if ltrb else [1 - (left + third), top, third, last], -1
+    )
+
+
+@template_op(FLOATS, lambda key: [_KERNEL], Traits(arrays=("boxes",)), Reference(_expected, _draw))
 def bb_flip(
     job: Job, boxes: Any, ltrb: bool = False, horizontal: Any = 1, vertical: Any = 0
 ) -> Any:

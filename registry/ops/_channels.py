@@ -9,7 +9,8 @@ from registry.backends.native import native
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import Array, DType
 from registry.core.keys import Key
-from registry.dispatch.templated import Job, Templated, Templates, Variant
+from registry.dispatch.declare import template_op
+from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Blocking, Role, Traits, is_constant, same_rows
 from registry.ops._image import lanes_of, own_layout
 
@@ -32,7 +33,18 @@ def kernels(key: Key) -> list[Variant]:
     return [_KERNEL] if key.isa and key.dtype == DType.float32 else []
 
 
-def _plan(job: Job, xs: Any, picks: Sequence[tuple[int, int]]) -> Any:
+_TRAITS = Traits(
+    arrays=("xs",),
+    lists=("xs",),
+    role=Role.PICK,
+    blocking=lambda call: Blocking(True),
+    separates_images=lambda call: not any(map(is_constant, call.inputs)),
+    rows=same_rows,
+)
+
+
+@template_op([DType.float32], kernels, _TRAITS, part_of="concat")
+def pick_channels(job: Job, xs: Any, picks: Sequence[tuple[int, int]]) -> Any:
     """Output channel k is channel picks[k][1] of xs[picks[k][0]]. None overlaps it."""
     sources = job.inputs(**{f"xs[{k}]": each for k, each in enumerate(xs)})
     (images, _, height, width), layout, lanes = sources[0].shape, own_layout(job), lanes_of(job.key)
@@ -56,15 +68,3 @@ def _plan(job: Job, xs: Any, picks: Sequence[tuple[int, int]]) -> Any:
     sizes = images, y.array.strides[0], len(starts) - 1, height * width, y.block
     job.launch(_KERNEL, Picking(y.array, *tables, *sizes), held=arrays)
     return result
-
-
-_TRAITS = Traits(
-    arrays=("xs",),
-    lists=("xs",),
-    role=Role.PICK,
-    blocking=lambda call: Blocking(True),
-    separates_images=lambda call: not any(map(is_constant, call.inputs)),
-    rows=same_rows,
-)
-#: Its kernel is built as one of concat's.
-PICK = Templated(Templates("concat", _plan, (DType.float32,), kernels), _TRAITS)

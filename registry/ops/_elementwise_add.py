@@ -1,12 +1,14 @@
 """elementwise_add, which says where the smaller operand starts, and its gradient."""
 
 import math
+from functools import partial
 from typing import Any
 
 from registry.core.dtypes import FLOATS, DType, Shape
 from registry.core.errors import ArgumentError
 from registry.dispatch.arranged import Arrangement, Result
-from registry.dispatch.declare import arranged
+from registry.dispatch.declare import arranged_formula_op
+from registry.dispatch.reference import Draw, Reference, summed_to
 from registry.dispatch.traits import Role
 from registry.ops._shapes import as_axis, check_dout
 
@@ -40,14 +42,23 @@ def _copy_and_sum(dout: Any) -> Any:
     return dout, dout
 
 
-@arranged(_sum, DType, arrays=2, role=Role.ADD)
+def _draw(d: Draw, douts: int) -> Any:
+    shape = d.shape()
+    other = tuple(d.pick(size, 1) for size in shape)[d.rng.integers(len(shape)) :]
+    return (d.array(shape), d.array(other), *[d.array(shape)] * douts), {}
+
+
+_GRADIENTS = Reference(lambda x, y, dout: (dout, summed_to(dout, y.shape)), partial(_draw, douts=1))
+
+
+@arranged_formula_op(_sum, DType, Reference(_sum, partial(_draw, douts=0)), arrays=2, role=Role.ADD)
 def elementwise_add(x: Shape, y: Shape, axis: int = -1) -> Arrangement:
     """x + y, with the lower-rank operand starting at `axis` of the other; -1 is NumPy's rule."""
     x_view, y_view, total = _aligned(x, y, axis)
     return Arrangement(((0, x_view), (1, y_view)), (Result(total),))
 
 
-@arranged(_copy_and_sum, FLOATS, arrays=3, summed=True)
+@arranged_formula_op(_copy_and_sum, FLOATS, _GRADIENTS, arrays=3, summed=True)
 def elementwise_add_grad(x: Shape, y: Shape, dout: Shape, axis: int = -1) -> Arrangement:
     """(dx, dy) of elementwise_add: dout summed over the axes where each was broadcast."""
     x_view, y_view, total = _aligned(x, y, axis)

@@ -114,6 +114,13 @@ def slide(
     return axes
 
 
+def windows(x: Array, size: int, stride: int, padding: int, fill: float = 0) -> Array:
+    """For references: an image's square windows, as (N, C, rows, columns, size, size)."""
+    padded = np.pad(x, [(0, 0)] * 2 + [(padding, padding)] * 2, constant_values=fill)
+    every = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (2, 3))
+    return every[:, :, ::stride, ::stride]
+
+
 def sliding_rows(axes: list[Axis], **fixed: Any) -> Rows | None:
     """The rule for bands of an op whose window slides over `x`. A band also gets `fixed`."""
     down, across = axes

@@ -11,7 +11,8 @@ from registry.backends.launcher import as_in_numpy
 from registry.core.dtypes import Array, DType, Shape
 from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Layout
-from registry.dispatch.declare import templated
+from registry.dispatch.declare import template_op
+from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import (
     EITHER_LAYOUT,
@@ -36,7 +37,7 @@ from registry.ops._shapes import (
 from registry.tensor import copying
 from registry.tensor.layout import Laid
 
-_declare = partial(templated, DType, lambda key: [Variant(copying.RECIPE)])
+_declare = partial(template_op, DType, lambda key: [Variant(copying.RECIPE)])
 
 
 def _resized(shape: Shape, axis: int, extent: int) -> Shape:
@@ -66,13 +67,19 @@ def _sections(given: Any, extent: int, axis: int) -> list[int]:
     return [extent - known if size < 0 else size for size in sizes]
 
 
+def _draw_split(d: Draw) -> Any:
+    (x,), options = d.along_axis()
+    return (x, [int(d.rng.integers(x.shape[options["axis"]] + 1)), -1]), options
+
+
 @_declare(
     Traits(
         arrays=("x",),
         role=Role.SPLIT,
         blocking=lambda call: EITHER_LAYOUT,
         separates_images=lambda call: spares_axis(call, 0),
-    )
+    ),
+    Reference(lambda x, sections, axis: np.split(x, sections[:1], axis), _draw_split),
 )
 def split(job: Job, x: Any, num_or_sections: int | Sequence[int], axis: int = 0) -> Any:
     """A list of copies of x's parts along `axis`.
@@ -88,7 +95,13 @@ def split(job: Job, x: Any, num_or_sections: int | Sequence[int], axis: int = 0)
     return results
 
 
-@templated(
+def _draw_concat(d: Draw) -> Any:
+    axis = d.axis(shape := d.shape())
+    other = _resized(shape, axis % len(shape), d.small())
+    return ([d.array(shape), d.array(other)],), {"axis": axis}
+
+
+@template_op(
     DType,
     lambda key: [Variant(copying.RECIPE), *_channels.kernels(key)],
     Traits(
@@ -101,6 +114,7 @@ def split(job: Job, x: Any, num_or_sections: int | Sequence[int], axis: int = 0)
         ),
         rows=lambda call: same_rows(call) if call.args["axis"] % 4 == 1 else None,
     ),
+    Reference(np.concatenate, _draw_concat),
 )
 def concat(job: Job, xs: Any, axis: int = 0) -> Any:
     """The arrays joined along `axis`, in the layout of the first that is not empty."""
@@ -131,7 +145,14 @@ def _keeps_first_axis(call: Call) -> bool:
     return perm is not None and as_axes(call.args["x"].shape, perm, "perm")[0] == 0
 
 
-@_declare(Traits(arrays=("x",), role=Role.PERMUTE, separates_images=_keeps_first_axis))
+def _draw_transpose(d: Draw) -> Any:
+    return (d.array(shape := d.shape()), d.rng.permutation(len(shape)).tolist()), {}
+
+
+@_declare(
+    Traits(arrays=("x",), role=Role.PERMUTE, separates_images=_keeps_first_axis),
+    Reference(np.transpose, _draw_transpose),
+)
 def transpose(job: Job, x: Any, perm: Sequence[int] | None = None) -> Any:
     """A copy whose axis k is x's axis perm[k]. By default the axes are reversed."""
     [source] = job.inputs(x=x)
@@ -181,8 +202,18 @@ def _pads_each_image(call: Call) -> bool:
     return _margins(call.args["pads"], call.args["x"].shape, call.args["axes"])[0] == (0, 0)
 
 
+def _draw_pad(d: Draw) -> Any:
+    shape = d.shape()
+    return (d.array(shape), d.rng.integers(0, 3, 2 * len(shape)).tolist()), d.scalars
+
+
+def _expected_pad(x: Array, pads: list[int], value: float = 0) -> Any:
+    return np.pad(x, np.reshape(pads, (2, -1)).T, constant_values=value)
+
+
 @_declare(
-    Traits(arrays=("x",), blocking=blocks_if_same_channels, separates_images=_pads_each_image)
+    Traits(arrays=("x",), blocking=blocks_if_same_channels, separates_images=_pads_each_image),
+    Reference(_expected_pad, _draw_pad, floats=["value"]),
 )
 def pad(
     job: Job,

@@ -2,10 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from registry.codegen.recipe import Recipe
-from registry.core.dtypes import FLOATS, Shape
+from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.keys import Layout
-from registry.dispatch.declare import templated
+from registry.dispatch.declare import template_op
+from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Blocking, Call, Rows, Traits
 from registry.ops._broadcasts import on_stored
@@ -18,6 +21,7 @@ from registry.ops._image import (
     readable_input,
     slide,
     sliding_rows,
+    windows,
     writable,
 )
 from registry.ops._shapes import as_flag
@@ -78,7 +82,19 @@ def _pool(
     return result
 
 
-@templated(FLOATS, lambda key: [_MAX], _TRAITS)
+def _draw(d: Draw) -> Any:
+    return (d.array(d.image_shape(3)), d.pick(2, 3), d.pick(1, 2), d.pick(0, 1)), {}
+
+
+def _expected_max(x: Array, size: int, stride: int, padding: int) -> Any:
+    return windows(x, size, stride, padding, fill=-np.inf).max((4, 5))
+
+
+def _expected_mean(x: Array, *geometry: int) -> Any:
+    return windows(x, *geometry).sum((4, 5)) / windows(np.ones_like(x), *geometry).sum((4, 5))
+
+
+@template_op(FLOATS, lambda key: [_MAX], _TRAITS, Reference(_expected_max, _draw))
 def max_pool2d(
     job: Job,
     x: Any,
@@ -92,7 +108,7 @@ def max_pool2d(
     return _pool(job, _MAX, x, (kernel_size, stride, padding, dilation, ceil_mode), False)
 
 
-@templated(FLOATS, lambda key: [_MEAN], _TRAITS)
+@template_op(FLOATS, lambda key: [_MEAN], _TRAITS, Reference(_expected_mean, _draw))
 def avg_pool2d(
     job: Job,
     x: Any,

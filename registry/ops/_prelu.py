@@ -1,14 +1,16 @@
 """prelu and its gradient."""
 
 import math
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from registry.core.dtypes import FLOATS, Shape
+from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.dispatch.arranged import Arrangement, Result
-from registry.dispatch.declare import arranged
+from registry.dispatch.declare import arranged_formula_op
+from registry.dispatch.reference import Draw, Reference, summed_to
 from registry.ops._shapes import as_axis_of, check_dout
 
 
@@ -44,19 +46,29 @@ def _backward(x: Any, alpha: Any, dout: Any) -> Any:
     return np.where(x > 0, dout, alpha * dout), np.where(x > 0, 0, x * dout)
 
 
-@arranged(_forward, FLOATS, arrays=2)
-def prelu(
-    x: Shape, alpha: Shape, mode: Literal["all", "channel", "element"] = "all", axis: int = 1
-) -> Arrangement:
-    """x where x > 0, else alpha * x.
-
-    alpha is one value (`all`), one for each index of `axis` (`channel`), or of shape
-    `(1, *x.shape[1:])` (`element`).
-    """
-    return Arrangement(((0, x), (1, _slope_shape(x, alpha, mode, axis))), (Result(x),))
+def _draw(d: Draw, douts: int) -> Any:
+    shape = d.shape(d.pick(2, 4))
+    x, alpha, dout = d.array(shape), d.array(shape[1:2]), d.array(shape)
+    return (x, alpha, *[dout] * douts), {"mode": "channel"}
 
 
-@arranged(_backward, FLOATS, arrays=3, summed=True)
+def _expected(x: Array, alpha: Array, mode: str) -> Any:
+    return _forward(x, alpha.reshape(alpha.shape + (1,) * (x.ndim - 2)))
+
+
+def _expected_gradients(x: Array, alpha: Array, dout: Array, mode: str) -> Any:
+    slopes = alpha.reshape(alpha.shape + (1,) * (x.ndim - 2))
+    dx, terms = _backward(x, slopes, dout)
+    return dx, summed_to(terms, slopes.shape).reshape(alpha.shape)
+
+
+@arranged_formula_op(
+    _backward,
+    FLOATS,
+    Reference(_expected_gradients, partial(_draw, douts=1)),
+    arrays=3,
+    summed=True,
+)
 def prelu_grad(
     x: Shape,
     alpha: Shape,
@@ -68,3 +80,17 @@ def prelu_grad(
     slopes = _slope_shape(x, alpha, mode, axis)
     check_dout(dout, x)
     return Arrangement(((0, x), (1, slopes), (2, x)), (Result(x), Result(alpha, slopes, output=1)))
+
+
+@arranged_formula_op(
+    _forward, FLOATS, Reference(_expected, partial(_draw, douts=0)), arrays=2, gradient=prelu_grad
+)
+def prelu(
+    x: Shape, alpha: Shape, mode: Literal["all", "channel", "element"] = "all", axis: int = 1
+) -> Arrangement:
+    """x where x > 0, else alpha * x.
+
+    alpha is one value (`all`), one for each index of `axis` (`channel`), or of shape
+    `(1, *x.shape[1:])` (`element`).
+    """
+    return Arrangement(((0, x), (1, _slope_shape(x, alpha, mode, axis))), (Result(x),))

@@ -1,14 +1,16 @@
 """sum, mean, max and softmax."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from registry.codegen.recipe import Recipe
-from registry.core.dtypes import FLOATS, NUMBERS, Array, DType
-from registry.dispatch.declare import templated
+from registry.core.dtypes import FLOATS, NUMBERS, Array, DType, is_float
+from registry.dispatch.declare import template_op
+from registry.dispatch.op import Op
+from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Traits
 from registry.ops import _dense
@@ -117,25 +119,42 @@ def _reduce(job: Job, given: Any, axis: Any, keepdims: Any) -> Laid:
     return result
 
 
-@templated((*FLOATS, DType.int32, DType.int64), lambda key: [_REDUCE["sum"]], _ALONG_AXES)
+def _declare(
+    dtypes: Sequence[DType], kernel: Variant, expected: Callable[..., Any]
+) -> Callable[..., Op]:
+    return template_op(
+        dtypes, lambda key: [kernel], _ALONG_AXES, Reference(expected, Draw.along_axis)
+    )
+
+
+def _expected_max(x: Array, axis: int) -> Any:
+    return x.max(axis, initial=-np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min)
+
+
+def _expected_softmax(x: Array, axis: int) -> Any:
+    terms = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return terms / terms.sum(axis, keepdims=True)
+
+
+@_declare((*FLOATS, DType.int32, DType.int64), _REDUCE["sum"], np.sum)
 def sum(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The sum over one axis, several or all, in x's dtype."""
     return _reduce(job, x, axis, keepdims)
 
 
-@templated(FLOATS, lambda key: [_REDUCE["mean"]], _ALONG_AXES)
+@_declare(FLOATS, _REDUCE["mean"], lambda x, axis: x.sum(axis) / x.shape[axis])
 def mean(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The mean over one axis, several or all. That of nothing is NaN."""
     return _reduce(job, x, axis, keepdims)
 
 
-@templated(NUMBERS, lambda key: [_REDUCE["max"]], _ALONG_AXES)
+@_declare(NUMBERS, _REDUCE["max"], _expected_max)
 def max(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The maximum over one axis, several or all. NaN wins. That of nothing is the lowest value."""
     return _reduce(job, x, axis, keepdims)
 
 
-@templated(FLOATS, lambda key: [_SOFTMAX], _ALONG_AXES)
+@_declare(FLOATS, _SOFTMAX, _expected_softmax)
 def softmax(job: Job, x: Any, axis: int = -1) -> Any:
     """exp(x - max) over its sum, along one axis."""
     source = _dense.sole_input(job, x)

@@ -11,7 +11,8 @@ from registry.backends.launcher import as_in_numpy
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import FLOAT32, FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
-from registry.dispatch.declare import templated
+from registry.dispatch.declare import template_op
+from registry.dispatch.reference import Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Call, Named, Rows, Traits, Window
 from registry.ops import _dense
@@ -179,9 +180,13 @@ _TRAITS = Traits(
     for_one_image=_for_one_image,
     rows=_rows,
 )
+_REFERENCE = Reference(
+    lambda x, scales: x.repeat(scales, 2).repeat(scales, 3),
+    lambda d: ((d.array(d.image_shape(1)),), {"scales": d.pick(2, 3)}),
+)
 
 
-@templated(FLOATS, lambda key: [_KERNEL], _TRAITS)
+@template_op(FLOATS, lambda key: [_KERNEL], _TRAITS, _REFERENCE)
 def resize(
     job: Job,
     x: Any,

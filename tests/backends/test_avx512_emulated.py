@@ -18,20 +18,21 @@ from registry import DType, Isa, Place, ops
 from registry.backends.cpu.features import hardware_isas
 from registry.dispatch import table
 from registry.dispatch.engine import Engine
-from registry.dispatch.templated import Templated
+from registry.dispatch.op import definition_of
+from registry.dispatch.templated import TemplateDefinition
 
 pytestmark = pytest.mark.skipif(SANITIZED, reason="the bare emulated machine cannot run ASan")
 USES_FMOD = ("floor_divide", "remainder", "fmod", "divmod")
 
 
 def case(op, *args, out=None):
-    engine = Engine(op._definition, Place.cpu, Isa.avx2)
+    engine = Engine(definition_of(op), Place.cpu, Isa.avx2)
     expected = engine.call(args, {"out": out})
-    formula = op._definition.formula
+    formula = definition_of(op).formula
     parameters = [*args, *(each.default for each in formula.parameters[len(args) :])]
     outputs = list(expected) if isinstance(expected, tuple) else [expected]
     return (
-        *op._definition.plan(engine._kinds(parameters), Place.cpu, Isa.avx512),
+        *definition_of(op).plan(engine._kinds(parameters), Place.cpu, Isa.avx512),
         parameters,
         outputs,
     )
@@ -43,10 +44,10 @@ def operands(dtype, count, width=300):
 
 def cases():
     for name, op in table.builtins().items():
-        if isinstance(op, Templated):
+        if isinstance(definition_of(op), TemplateDefinition):
             continue
-        formula = op._definition.formula
-        for dtype in op._definition.dtypes:
+        formula = definition_of(op).formula
+        for dtype in definition_of(op).dtypes:
             args = operands(dtype, formula.arrays)
             if formula.summed:  # whole numbers, whose sum does not depend on its order
                 args = [

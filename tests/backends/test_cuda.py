@@ -20,6 +20,7 @@ from registry.codegen import fingerprint, toolchain
 from registry.codegen.render import render
 from registry.dispatch import table
 from registry.dispatch.engine import Engine
+from registry.dispatch.op import definition_of
 from registry.store import aot
 from registry.store.manifest import Manifest
 
@@ -32,8 +33,8 @@ def test_each_place_resolves_to_its_own_code(order, nvcc, tmp_path):
 
     def launch(place, x):
         [symbol] = [spec.symbol for spec in specs if spec.key.place == place]
-        engine = Engine(ops.add._definition, Place.cpu, Isa.baseline)
-        engine._address = lambda _: ctypes.cast(library[symbol], ctypes.c_void_p).value
+        engine = Engine(definition_of(ops.add), Place.cpu, Isa.baseline)
+        engine.address = lambda _: ctypes.cast(library[symbol], ctypes.c_void_p).value
         return engine.call((x, x), {"out": x})
 
     x = np.ones(100, "f4")

@@ -17,6 +17,7 @@ from registry.codegen import fingerprint, toolchain
 from registry.codegen.render import render
 from registry.core import settings
 from registry.dispatch.engine import Engine
+from registry.dispatch.op import definition_of
 
 CC, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 pytestmark = [
@@ -52,7 +53,7 @@ def test_formulas_agree_with_numpy(tmp_path):
 
     cases, expected = [], []
     for formula, dtypes in (real, ["f2", "f4", "f8"]), (whole, ["i1", "i4"]):
-        definition = registry.transform(formula)._definition
+        definition = definition_of(registry.transform(formula))
         for dtype in dtypes:
             args = [sample((1, 301), dtype, seed, special=True) for seed in range(2)]
             kinds = Engine(definition, Place.cpu, Isa.baseline)._kinds(args)

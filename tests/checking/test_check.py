@@ -16,6 +16,7 @@ from registry.backends.cpu.features import usable_isas
 from registry.checking import worker
 from registry.checking.cases import Checker
 from registry.dispatch import table
+from registry.dispatch.op import definition_of
 
 WHOLE = "kr_i64 i = 0;\nfor (; i + KR_LANES <= args->n; i += KR_LANES) STORE(args->y + i, LOAD(args->x + i) * 2);\n"  # noqa: E501
 TAIL = "for (; i < args->n; i++) args->y[i] = args->x[i] * 2;\n"
@@ -93,7 +94,7 @@ def test_steps_and_cancellation_in_a_formula_are_no_failure():
         return np.floor(t) if stepped else t, x > y
 
     checker = Checker(awkward)
-    for dtype in awkward._definition.dtypes:
+    for dtype in definition_of(awkward).dtypes:
         cases = checker.cases(Key(awkward.name, Place.cpu, dtype, Layout.plain, usable_isas()[-1]))
         assert sum(checker.run(case) for case in cases if not case.is_gradient) > 400
 
@@ -150,6 +151,6 @@ def test_the_examples_pass(name):
     op = getattr(boxnorm(), name)
     keys = [
         Key(op.name, Place.cpu, each, Layout.plain, usable_isas()[-1])
-        for each in op._definition.dtypes
+        for each in definition_of(op).dtypes
     ]
     assert not problems(op, *keys)

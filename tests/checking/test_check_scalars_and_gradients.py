@@ -121,14 +121,14 @@ def test_a_rule_that_is_wrong_only_somewhere_is_caught(monkeypatch, rule, wrong,
 
 @pytest.mark.parametrize("position", [0, 1])
 def test_a_wrong_sum_is_caught(monkeypatch, position):
-    class Short(gradient._GradientEngine):
+    class Short(gradient.GradientRunner):
         def call(self, args, kwargs):
             results = super().call(args, kwargs)
             if args[position].size < args[-1].size:
                 results[position][...] *= 0.99
             return results
 
-    monkeypatch.setattr(gradient, "_GradientEngine", Short)
+    monkeypatch.setattr("registry.dispatch.op.GradientRunner", Short)
     op = registry.transform(lambda x, y: x * y)
     refused(AssertionError, f"gradient of {'xy'[position]} .* should be", run, op, "grad")
 

@@ -12,6 +12,7 @@ from registry.codegen import toolchain
 from registry.codegen.render import render
 from registry.core.dtypes import computed_as, is_float, numpy_type
 from registry.dispatch.lookup import spec_for
+from registry.dispatch.op import definition_of
 
 ON_CPU = """
     kr_i64 i = 0;
@@ -87,7 +88,7 @@ def test_every_pair_of_dtypes_converts(find, tmp_path, dtype):
 
 def test_the_distinct_types_compile_with_nvcc(nvcc, tmp_path):
     op = converter(tmp_path, DType.float16)[0]
-    spec = spec_for(op._definition, registry.Place.cuda, DType.float16, None)
+    spec = spec_for(definition_of(op), registry.Place.cuda, DType.float16, None)
     (source := tmp_path / spec.file_name).write_text(render(spec))
     toolchain.compile_kernel(nvcc, None, source, tmp_path / "kernel.o")
     assert spec.symbol.encode() in (tmp_path / "kernel.o").read_bytes()

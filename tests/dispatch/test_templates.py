@@ -16,6 +16,7 @@ from registry import DType
 from registry.codegen import toolchain
 from registry.codegen.render import render
 from registry.dispatch.lookup import spec_for
+from registry.dispatch.op import definition_of
 
 rms_norm, box_iou = boxnorm().rms_norm, boxnorm().box_iou
 COPY = "for (kr_i64 i = 0; i < args->n; i++) args->y[i] = args->x[i];"
@@ -43,7 +44,7 @@ def test_box_iou(find):
 
 @pytest.mark.parametrize("op", [rms_norm, box_iou], ids=["rms_norm", "box_iou"])
 def test_the_examples_compile_with_nvcc(nvcc, op, tmp_path):
-    spec = spec_for(op._definition, registry.Place.cuda, DType.bfloat16, None)
+    spec = spec_for(definition_of(op), registry.Place.cuda, DType.bfloat16, None)
     (source := tmp_path / spec.file_name).write_text(render(spec))
     toolchain.compile_kernel(nvcc, None, source, tmp_path / "kernel.o")
     assert spec.symbol in subprocess.check_output(["nm", tmp_path / "kernel.o"], text=True)
@@ -189,4 +190,4 @@ def test_a_wrong_declaration_is_refused(tmp_path, reference, details, message):
 
 def test_a_missing_template_is_named():
     made = registry.template(cpu="absent.c.j2", inputs={"x": ()}, outputs={"y": ()})
-    refused(FileNotFoundError, "tests/absent.c.j2", made, lambda x: x)
+    refused(FileNotFoundError, "tests/dispatch/absent.c.j2", made, lambda x: x)

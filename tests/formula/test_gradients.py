@@ -9,6 +9,7 @@ from support.targets import assert_near
 
 import registry
 from registry import ops
+from registry.dispatch.op import definition_of
 from registry.formula import derivative, slopes
 from registry.formula.rules import RULES
 
@@ -73,7 +74,7 @@ def test_every_primitive_has_a_rule():
         ufunc = getattr(np, name, None) or getattr(scipy.special, name)
         if any(each.startswith("d" * ufunc.nin + "-") for each in ufunc.types):
             op = registry.transform(lambda x, y: ufunc(*(x, y)[: ufunc.nin]))  # noqa: B023
-            nodes = op._definition.formula.trace((np.dtype("f8"),) * 2).program.nodes
+            nodes = definition_of(op).formula.trace((np.dtype("f8"),) * 2).program.nodes
             assert {node.op for node in nodes if node.args and node.type == "f64"} <= known
 
 

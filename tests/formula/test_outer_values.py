@@ -17,6 +17,7 @@ from support.cuda import on_device
 
 import registry
 from registry import ops
+from registry.dispatch.op import dispatcher_of
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
 
@@ -237,7 +238,7 @@ def test_a_call_follows_a_change_and_a_plan_does_not(case):
     assert not np.array_equal(function(X), first)
     assert_same(op(X), function(X))
     assert_same(plan.run({"x": X})["y"], first)  # its first run, so it is traced only now
-    assert_same(pickle.loads(pickle.dumps(op._frozen()))(X), function(X))
+    assert_same(pickle.loads(pickle.dumps(dispatcher_of(op).frozen()))(X), function(X))
 
 
 def test_every_way_of_calling_follows(place):
@@ -315,10 +316,11 @@ def test_an_array_that_only_the_kernel_reads_is_never_copied_or_traced_for():
 def test_what_a_formula_does_not_read_is_not_watched():
     op = registry.transform((layer := Layer()).forward)
     op(X)
-    definition = op._current()
+    definition = dispatcher_of(op).current()
     layer.calls += layer.rng.integers(1, 5)
-    assert op._current() is definition
-    assert registry.transform(lambda x: np.where(x > np.pi, ops.relu(x), 0))._is_settled()
+    assert dispatcher_of(op).current() is definition
+    settled = registry.transform(lambda x: np.where(x > np.pi, ops.relu(x), 0))
+    assert dispatcher_of(settled).closure is None
 
 
 def test_state_that_cannot_be_watched_is_read_at_each_call():

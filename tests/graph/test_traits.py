@@ -1,5 +1,7 @@
 """The passes treat a user's template op as its traits allow, and never go by a name."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.graphs import Builder, counts
@@ -7,6 +9,7 @@ from support.targets import assert_near
 
 import registry
 from registry.core.errors import RegistryError
+from registry.dispatch.op import dispatcher_of, traits_of
 from registry.dispatch.traits import Role, same_rows
 from registry.graph.passes import image_by_image, row_bands
 
@@ -19,6 +22,11 @@ KR_EXPORT int {{ symbol }}(const arguments *args, const kr_context *context) {
 }
 """
 ROWS = (..., "n")
+
+
+def give_traits(op, **traits):
+    dispatcher = dispatcher_of(op)
+    dispatcher.definition = replace(dispatcher.definition, traits=traits_of(op)._replace(**traits))
 
 
 @pytest.fixture
@@ -56,7 +64,7 @@ def eager(monkeypatch):
 @pytest.mark.parametrize("allowed", [True, False])
 def test_a_users_op_writes_straight_into_a_concat_as_a_builtin_does(mirror, allowed):
     if not allowed:
-        mirror._traits = mirror._traits._replace(writes_into_slices=False)
+        give_traits(mirror, writes_into_slices=False)
     g = Builder()
     plan = g.finish(g.call("concat", [g.call(mirror, g.x), g.call("softmax", g.x)], 1))
     assert [step.op for step in plan.steps] == ["mirror_rows", "softmax", *["copy"] * (not allowed)]
@@ -74,12 +82,17 @@ def test_leading_axes_do_not_say_that_a_users_op_keeps_them_apart(declare, eager
 
 
 @pytest.mark.parametrize(
-    ("rule", "launches"),
-    [({}, 1), ({"separates_images": lambda call: True}, 3), ({"rows": same_rows}, 4)],
+    ("rule", "images", "launches"),
+    [
+        ({}, 3, 1),
+        ({}, 1, 1),
+        ({"separates_images": lambda call: True}, 3, 3),
+        ({"rows": same_rows}, 1, 4),
+    ],
 )
-def test_one_trait_makes_an_op_run_by_image_or_in_bands(mirror, eager, rule, launches):
-    mirror._traits = mirror._traits._replace(**rule)
-    g = Builder((3, 2, 4, 5))
+def test_one_trait_makes_an_op_run_by_image_or_in_bands(mirror, eager, rule, images, launches):
+    give_traits(mirror, **rule)
+    g = Builder((images, 2, 4, 5))
     assert counts(g.finish(g.call(mirror, g.call("tanh", g.x))))["mirror_rows"] == launches
 
 
@@ -90,7 +103,7 @@ def test_an_op_that_adds_becomes_a_convolutions_residual(declare, role):
 
     element = "args->xs[row * n + i] + args->activation[row * n + i]"
     op, g = declare(plus, element, ("xs", "activation")), Builder()
-    op._traits = op._traits._replace(role=role)
+    give_traits(op, role=role)
     assert counts(g.finish(g.call(op, g.conv(g.x), g.x)))["plus"] == (role is None)
 
 

@@ -9,12 +9,12 @@ import registry
 from registry import DType, ops
 from registry.core.dtypes import FLOATS, is_float, numpy_type
 from registry.dispatch import table
-from registry.dispatch.op import Transform
+from registry.dispatch.op import Transform, definition_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 TRANSFORMS = {name: op for name, op in table.builtins().items() if isinstance(op, Transform)}
-KEYS = [(name, dtype) for name, op in TRANSFORMS.items() for dtype in op._definition.dtypes]
+KEYS = [(name, dtype) for name, op in TRANSFORMS.items() for dtype in definition_of(op).dtypes]
 
 
 def gated(gate):
@@ -40,7 +40,7 @@ SCALES = {"hard_sigmoid": 0.5, "gelu": 0.01}
 
 
 def inputs(name, dtype, count):
-    arrays = TRANSFORMS[name]._definition.formula.arrays
+    arrays = definition_of(TRANSFORMS[name]).formula.arrays
     args = [sample(count, dtype, seed, special=True) for seed in range(arrays)]
     if name == "power" and not is_float(args[1].dtype):
         args[1] &= 0x7F

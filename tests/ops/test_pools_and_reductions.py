@@ -11,6 +11,7 @@ from support.targets import LAYOUTS, assert_near, pick
 
 from registry import ops
 from registry.core.dtypes import FLOATS, is_float
+from registry.dispatch.op import definition_of
 
 SIZES = [1, 2, 3, 5, 8, 9, 17, 33, 70]
 
@@ -86,7 +87,7 @@ def size_of_terms(op, x, axes):
 
 @pytest.mark.parametrize(
     ("op", "dtype"),
-    [(op, d) for op in ("sum", "mean", "max") for d in getattr(ops, op)._definition.dtypes],
+    [(op, d) for op in ("sum", "mean", "max") for d in definition_of(getattr(ops, op)).dtypes],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_random_reductions(op, dtype, target, threads):

@@ -8,17 +8,17 @@ from support.convolutions import cases, check_epilogue
 from support.targets import LAYOUTS, assert_near, pick
 
 import registry
-from registry.ops._convolution import winograd as _conv_winograd
+from registry.ops._convolution import winograd
 from registry.ops._convolution.toom_cook import algorithm
 
-METHODS = _conv_winograd._METHODS
+METHODS = winograd._METHODS
 
 
 @pytest.fixture(params=METHODS)
 def method(request, monkeypatch):
     """Its windows, strides and tile. Every convolution on a tuned ISA is made to use it."""
     monkeypatch.setattr(
-        _conv_winograd, "choose", lambda job, _: job.key.isa != "baseline" and request.param
+        winograd, "choose", lambda job, _: job.key.isa != "baseline" and request.param
     )
     return request.param, *np.transpose(METHODS[request.param])[:3]
 
@@ -64,7 +64,7 @@ def test_random_convolutions(method, target, threads):
 
 def test_the_error_at_the_greatest_depth(method, tuned):
     name, window, stride, _ = method
-    inputs = _conv_winograd._MOST_INPUTS.get(name, 2048)
+    inputs = winograd._MOST_INPUTS.get(name, 2048)
     # Inputs that follow a relu are far from zero on average, which is the hard case.
     x, weight = abs(sample((1, inputs, 18, 18))) + 1, sample((32, inputs, *window), seed=1)
     assert_near(tuned(x, weight, stride=stride), windows.conv2d(x, weight, stride))

@@ -16,6 +16,7 @@ from support.processes import run, without_compiler
 from support.sanitizers import SANITIZED
 
 import registry
+from registry.dispatch.op import definition_of
 
 OPS = """
 import numpy as np, registry
@@ -228,5 +229,7 @@ def test_origins_are_as_packs_store_them():
         return np.polyval([1, 2], t), divmod(t, np.sqrt(k))[1]
 
     op = registry.transform(formula)
-    specs = [next(each._definition.specs("float32", "cpu", "baseline")) for each in (op, op.grad)]
+    specs = [
+        next(definition_of(each).specs("float32", "cpu", "baseline")) for each in (op, op.grad)
+    ]
     assert [each.origin for each in specs] == ["09548ba5d8c919c807f7", "45a9777cf41250a1e91a"]

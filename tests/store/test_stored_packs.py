@@ -11,6 +11,7 @@ from support.processes import ROOT, run, without_compiler
 
 import registry
 from registry.core.dtypes import numpy_type
+from registry.dispatch.op import definition_of
 from registry.formula.expression import digest
 from registry.formula.rules import RULES
 
@@ -95,10 +96,10 @@ from registry.store import packs
 warnings.simplefilter("ignore")
 ops = declared_in(module)
 for op in [*ops, *(op.grad for op in ops if hasattr(op, "grad"))]:
-    for dtype in op._definition.dtypes:
+    for dtype in definition_of(op).dtypes:
         for target in ("cpu", "baseline"), ("cuda", None):
-            is_there = target[0] in op._definition.places
-            for spec in op._definition.specs(dtype, *target) if is_there else ():
+            is_there = target[0] in definition_of(op).places
+            for spec in definition_of(op).specs(dtype, *target) if is_there else ():
                 if match := packs.find(spec):
                     assert loader.load(spec).library == match.entry.library
                     print(match.entry.symbol)"""
@@ -116,9 +117,9 @@ def test_formulas_keep_the_digests_that_packs_know_them_by():
         op = registry.transform(lambda x, y: ufunc(*(x, y)[: ufunc.nin]), name="pinned")  # noqa: B023
         for dtype in registry.DType:
             try:
-                trace = op._definition.formula.trace((numpy_type(dtype),) * 2)
+                trace = definition_of(op).formula.trace((numpy_type(dtype),) * 2)
                 digests.append(trace.as_released().program.digest)
-                trace = next(op.grad._definition.specs(dtype, "cpu", "baseline")).trace
+                trace = next(definition_of(op.grad).specs(dtype, "cpu", "baseline")).trace
                 digests.append(trace.as_released().program.digest)
             except registry.RegistryError:
                 continue

@@ -14,6 +14,7 @@ from registry import DType, Key, Layout, Place
 from registry.backends.cpu.features import usable_isas
 from registry.checking.cases import Case, Checker
 from registry.dispatch import table
+from registry.dispatch.op import definition_of
 
 KINDS = ("end", "start", "strided", "overlap", "special")
 JUNK = [
@@ -49,7 +50,7 @@ def run(count, seed=0):
 
         op = table.find(pick(list(checkers)))
         layout = pick([Layout.plain] * 3 + list(Layout))
-        key = Key(op.name, Place.cpu, pick(op._definition.dtypes), layout, pick(usable_isas()))
+        key = Key(op.name, Place.cpu, pick(definition_of(op).dtypes), layout, pick(usable_isas()))
         case = Case(key, pick(KINDS), int(2 ** rng.uniform(0, 10)) - 1, int(rng.integers(1000)))
         name = spoiler = None
         try:

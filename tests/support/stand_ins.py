@@ -9,6 +9,7 @@ from registry import Isa, Place
 from registry.codegen import toolchain
 from registry.codegen.fingerprint import INCLUDE
 from registry.codegen.render import render
+from registry.dispatch.op import dispatcher_of
 
 
 @cache
@@ -29,6 +30,6 @@ def _load(spec):
 
 
 def wide_vectors(op, isa=Isa.avx512):
-    engine = op._make_engine(Place.cpu, isa)
-    engine._address = _load
+    engine = dispatcher_of(op).make_runner(Place.cpu, isa)
+    engine.address = _load
     return lambda *args, **kwargs: engine.call(args, kwargs)

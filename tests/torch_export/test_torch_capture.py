@@ -11,6 +11,7 @@ from support.errors import refused
 from support.processes import run
 
 import registry
+from registry.dispatch.op import dispatcher_of
 
 torch = pytest.importorskip("torch")
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
@@ -206,7 +207,7 @@ def test_a_training_loop_defines_no_ops_and_keeps_no_old_values():
     for step in range(1, 21):
         weights[:] = step
         assert value_and_gradient(custom_op(op)) == ([step] * 3, [step] * 3)
-        copies.append(weakref.ref(op._frozen()))
+        copies.append(weakref.ref(dispatcher_of(op).frozen()))
     gc.collect()
     assert set(torch._C._dispatch_get_all_op_names()) == before
     assert [each() is not None for each in copies] == [False] * 19 + [True]

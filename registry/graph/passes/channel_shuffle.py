@@ -10,7 +10,7 @@ from registry.core.keys import Place
 from registry.dispatch.traits import Role
 from registry.graph.ir import Net, Node, Value, made_by, values_in
 from registry.graph.passes import dead_code
-from registry.ops._channels import PICK
+from registry.ops._channels import pick_channels
 
 Channels = list[tuple[Value, int]]
 #: The pass lists every channel, so it leaves wider tensors alone.
@@ -72,7 +72,7 @@ def run(net: Net) -> None:
                 picks = tuple((sources[source], channel) for source, channel in found[y])
                 node.outputs[node.outputs.index(y)] = Value(y.name, y.shape, y.dtype, None, node)
                 y.parent = y.view = None
-                net.add(Node(PICK, {"xs": list(sources), "picks": picks}, [y], y.name))
+                net.add(Node(pick_channels, {"xs": list(sources), "picks": picks}, [y], y.name))
                 net.note(f"{y.name!r} picks its channels from {len(sources)} tensors")
     if mixed:
         dead_code.run(net)

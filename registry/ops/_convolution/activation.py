@@ -10,7 +10,7 @@ from registry.core.dtypes import NumPyType, computed_as
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place
 from registry.dispatch import arguments, table
-from registry.dispatch.op import Op, Transform
+from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
 from registry.dispatch.templated import Job
 from registry.formula.expression import Program
 from registry.formula.formula import Option, is_option
@@ -46,12 +46,12 @@ class Activation(NamedTuple):
 
     def apply_in_place(self, job: Job, result: Laid) -> None:
         if self.op:
-            cast(Op, self.op.func)._engine(job.key.place).emit(
+            dispatcher_of(cast(Op, self.op.func)).runner(job.key.place).emit(
                 job.site, (result,), self.op.keywords, result
             )
 
 
-def _as_transform(given: Any) -> tuple[Transform[Any], dict[str, Any]]:
+def _as_transform(given: Any) -> tuple[Op, dict[str, Any]]:
     """The activation's op, and a value for each of its parameters after the array."""
     op, chosen = (
         (given.func, given.keywords)
@@ -59,12 +59,12 @@ def _as_transform(given: Any) -> tuple[Transform[Any], dict[str, Any]]:
         else (given, {})
     )
     op = table.find(op) if isinstance(op, str) else op
-    if not (isinstance(op, Transform) and op._traits.elementwise):
+    if not (isinstance(op, Op) and traits_of(op).elementwise):
         raise SignatureError(
             f"activation must be a built-in's name or a transform, not {given!r:.60}; "
             "wrap a function in registry.transform"
         )
-    formula = op._current().formula
+    formula = formula_of(op).formula
     if formula.arrays != 1:
         raise ArgumentError(f"activation must take one array, and {op.name} takes {formula.arrays}")
     values = list(arguments.match(op.name, formula.signature, (None,), chosen).values())
@@ -76,9 +76,9 @@ def as_activation(given: Any, dtype: NumPyType) -> Activation:
     if given is None:
         return Activation()
     op, values = _as_transform(given)
-    definition, real = op._current(), computed_as(dtype)
+    definition, real = formula_of(op), computed_as(dtype)
     definition.key_dtype((dtype,))
-    if clamp := op._traits.clamp:
+    if clamp := traits_of(op).clamp:
         low, high = clamp(**values)
         low, high = -math.inf if low is None else low, math.inf if high is None else high
         if low <= high:
@@ -96,6 +96,8 @@ def as_activation(given: Any, dtype: NumPyType) -> Activation:
     fits = len(trace.scalars) <= len(Scalars._fields) and not (trace.captured or trace.checks)
     if widened or not fits or trace.program.outputs[0].dtype != real:
         # A bound call would read its outer arrays afresh, but not what is computed from them.
-        return Activation(op=partial(op._frozen() if op._reads_contents() else op, **values))
+        dispatcher = dispatcher_of(op)
+        has_read = dispatcher.closure and dispatcher.closure.has_read_contents
+        return Activation(op=partial(dispatcher.frozen() if has_read else op, **values))
     numbers = (float(each.host((None, *values.values()))) for each in trace.scalars)
     return Activation(scalars=Scalars(*numbers), program=trace.program, op=partial(op, **values))

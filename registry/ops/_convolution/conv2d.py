@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from registry.core import settings
 from registry.core.dtypes import FLOAT32, FLOATS, Array, DType, Shape
 from registry.core.errors import ArgumentError
-from registry.dispatch.declare import templated
+from registry.dispatch.declare import template_op
 from registry.dispatch.op import Op
-from registry.dispatch.templated import Job, Templated, Templates
+from registry.dispatch.reference import Draw, Reference
+from registry.dispatch.templated import Job
 from registry.dispatch.traits import (
     Blocking,
     Call,
@@ -21,8 +23,7 @@ from registry.dispatch.traits import (
     Window,
     layer_separates_images,
 )
-from registry.ops._convolution import convolve as _convolve
-from registry.ops._convolution import phases as _conv_phases
+from registry.ops._convolution import convolve, phases
 from registry.ops._convolution.activation import as_activation
 from registry.ops._convolution.problem import Problem, Prologue
 from registry.ops._image import (
@@ -33,6 +34,7 @@ from registry.ops._image import (
     own_layout,
     slide,
     sliding_rows,
+    windows,
 )
 from registry.ops._shapes import as_flag, as_int
 from registry.tensor.layout import Laid
@@ -79,13 +81,13 @@ def _problem(
     activation: Any,
 ) -> Problem:
     named = {"x": x, "weight": weight}
-    x, weight, bias, residual = _convolve.operands(job, named, bias=bias, residual=residual)
+    x, weight, bias, residual = convolve.operands(job, named, bias=bias, residual=residual)
     shape, weights = check_image(x, "x"), _grouped(job, weight, groups, "outputs, inputs")
     _check_channels(shape, weight.shape, groups, weight.shape[1])
     rows, columns = slide(shape, weight.shape[2:], *geometry)
     shape = (shape[0], weight.shape[0], rows.length, columns.length)
-    bias = _convolve.as_bias(bias, shape[1])
-    residual = _convolve.broadcast_residual(job, residual, shape)
+    bias = convolve.as_bias(bias, shape[1])
+    residual = convolve.broadcast_residual(job, residual, shape)
     epilogue, y = as_activation(activation, job.dtype), job.output(shape, x.layout)
     return Problem(x, weights, y, rows, columns, bias, residual, epilogue, _is_fixed(job, weight))
 
@@ -114,7 +116,7 @@ def _prologue_op(call: Call) -> Op | None:
     x, [y] = call.args["x"], call.outputs
     simple = call.args["weight"].shape[1:] == (x.shape[1], 1, 1) and call.args["groups"] == 1
     same = x.shape[2:] == y.shape[2:] != (1, 1) and np.all(np.equal(call.args["stride"], 1))
-    return _WITH_PROLOGUE if simple and same and x.size and x.dtype == y.dtype == FLOAT32 else None
+    return _with_prologue if simple and same and x.size and x.dtype == y.dtype == FLOAT32 else None
 
 
 _TRAITS = Traits(
@@ -134,7 +136,21 @@ _TRAITS = Traits(
 )
 
 
-@templated(FLOATS, _convolve.kernels, _TRAITS)
+def _draw(d: Draw, transposed: bool = False) -> Any:
+    shape, size, filters = d.image_shape(3), d.pick(1, 3), d.pick(1, 5, 17)
+    x = d.array(shape)
+    d.special = False  # padding is a zero, and zero times a weight's NaN is not defined to count
+    weight = d.array((*((shape[1], filters) if transposed else (filters, shape[1])), size, size))
+    options = {"stride": d.pick(1, 2), "padding": size // 2}
+    return (x, weight, d.array((filters,))), options | ({} if transposed else {"winograd": False})
+
+
+def _expected(x: Array, weight: Array, bias: Array, stride: int, padding: int, **_: Any) -> Any:
+    patches = windows(x, weight.shape[2], stride, padding)
+    return np.einsum("ncyxij,ocij->noyx", patches, weight) + bias[:, None, None]
+
+
+@template_op(FLOATS, convolve.kernels, _TRAITS, Reference(_expected, _draw))
 def conv2d(
     job: Job,
     x: Any,
@@ -157,10 +173,16 @@ def conv2d(
         job, x, weight, bias, (stride, padding, dilation), groups, residual, activation
     )
     allowed = as_flag(winograd, "winograd") and settings.may_use_winograd()
-    _convolve.convolve(job, problem, winograd=allowed)
+    convolve.convolve(job, problem, allows_winograd=allowed)
     return problem.y
 
 
+@template_op(
+    [DType.float32],
+    convolve.kernels,
+    _TRAITS._replace(arrays=(*_TRAITS.arrays, "scale", "shift")),
+    part_of="conv2d",
+)
 def _with_prologue(
     job: Job,
     x: Any,
@@ -198,15 +220,8 @@ def _with_prologue(
         return Laid(np.broadcast_to(site.unblocked(given, "scale"), shape))
 
     prologue = Prologue(scale and by_image(scale), shift and by_image(shift), low, high)
-    _convolve.convolve(job, replace(problem, x=x, y=y, residual=residual, prologue=prologue))
+    convolve.convolve(job, replace(problem, x=x, y=y, residual=residual, prologue=prologue))
     return problem.y
-
-
-#: For graphs. Its kernel is one of conv2d's.
-_WITH_PROLOGUE = Templated(
-    Templates("conv2d", _with_prologue, (DType.float32,), _convolve.kernels),
-    _TRAITS._replace(arrays=(*_TRAITS.arrays, "scale", "shift")),
-)
 
 
 def _against_transposed_weight(call: Call, factors: Array) -> Array:
@@ -239,7 +254,19 @@ _TRANSPOSED_TRAITS = _TRAITS._replace(
 )
 
 
-@templated(FLOATS, _convolve.kernels, _TRANSPOSED_TRAITS)
+def _expected_transposed(x: Array, weight: Array, bias: Array, stride: int, padding: int) -> Any:
+    spread = np.zeros((*x.shape[:2], *((size - 1) * stride + 1 for size in x.shape[2:])), x.dtype)
+    spread[:, :, ::stride, ::stride] = x
+    turned = weight.transpose(1, 0, 2, 3)[:, :, ::-1, ::-1]
+    return _expected(spread, turned, bias, 1, weight.shape[2] - 1 - padding)
+
+
+@template_op(
+    FLOATS,
+    convolve.kernels,
+    _TRANSPOSED_TRAITS,
+    Reference(_expected_transposed, partial(_draw, transposed=True)),
+)
 def conv2d_transpose(
     job: Job,
     x: Any,
@@ -259,7 +286,7 @@ def conv2d_transpose(
     adds to its bottom and right.
     """
     named = {"x": x, "weight": weight}
-    x, weight, bias, residual = _convolve.operands(job, named, bias=bias, residual=residual)
+    x, weight, bias, residual = convolve.operands(job, named, bias=bias, residual=residual)
     shape, weights = check_image(x, "x"), _grouped(job, weight, groups, "inputs, outputs")
     _check_channels(shape, weight.shape, groups, weights.shape[2])
     axes = []
@@ -278,13 +305,13 @@ def conv2d_transpose(
                 f"x of shape {shape} gives {full} along an axis, and padding crops {before + after}"
             )
         axes.append(Axis(size, full - before - after, window, step, gap, before, after))
-    if (phases := axes[0].stride * axes[1].stride) > _MOST_PHASES:
-        raise ArgumentError(f"the strides multiply to {phases}, and the limit is {_MOST_PHASES}")
+    if (count := axes[0].stride * axes[1].stride) > _MOST_PHASES:
+        raise ArgumentError(f"the strides multiply to {count}, and the limit is {_MOST_PHASES}")
     shape = (shape[0], groups * weight.shape[1], axes[0].length, axes[1].length)
-    bias = _convolve.as_bias(bias, shape[1])
-    residual = _convolve.broadcast_residual(job, residual, shape)
+    bias = convolve.as_bias(bias, shape[1])
+    residual = convolve.broadcast_residual(job, residual, shape)
     epilogue, y = as_activation(activation, job.dtype), job.output(shape, x.layout)
     (rows, columns), fixed = axes, _is_fixed(job, weight)
     problem = Problem(x, weights.swapaxes(2, 3), y, rows, columns, bias, residual, epilogue, fixed)
-    _conv_phases.convolve(job, problem)
+    phases.convolve_transposed(job, problem)
     return y

@@ -14,8 +14,7 @@ from registry.dispatch import arguments
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _image
 from registry.ops._broadcasts import on_stored
-from registry.ops._convolution import cpu, cuda, pointwise
-from registry.ops._convolution import winograd as _conv_winograd
+from registry.ops._convolution import cpu, cuda, pointwise, winograd
 from registry.ops._convolution.activation import Activation
 from registry.ops._convolution.panels import is_tuned
 from registry.ops._convolution.problem import Problem
@@ -33,7 +32,7 @@ def kernels(key: Key) -> list[Variant]:
         cpu.depthwise(key),
         *([cpu.depthwise(key, grouped=True)] if is_tuned(key) else ()),
         *pointwise.kernels(key),
-        *(_conv_winograd.kernels(key) if key.op == "conv2d" else ()),
+        *(winograd.kernels(key) if key.op == "conv2d" else ()),
     ]
 
 
@@ -95,7 +94,7 @@ def convolve(
     job: Job,
     whole: Problem,
     parts: Callable[[Problem], Iterable[Problem]] = lambda problem: [problem],
-    winograd: bool = False,
+    allows_winograd: bool = False,
 ) -> None:
     """`parts` cuts the problem, once its tensors are ready, into ones that the kernels can run."""
     if not whole.y.array.size:
@@ -126,7 +125,7 @@ def convolve(
     for part in parts(ready):
         problem = _flattened(_with_some_depth(job, part))
         if job.key.isa:
-            cpu.run(job, problem, winograd)
+            cpu.run(job, problem, allows_winograd)
         else:
             cuda.run(job, problem)
     if not fused:

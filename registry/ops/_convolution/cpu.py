@@ -12,8 +12,7 @@ from registry.core.dtypes import Array, computed_as
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
 from registry.ops._broadcasts import stored
-from registry.ops._convolution import pointwise
-from registry.ops._convolution import winograd as _conv_winograd
+from registry.ops._convolution import pointwise, winograd
 from registry.ops._convolution.panels import (
     BAND_BYTES,
     CHUNK,
@@ -246,15 +245,15 @@ def is_thin(job: Job, problem: Problem) -> bool:
     return rows <= _THIN_ROWS and (weights.strides[2] == weights.itemsize or _in_dots(job, problem))
 
 
-def run(job: Job, problem: Problem, winograd: bool) -> None:
+def run(job: Job, problem: Problem, allows_winograd: bool) -> None:
     if is_thin(job, problem):
         conv, (along, down) = problem.arguments(problem.weights), problem.weights.strides[2:4]
         along *= problem.weights.shape[2] > 1
         launch(job, problem, THIN, Thin(conv, along, down, _in_dots(job, problem)))
     elif keeps_lanes(job, problem):
         _run_depthwise(job, problem)
-    elif method := winograd and _conv_winograd.choose(job, problem):
-        _conv_winograd.run(job, problem, method)
+    elif method := allows_winograd and winograd.choose(job, problem):
+        winograd.run(job, problem, method)
     elif pointwise.serves(job, problem):
         pointwise.run(job, problem)
     else:

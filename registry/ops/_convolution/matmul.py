@@ -1,6 +1,7 @@
 """matmul, as a convolution with a window of one pixel: rows are pixels and columns are channels."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout
 from registry.dispatch import arguments
-from registry.dispatch.declare import templated
+from registry.dispatch.declare import template_op
+from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job
 from registry.dispatch.traits import Call, Layer, Traits, layer_separates_images
 from registry.ops._broadcasts import stored
-from registry.ops._convolution import convolve as _convolve
+from registry.ops._convolution import convolve
 from registry.ops._convolution.activation import as_activation
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import Axis
@@ -52,7 +54,14 @@ _TRAITS = Traits(
 )
 
 
-@templated(FLOATS, _convolve.kernels, _TRAITS)
+def _draw(d: Draw) -> Any:
+    m, k, n = d.rng.permutation([d.length, d.small(), d.small()]).tolist()
+    return (d.array((*(1, 2) * d.image, m, k)), d.array((k, n))), {}
+
+
+@template_op(
+    FLOATS, convolve.kernels, _TRAITS, Reference(partial(np.einsum, "...mk,kn->...mn"), _draw)
+)
 def matmul(
     job: Job, a: Any, b: Any, bias: Any = None, residual: Any = None, activation: Any = None
 ) -> Any:
@@ -61,7 +70,7 @@ def matmul(
     `bias` has one value for each column, and `residual` broadcasts to the result.
     """
     site = job.site
-    a, b, bias, residual = _convolve.operands(job, {"a": a, "b": b}, bias=bias, residual=residual)
+    a, b, bias, residual = convolve.operands(job, {"a": a, "b": b}, bias=bias, residual=residual)
     if not (a.shape and b.shape) or a.shape[-1] != b.shape[-2:][0]:
         raise ArgumentError(
             f"a has shape {a.shape} and b has {b.shape}; a's last axis must match b's last but one"
@@ -75,8 +84,8 @@ def matmul(
     right = stored(right, -2)  # a matrix that is broadcast is packed once
     (m, k), n = left.shape[-2:], right.shape[-1]
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
-    bias = _convolve.as_bias(bias, n)
-    residual = _convolve.broadcast_residual(job, residual, shape)
+    bias = convolve.as_bias(bias, n)
+    residual = convolve.broadcast_residual(job, residual, shape)
     epilogue, result = as_activation(activation, job.dtype), job.output(shape, a.layout)
 
     shared, count, rows = math.prod(right.shape[:-2]) == 1, math.prod(batch), m
@@ -96,5 +105,5 @@ def matmul(
     problem = Problem(
         _image(x), weights, _image(y), *axes, bias, residual, epilogue, constant=fixed
     )
-    _convolve.convolve(job, problem)
+    convolve.convolve(job, problem)
     return result

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from registry.dispatch.templated import Job
-from registry.ops._convolution import convolve as _convolve
+from registry.ops._convolution import convolve
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import Axis, lanes_of, own_layout
 from registry.tensor.layout import Laid
@@ -71,7 +71,7 @@ def _with_phases_as_channels(job: Job, whole: Problem) -> None:
     shape = (whole.y.shape[0], channels, rows.length, columns.length)
     phases = site.laid_empty(shape, job.dtype, own_layout(job))
     weights = weights.reshape(1, 1, channels, *weights.shape[3:])
-    _convolve.convolve(
+    convolve.convolve(
         job, replace(whole, weights=weights, y=phases, rows=rows, columns=columns, bias=bias)
     )
     for phase in range(down * across):
@@ -85,8 +85,8 @@ def _with_phases_as_channels(job: Job, whole: Problem) -> None:
             site.move(to, source)
 
 
-def convolve(job: Job, whole: Problem) -> None:
+def convolve_transposed(job: Job, whole: Problem) -> None:
     if _has_idle_lanes(job, whole):
         _with_phases_as_channels(job, whole)
     else:
-        _convolve.convolve(job, whole, _by_phases)
+        convolve.convolve(job, whole, _by_phases)
