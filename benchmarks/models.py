@@ -16,6 +16,8 @@ import peak
 import registry
 import registry.onnx
 from registry.graph import explaining
+from registry.graph.plan import cache_of
+from registry.graph.source import source_of
 
 
 def with_onnx_runtime(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
@@ -43,9 +45,9 @@ def print_steps(plan: registry.Plan, threads: int) -> None:
     """
     to, source = np.ones((2, 2**20), "f4")
     rate = threads * 2 * to.nbytes / harness.timed(lambda: np.copyto(to, source))
-    limit, times = threads * peak.gflops() * 1e9, explaining.step_times(plan._latest)
-    timed = zip(plan.steps, times, strict=True)
-    for node, own in groupby(timed, lambda pair: pair[0]._node):
+    limit, times = threads * peak.gflops() * 1e9, explaining.step_times(cache_of(plan).latest)
+    timed = zip(cache_of(plan).latest.launches, times, strict=True)
+    for node, own in groupby(timed, lambda pair: pair[0].node):
         seconds, operations = sum(each for _, each in own), 2 * node.traits.multiply_adds(node)
         moved = sum(each.nbytes for each in (*node.inputs, *node.outputs))
         reached = max(operations / limit, moved / rate) / seconds
@@ -79,7 +81,7 @@ def measure(word: str, threads: int, options: argparse.Namespace) -> harness.Res
         name: rng.standard_normal(
             [*map(int, sizes.split(","))] if sizes else kind.shape, kind.dtype
         )
-        for name, kind in graph._inputs.items()
+        for name, kind in source_of(graph).inputs.items()
     }
     harness.use_threads(threads)
     plan = registry.compile(graph, passes=options.passes)

@@ -13,6 +13,7 @@ from onnx import numpy_helper
 
 import registry
 import registry.onnx
+from registry.graph.plan import cache_of
 
 
 def planned(path: Path, shape: list[int]) -> tuple[registry.Plan, dict[str, np.ndarray]]:
@@ -56,7 +57,7 @@ def main() -> None:
                 timeit(many, many, number=1) / timeit(one, one, number=runs) * runs
                 for _ in range(options.rounds)
             ]
-            before, after = (plan._latest.arena_bytes for plan, _ in plans)
+            before, after = (cache_of(plan).latest.arena_bytes for plan, _ in plans)
             print(
                 f"{Path(name).stem[:24]:24} threads={threads}  {growth:.2f}x the input: "
                 f"{statistics.median(ratios):5.2f}x the time, {after / before:5.2f}x the arena",

@@ -23,7 +23,7 @@ print(f"{{seconds:.2f}} s, {{peak}} MiB (imports {{imported - started:.1f}} s)")
 """
 OURS = CHILD.format(
     modules="registry, registry.onnx",
-    run="g = registry.onnx.load(path); registry.compile(g).run(dict.fromkeys(g._inputs, x))",
+    run="g = registry.onnx.load(path); registry.compile(g).run(dict.fromkeys(g._source.inputs, x))",
 )
 THEIRS = CHILD.format(
     modules="onnxruntime",

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C import _len_torch_dispatch_stack
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -57,7 +58,7 @@ def custom_op(op: Op | str) -> Any:
 
 def _outside_capture() -> Any:
     """A context in which an outer tensor has its real values, though torch may be faking them."""
-    is_capturing = torch._C._len_torch_dispatch_stack() or get_proxy_mode() is not None
+    is_capturing = _len_torch_dispatch_stack() or get_proxy_mode() is not None
     return _disable_current_modes() if is_capturing else nullcontext()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from registry.core.dtypes import Array
 from registry.core.errors import ArgumentError
 from registry.graph import explaining
-from registry.graph.plan import Plan, compile
+from registry.graph.plan import Plan, cache_of, compile
 
 
 def _plan(options: argparse.Namespace) -> Plan:
@@ -24,7 +24,7 @@ def _read(plan: Plan, words: list[str]) -> dict[str, Array]:
     """A bare .npy file is the next input, and a .npz file names its own."""
     arrays: dict[str, Array] = {}
     for word in words:
-        names = list(plan._graph._inputs)
+        names = list(cache_of(plan).source.inputs)
         name = next((each for each in names if word.startswith(f"{each}=")), None)
         path = word if name is None else word[len(name) + 1 :]
         try:
@@ -41,7 +41,7 @@ def _read(plan: Plan, words: list[str]) -> dict[str, Array]:
 
 def _samples(plan: Plan, shapes: list[str]) -> dict[str, Array]:
     """Seeded values for each input."""
-    declared, arrays = plan._graph._inputs, {}
+    declared, arrays = cache_of(plan).source.inputs, {}
     chosen: dict[str, Any] = {name: each.shape for name, each in declared.items()}
     for word in shapes:
         name, _, sizes = word.rpartition("=")
@@ -70,19 +70,21 @@ def _write(path: Path, results: dict[str, Array]) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     plan, path = _plan(options), options.output
-    count = len(plan._graph._outputs)
+    count = len(cache_of(plan).source.outputs)
     if path and path.suffix not in [".npz", *[".npy"] * (count == 1)]:
         raise ArgumentError(f"the model has {count} outputs; give a .npz file, or .npy for one")
     given = [*options.inputs, *options.input]
-    if not given and not options.profile and plan._graph._inputs:
-        raise ArgumentError(f"give .npy or .npz files for the inputs {list(plan._graph._inputs)}")
+    if not given and not options.profile and cache_of(plan).source.inputs:
+        raise ArgumentError(
+            f"give .npy or .npz files for the inputs {list(cache_of(plan).source.inputs)}"
+        )
     results = plan.run(_read(plan, given) if given else _samples(plan, options.shape))
     if path:
         _write(path, results)
     for name, array in results.items():
         print(f"{name!r}: {array.dtype}{list(array.shape)}")
-    if options.profile and plan._latest:
-        print(explaining.profile(plan._latest), end="")
+    if options.profile and (latest := cache_of(plan).latest):
+        print(explaining.profile(latest), end="")
 
 
 def _explain(options: argparse.Namespace) -> None:
@@ -90,9 +92,11 @@ def _explain(options: argparse.Namespace) -> None:
     arrays = _read(plan, given) if given else _samples(plan, options.shape)
     plan.run(arrays)
     print(plan.explain(), end="")
-    if options.dot and plan._latest:
-        before = plan._assembled({name: each.shape for name, each in arrays.items()}, arrays)
-        options.dot.write_text(explaining.drawing({"before": before, "after": plan._latest.net}))
+    if options.dot and (latest := cache_of(plan).latest):
+        before = cache_of(plan).assembled(
+            {name: each.shape for name, each in arrays.items()}, arrays
+        )
+        options.dot.write_text(explaining.drawing({"before": before, "after": latest.net}))
 
 
 def add_to(commands: Any) -> None:

@@ -101,8 +101,8 @@ class FormulaDefinition(Definition):
 
     def __post_init__(self) -> None:
         if not self.traits.arrays:
-            traits = self.traits.with_arrays(self.parameters[: self.formula.arrays])
-            object.__setattr__(self, "traits", traits)
+            names = tuple(self.formula.signature.parameters)[: self.formula.arrays]
+            object.__setattr__(self, "traits", self.traits._replace(arrays=names))
 
     @property
     def function(self) -> Callable[..., Any]:

@@ -112,11 +112,6 @@ class Transform(Op, Generic[P]):
         formula = self._dispatcher.definition.formula
         return None if formula.closure is None else (formula.function, self._dispatcher.around)
 
-    @staticmethod
-    def _of(*parts: Any) -> "Transform[...]":
-        """The name that stored pickles have for `user_transform`."""
-        return user_transform(*parts)
-
 
 def user_transform(
     function: Any, name: str, dtypes: tuple[DType, ...], variants: Any

@@ -1,6 +1,8 @@
 """Pickles an op: by name if another process can import it, and otherwise whole."""
 
 import importlib
+import inspect
+import io
 import pickle
 import sys
 from functools import lru_cache, reduce
@@ -10,6 +12,12 @@ from registry.core import forks
 from registry.core.errors import SignatureError
 from registry.dispatch import table
 from registry.dispatch.op import Op, dispatcher_of, formula_of, user_transform
+
+_MOVED = {
+    "registry.codegen.closure": "registry.formula.closure",
+    "registry.codegen.formula": "registry.formula.formula",
+    "registry.dispatch.kernel": "registry.dispatch.lookup",
+}
 
 
 def import_path(op: Op) -> tuple[str, str] | None:
@@ -50,10 +58,19 @@ def _imported(module: str, name: str) -> Any:
     return reduce(getattr, name.split("."), importlib.import_module(module))
 
 
+class _Unpickler(pickle.Unpickler):
+    """Finds the classes that release 0.1.0 had in other modules."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED.get(module, module), name)
+
+
 @lru_cache(maxsize=64)
 def _rebuilt(payload: bytes) -> Op:
     """Unpickle a whole op. A worker gets the same one with each task, and should trace it once."""
-    make, args = pickle.loads(payload)
+    make, args = _Unpickler(io.BytesIO(payload)).load()
+    if inspect.ismethod(make):  # release 0.1.0 stored the code of its own constructor
+        make = user_transform
     op: Op = make(*args)
     table.adopt(op)
     return op

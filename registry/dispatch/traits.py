@@ -3,9 +3,8 @@
 Each default is the safe answer, so an op that declares nothing but its arrays runs whole and plain.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
-from inspect import Parameter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from registry.core.dtypes import Array, Shape
@@ -165,10 +164,6 @@ class Traits(NamedTuple):
     for_one_image: Callable[[Call], Named] = lambda call: {}
     #: None if it cannot make only some rows. This is asked only of a call with one 4-d result.
     rows: Callable[[Call], Rows | None] = lambda call: None
-
-    def with_arrays(self, parameters: Iterable[Parameter]) -> "Traits":
-        """These traits, for an op whose arrays are those parameters."""
-        return self._replace(arrays=tuple(each.name for each in parameters))
 
 
 def is_constant(operand: Any) -> bool:

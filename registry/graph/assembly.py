@@ -13,7 +13,7 @@ from registry.core.keys import Place
 from registry.dispatch import arguments, table
 from registry.dispatch.op import Op, dispatcher_of, traits_of
 from registry.dispatch.traits import Broadcast
-from registry.graph.ir import COPY, RESHAPE, VIEW, Movement, Net, Node, Value, constant
+from registry.graph.ir import COPY, RESHAPE, VIEW, Movement, Net, OpNode, Value, constant
 from registry.tensor import intake, transfer
 from registry.tensor.layout import Laid
 
@@ -30,7 +30,7 @@ def phantom(value: Value) -> Array:
     return np.broadcast_to(np.zeros((), value.dtype), value.shape)
 
 
-def run_now(node: Node, array_of: Callable[[Value], Array]) -> list[Array]:
+def run_now(node: OpNode, array_of: Callable[[Value], Array]) -> list[Array]:
     """A node's results, on the CPU."""
     if isinstance(node.op, Op):
         args, kwargs = node.arguments(array_of)
@@ -40,7 +40,7 @@ def run_now(node: Node, array_of: Callable[[Value], Array]) -> list[Array]:
     return [view(Laid(source)).array if view else np.array(source, order="C")]
 
 
-def with_numbers(node: Node) -> dict[str, Any]:
+def with_numbers(node: OpNode) -> dict[str, Any]:
     """An elementwise node's arguments, with a Python number for each constant that can be one."""
     args, [result] = dict(node.args), node.outputs
     for name, value in node.args.items():
@@ -66,10 +66,10 @@ class Assembler:
 
     def _add(
         self, op: Op | Movement, args: dict[str, Any], types: Sequence[tuple[Shape, NumPyType]]
-    ) -> Node:
+    ) -> OpNode:
         names = [self.name if len(types) == 1 else f"{self.name}[{k}]" for k in range(len(types))]
         outputs = [Value(name, *kind) for name, kind in zip(names, types, strict=True)]
-        return self.net.add(Node(op, args, outputs, self.name))
+        return self.net.add(OpNode(op, args, outputs, self.name))
 
     def call(self, op: Op | str, /, *args: Any, **kwargs: Any) -> Any:
         """A Value, or a list if the op has several results. Other arrays become constants."""
@@ -93,7 +93,7 @@ class Assembler:
                 named[name] = partial(given) if traits_of(given).elementwise else given
         if traits.as_elementwise:
             return self._broadcast(traits.as_elementwise, list(named.values()), len(traits.arrays))
-        probe = Node(op, named, [], "")
+        probe = OpNode(op, named, [], "")
         types, many = dispatcher_of(op).runner(Place.cpu).infer(*probe.arguments(phantom))
         node = self._add(op, named, types)
         if node.is_elementwise:

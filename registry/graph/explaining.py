@@ -5,11 +5,11 @@ from collections import Counter
 from itertools import groupby
 
 from registry.backends.cuda import runtime as cuda
-from registry.graph.ir import Net, Node
-from registry.graph.program import Program
+from registry.graph.executable import Executable
+from registry.graph.ir import Net, OpNode
 
 
-def _extras(node: Node) -> str:
+def _extras(node: OpNode) -> str:
     """What has been fused into a layer's epilogue."""
     if not node.traits.layer:
         return ""
@@ -19,51 +19,51 @@ def _extras(node: Node) -> str:
     )
 
 
-def _lines(program: Program) -> list[str]:
+def _lines(executable: Executable) -> list[str]:
     return [
-        f"{step.op}{_extras(step._node) * (step.op != 'copy')} {step.name!r} -> "
-        f"{', '.join(map(repr, step._node.outputs))}  {step.symbol}"
-        for step in program.steps
+        f"{step.op}{_extras(node) * (step.op != 'copy')} {step.name!r} -> "
+        f"{', '.join(map(repr, node.outputs))}  {step.symbol}"
+        for step, node, _ in executable.launches
     ]
 
 
-def text(program: Program) -> str:
-    net = program.net
+def text(executable: Executable) -> str:
+    net = executable.net
     lines = [f"Inputs: {', '.join(f'{name!r} {value}' for name, value in net.inputs.items())}"]
     lines[0] += f"; {sorted(net.by_image)} for each of {net.images} images" * (net.images > 1)
     lines += [f"Outputs: {', '.join(f'{name!r} {value}' for name, value in net.outputs.items())}"]
-    lines += ["", f"Steps ({len(program.steps)}):"]
-    lines += [f"{k:5}  {line}" for k, line in enumerate(_lines(program))]
+    lines += ["", f"Steps ({len(executable.launches)}):"]
+    lines += [f"{k:5}  {line}" for k, line in enumerate(_lines(executable))]
     for name, notes in groupby(net.notes, lambda note: note[0]):
         lines += ["", f"Pass {name}:"]
         lines += [f"  {'made' if made else 'refused'}: {what}" for _, made, what in notes]
     constants = {value for node in net for value in node.inputs if value.constant is not None}
-    lines += ["", f"Memory: an arena of {program.arena_bytes:,} bytes, and "]
+    lines += ["", f"Memory: an arena of {executable.arena_bytes:,} bytes, and "]
     lines[-1] += f"{sum(each.nbytes for each in constants):,} bytes of constants before packing"
     return "\n".join(lines) + "\n"
 
 
-def step_times(program: Program, runs: int = 10) -> list[float]:
+def step_times(executable: Executable, runs: int = 10) -> list[float]:
     """Each step's best time over several runs in order, so that caches are as in a real run."""
-    best = [float("inf")] * len(program.steps)
-    with program._lock:
+    best = [float("inf")] * len(executable.launches)
+    with executable.lock:
         for _ in range(runs):
-            for k, step in enumerate(program.steps):
+            for k, launch in enumerate(executable.launches):
                 started = time.perf_counter()
-                step._run()
-                if program.net.device is not None:
-                    cuda.runtime().do("finish_device", program.net.device)
+                launch.run()
+                if executable.net.device is not None:
+                    cuda.runtime().do("finish_device", executable.net.device)
                 best[k] = min(best[k], time.perf_counter() - started)
     return best
 
 
-def profile(program: Program) -> str:
-    best = step_times(program)
+def profile(executable: Executable) -> str:
+    best = step_times(executable)
     total, by_op = sum(best) or 1.0, Counter[str]()
-    for step, seconds in zip(program.steps, best, strict=True):
+    for (step, *_), seconds in zip(executable.launches, best, strict=True):
         by_op[step.op] += seconds  # type: ignore[assignment]
     rows = [
-        *zip(_lines(program), best, strict=True),
+        *zip(_lines(executable), best, strict=True),
         *by_op.most_common(),
         ("all steps", sum(best)),
     ]

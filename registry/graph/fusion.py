@@ -11,7 +11,7 @@ from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.op import Op, Transform, definition_of, formula_of, traits_of
 from registry.dispatch.traits import ELEMENTWISE
 from registry.formula.formula import Formula
-from registry.graph.ir import Net, Node, Value
+from registry.graph.ir import Net, OpNode, Value
 from registry.ops._convolution.activation import as_activation
 
 NO_COMPILER = "the fused kernel would have to be compiled, and there is no compiler to use"
@@ -57,7 +57,7 @@ def _transform(calls: tuple[tuple[Any, ...], ...], arrays: int, scalars: int) ->
     return Transform(FormulaDefinition(name, tuple(DType), Formula(function), traits=traits))
 
 
-def joined(nodes: Sequence[Node]) -> tuple[Transform[Any], dict[str, Any]]:
+def joined(nodes: Sequence[OpNode]) -> tuple[Transform[Any], dict[str, Any]]:
     """A transform that gives the last node's result, and its arguments.
 
     Numbers become run-time scalars, so that layers which differ only in those share a kernel.
@@ -86,12 +86,12 @@ def joined(nodes: Sequence[Node]) -> tuple[Transform[Any], dict[str, Any]]:
     return op, {name: value for value, name in arrays.items()} | scalars
 
 
-def producer_with_epilogue(value: Any) -> Node | None:
+def producer_with_epilogue(value: Any) -> OpNode | None:
     node = value.producer if isinstance(value, Value) else None
     return node if node and node.traits.layer else None
 
 
-def why_no_activation(node: Node) -> str | None:
+def why_no_activation(node: OpNode) -> str | None:
     """Why an elementwise node is not a function of one array that keeps its type."""
     if len(node.inputs) > 1:
         return "it reads a second array, or a bound that is not constant"
@@ -99,7 +99,7 @@ def why_no_activation(node: Node) -> str | None:
     return None if (x.shape, x.dtype) == (y.shape, y.dtype) else "it changes the dtype"
 
 
-def epilogue(net: Net, conv: Node, node: Node) -> Any:
+def epilogue(net: Net, conv: OpNode, node: OpNode) -> Any:
     """The conv's activation with the node's after it; or a string that says why there is none."""
     calls, [x] = [node], node.inputs
     if earlier := conv.args["activation"]:
@@ -108,7 +108,7 @@ def epilogue(net: Net, conv: Node, node: Node) -> Any:
         defaults = {each.name: each.default for each in definition_of(earlier.func).parameters}
         sums = Value("sums", x.shape, x.dtype)
         args = defaults | earlier.keywords | {next(iter(defaults)): sums}
-        calls.insert(0, Node(earlier.func, args, [x], ""))
+        calls.insert(0, OpNode(earlier.func, args, [x], ""))
     assert isinstance(node.op, Op)
     alone = len(calls) == len(node.traits.arrays) == 1
     op, args = (node.op, node.args) if alone else joined(calls)
@@ -121,7 +121,7 @@ def epilogue(net: Net, conv: Node, node: Node) -> Any:
     return NO_COMPILER if ready.op and not loader.can_compile(net.place) else activation
 
 
-def fuse_activation(net: Net, node: Node) -> None:
+def fuse_activation(net: Net, node: OpNode) -> None:
     """If the node is a function of a convolution's result alone, make it that one's epilogue."""
     if not node.is_elementwise or len(node.inputs) != 1:
         return

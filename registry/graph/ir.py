@@ -43,12 +43,14 @@ STACK = Movement("stack")
 
 @dataclass(eq=False, repr=False)
 class Value:
+    """An array of the graph: an input, a constant or a node's result."""
+
     name: str
     shape: Shape
     dtype: NumPyType
     constant: Array | None = None
-    producer: "Node | None" = None
-    readers: "dict[Node, None]" = field(default_factory=dict)  # an ordered set
+    producer: "OpNode | None" = None
+    readers: "dict[OpNode, None]" = field(default_factory=dict)  # an ordered set
     layout: Layout = Layout.plain
     #: It lies inside `parent`, where `view` finds it; or else at `offset` in the arena.
     parent: "Value | None" = None
@@ -76,7 +78,7 @@ class Value:
         return f"{self.dtype.name}{list(self.shape)}{layout}"
 
 
-def made_by(value: Value, role: Role) -> "Node | None":
+def made_by(value: Value, role: Role) -> "OpNode | None":
     """The value's producer, if it has this role."""
     return value.producer if value.producer and value.producer.traits.role is role else None
 
@@ -95,7 +97,9 @@ def values_in(argument: Any) -> list[Value]:
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class OpNode:
+    """One call of an op, or one Movement. It is the `Call` that traits are asked about."""
+
     op: Op | Movement
     args: dict[str, Any]  # by parameter; arrays are Values, or a list of them
     outputs: list[Value]
@@ -138,7 +142,7 @@ class Net:
         self.place, self.device = place, device
         self.inputs: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
-        self._nodes: dict[Node, None] = {}
+        self._nodes: dict[OpNode, None] = {}
         #: (pass, whether a rewrite was made, what or why not)
         self.notes: list[tuple[str, bool, str]] = []
         self.current_pass = ""
@@ -149,7 +153,7 @@ class Net:
         #: Whether some layers are several nodes, one for each band of rows.
         self.has_bands = False
 
-    def __iter__(self) -> Iterator[Node]:
+    def __iter__(self) -> Iterator[OpNode]:
         """In an order that they can run in. Nodes that are removed meanwhile are left out."""
         return (node for node in list(self._nodes) if node in self._nodes)
 
@@ -158,10 +162,10 @@ class Net:
         return len(self._nodes)
 
     @property
-    def stacks(self) -> list[Node]:
+    def stacks(self) -> list[OpNode]:
         return [node for node in self if node.op is STACK]
 
-    def add(self, node: Node) -> Node:
+    def add(self, node: OpNode) -> OpNode:
         """At the end. A node that is already here moves there."""
         self._nodes.pop(node, None)
         self._nodes[node] = None
@@ -170,25 +174,27 @@ class Net:
             value.producer = node
         return node
 
-    def change(self, node: Node, op: Op | Movement, args: dict[str, Any]) -> None:
+    def change(self, node: OpNode, op: Op | Movement, args: dict[str, Any]) -> None:
         for value in node.inputs:
             value.readers.pop(node, None)
         node.op, node.args = op, args
         for value in node.inputs:
             value.readers[node] = None
 
-    def remove(self, node: Node) -> None:
+    def remove(self, node: OpNode) -> None:
         self.change(node, node.op, {})
         del self._nodes[node]
 
-    def absorb(self, earlier: Node, later: Node, op: Op | Movement, args: dict[str, Any]) -> None:
+    def absorb(
+        self, earlier: OpNode, later: OpNode, op: Op | Movement, args: dict[str, Any]
+    ) -> None:
         """Replace two nodes with one, which gives the later one's outputs in its turn."""
         self.note(f"{later} into {earlier}")
         self.change(later, op, args)
         later.name = earlier.name
         self.remove(earlier)
 
-    def why_needed(self, value: Value, reader: Node) -> str | None:
+    def why_needed(self, value: Value, reader: OpNode) -> str | None:
         """Why the value must stay as it is for someone other than `reader`."""
         if value in self.outputs.values():
             return f"{value.name!r} is a graph output"

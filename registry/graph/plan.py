@@ -3,7 +3,9 @@
 import copy
 import os
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,21 +17,22 @@ from registry.core import agreement, forks, meaning
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place
-from registry.graph import explaining, shelf
-from registry.graph import passes as all_passes
+from registry.graph import explaining, weight_file
 from registry.graph.assembly import Assembler, NeedsValues
+from registry.graph.executable import Executable, Step
 from registry.graph.ir import Net, Value
-from registry.graph.program import Program, Step
-from registry.graph.source import Declared, Graph
+from registry.graph.passes import apply_passes, chosen_passes
+from registry.graph.source import Graph, InputType, Source, source_of
 from registry.tensor import intake, transfer
 from registry.tensor.asarray import asarray
 from registry.tensor.tensor import Tensor
 
 #: Each holds an arena. The least recently used one goes first.
-MAX_PROGRAMS = 8
+MAX_EXECUTABLES = 8
 
 
-def _checked(name: str, given: Any, declared: Declared) -> Array:
+def _checked(name: str, given: Any, declared: InputType) -> Array:
+    """An input as an array, if it has the declared dtype and shape."""
     label = f"input {name!r}"
     if isinstance(given, list | tuple | int | float):  # it has no dtype of its own
         given = intake.as_any_array(given, label)
@@ -50,51 +53,88 @@ def _checked(name: str, given: Any, declared: Declared) -> Array:
     return array
 
 
-def _fixed_shapes(graph: Graph) -> dict[str, Shape] | None:
-    shapes: dict[str, Any] = {name: each.shape for name, each in graph._inputs.items()}
-    fixed = all(each is not None and None not in each for each in shapes.values())
-    return shapes if fixed else None
+class ExecutableCache:
+    """A Plan's private side: an Executable for each of the last few sets of input shapes."""
+
+    def __init__(self, source: Source, place: Place, passes: list[str]) -> None:
+        self.source, self.place, self.passes = source, place, passes
+        self.device = as_stream(None, None).device if place == Place.cuda else None
+        self.executables: OrderedDict[object, Executable] = OrderedDict()
+        self.latest: Executable | None = None
+        #: The inputs whose values, and not only shapes, choose the Executable.
+        self.static: set[str] = set()
+        self._packed: WeakValueDictionary[object, Array] = WeakValueDictionary()
+        self._lock = forks.lock()
+
+    def assembled(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Net:
+        """The graph for these shapes, before any pass."""
+        net = Net(self.place, self.device)
+        kinds = self.source.inputs
+        net.inputs = {name: Value(name, shape, kinds[name].dtype) for name, shape in shapes.items()}
+        assembler = Assembler(net, arrays)
+        net.outputs = self.source.assemble(assembler)
+        self.static |= assembler.static
+        return net
+
+    def prepare(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Executable:
+        """Find or make the Executable for these inputs."""
+
+        def key() -> object:
+            values = [transfer.to_host(arrays[name]).tobytes() for name in sorted(self.static)]
+            return (*shapes.values(), *values)
+
+        with self._lock:
+            executable = self.executables.pop(key(), None)
+            if executable is None:
+                net = self.assembled(shapes, arrays)
+                stored = [value.constant for node in net for value in node.inputs]
+                apply_passes(net, self.passes)
+                weight_file.drop_pages(*stored)
+                del stored
+                is_only = not self.static and self.source.fixed_shapes() is not None
+                executable = Executable(
+                    net, None if is_only and not net.has_bands else self._packed
+                )
+            self.latest = self.executables[key()] = executable
+            if len(self.executables) > MAX_EXECUTABLES:
+                self.executables.popitem(last=False)
+            return executable
 
 
 class Plan:
     """What `registry.compile` returns. Threads may share it."""
 
-    def __init__(self, graph: Graph, place: Place, passes: list[str]) -> None:
-        self._graph, self._place, self._passes = graph, place, passes
-        self._programs: OrderedDict[object, Program] = OrderedDict()
-        self._packed: WeakValueDictionary[object, Array] = WeakValueDictionary()
-        self._static: set[str] = set()
-        self._lock = forks.lock()
-        self._latest: Program | None = None
-        self._device = as_stream(None, None).device if place == Place.cuda else None
-        self._token = os.urandom(16)
+    def __init__(self, graph: Graph, place: Place, passes: list[str], token: bytes) -> None:
+        """`token` tells the plan from all others, and is the same in each process that loads it."""
+        self._graph, self._token = graph, token
+        self._cache = ExecutableCache(source_of(graph), place, passes)
         self._labelled = {
             f"a constant of call {call} ({key})": each
-            for call, (_, args, kwargs) in enumerate(graph._calls)
+            for call, (_, args, kwargs) in enumerate(source_of(graph).calls)
             for key, each in (*enumerate(args), *kwargs.items())
             if meaning.axes_of(each)
         }
         agreement.check_labels(self._labelled, agreement.as_in_graph)
 
     def __reduce__(self) -> Any:
-        """The graph travels, and is compiled for the machine that loads it."""
-        return _restored, (self._token, self._graph, self._place, self._passes)
+        """Pickle the graph, which is compiled again for the machine that loads it."""
+        return _restored, (self._token, self._graph, self._cache.place, self._cache.passes)
 
     @property
     def steps(self) -> list[Step]:
         """The launches of the latest run, in order."""
-        return list(self._latest.steps) if self._latest else []
+        return [each.step for each in self._cache.latest.launches] if self._cache.latest else []
 
     def explain(self) -> str:
         """The steps, each fusion that was made or refused and why, and the memory."""
-        if self._latest is None:
+        if self._cache.latest is None:
             return "The steps depend on the inputs. Run the plan once, and ask again.\n"
-        return explaining.text(self._latest)
+        return explaining.text(self._cache.latest)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name: new NumPy arrays, or Tensors if an input is one or is on a GPU."""
-        declared, latest = self._graph._inputs, self._latest
-        if latest and not self._static and type(inputs) is dict and latest.fits(inputs):
+        declared, latest = self._cache.source.inputs, self._cache.latest
+        if latest and not self._cache.static and type(inputs) is dict and latest.fits(inputs):
             return latest.run(inputs, on_host=True)
         if not isinstance(inputs, Mapping):
             raise SignatureError(f"give the inputs as a dict with the keys {list(declared)}")
@@ -105,41 +145,18 @@ class Plan:
         arrays = {name: _checked(name, inputs[name], kind) for name, kind in declared.items()}
         agreement.check_labels({**inputs, **self._labelled}, agreement.as_in_graph)
         devices = {intake.device_of(each) for each in arrays.values()} - {None}
-        if devices - {self._device}:
+        if devices - {self._cache.device}:
             raise ArgumentError(f"an input is on GPU {devices.pop()}, where this plan does not run")
         wraps = bool(devices) or any(isinstance(each, Tensor) for each in inputs.values())
-        program = self._prepare({name: each.shape for name, each in arrays.items()}, arrays)
-        results = program.run(arrays, on_host=not devices)
+        executable = self._cache.prepare(
+            {name: each.shape for name, each in arrays.items()}, arrays
+        )
+        results = executable.run(arrays, on_host=not devices)
         return {name: Tensor._of(each) for name, each in results.items()} if wraps else results
 
-    def _assembled(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Net:
-        net = Net(self._place, self._device)
-        kinds = self._graph._inputs
-        net.inputs = {name: Value(name, shape, kinds[name].dtype) for name, shape in shapes.items()}
-        assembler = Assembler(net, arrays)
-        net.outputs = self._graph._assemble(assembler)
-        self._static |= assembler.static
-        return net
 
-    def _prepare(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Program:
-        def key() -> object:
-            values = [transfer.to_host(arrays[name]).tobytes() for name in sorted(self._static)]
-            return (*shapes.values(), *values)
-
-        with self._lock:
-            program = self._programs.pop(key(), None)
-            if program is None:
-                net = self._assembled(shapes, arrays)
-                stored = [value.constant for node in net for value in node.inputs]
-                all_passes.apply(net, self._passes)
-                shelf.release(*stored)
-                del stored
-                is_only = not self._static and _fixed_shapes(self._graph) is not None
-                program = Program(net, None if is_only and not net.has_bands else self._packed)
-            self._latest = self._programs[key()] = program
-            if len(self._programs) > MAX_PROGRAMS:
-                self._programs.popitem(last=False)
-            return program
+#: The way from a plan to all that users do not see of it.
+cache_of: Callable[[Plan], ExecutableCache] = attrgetter("_cache")
 
 
 def compile(
@@ -153,16 +170,12 @@ def compile(
         raise SignatureError(
             f"compile takes a Graph, not {type(graph).__name__}; see registry.onnx.load"
         )
-    if not graph._outputs:
+    if not source_of(graph).outputs:
         raise ArgumentError("the graph has no outputs")
-    frozen = copy.copy(graph)
-    frozen.__dict__ = {name: copy.copy(each) for name, each in vars(graph).items()}
-    plan = Plan(frozen, Place(place), all_passes.chosen(passes))
-    if (shapes := _fixed_shapes(graph)) is not None:
-        try:
-            plan._prepare(shapes, {})
-        except NeedsValues:
-            return plan
+    plan = Plan(copy.copy(graph), Place(place), chosen_passes(passes), os.urandom(16))
+    if (shapes := source_of(graph).fixed_shapes()) is not None:
+        with suppress(NeedsValues):
+            cache_of(plan).prepare(shapes, {})
     return plan
 
 
@@ -172,7 +185,6 @@ _last_unpickled: deque[Plan] = deque(maxlen=1)
 
 
 def _restored(token: bytes, graph: Graph, place: Place, passes: list[str]) -> Plan:
-    plan = _unpickled[token] = _unpickled.get(token) or Plan(graph, place, passes)
-    plan._token = token
+    plan = _unpickled[token] = _unpickled.get(token) or Plan(graph, place, passes, token)
     _last_unpickled.append(plan)
     return plan

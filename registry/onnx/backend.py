@@ -9,6 +9,7 @@ from onnx.backend import base
 from registry.backends.cuda.gpu import gpu_names
 from registry.core.errors import ArgumentError, UnsupportedError
 from registry.graph.plan import Plan, compile
+from registry.graph.source import source_of
 from registry.onnx.model import load
 from registry.tensor import intake
 
@@ -49,7 +50,9 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> _Prepared:
         graph = load(model)
         plan = compile(graph, device.lower(), kwargs.get("passes"))
-        return _Prepared(plan, list(graph._inputs), [each.name for each in model.graph.output])
+        return _Prepared(
+            plan, list(source_of(graph).inputs), [each.name for each in model.graph.output]
+        )
 
     @classmethod
     def run_node(

@@ -14,7 +14,7 @@ from registry.dispatch import table
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.op import Transform, traits_of
 from registry.formula.formula import Formula
-from registry.graph.ir import Node, Value, constant
+from registry.graph.ir import OpNode, Value, constant
 from registry.onnx import limits
 from registry.onnx.operators import DTYPES, Context, operator
 
@@ -74,7 +74,7 @@ _BELOW_ONE, _LOG_OF_TERMS = (
 )
 
 
-def _made_by(value: Any, *names: str) -> list[Node]:
+def _made_by(value: Any, *names: str) -> list[OpNode]:
     """The value's producer, that of its x, and so on, if they call these ops."""
     nodes = []
     for name in names:

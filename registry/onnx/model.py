@@ -20,10 +20,10 @@ from registry.core.errors import (
     SignatureError,
     UnsupportedError,
 )
-from registry.graph import shelf
+from registry.graph import weight_file
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
-from registry.graph.source import Declared, Graph, Symbol, located
+from registry.graph.source import Graph, InputType, Source, Symbol, located
 from registry.onnx import elementwise, layers, limits, shapes, tensors  # noqa: F401 - three fill the table
 from registry.onnx.halves import Typed, Widener
 from registry.onnx.operators import DTYPES, FIRST_OPSET, OPERATORS, Context, check_attribute_type
@@ -42,7 +42,7 @@ class _Node(NamedTuple):
 
 
 def _explained(error: RegistryError, where: str) -> RegistryError:
-    """One short line, though it may quote a model's names and lists as they are."""
+    """The error as one short, printable line, though it may quote a model's names and lists."""
     text = str(located(error, where))
     text = text if text.isprintable() else repr(text)[1:-1]
     return type(error)(text if len(text) <= 1000 else f"{text[:700]} ... {text[-200:]}")
@@ -70,7 +70,7 @@ def _node(proto: onnx.NodeProto) -> _Node:
 
 
 def _check_names(graph: onnx.GraphProto, nodes: list[_Node]) -> None:
-    """Protobuf hands over bytes where the text is not UTF-8."""
+    """Refuse names that are not UTF-8, which protobuf hands over as bytes."""
     names = [each.name for each in (*graph.input, *graph.output)]
     names += [each.name for each in graph.initializer]
     names += [name for node in nodes for name in (node.name, *node.inputs, *node.outputs)]
@@ -102,7 +102,7 @@ def _objections(graph: onnx.GraphProto, nodes: list[_Node]) -> Iterator[str]:
 
 
 def _ordered(nodes: list[_Node], given: set[str], outputs: list[str]) -> list[_Node]:
-    """In the file's order, as far as that is one to run in."""
+    """The nodes in an order that they can run in, as near to the file's as may be."""
     producers: dict[str, int] = {}
     for k, node in enumerate(nodes):
         for name in filter(None, node.outputs):
@@ -129,16 +129,20 @@ def _ordered(nodes: list[_Node], given: set[str], outputs: list[str]) -> list[_N
     return order
 
 
-def _declared(value: onnx.ValueInfoProto) -> Declared:
+def _input_type(value: onnx.ValueInfoProto) -> InputType:
     kind = value.type.tensor_type
     known = [axis.dim_value if axis.HasField("dim_value") else -1 for axis in kind.shape.dim]
     shape = tuple(None if size < 0 else size for size in known)
     limits.check_shape(shape, f"input {value.name!r}")
-    return Declared(shape if kind.HasField("shape") else None, DTYPES[kind.elem_type])
+    return InputType(shape if kind.HasField("shape") else None, DTYPES[kind.elem_type])
 
 
-class _Model(Graph):
-    def __init__(self, model: onnx.ModelProto, folder: Path | None = None) -> None:
+class _ModelSource(Source):
+    """A model's nodes, which become calls once the shapes of its inputs are known."""
+
+    stored = (*Source.stored, "opset", "constants", "nodes")
+
+    def __init__(self, owner: Graph, model: onnx.ModelProto, folder: Path | None) -> None:
         super().__init__()
         graph, newest = model.graph, onnx.defs.onnx_opset_version()
         limits.check_graph(graph)
@@ -149,43 +153,43 @@ class _Model(Graph):
             raise ModelError("the model names no opset; it may be cut short")
         if folder:
             tensors.read_external_data(graph, folder)
-        self._opset, nodes = max(opsets, default=newest), list(map(_node, graph.node))
+        self.opset, nodes = max(opsets, default=newest), list(map(_node, graph.node))
         _check_names(graph, nodes)
         problems = list(dict.fromkeys(_objections(graph, nodes)))
-        if not FIRST_OPSET <= self._opset <= newest:
-            problems.insert(0, f"opset {self._opset} (only {FIRST_OPSET} to {newest} are)")
+        if not FIRST_OPSET <= self.opset <= newest:
+            problems.insert(0, f"opset {self.opset} (only {FIRST_OPSET} to {newest} are)")
         if problems:
             raise UnsupportedError(f"the model uses what is not supported: {'; '.join(problems)}")
         stored = {each.name: each for each in graph.initializer}
-        self._constants = {
+        self.constants = {
             name: tensors.as_array(each)
             for name, each in stored.items()
             if each.data_type in DTYPES  # nothing uses the others
         }
-        self._inputs = {
-            each.name: _declared(each) for each in graph.input if each.name not in stored
+        self.inputs = {
+            each.name: _input_type(each) for each in graph.input if each.name not in stored
         }
-        self._outputs = {each.name: Symbol(self, each.name) for each in graph.output}
-        self._nodes = _ordered(nodes, {*self._constants, *self._inputs}, list(self._outputs))
+        self.outputs = {each.name: Symbol(owner, each.name) for each in graph.output}
+        self.nodes = _ordered(nodes, {*self.constants, *self.inputs}, list(self.outputs))
         places = [
             (holder, name)
-            for holder in (self._constants, *(node.attributes for node in nodes))
+            for holder in (self.constants, *(node.attributes for node in nodes))
             for name, each in holder.items()
             if isinstance(each, np.ndarray)
         ]
-        arrays = shelf.shelved([holder[name] for holder, name in places])
+        arrays = weight_file.moved_to_file([holder[name] for holder, name in places])
         for (holder, name), array in zip(places, arrays, strict=True):
             holder[name] = array
 
-    def _given(self, assembler: Assembler) -> dict[str | int, Any]:
-        values = {name: constant(array, name) for name, array in self._constants.items()}
+    def given(self, assembler: Assembler) -> dict[str | int, Any]:
+        values = {name: constant(array, name) for name, array in self.constants.items()}
         fixed, folded = set(values), 0
         budget = limits.FOLDED_BYTES + limits.FOLDED_FACTOR * sum(v.nbytes for v in values.values())
         for name, value in assembler.net.inputs.items():
             limits.check_shape(value.shape, f"input {name!r}")
         typed = {name: Typed(v, v.dtype) for name, v in (values | assembler.net.inputs).items()}
         widener = Widener(assembler)
-        for node in self._nodes:
+        for node in self.nodes:
             where = f"{node.kind} {node.name!r}"
             try:
                 results = self._convert(node, assembler, widener, typed)
@@ -200,7 +204,7 @@ class _Model(Graph):
             except (*_MALFORMED, AttributeError) as error:
                 raise _explained(ModelError(f"it is malformed ({error})"), where) from error
             typed.update(zip(node.outputs, results, strict=True))
-        return {name: widener.rounded(typed[name]) for name in self._outputs}
+        return {name: widener.rounded(typed[name]) for name in self.outputs}
 
     def _convert(
         self, node: _Node, assembler: Assembler, widener: Widener, typed: dict[str, Typed]
@@ -210,7 +214,7 @@ class _Model(Graph):
         inputs = [typed[name].value if name else None for name in node.inputs]
         if operator.computes or any(each.is_widened for each in given):
             inputs = [each and widener.widened(each) for each in inputs]
-        context = Context(assembler, self._opset, len(node.outputs), [each.dtype for each in given])
+        context = Context(assembler, self.opset, len(node.outputs), [each.dtype for each in given])
         made = operator.convert(context, *inputs, **node.attributes)
         results: list[Value] = (made if isinstance(made, list) else [made])[: len(node.outputs)]
         for each in results:
@@ -222,6 +226,13 @@ class _Model(Graph):
             Typed(each, given[0].dtype if of_halves and each.dtype == FLOAT32 else each.dtype)
             for each in results
         ]
+
+
+class _Model(Graph):
+    _source_type = _ModelSource
+
+    def __init__(self, model: onnx.ModelProto, folder: Path | None = None) -> None:
+        self._source = _ModelSource(self, model, folder)
 
 
 def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:

@@ -10,6 +10,7 @@ from support.processes import run
 
 import registry
 from registry import ops
+from registry.graph.plan import cache_of
 
 #: Item i takes x[i] steps. The kernel's last statement must never see an unfinished range.
 SPIN = """\
@@ -112,7 +113,7 @@ def test_a_plan_stops_between_launches_and_runs_again(spin):
         value = graph.call(ops.abs, graph.call(spin, value))
     graph.output("y", value)
     plan = registry.compile(graph, passes=[])
-    last = plan._latest._outputs["y"]
+    last = cache_of(plan).latest._outputs["y"]
     for _ in range(2):
         assert_stops(lambda: plan.run({"x": np.float32([1e7])}), last)
         assert plan.run({"x": np.float32([5])})["y"] == 5

@@ -13,6 +13,7 @@ from support.processes import ROOT, run
 
 import registry
 from registry import ops
+from registry.graph.source import source_of
 
 
 def test_results_do_not_depend_on_the_thread_count(threads):
@@ -93,7 +94,7 @@ def test_many_threads_on_one_template_op_kernel_and_plan(threads):
     """More shapes than a plan keeps, and a switch of threads at almost every bytecode."""
     threads(2)
     g = Builder()
-    g._inputs["x"] = g._inputs["x"]._replace(shape=(1, 8, None, 6))
+    source_of(g).inputs["x"] = source_of(g).inputs["x"]._replace(shape=(1, 8, None, 6))
     g.output("y", g.call(ops.add, g.call(ops.relu, g.conv(g.x)), g.x))
     plan, kernel, weight = registry.compile(g), registry.lookup("tanh"), sample((8, 8, 3, 3))
     images = [sample((1, 8, height, 6), seed=height) for height in range(3, 14)]
@@ -135,10 +136,11 @@ def test_threads_that_all_make_the_first_call_compile_once(tmp_path, prebuilt):
 def test_a_child_runs_a_plan_that_another_thread_was_running():
     code = """
         import os, signal, threading
+        from registry.graph.plan import cache_of
         g = registry.Graph()
         g.output("y", g.call(ops.exp, g.input("x", [9])))
         plan = registry.compile(g)
-        holder = threading.Thread(target=plan._latest._lock.acquire)
+        holder = threading.Thread(target=cache_of(plan).latest.lock.acquire)
         holder.start(), holder.join()
         if os.fork() == 0:
             signal.alarm(20)

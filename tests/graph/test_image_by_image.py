@@ -9,6 +9,7 @@ from support.targets import assert_near, pick
 
 import registry
 from registry.graph.passes import PASSES, image_by_image
+from registry.graph.plan import cache_of
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def test_large_tensors_go_by_image_and_large_weights_keep_the_batch():
         for _ in range(2):  # the second run skips the checks
             assert_near(plan.run({"x": x})["y"], windows.conv2d(pooled.max((3, 5)), weights[1]))
         assert (counts(plan)["max_pool2d"], counts(plan)["conv2d"]) == (images, images + 1)
-        arenas.append(plan._latest.arena_bytes)
+        arenas.append(cache_of(plan).latest.arena_bytes)
     assert arenas[1] < 1.1 * arenas[0]
     assert "each of 6 images" in plan.explain()
     assert plan.run({"x": x[:1]})["y"].shape == (1, 2048, 1, 1)
@@ -80,7 +81,7 @@ def test_only_a_node_that_keeps_images_apart_goes_by_image(call, apart, eager):
     g, (op, *args) = Builder(CUBE.shape), call
     plan = g.finish(g.call(op, g.call("tanh", g.x), *args), passes=["image_by_image"])
     assert counts(plan)["tanh"] == 4
-    assert (plan.steps[-1]._node.op.name == "stack") == apart
+    assert (cache_of(plan).latest.launches[-1].node.op.name == "stack") == apart
 
 
 def test_operands_that_hold_the_batch_on_another_axis_or_in_another_role(eager):
@@ -117,5 +118,5 @@ def test_random_graphs_cut_anywhere(compiles, prebuilt, monkeypatch):
         )
         g, outputs = random_graph(rng, batches=(2, 3, 8))
         passes = pick(rng, [None, [name for name in PASSES if rng.random() < 0.7]])
-        looped += g.finish(*outputs, passes=passes)._latest.net.images > 1
+        looped += cache_of(g.finish(*outputs, passes=passes)).latest.net.images > 1
     assert looped > count / 2

@@ -11,6 +11,8 @@ import registry
 from registry import ops
 from registry.backends.cpu.features import usable_isas
 from registry.graph.passes import PASSES
+from registry.graph.plan import cache_of
+from registry.graph.source import source_of
 
 ONLY = ["conv_concat_activation"]
 ACTIVATIONS = [
@@ -136,7 +138,7 @@ def test_a_gate_and_a_batch_norm_move_into_the_next_convolutions_load(shape, pas
     plan = g.finish(first, g.conv(normed, 40, channels, 1), passes=passes)
     assert channels == 1 or counts(plan).keys() <= {"mean", "conv2d", "copy"}
     x = widened(g.feed["x"])
-    weight, bias = g._calls[-1][1][1:]
+    weight, bias = source_of(g).calls[-1][1][1:]
     exact = windows.conv2d(np.clip(x * scale + shift, 0, 6), weight) + bias[:, None, None]
     assert_near(plan.run(g.feed)["y1"], exact)
 
@@ -210,7 +212,7 @@ def test_a_network_is_reordered_once_at_each_end_and_reuses_its_buffers():
         *["conv2d", "max_pool2d", "add"] * 6,
         "reorder",
     ]
-    assert plan._latest.arena_bytes <= 5 * g.feed["x"].nbytes
+    assert cache_of(plan).latest.arena_bytes <= 5 * g.feed["x"].nbytes
 
 
 @pytest.mark.parametrize("compiles", [True, False])

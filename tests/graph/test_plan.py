@@ -15,7 +15,7 @@ from support.targets import assert_near
 
 import registry
 from registry.backends import loader
-from registry.graph.plan import MAX_PROGRAMS
+from registry.graph.plan import MAX_EXECUTABLES, cache_of
 
 WEIGHT = sample((16, 3, 3, 3)) / 9
 
@@ -41,7 +41,7 @@ def test_new_shapes_compile_nothing_and_their_cache_is_bounded():
         x = sample((size % 3, 3, size, 2 * size))
         assert_near(plan.run({"x": x})["y"], expected(x))
     assert set(loader._loaded) == loaded
-    assert len(plan._programs) == MAX_PROGRAMS
+    assert len(cache_of(plan).executables) == MAX_EXECUTABLES
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i8"])
@@ -62,7 +62,7 @@ def test_a_warm_run_allocates_only_outputs_that_later_runs_leave_alone():
     tracemalloc.stop()
     assert peak < second.nbytes + 4096
     assert_near(first, expected(x))
-    assert type(plan._latest._replay).__name__ == "BoundCall"  # it is replayed in C
+    assert type(cache_of(plan).latest._replay).__name__ == "BoundCall"  # it is replayed in C
 
 
 def test_shapes_share_their_packed_weights():

@@ -10,6 +10,7 @@ from support.targets import assert_near, pick
 import registry
 from registry.core.errors import ArgumentError
 from registry.graph.passes import PASSES, row_bands
+from registry.graph.plan import cache_of
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def test_a_wide_tensor_of_a_large_image_is_never_whole():
         between = np.maximum(windows.conv2d(x, wide), 0)
         assert_near(plan.run({"x": x})["y"], windows.conv2d(between, narrow, (2, 2)))
         assert ("bands of rows" in plan.explain()) == is_banded
-    assert plan._latest.arena_bytes < between.size * 4 / 2
+    assert cache_of(plan).latest.arena_bytes < between.size * 4 / 2
 
 
 IMAGE, WEIGHT = sample((1, 8, 7, 7), seed=9), sample((8, 8, 3, 3), seed=8)
@@ -81,7 +82,7 @@ def test_a_tensor_that_is_also_needed_whole_ends_a_run(eager):
     first, second, third = (g.conv(g.conv(g.x)) for _ in range(3))
     gated = g.call("multiply", g.conv(second), g.call("mean", second, (2, 3), True))
     plan = g.finish(first, g.conv(first), gated, g.call("conv2d", third, third, padding=3))
-    assert plan._latest.net.has_bands
+    assert cache_of(plan).latest.net.has_bands
 
 
 def random_layer(rng, g, x):
@@ -118,7 +119,7 @@ def test_random_windows_in_bands_of_any_height(eager, prebuilt, monkeypatch):
             registry.compile(g, passes=[]).run(g.feed)
         except ArgumentError:  # the image ran out
             continue
-        banded += g.finish()._latest.net.has_bands
+        banded += cache_of(g.finish()).latest.net.has_bands
     assert banded > 120
 
 
@@ -128,5 +129,5 @@ def test_random_graphs_with_any_other_passes(eager, prebuilt, monkeypatch):
     for rng in map(np.random.default_rng, range(200)):
         g, outputs = random_graph(rng)
         passes = [name for name in PASSES if name == "row_bands" or rng.random() < 0.7]
-        banded += g.finish(*outputs, passes=passes)._latest.net.has_bands
+        banded += cache_of(g.finish(*outputs, passes=passes)).latest.net.has_bands
     assert banded > 80

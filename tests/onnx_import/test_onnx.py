@@ -17,6 +17,7 @@ import registry
 import registry.onnx
 from registry import RegistryError
 from registry._commands.cli import main
+from registry.graph.source import source_of
 from registry.onnx import operators
 
 LIGHT = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
@@ -54,7 +55,7 @@ def test_onnxs_own_networks_agree_with_onnx_runtime_with_no_compiler(path, prebu
     proto, options = seeded(path), onnxruntime.SessionOptions()
     options.log_severity_level = 3
     graph = registry.onnx.load(proto)
-    inputs = {name: sample(kind.shape) for name, kind in graph._inputs.items()}
+    inputs = {name: sample(kind.shape) for name, kind in source_of(graph).inputs.items()}
     expected = onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, inputs)
     for got, exact in zip(registry.compile(graph).run(inputs).values(), expected, strict=True):
         assert np.linalg.norm((got - exact).ravel()) <= 1e-4 * np.linalg.norm(exact.ravel())

@@ -19,6 +19,8 @@ import registry.onnx
 from registry import RegistryError
 from registry.graph import explaining
 from registry.graph.passes import constant_folding
+from registry.graph.plan import cache_of
+from registry.graph.source import source_of
 from registry.onnx import limits
 from registry.onnx.operators import OPERATORS
 
@@ -32,7 +34,9 @@ def test_the_fuzzers_seeds_are_valid_and_use_every_operator(prebuilt, monkeypatc
     seeds = seed_models()
     assert {each.op_type for seed in seeds for each in seed.graph.node} == OPERATORS.keys()
     for graph in map(registry.onnx.load, seeds):
-        [y] = registry.compile(graph).run({"x": sample(graph._inputs["x"].shape)}).values()
+        [y] = (
+            registry.compile(graph).run({"x": sample(source_of(graph).inputs["x"].shape)}).values()
+        )
         assert np.isfinite(y).all()
 
 
@@ -62,7 +66,7 @@ def test_names_reach_no_source_symbol_or_path(tmp_path):
 
     plan = registry.compile(registry.onnx.load(proto), passes=[])
     assert plan.explain().replace("\n", "").isprintable()
-    drawing = explaining.drawing({"graph": plan._latest.net})
+    drawing = explaining.drawing({"graph": cache_of(plan).latest.net})
     assert drawing.count("zqz") == 5
     assert "zqz" not in re.sub(r'"([^"\\\n]|\\.)*"', "", drawing)
 

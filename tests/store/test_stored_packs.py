@@ -92,6 +92,7 @@ def test_every_stored_kernel_is_served(name, prebuilt, tmp_path):
     code = f"""import warnings, {index.parent.name} as module
 from registry._commands.modules import declared_in
 from registry.backends import loader
+from registry.dispatch.op import definition_of
 from registry.store import packs
 warnings.simplefilter("ignore")
 ops = declared_in(module)

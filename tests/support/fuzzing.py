@@ -19,6 +19,7 @@ import numpy as np
 
 import registry
 import registry.onnx
+from registry.graph.source import source_of
 from support.mutations import mutated
 from support.processes import ROOT
 from support.sanitizers import SANITIZED
@@ -32,7 +33,7 @@ _MOST_ELEMENTS = 2**20  # of an input that is made up, and of an output that is 
 def _inputs(graph, number):
     """None if the model asks for more than is worth making."""
     rng, arrays = np.random.default_rng(number), {}
-    for name, kind in graph._inputs.items():
+    for name, kind in source_of(graph).inputs.items():
         shape = [2 if size is None else size for size in kind.shape or ()]
         if math.prod(filter(None, shape)) > _MOST_ELEMENTS or len(shape) > 64:
             return None
@@ -68,7 +69,7 @@ def outcome(number, seeds):
         readable = message.isprintable() and 0 < len(message) < 2000
         return "refused" if readable else f"failed with the message {message!a:.300}"
     for name, each in results.items():
-        _compare(each, plain[name], graph._constants.values())
+        _compare(each, plain[name], source_of(graph).constants.values())
     return "ran"
 
 

@@ -7,6 +7,7 @@ import onnx
 from onnx import helper
 
 import registry
+from registry.graph.source import source_of
 from support.arrays import sample
 from support.targets import assert_near, pick
 
@@ -19,7 +20,7 @@ class Builder(registry.Graph):
         self.feed, self.x = {"x": sample(shape)}, self.input("x", shape)
 
     def conv(self, x, outputs=8, inputs=8, window=3, **options):
-        seed = len(self._calls)
+        seed = len(source_of(self).calls)
         weight = sample((outputs, inputs, window, window), seed=seed) / (6 * window * inputs**0.5)
         return self.call(
             "conv2d", x, weight, sample(outputs, seed=seed) / 9, padding="same", **options

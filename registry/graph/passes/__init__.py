@@ -42,7 +42,8 @@ PASSES = {
 }
 
 
-def chosen(names: Iterable[str] | None) -> list[str]:
+def chosen_passes(names: Iterable[str] | None) -> list[str]:
+    """Check some names of passes, and put them in the order that they run. None is all."""
     wanted = list(PASSES) if names is None else [names] if isinstance(names, str) else list(names)
     for name in wanted:
         if not isinstance(name, str) or name not in PASSES:
@@ -50,7 +51,7 @@ def chosen(names: Iterable[str] | None) -> list[str]:
     return [name for name in PASSES if name in wanted]
 
 
-def apply(net: Net, names: Iterable[str]) -> None:
+def apply_passes(net: Net, names: Iterable[str]) -> None:
     for net.current_pass in names:
         try:
             PASSES[net.current_pass](net)

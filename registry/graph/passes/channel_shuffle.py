@@ -8,7 +8,7 @@ from itertools import accumulate
 from registry.core.dtypes import FLOAT32
 from registry.core.keys import Place
 from registry.dispatch.traits import Role
-from registry.graph.ir import Net, Node, Value, made_by, values_in
+from registry.graph.ir import Net, OpNode, Value, made_by, values_in
 from registry.graph.passes import dead_code
 from registry.ops._channels import pick_channels
 
@@ -17,7 +17,7 @@ Channels = list[tuple[Value, int]]
 _MOST_CHANNELS = 2**14
 
 
-def _shuffled(node: Node) -> tuple[Value, int] | None:
+def _shuffled(node: OpNode) -> tuple[Value, int] | None:
     """If the node ends reshape(transpose(reshape(x))) within x's channels: x, and the groups."""
     swap = made_by(node.operand, Role.PERMUTE) if node.traits.role is Role.RESHAPE else None
     if not swap or swap.args["perm"] is None:
@@ -37,7 +37,7 @@ def run(net: Net) -> None:
         return
     found: dict[Value, Channels] = {}
     mixed: set[Value] = set()  # those with a shuffle behind them
-    chain: set[Node] = set()
+    chain: set[OpNode] = set()
 
     def channels(value: Value) -> Channels:
         return found.get(value) or [(value, k) for k in range(value.shape[1])]
@@ -72,7 +72,7 @@ def run(net: Net) -> None:
                 picks = tuple((sources[source], channel) for source, channel in found[y])
                 node.outputs[node.outputs.index(y)] = Value(y.name, y.shape, y.dtype, None, node)
                 y.parent = y.view = None
-                net.add(Node(pick_channels, {"xs": list(sources), "picks": picks}, [y], y.name))
+                net.add(OpNode(pick_channels, {"xs": list(sources), "picks": picks}, [y], y.name))
                 net.note(f"{y.name!r} picks its channels from {len(sources)} tensors")
     if mixed:
         dead_code.run(net)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from registry.dispatch.traits import Role
-from registry.graph.ir import COPY, VIEW, Net, Node, Value
+from registry.graph.ir import COPY, VIEW, Net, OpNode, Value
 from registry.tensor.layout import BLOCKS, Laid
 
 
@@ -31,7 +31,7 @@ def _put_inside(part: Value, whole: Value, axis: int, taken: slice) -> Value:
     return part
 
 
-def _concat(net: Net, node: Node) -> None:
+def _concat(net: Net, node: OpNode) -> None:
     [whole], views, copies = node.outputs, [], []
     axis = node.args["axis"] % whole.ndim
     for part, taken in _places(whole, axis, node.operand):
@@ -44,7 +44,7 @@ def _concat(net: Net, node: Node) -> None:
             net.refuse(f"{part.name!r} inside {node}", why)
             place = Value(part.name, part.shape, whole.dtype, layout=whole.layout)
             copies.append(
-                Node(COPY, {"x": part}, [_put_inside(place, whole, axis, taken)], node.name)
+                OpNode(COPY, {"x": part}, [_put_inside(place, whole, axis, taken)], node.name)
             )
         else:
             views.append(_put_inside(part, whole, axis, taken))
@@ -53,7 +53,7 @@ def _concat(net: Net, node: Node) -> None:
         net.change(node, VIEW, {"xs": views + [net.add(each).outputs[0] for each in copies]})
 
 
-def _split(net: Net, node: Node) -> None:
+def _split(net: Net, node: OpNode) -> None:
     whole = node.operand
     axis = node.args["axis"] % whole.ndim
     places = list(_places(whole, axis, node.outputs))
@@ -65,10 +65,10 @@ def _split(net: Net, node: Node) -> None:
     net.remove(node)
     for (part, taken), why in zip(places, reasons, strict=True):
         inside = Value(part.name, part.shape, part.dtype, layout=whole.layout) if why else part
-        net.add(Node(VIEW, {"x": whole}, [_put_inside(inside, whole, axis, taken)], node.name))
+        net.add(OpNode(VIEW, {"x": whole}, [_put_inside(inside, whole, axis, taken)], node.name))
         if why:
             net.refuse(f"{part.name!r} inside {node}", why)
-            net.add(Node(COPY, {"x": inside}, [part], node.name))
+            net.add(OpNode(COPY, {"x": inside}, [part], node.name))
 
 
 def run(net: Net) -> None:

@@ -4,11 +4,11 @@ from typing import Any
 
 from registry.dispatch.traits import Role
 from registry.graph import fusion
-from registry.graph.ir import Net, Node, Value, made_by
+from registry.graph.ir import Net, OpNode, Value, made_by
 from registry.graph.passes.elementwise_chains import merge_one
 
 
-def _epilogues(net: Net, concat: Node, node: Node) -> dict[Node, Any] | str:
+def _epilogues(net: Net, concat: OpNode, node: OpNode) -> dict[OpNode, Any] | str:
     """Each convolution's new activation, or why the graph must stay as it is."""
     [joined] = concat.outputs
     if why := net.why_needed(joined, node) or fusion.why_no_activation(node):
@@ -30,7 +30,7 @@ def _source(value: Value) -> Value:
     return node.inputs[0] if node and node.is_elementwise and len(node.inputs) == 1 else value
 
 
-def _join_spelled_out(net: Net, node: Node) -> None:
+def _join_spelled_out(net: Net, node: OpNode) -> None:
     """Exporters write swish as x * sigmoid(x), and others likewise: make that one node."""
     sources = set(map(_source, node.inputs))
     concat = made_by(joined := sources.pop(), Role.JOIN)

@@ -12,11 +12,11 @@ from registry.core.dtypes import FLOAT32
 from registry.core.keys import Isa, Place
 from registry.dispatch.op import Op
 from registry.dispatch.traits import Role
-from registry.graph.ir import Net, Node, Value, values_in
+from registry.graph.ir import Net, OpNode, Value, values_in
 from registry.ops._convolution.activation import as_activation
 
 
-def _by_channel(node: Node, role: Role, name: str) -> tuple[Value, dict[str, Any]] | None:
+def _by_channel(node: OpNode, role: Role, name: str) -> tuple[Value, dict[str, Any]] | None:
     """If the node applies one number to each channel: its input, and those as the argument."""
     if node.traits.role is not role:
         return None
@@ -28,7 +28,7 @@ def _by_channel(node: Node, role: Role, name: str) -> tuple[Value, dict[str, Any
     return None
 
 
-def _clamp(node: Node) -> tuple[Value, dict[str, Any]] | None:
+def _clamp(node: OpNode) -> tuple[Value, dict[str, Any]] | None:
     """If the node clamps to fixed bounds: its input, and those as arguments."""
     x, *scalars = node.args.values()
     if not node.traits.clamp or values_in(scalars) or x.dtype != FLOAT32:
@@ -39,14 +39,14 @@ def _clamp(node: Node) -> tuple[Value, dict[str, Any]] | None:
 
 
 #: From the convolution back.
-_STAGES: list[Callable[[Node], tuple[Value, dict[str, Any]] | None]] = [
+_STAGES: list[Callable[[OpNode], tuple[Value, dict[str, Any]] | None]] = [
     _clamp,
     partial(_by_channel, role=Role.ADD, name="shift"),
     partial(_by_channel, role=Role.MULTIPLY, name="scale"),
 ]
 
 
-def _fold(net: Net, conv: Node, with_prologue: Op) -> None:
+def _fold(net: Net, conv: OpNode, with_prologue: Op) -> None:
     first = conv.traits.arrays[0]
     x, chain, args, why = conv.operand, [conv], dict[str, Any](), None
     for match in _STAGES:

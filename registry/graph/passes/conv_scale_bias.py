@@ -8,7 +8,7 @@ import numpy as np
 from registry.core.dtypes import Array, computed_as, is_half
 from registry.dispatch.traits import Role
 from registry.graph.fusion import producer_with_epilogue
-from registry.graph.ir import Net, Node, Value, constant
+from registry.graph.ir import Net, OpNode, Value, constant
 
 #: From the other operand, and whether the layer's result is the left one. None is no scale.
 _SCALE_AND_SHIFT: dict[Role | None, Callable[[Array, bool], tuple[Array | None, Any]]] = {
@@ -22,7 +22,7 @@ _LOSES = "the new weights or bias would lose range or precision"
 _MOST_BIAS_ULP = 2**-16
 
 
-def _by_channel(operand: Any, conv: Node) -> Array | None:
+def _by_channel(operand: Any, conv: OpNode) -> Array | None:
     """The operand as one number for each output channel, if it is that."""
     [y] = conv.outputs
     array = operand.constant if isinstance(operand, Value) else np.asarray(operand)
@@ -35,7 +35,7 @@ def _by_channel(operand: Any, conv: Node) -> Array | None:
     return np.broadcast_to(array.astype(np.float64).ravel(), y.shape[axis])
 
 
-def _fold(net: Net, node: Node, conv: Node, numbers: Array, first: bool) -> str | None:
+def _fold(net: Net, node: OpNode, conv: OpNode, numbers: Array, first: bool) -> str | None:
     """Fold the node into the layer, or say why not. `first` is whether that is its left operand."""
     layer = conv.traits.layer
     assert layer

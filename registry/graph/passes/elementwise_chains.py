@@ -2,13 +2,13 @@
 
 from registry.backends import loader
 from registry.graph import fusion
-from registry.graph.ir import Net, Node
+from registry.graph.ir import Net, OpNode
 
 #: Well inside what one kernel can take.
 _MOST_ARGUMENTS = 24
 
 
-def _why_not(net: Net, earlier: Node, node: Node) -> str | None:
+def _why_not(net: Net, earlier: OpNode, node: OpNode) -> str | None:
     [value], [result] = earlier.outputs, node.outputs
     if value.size < result.size:
         return "the first would be computed again for each element that it is broadcast to"
@@ -22,7 +22,7 @@ def _why_not(net: Net, earlier: Node, node: Node) -> str | None:
     )
 
 
-def merge_one(net: Net, node: Node) -> bool:
+def merge_one(net: Net, node: OpNode) -> bool:
     for value in node.inputs:
         earlier = value.producer
         if earlier and earlier.is_elementwise and not _why_not(net, earlier, node):

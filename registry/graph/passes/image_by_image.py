@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from registry.core.keys import Place
-from registry.graph.ir import STACK, Net, Node, Value, mapped
+from registry.graph.ir import STACK, Net, OpNode, Value, mapped
 from registry.tensor.layout import Laid
 
 #: A node that moves less than this for the whole batch is served by the cache anyway.
@@ -16,7 +16,7 @@ CACHE_BYTES = 4 * 2**20
 LAUNCH_BYTES = 64 * 2**10
 
 
-def _separable(net: Net, images: int) -> dict[Node, dict[str, Any]]:
+def _separable(net: Net, images: int) -> dict[OpNode, dict[str, Any]]:
     """The nodes that depend on one image of the inputs alone, with their arguments for it."""
     batched = {each for each in net.inputs.values() if each.shape[:1] == (images,)}
     nodes = {}
@@ -29,7 +29,7 @@ def _separable(net: Net, images: int) -> dict[Node, dict[str, Any]]:
     return nodes
 
 
-def _best_count(net: Net, nodes: list[Node], images: int) -> int:
+def _best_count(net: Net, nodes: list[OpNode], images: int) -> int:
     """How many of the nodes to take, for the least traffic to memory. What is left is copied."""
     unread: dict[Value, int] = {}
     outputs, saved, best = set(net.outputs.values()), 0, (0, 0)
@@ -82,7 +82,7 @@ def run(net: Net) -> None:
     left = [whole for whole in ones if whole.readers or whole in outputs] or list(ones)[-1:]
     for whole in left:
         whole.parent = whole.view = None
-    stacks = [Node(STACK, {"x": ones[whole]}, [whole], whole.name) for whole in left]
+    stacks = [OpNode(STACK, {"x": ones[whole]}, [whole], whole.name) for whole in left]
     for node in *head, *stacks, *tail:
         net.add(node)
     net.images, net.by_image = images, {name for name, each in net.inputs.items() if each in ones}

@@ -10,10 +10,10 @@ from dataclasses import replace
 from registry.backends.cpu.features import usable_isas
 from registry.core.keys import VECTOR_BYTES, Layout, Place
 from registry.dispatch.traits import PLAIN
-from registry.graph.ir import REORDER, Net, Node, Value, mapped, values_in
+from registry.graph.ir import REORDER, Net, OpNode, Value, mapped, values_in
 
 
-def _wanted(node: Node, blocked: Layout) -> tuple[Layout, Collection[str], list[Value]]:
+def _wanted(node: OpNode, blocked: Layout) -> tuple[Layout, Collection[str], list[Value]]:
     """The layout of the node's outputs, and the parameters and inputs that should share it."""
     is_image = all(each.ndim == 4 for each in node.outputs)
     in_blocks, names = node.traits.blocking(node) if is_image else PLAIN
@@ -41,7 +41,7 @@ def run(net: Net) -> None:
         if value not in copies:
             copies[value] = replace(value, layout=layout, readers={}, parent=None, view=None)
             if value.constant is None:
-                net.add(Node(REORDER, {"x": value}, [copies[value]], value.name))
+                net.add(OpNode(REORDER, {"x": value}, [copies[value]], value.name))
                 net.note(f"{value.name!r} is reordered from {value.layout} to {layout}")
         return copies[value]
 

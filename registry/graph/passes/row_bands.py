@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from registry.core.keys import Place
 from registry.dispatch.traits import Role, Rows
-from registry.graph.ir import VIEW, Net, Node, Value, mapped, values_in
+from registry.graph.ir import VIEW, Net, OpNode, Value, mapped, values_in
 from registry.graph.passes.image_by_image import CACHE_BYTES, LAUNCH_BYTES
 from registry.tensor.layout import Laid
 
@@ -27,10 +27,10 @@ _LONGEST_RUN, _MOST_BANDS = 16, 256
 #: Bands end where Winograd's tiles do.
 _ROWS_AT_ONCE = 4
 
-Rules = dict[Node, Rows]
+Rules = dict[OpNode, Rows]
 
 
-def _rows_of(node: Node) -> Rows | None:
+def _rows_of(node: OpNode) -> Rows | None:
     """The node's rule, without the parameters that are absent or broadcast along the rows."""
     [y, *others] = node.outputs
     if others or y.ndim != 4 or not y.size or not (rule := node.traits.rows(node)):
@@ -45,21 +45,23 @@ def _rows_of(node: Node) -> Rows | None:
     return rule._replace(windows=windows)
 
 
-def _work(node: Node) -> float:
+def _work(node: OpNode) -> float:
     """The node's cost. Like all here, it is in the time that a byte takes from memory."""
     return node.traits.multiply_adds(node) / _PRODUCTS_A_BYTE + node.outputs[0].nbytes / 2
 
 
-def _steps(last: Node, rules: Rules) -> tuple[int, int]:
+def _steps(last: OpNode, rules: Rules) -> tuple[int, int]:
     """The rows between the places where a run's result may be cut, and how often they fit."""
     step = _ROWS_AT_ONCE * rules[last].factor
     return step, last.outputs[0].shape[2] // step
 
 
-def _runs(nodes: list[Node], rules: Rules, outputs: set[Value]) -> Iterator[tuple[float, int, int]]:
+def _runs(
+    nodes: list[OpNode], rules: Rules, outputs: set[Value]
+) -> Iterator[tuple[float, int, int]]:
     """(gain, length, bands) for each run that ends with the last of the nodes."""
     overlap = {nodes[-1].outputs[0]: 0.0}  # the rows that two bands both need
-    inside, whole, joined = set[Node](), set[Value](), set[Value]()
+    inside, whole, joined = set[OpNode](), set[Value](), set[Value]()
     saved, largest, per_band = 0, 0, 0.0
     for node in reversed(nodes):
         if node not in rules:
@@ -88,7 +90,9 @@ def _runs(nodes: list[Node], rules: Rules, outputs: set[Value]) -> Iterator[tupl
             yield saved - copied - (bands - 1) * per_band, len(inside), bands
 
 
-def _chosen(nodes: list[Node], rules: Rules, outputs: set[Value]) -> list[tuple[list[Node], int]]:
+def _chosen(
+    nodes: list[OpNode], rules: Rules, outputs: set[Value]
+) -> list[tuple[list[OpNode], int]]:
     """The nodes cut into the runs that gain most in all, each with its number of bands."""
     best = [(0.0, 0, 0)]  # for each prefix: its gain, and the length and bands of its last run
     for end in range(1, len(nodes) + 1):
@@ -114,7 +118,7 @@ def _inside(whole: Value, rows: range, first: int = 0) -> Value:
     return replace(_like(whole, rows), parent=whole, view=partial(Laid.part, axis=2, taken=taken))
 
 
-def _add_band(net: Net, nodes: list[Node], rules: Rules, rows: range) -> Value:
+def _add_band(net: Net, nodes: list[OpNode], rules: Rules, rows: range) -> Value:
     """Adds the nodes that make these rows of the run's result, and returns those."""
     [result] = nodes[-1].outputs
     needed = {result: rows}
@@ -132,7 +136,7 @@ def _add_band(net: Net, nodes: list[Node], rules: Rules, rows: range) -> Value:
         source, first = (made[value], needed[value].start) if value in made else (value, 0)
         if source.shape[2] == len(rows):
             return source
-        view = Node(VIEW, {"x": source}, [_inside(source, rows, first)], value.name)
+        view = OpNode(VIEW, {"x": source}, [_inside(source, rows, first)], value.name)
         return net.add(view).outputs[0]
 
     for node in nodes:
@@ -141,7 +145,7 @@ def _add_band(net: Net, nodes: list[Node], rules: Rules, rows: range) -> Value:
         for name in rule.windows:
             args[name] = mapped(partial(band_of, rows=rule.read(name, needed[y])), args[name])
         made[y] = _inside(y, rows) if y is result else _like(y, needed[y])
-        net.add(Node(node.op, args, [made[y]], node.name))
+        net.add(OpNode(node.op, args, [made[y]], node.name))
     return made[result]
 
 

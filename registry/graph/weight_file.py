@@ -17,12 +17,12 @@ from registry.tensor import views
 _LEAST_BYTES, _LEAST_TOTAL_BYTES = 2**12, 2**22
 
 
-class _Shelf(mmap.mmap):
-    """Unlike a user's own mapping, which may hold changes, this one can drop its pages."""
+class _Mapping(mmap.mmap):
+    """A mapped weight file. Unlike a user's mapping, which may hold changes, it can drop pages."""
 
 
-def shelved(arrays: Sequence[Array]) -> list[Array]:
-    """Read-only arrays with the same values. With no room for a file, they are the same arrays."""
+def moved_to_file(arrays: Sequence[Array]) -> list[Array]:
+    """Copy large arrays to a file, and return read-only views of it. With no room, they stay."""
     large = {k: each for k, each in enumerate(arrays) if each.nbytes >= _LEAST_BYTES}
     if sum(each.nbytes for each in large.values()) < _LEAST_TOTAL_BYTES:
         return list(arrays)
@@ -33,7 +33,7 @@ def shelved(arrays: Sequence[Array]) -> list[Array]:
                 offsets[k] = file.seek(-file.tell() % 64, 1)
                 file.write(array.reshape(-1).view(np.uint8).data)
             file.flush()
-            memory = _Shelf(file.fileno(), 0, access=mmap.ACCESS_READ)
+            memory = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         settings.log(f"the model's weights stay in memory: {error}")
         return list(arrays)
@@ -43,14 +43,14 @@ def shelved(arrays: Sequence[Array]) -> list[Array]:
     ]
 
 
-def release(*arrays: Array | None) -> None:
+def drop_pages(*arrays: Array | None) -> None:
     """For the files that any of these lie in, give back the pages that reading has brought in."""
     owners: Iterable[object] = map(views.storage_of, arrays)
-    for own in {each for each in owners if isinstance(each, _Shelf)}:
+    for own in {each for each in owners if isinstance(each, _Mapping)}:
         own.madvise(mmap.MADV_DONTNEED)
 
 
-def taken(array: Array) -> Array:
+def in_memory(array: Array) -> Array:
     """The array, contiguous and in ordinary memory, where a kernel will not wait for the disk."""
     storage: object = views.storage_of(array)
-    return array.copy() if isinstance(storage, _Shelf) or not array.flags.c_contiguous else array
+    return array.copy() if isinstance(storage, _Mapping) or not array.flags.c_contiguous else array

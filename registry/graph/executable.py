@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,9 @@ from registry.core.errors import RegistryError
 from registry.core.keys import Layout, Place
 from registry.dispatch.op import dispatcher_of
 from registry.dispatch.traits import Role
-from registry.graph import shelf
+from registry.graph import weight_file
 from registry.graph.assembly import phantom
-from registry.graph.ir import REORDER, STACK, Movement, Net, Node, Value
+from registry.graph.ir import REORDER, STACK, Movement, Net, OpNode, Value
 from registry.graph.passes import buffer_reuse
 from registry.graph.source import located
 from registry.tensor import transfer, views
@@ -32,12 +33,18 @@ class Step:
     op: str
     symbol: str
     name: str
-    _node: Node = field(repr=False, compare=False)
-    _run: Callable[[], object] = field(repr=False, compare=False)
 
 
-def _with_progress(nodes: list[Node]) -> Iterable[Node]:
-    """Binding may compile fused kernels, for seconds. Only a terminal is told."""
+class Launch(NamedTuple):
+    """A Step, with the node that it comes from and the function that runs it alone."""
+
+    step: Step
+    node: OpNode
+    run: Callable[[], object]
+
+
+def _with_progress(nodes: list[OpNode]) -> Iterable[OpNode]:
+    """Show a progress bar on a terminal, since binding may compile kernels for seconds."""
     if not (sys.stderr and sys.stderr.isatty()):
         return nodes
     from rich.console import Console
@@ -46,17 +53,19 @@ def _with_progress(nodes: list[Node]) -> Iterable[Node]:
     return track(nodes, "Preparing the graph", console=Console(stderr=True), transient=True)
 
 
-class Program:
+class Executable:
+    """A graph that is ready to run on one set of input shapes."""
+
     def __init__(self, net: Net, packed: MutableMapping[object, Array] | None = None) -> None:
-        """`packed` holds the weights of a plan's other programs. The Net loses its constants."""
-        self.net, self._lock = net, forks.lock()
+        """`packed` holds the weights of a plan's other executables. The Net loses its constants."""
+        self.net, self.lock = net, forks.lock()
         self._stream = as_stream(None, net.device) if net.place == Place.cuda else None
         self._site = DeviceSite(self._stream) if self._stream else Site()
         self._site.plans, self._site.packed = True, packed
         self.arena_bytes = net.arena_bytes or buffer_reuse.place(net, reuse=False)
         self._arena = as_in_numpy(views.aligned, (self.arena_bytes,), np.dtype("u1"), self._stream)
         self._laid: dict[Value, Laid] = {}
-        self.steps: list[Step] = []
+        self.launches: list[Launch] = []
         last = {value: node for node in net for value in node.inputs if value.constant is not None}
         for value in net.outputs.values():
             last.pop(value, None)
@@ -73,7 +82,7 @@ class Program:
                 raise located(error, repr(node)) from error
             for value in (each for each in node.inputs if last.get(each) is node):
                 self._laid.pop(value, None)  # a launch holds what it still reads
-                shelf.release(value.constant)
+                weight_file.drop_pages(value.constant)
                 value.constant = phantom(value)
         self._replay = self._site.replay()
         self._inputs, self._outputs = (
@@ -116,12 +125,16 @@ class Program:
             (layer := each.traits.layer) and layer.packs_weight and each.args[layer.weight] is value
             for each in value.readers
         )
-        dense = array if packs and array.flags.c_contiguous else as_in_numpy(shelf.taken, array)
+        dense = (
+            array
+            if packs and array.flags.c_contiguous
+            else as_in_numpy(weight_file.in_memory, array)
+        )
         placed = self._site.constant(dense).view()
         placed.flags.writeable = False
         return Laid(placed)
 
-    def _emit(self, node: Node) -> None:
+    def _emit(self, node: OpNode) -> None:
         site, first = self._site, len(self._site.steps)
         outs = tuple(map(self._find, node.outputs))
         if not any(each.array.size for each in outs) or node.traits.is_view:
@@ -136,13 +149,13 @@ class Program:
             site.settle()
         self._record(node, first)
 
-    def _repeat(self, stacks: list[Node]) -> None:
+    def _repeat(self, stacks: list[OpNode]) -> None:
         """Make a replay for each image of the launches so far. Only their last copies differ."""
-        site, calls, steps = self._site, self._site.steps, self.steps
-        self.steps = []
+        site, calls, launches = self._site, self._site.steps, self.launches
+        self.launches = []
         for image in range(self.net.images):
             site.steps = list(calls)
-            self.steps += steps
+            self.launches += launches
             for node in stacks:
                 first, to = len(site.steps), self._find(node.outputs[0])
                 site.move(to.part(0, slice(image, image + 1)), self._find(node.args["x"]))
@@ -150,15 +163,14 @@ class Program:
             self._by_image.append(site.replay())
         site.steps = []
 
-    def _record(self, node: Node, first: int) -> None:
+    def _record(self, node: OpNode, first: int) -> None:
         """List the node's launches. The copies that an op makes on its way are named as such."""
         only_permutes = node.op is REORDER or node.traits.role is Role.PERMUTE
         for call in self._site.steps[first:]:
             symbol = getattr(call, "symbol", "")
             is_copy = not symbol or (symbol.startswith("kr_transpose__") and not only_permutes)
-            self.steps.append(
-                Step("copy" if is_copy else node.op.name, symbol, node.name, node, call)
-            )
+            step = Step("copy" if is_copy else node.op.name, symbol, node.name)
+            self.launches.append(Launch(step, node, call))
 
     def fits(self, inputs: dict[str, object]) -> bool:
         """Whether these are NumPy arrays that need no more checking."""
@@ -175,9 +187,9 @@ class Program:
         return True
 
     def run(self, inputs: Mapping[str, Array], on_host: bool) -> dict[str, Array]:
-        """One thread at a time has the arena. The results are copies."""
+        """Copy the inputs in, replay the launches, and return copies of the outputs."""
         stream, by_image = self._stream, self.net.by_image
-        with self._lock:
+        with self.lock:
             for name, array in inputs.items():
                 if name in by_image:
                     continue
