@@ -40,7 +40,7 @@ _LENGTHS = (
 )
 _IMAGE_LENGTHS = (0, 1, 7, 8, 9, 16, 17, 35)
 #: Each with how many of the ways it takes.
-_GRADIENT_LENGTHS = {1: 2, 3: 2, 8: 2, 17: 2, 33: 5, 65: 2, 1031: 5, 8209: 2}
+_GRADIENT_LENGTHS = {0: 2, 1: 2, 3: 2, 8: 2, 17: 2, 33: 5, 65: 2, 1031: 5, 8209: 2}
 #: Whole vectors and a tail, on every ISA.
 USUAL_LENGTH = 33
 _SCALAR_SPANS = SPANS[0], SPANS[-1]

@@ -22,7 +22,7 @@ from registry.core.errors import DTypeError, MissError, RangeError, RegistryErro
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.op import Dispatcher, Op
-from registry.dispatch.pointers import WIDENED, pointers_of
+from registry.dispatch.pointers import WIDENED, Pointers, pointers_of
 from registry.dispatch.reference import NUMBERS_BY_TYPE, Draw, Reference
 from registry.dispatch.runner import Args, Kwargs
 from registry.dispatch.shape_rule import ShapeRule
@@ -37,6 +37,7 @@ _RESERVED = """
     register restrict short signed sizeof static struct switch template this throw true typedef
     typename typeof union unix unsigned using virtual void volatile out stream SIZE LOAD STORE REAL
 """.split()
+_FIXED_LOADS = "loading and storing an array of fixed dtype"
 _KINDS: dict[Any, type] = {
     key: kind for kind in (bool, int, float) for key in (kind, kind.__name__)
 }
@@ -123,10 +124,20 @@ class UserTemplate:
             # The recipe's digest is of the usual types. These differ from them only in name.
             "structs": structs(self._struct(usual | retyped)),
         }
-        recipe = Recipe("custom", self._struct(usual), (*parameters.items(),), files=files)
+        rules = frozenset([_FIXED_LOADS] * self._may_load_fixed(place, dtype, pointers))
+        recipe = Recipe("custom", self._struct(usual), (*parameters.items(),), None, files, rules)
         # A store to bool differs from one to uint8, and the digest does not tell them apart.
         bools = [f"bool{k}" for k, name in enumerate(outputs) if self.fixed.get(name) == DType.bool]
         return Variant(recipe, (recipe.digest[:8], *bools))
+
+    def _may_load_fixed(self, place: Place, dtype: DType, pointers: Pointers) -> bool:
+        """Whether the templates may load or store an array of another dtype, and not index it."""
+        text = "\n".join(each.text for each in self.files[place])
+        names = [name for name, own in self.fixed.items() if own != dtype]
+        is_passed_on = any(re.search(rf"(->|\.)\s*{name}\b(?!\s*\[)", text) for name in names)
+        # C++ has always told pointers apart by overloading, except those of one C type.
+        was_confused = place == Place.cpu or bool(pointers.distinct)
+        return is_passed_on and was_confused and bool(re.search("(?i)load|store", text))
 
     def _struct(self, elements: Mapping[str, str]) -> Any:
         """The type of `args`, given the C type of each array's elements."""

@@ -1,6 +1,5 @@
 """`op.grad`: a transform's gradients in one pass, and one more for each further broadcast input."""
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -168,7 +167,7 @@ class GradientRunner(Runner):
         results = arguments.outputs(site, out, [each.shape for each in inputs], dtypes)
         if any(results[k] is not None for k in range(self._count) if k not in floats):
             raise OutputTypeError("an array that holds no floats has no gradient; its out is None")
-        summed = [k for k in floats if inputs[k].size != math.prod(shape)]
+        summed = [k for k in floats if _padded(inputs[k], len(shape)).shape != shape]
         if len(summed) > 1:  # an early launch must not overwrite what a later one reads
             arrays = [
                 site.copy_of(each) if arguments.overlaps_any(each, results) else each

@@ -277,7 +277,7 @@ class _Class(Holder):
         for name, held in {name: held for (_, name), held in self.parts.items()}.items():
             if (made := copier.copy_of(held)) is not held or not hasattr(held, "__get__"):
                 overrides[name] = made
-        if not overrides:
+        if not overrides or issubclass(cls, enum.Enum):  # its members cannot change
             return cls
         return type(cls)(cls.__name__, (cls,), {"__module__": cls.__module__, **overrides})
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import FLOATS, NUMBERS, DType
+from registry.core.dtypes import FLOAT32, FLOATS, NUMBERS, DType
 from registry.dispatch.declare import formula_op
 from registry.dispatch.traits import Role
 from registry.formula.functions import limits
@@ -104,7 +104,8 @@ cast = formula_op(DType, variants=[{"dtype": dtype} for dtype in DType])(transfe
 def clip(x: Any, min: float | None = None, max: float | None = None) -> Any:
     """x limited to [min, max]. Either bound may be None."""
     if isinstance(x, Value):  # a missing bound is passed as the dtype's limit, to the same kernel
-        low, high = limits(x.dtype)
+        is_real = any(getattr(each, "kind", type(each)) is float for each in (min, max))
+        low, high = limits(FLOAT32 if is_real else x.dtype)
         min = _bound(x, low, "min") if min is None else min
         max = _bound(x, high, "max") if max is None else max
     return np.clip(x, min, max)

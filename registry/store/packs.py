@@ -68,6 +68,8 @@ def find(spec: Spec) -> Match | None:
         if isinstance(each, pack.Pack)
         for program, adapt, corrected in _programs(spec, each)
         for entry in each.kernels.get(pack.identity(spec.key, program), ())
+        # A template's tags also tell a bool output from a uint8 one. Format 1 had no such tags.
+        if spec.trace or each.format == 1 or entry.symbol.endswith("_".join(spec.tags))
     ]
     return min(
         found, key=lambda each: (each.corrected, each.entry.symbol != spec.symbol), default=None

@@ -15,8 +15,8 @@ import registry
 from registry import DType, Key, Layout, Place
 from registry.backends.cpu.features import usable_isas
 from registry.checking.cases import Checker
-from registry.codegen import slopes
 from registry.dispatch import gradient
+from registry.formula import slopes
 
 EACH = """
     const real s = args->s;

@@ -164,7 +164,7 @@ SCALE, TABLE = 2.0, np.float32([1])
 
 
 @registry.transform
-def scaled(x):
+def amplified(x):
     return SCALE * x + np.sqrt(TABLE)
 
 
@@ -175,13 +175,13 @@ def test_a_lazy_result_keeps_the_values_that_it_was_defined_with(labelled, monke
     x, table = np.float32([1, 2, 3, 4]), np.float32([1])
     monkeypatch.setitem(globals(), "TABLE", table)
     lazy, beside = wrap(da.from_array(x, chunks=2)), x.copy()
-    results = [scaled(lazy)]
+    results = [amplified(lazy)]
     monkeypatch.setitem(globals(), "SCALE", 3.0)
-    results.append(scaled(lazy))
+    results.append(amplified(lazy))
     table[:] = 25
-    results += [scaled(lazy), ops.add(lazy, wrap(beside))]
+    results += [amplified(lazy), ops.add(lazy, wrap(beside))]
     table[:], beside[:] = 0, 0
     expected = [2 * x + 1, 3 * x + 1, 3 * x + 5, x + x]
     for got, wanted in zip(da.compute(*results), expected, strict=True):  # one graph for them all
         assert_same(np.asarray(got), wanted)
-    assert_same(scaled(x), 3 * x)
+    assert_same(amplified(x), 3 * x)

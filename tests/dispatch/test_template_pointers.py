@@ -13,6 +13,7 @@ from registry.codegen.render import render
 from registry.core.dtypes import computed_as, is_float, numpy_type
 from registry.dispatch.lookup import spec_for
 from registry.dispatch.op import definition_of
+from registry.formula import revisions
 
 ON_CPU = """
     kr_i64 i = 0;
@@ -159,3 +160,17 @@ def test_an_output_changed_from_uint8_to_bool_gets_a_new_kernel(tmp_path):
         body = "store_one(args->y, load_one(args->x));"
         op = declare(tmp_path, body, lambda x: x, fixed_dtypes={"y": fixed})
         assert op(np.float32([2])).tobytes() == bytes([byte])
+
+
+@pytest.mark.parametrize(
+    ("body", "is_affected"),
+    [
+        ("store_one(args->y, load_one(args->x));", True),
+        ("args->y[0] = load_one(args->x);", False),
+        ("*args->y = *args->x;", False),
+    ],
+)
+def test_a_pack_is_passed_over_only_if_it_may_store_to_a_fixed_dtype(tmp_path, body, is_affected):
+    op = declare(tmp_path, body, lambda x: x, fixed_dtypes={"y": "int32"})
+    spec = next(definition_of(op).specs(DType.float32, "cpu", "baseline"))
+    assert bool(revisions.corrected_since({}, spec.rules)) == is_affected

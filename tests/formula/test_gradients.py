@@ -179,3 +179,9 @@ def test_a_sum_may_be_narrower_than_its_kernel(wide, narrow, find):
     for shape in (37,), (21, 1):
         dy = find(ops.multiply.grad, wide)(x, np.ones(shape, narrow), x)[1]
         assert_same(dy, summed_to(x * x, shape).astype(narrow))
+
+
+def test_an_empty_broadcast_has_empty_gradients():
+    product, x = registry.transform(lambda a, b: a * b), np.ones((3, 0), "f4")
+    da, db = product.grad(x, x[0], x)
+    assert (da.shape, db.shape) == ((3, 0), (0,))

@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import enum
 import functools
 import os
 import pickle
@@ -165,7 +166,7 @@ def a_data_array():
 
 def a_series():
     table = pytest.importorskip("pandas").Series(np.float32([1, 2, 3]), list("abc"))
-    return lambda x: x * table["b"], lambda: table.rename({"a": "b", "b": "a"}, inplace=True)
+    return lambda x: x * table["b"], lambda: setattr(table, "index", table.index[[1, 0, 2]])
 
 
 def a_torch_module():
@@ -371,3 +372,13 @@ def test_an_outer_array_with_a_meaning_is_refused():
     masked = np.ma.masked_array([1.0, 2, 3], [0, 1, 0])
     with pytest.raises(TypeError, match=r"closes over.*filled"):
         registry.transform(lambda x: x * masked)(X)
+
+
+def test_a_plan_can_hold_a_formula_that_reads_an_enum():
+    class Level(enum.Enum):
+        HIGH = 3.0
+
+    raised = registry.transform(lambda x: x * Level.HIGH.value)
+    graph = registry.Graph()
+    graph.output("y", graph.call(raised, graph.input("x", X.shape)))
+    assert_same(registry.compile(graph).run({"x": X})["y"], X * 3)

@@ -159,3 +159,9 @@ def test_integer_division_on_and_beside_every_kind_of_multiple(dtype, find):
     kernel = find(registry.transform(formula), "int64")
     for got, expected in zip(kernel(x, y), formula(x, y), strict=True):
         assert_same(got, expected)
+
+
+@pytest.mark.parametrize("bound", [{"min": 1234.7}, {"max": -1234.7}, {"min": 0.5}])
+def test_a_float_bound_may_lie_past_an_integer_dtype(bound):
+    x = np.int8([-128, 0, 127])
+    np.testing.assert_array_equal(ops.clip(x, **bound), np.clip(x, **bound))

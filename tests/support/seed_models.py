@@ -94,4 +94,5 @@ def seed_models():
             ("Softmax", {"axis": 2}),
             opset=9,
         ),
+        _chain(("Upsample", [1.0, 1.0, 2.0, 1.5], {"mode": "nearest"}), opset=9),
     ]

@@ -322,5 +322,8 @@ def test_defaults_and_outer_arrays_follow_the_rule():
     shifted = registry.transform(lambda x, by=ab: x + by)
     assert_same(shifted(ab), X + X)
     refused(ValueError, "different labels", shifted, ab[::-1])
-    for formula in (lambda x: x + ab), (lambda x: x + hidden), (lambda x, y=hidden: x + y):
+    closing = registry.transform(lambda x: x + ab)
+    assert_same(closing(ab), X + X)
+    refused(ValueError, "different labels", closing, ab[::-1])
+    for formula in (lambda x: x + hidden), (lambda x, y=hidden: x + y):
         refused(TypeError, "unwrap it", lambda own: registry.transform(own)(X), formula)
