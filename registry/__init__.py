@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from registry import ops
 from registry.backends.cpu.features import set_num_threads
-from registry.backends.cuda.stream import Stream
 from registry.core import forks as _forks
 from registry.core.dtypes import DType
 from registry.core.errors import RegistryError
@@ -18,6 +17,7 @@ from registry.tensor.batch import TensorList
 from registry.tensor.tensor import Tensor
 
 if TYPE_CHECKING:
+    from registry.backends.cuda.stream import Stream
     from registry.checking.check import check
     from registry.dispatch.declare_template import template
     from registry.graph.plan import Plan, compile
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 else:
     _LATER = {
         **dict.fromkeys(("Graph", "Plan", "compile"), "graph.plan"),
+        "Stream": "backends.cuda.stream",
         "check": "checking.check",
         "template": "dispatch.declare_template",
     }

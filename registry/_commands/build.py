@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends import aot
 from registry._commands import describe
 from registry.backends.cuda.gpu import gpu_names
-from registry.codegen import fingerprint, toolchain
+from registry.codegen import fingerprint
 from registry.codegen.spec import Spec
 from registry.core import settings
 from registry.core.dtypes import DType
@@ -19,26 +21,33 @@ from registry.core.errors import MissError, NoCompilerError, RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import table
 from registry.formula.expression import digest
-from registry.store import aot
+
+
+def host_isas() -> str:
+    return ", ".join(map(str, toolchain_for(HOST.place).isas))
 
 
 def default_places() -> list[Place]:
-    """CUDA too, when the machine has both a GPU and nvcc."""
-    try:
-        toolchain.find_compiler(Place.cuda)
-    except NoCompilerError:
-        return [Place.cpu]
-    return list(Place) if gpu_names() else [Place.cpu]
+    """The host, and each other place for which the machine has both a compiler and a device."""
+
+    def is_ready(place: Place) -> bool:
+        try:
+            return bool(toolchain_for(place).find_compiler()) and backend_for(place).is_present()
+        except NoCompilerError:
+            return False
+
+    return list(dict.fromkeys([HOST.place, *filter(is_ready, Place)]))
 
 
 def targets_of(places: Sequence[Place], isas: Sequence[Isa]) -> list[tuple[Place, Isa | None]]:
-    if foreign := set(isas) - set(toolchain.ISAS):
-        known = ", ".join(toolchain.ISAS)
-        raise MissError(f"cannot build for ISA {foreign.pop()} here; choose from {known}")
+    """Each place with the chosen ISAs that are its own, or if there are none, with all of its."""
+    own = {place: toolchain_for(place).isas for place in Place}
+    if foreign := set(isas).difference(*own.values()):
+        raise MissError(f"cannot build for ISA {foreign.pop()} here; choose from {host_isas()}")
     return [
         (place, isa)
         for place in dict.fromkeys(places)
-        for isa in (dict.fromkeys(isas or toolchain.ISAS) if place == Place.cpu else [None])
+        for isa in [each for each in dict.fromkeys(isas) if each in own[place]] or own[place]
     ]
 
 
@@ -76,7 +85,7 @@ def _build(options: argparse.Namespace) -> tuple[int, int]:
         chosen(options.dtypes, DType),
         chosen(options.isas, Isa),
     )
-    compilers = [toolchain.find_compiler(place).identity for place in (Place.cpu, *places)]
+    compilers = [toolchain_for(each).find_compiler().identity for each in (HOST.place, *places)]
     stamp = digest(fingerprint.of_package(), repr(choice), *compilers)
     folder = options.output.absolute()
     if manifest := aot.current_build(folder, stamp):
@@ -115,7 +124,7 @@ def apply_options(options: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="build.py", description=__doc__)
-    places, isas = "cpu, and cuda if there is a GPU and nvcc", ", ".join(toolchain.ISAS)
+    places, isas = "cpu, and cuda if there is a GPU and nvcc", host_isas()
     add_options(parser, ops="all", places=places, dtypes="all", isas=isas)
     parser.add_argument(
         "--output", type=Path, default=settings.GENERATED, help="the folder (default: generated/)"

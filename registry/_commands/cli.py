@@ -4,11 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
 from registry._commands import cache, models, modules
 from registry.backends.cpu.features import hardware_isas, usable_isas
 from registry.backends.cuda.gpu import gpu_names
 from registry.backends.native import built, native
-from registry.codegen import fingerprint, toolchain
+from registry.codegen import fingerprint
 from registry.codegen.render import render
 from registry.core import settings
 from registry.core.dtypes import DType
@@ -39,17 +40,18 @@ def _list(_: argparse.Namespace) -> None:
 def _show(options: argparse.Namespace) -> None:
     """Any key can be shown, whether or not this machine can run it."""
     definition, place = table.find(options.op)._current(), Place(options.place)
-    isa = Isa(options.isa) if options.isa else usable_isas()[-1] if place == Place.cpu else None
-    if isa and place != Place.cpu:
+    best = backend_for(place).choose_isa()
+    isa = Isa(options.isa) if options.isa else best
+    if isa and not best:
         raise MissError(f"there is no {place} kernel for ISA {isa}; leave --isa out")
     dtype = DType(options.dtype or next(iter(served_dtypes(definition)), DType.float32))
     spec = spec_for(definition, place, dtype, isa)
-    print(f"// symbol: {spec.symbol}\n{render(spec)}", end="")
+    print(f"// symbol: {spec.symbol}\n{toolchain_for(place).render(spec)}", end="")
 
 
 def _compiler(place: Place) -> str:
     try:
-        compiler = toolchain.find_compiler(place)
+        compiler = toolchain_for(place).find_compiler()
     except NoCompilerError as error:
         return f"none: {error}"
     lines = compiler.version.splitlines() or [""]

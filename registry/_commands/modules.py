@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from registry._commands import build
-from registry.codegen import toolchain
+from registry.backends import aot
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType
 from registry.core.errors import ArgumentError, CheckError, MissError
@@ -19,7 +19,7 @@ from registry.dispatch import table
 from registry.dispatch.lookup import served_dtypes, spec_for
 from registry.dispatch.op import Op, Transform
 from registry.formula.expression import digest
-from registry.store import aot, cache, pack
+from registry.store import cache, pack
 
 
 def imported(word: str) -> ModuleType:
@@ -120,5 +120,5 @@ def add_to(commands: Any) -> None:
         command.add_argument("target", metavar="MODULE", help="its name, file or folder")
     checking.add_argument("--op", action="append", default=[], help="only this op")
     checking.add_argument("--case", help="only this case, as a failure prints it")
-    build.add_options(building, places="cpu", dtypes="all", isas=", ".join(toolchain.ISAS))
+    build.add_options(building, places="cpu", dtypes="all", isas=build.host_isas())
     building.add_argument("--no-grad", action="store_true", help="leave transforms' gradients out")

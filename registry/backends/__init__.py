@@ -1,1 +1,5 @@
-"""The places where kernels run, and how compiled code is found and loaded for them."""
+"""The places where kernels run, and how compiled code is found and loaded for them.
+
+Each place has a folder of its name. There `backend.py` runs work, as `interface.py` lays down, and
+`toolchain.py` compiles it. `places.py` finds both. No code elsewhere asks which place it is on.
+"""

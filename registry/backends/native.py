@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
 from registry.codegen import fingerprint
 from registry.core import forks, settings
 from registry.core.errors import BuildError, LaunchError, OutOfMemoryError, RegistryError
@@ -35,20 +36,22 @@ def _status_error(symbol: str, status: int) -> RegistryError:
     return LaunchError(f"{symbol} failed with status {status}")
 
 
+def runtime_library(place: Place, manifest: Manifest | None) -> Path:
+    """A place's prebuilt library, or where the build lacks it or is stale, one from the cache."""
+    wanted = fingerprint.of_runtime()
+    if manifest and manifest.runtime == wanted and place in manifest.runtime_files:
+        return settings.GENERATED / manifest.runtime_files[place]
+    from registry.store.cache import fetch
+
+    tools = toolchain_for(place)
+    return fetch(tools.runtime_name, wanted, tools.find_compiler, tools.compile_runtime)
+
+
 @cache
 @forks.postponed()
 def native() -> Any:
-    """The prebuilt module, or in a checkout that has not been built, one from the cache."""
-    manifest = built()
-    if manifest and manifest.runtime == fingerprint.of_runtime():
-        path = settings.GENERATED / manifest.runtime_file
-    else:
-        from registry.codegen import toolchain
-        from registry.store import cache as disk_cache
-
-        wanted = fingerprint.of_runtime()
-        path = disk_cache.fetch(RUNTIME_MODULE, wanted, Place.cpu, toolchain.compile_runtime)
-    module = import_extension(RUNTIME_MODULE, path)
+    """The extension module, loaded on first use."""
+    module = import_extension(RUNTIME_MODULE, runtime_library(HOST.place, built()))
     module.set_status_error(_status_error)
     cores = module.cores_before_openmp() or len(os.sched_getaffinity(0))
     module.set_threads(settings.default_threads(cores))

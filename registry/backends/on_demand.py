@@ -1,9 +1,11 @@
-"""Kernels that are not prebuilt: from a pack or the disk cache, and opened with cffi."""
+"""Kernels that are not prebuilt: from a pack or the disk cache, and opened by their place's Toolchain."""
 
 from pathlib import Path
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.codegen.compiler import Compiler
 from registry.backends.libraries import open_library
-from registry.codegen import fingerprint, toolchain
+from registry.codegen import fingerprint
 from registry.codegen.spec import Spec
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Place
@@ -18,7 +20,7 @@ def _source_digest(spec: Spec) -> str:
 
 def can_compile(place: Place) -> bool:
     try:
-        return bool(cache.usable_compiler(place))
+        return bool(cache.usable_compiler(toolchain_for(place).find_compiler))
     except NoCompilerError:
         return False
 
@@ -40,30 +42,27 @@ def from_pack(spec: Spec) -> tuple[int, Path, Adapter | None] | None:
     if match.corrected:
         packs.warn_once(spec.key.op, match)
     advice = "it may need a newer C library; run `registry build` here"
-    return *_opened(*match.entry, advice), match.adapt
+    return *_opened(spec.key.place, *match.entry, advice), match.adapt
 
 
 def from_cache(spec: Spec) -> tuple[int, Path]:
-    """It is compiled now, if need be."""
+    """The kernel's address and library. It is compiled now, if need be."""
+    place, tools = spec.key.place, toolchain_for(spec.key.place)
 
-    def build(compiler: toolchain.Compiler, target: Path) -> None:
-        from registry.codegen.render import compile_rendered, render
-
-        source = target.with_name(spec.file_name)
-        source.write_text(render(spec), "utf-8")
-        compile_rendered(compiler, spec, source, target)
+    def build(compiler: Compiler, target: Path) -> None:
+        source = target.with_name(tools.file_name(spec))
+        source.write_text(tools.render(spec), "utf-8")
+        tools.compile(compiler, spec, source, target)
 
     try:
-        path = cache.fetch(spec.symbol, _source_digest(spec), spec.key.place, build)
+        path = cache.fetch(spec.symbol, _source_digest(spec), tools.find_compiler, build)
     except NoCompilerError as error:
         raise NoCompilerError(f"{error}{packs.why_not(spec)}") from None
-    return _opened(path, spec.symbol, "set REGISTRY_CACHE_DIR to a folder that allows exec")
+    return _opened(place, path, spec.symbol, "set REGISTRY_CACHE_DIR to a folder that allows exec")
 
 
-def _opened(path: Path, symbol: str, advice: str) -> tuple[int, Path]:
+def _opened(place: Place, path: Path, symbol: str, advice: str) -> tuple[int, Path]:
     try:
-        ffi, library = open_library(path, f"int {symbol}(const void *, const void *);")
-        function = getattr(library, symbol)
+        return toolchain_for(place).open(path, symbol), path
     except (OSError, AttributeError) as error:
         raise BuildError(f"cannot load {path} ({error}); {advice}") from error
-    return int(ffi.cast("uintptr_t", function)), path

@@ -6,28 +6,40 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+from registry.core.keys import Place
 from registry.core.settings import NATIVE, PACKAGE, TEMPLATES
 from registry.formula.expression import digest
 
 INCLUDE = TEMPLATES / "include"
-_TOOLCHAIN = PACKAGE / "codegen/toolchain.py"  # holds the compiler flags
+_BACKENDS = PACKAGE / "backends"
 
 
 def _of(paths: Iterable[Path]) -> str:
     return digest(os.uname().machine, *(path.read_bytes() for path in sorted(paths)))
 
 
+def _of_places(*suffixes: str) -> list[Path]:
+    """The toolchains, which hold flags and tilings, and the places' files with these suffixes."""
+    folders = [_BACKENDS / place for place in Place]
+    sources = [path for each in folders for path in each.iterdir() if path.suffix in suffixes]
+    return [*sources, *(each / "toolchain.py" for each in (_BACKENDS, *folders))]
+
+
 @cache
 def of_generator() -> str:
     """With a program and a key, this determines a kernel's source, headers and flags."""
     templates = [path for path in TEMPLATES.rglob("*") if path.suffix in (".j2", ".h", ".cuh")]
-    return _of([*templates, *PACKAGE.glob("codegen/*.py"), PACKAGE / "formula/expression.py"])
+    python = [*PACKAGE.glob("codegen/*.py"), PACKAGE / "formula/expression.py"]
+    return _of([*templates, *python, *_of_places()])
 
 
 @cache
 def of_runtime() -> str:
-    sources = [path for path in NATIVE.iterdir() if path.suffix in (".c", ".h", ".cu")]
-    return _of([*sources, INCLUDE / "kr/abi.h", _TOOLCHAIN])
+    """The sources and flags of the native runtime, and of each place's own library."""
+    suffixes = ".c", ".h", ".cu"
+    sources = [path for path in NATIVE.iterdir() if path.suffix in suffixes]
+    shared = INCLUDE / "kr/abi.h", PACKAGE / "codegen/compiler.py"
+    return _of([*sources, *shared, *_of_places(*suffixes)])
 
 
 def of_package() -> str:

@@ -1,7 +1,7 @@
 """From NumPy's types and operations to the vocabulary in templates/include.
 
 Integers narrower than 32 bits are widened, and wrapped after each step that can overflow, unless a
-whole CPU formula fits in bytes. A bool becomes a mask as wide as the values that it came from.
+whole vector formula fits in bytes. A bool becomes a mask as wide as the values that it came from.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _WIDE_ONLY = {"power", "left_shift", "right_shift"}
 _OVERFLOWS = {"add", "subtract", "multiply", "negative", "not", "left_shift", "power", "convert"}
-#: Their CPU form takes a `kr_rare *`.
+#: Their vector form takes a `kr_rare *`.
 _RARE = {"sin", "cos", "tan", "fmod", "floor_divide"}
 #: Vector instructions in each function of kr/math, roughly, in float32.
 _MATH_COSTS = {
@@ -54,13 +54,13 @@ def _mask_of(code: str) -> str:
 
 
 class _Lowering(Builder):
-    def __init__(self, program: Program, place: Place) -> None:
+    def __init__(self, program: Program, vectors: bool) -> None:
         super().__init__()
-        self.program, self.on_cpu = program, place == Place.cpu
+        self.program, self.vectors = program, vectors
         types = {each.type for each in (*program.inputs, *program.outputs)}
         types |= {node.type for node in program.nodes}
         ops = {node.op for node in program.nodes}
-        self.in_bytes = self.on_cpu and types <= _BYTES and not ops & _WIDE_ONLY
+        self.in_bytes = self.vectors and types <= _BYTES and not ops & _WIDE_ONLY
         self.lowered: list[int] = []
         for node in program.nodes:
             self.lowered.append(self.lower(node))
@@ -81,7 +81,7 @@ class _Lowering(Builder):
 
     def call(self, name: str, code: str, *args: int) -> int:
         """A function that is named for its last operand's type."""
-        op = "call_rare" if name in _RARE and self.on_cpu else "call"
+        op = "call_rare" if name in _RARE and self.vectors else "call"
         return self.add(op, code, *args, value=f"{name}_{self.type(args[-1])}")
 
     def nonzero(self, x: int) -> int:
@@ -89,7 +89,7 @@ class _Lowering(Builder):
         return self.add("compare", _mask_of(code), x, self.constant(code, 0), value="!=")
 
     def resized(self, mask: int, code: str) -> int:
-        if self.type(mask) == code or not self.on_cpu:
+        if self.type(mask) == code or not self.vectors:
             return mask
         return self.add("call", code, mask, value=f"i{_bits(code)}_from_i{_bits(self.type(mask))}")
 
@@ -104,7 +104,7 @@ class _Lowering(Builder):
         if start == to:
             return x
         integers = "f" not in (start[0], to[0])
-        if not self.on_cpu or (integers and _bits(start) == _bits(to)):
+        if not self.vectors or (integers and _bits(start) == _bits(to)):
             return self.add("retype", to, x)
         if integers:  # signedness changes while the width stays
             via = "i64" if "u64" in (start, to) else "i32" if to == "u32" else None
@@ -183,8 +183,9 @@ def _cost(node: Node) -> int:
     return {"divide": 6, "sqrt": 8, "quotient": 40}.get(node.op, 1)
 
 
-def lower(program: Program, place: Place) -> Body:
-    lowering = _Lowering(program, place)
+def lower(program: Program, vectors: bool) -> Body:
+    """With `vectors`, each value is a vector of lanes. Without, it is one of C's scalars."""
+    lowering = _Lowering(program, vectors)
     outputs = [lowering.port(port) for port in program.outputs]
     roots = [
         lowering.convert(lowering.lowered[result], port.register)

@@ -53,7 +53,3 @@ class Spec:
                 if any(port.type != code for port in ports):
                     parts += [word, *(port.type for port in ports[:8])]
         return f"kr_{identifier(key.op)}__{'_'.join(filter(None, [*parts, *self.tags]))}"
-
-    @property
-    def file_name(self) -> str:
-        return self.symbol + (".cu" if self.key.place == Place.cuda else ".c")

@@ -54,18 +54,6 @@ def default_threads(cores: int) -> int:
     return min(cores, int(shared) or cores) if shared.isdecimal() else cores
 
 
-def cuda_archs() -> list[int]:
-    """The compute capabilities to compile for, lowest first: 80 is sm_80."""
-    text = os.environ.get("REGISTRY_CUDA_ARCHS", "")
-    words = re.sub(r"[,;]", " ", text).split() or ["80", "90"]
-    found = [re.fullmatch(r"(?:sm_)?([0-9]{1,2})\.?([0-9])", word) for word in words]
-    if not all(found):
-        raise ArgumentError(
-            f"the CUDA architectures are {text!r}; give them as in 'sm_80 sm_90', '86' or '8.6'"
-        )
-    return sorted({int(each[1] + each[2]) for each in found if each})
-
-
 def cache_dir() -> Path:
     chosen = os.environ.get("REGISTRY_CACHE_DIR")
     if chosen:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from registry.codegen.toolchain import Compiler, find_compiler
+from registry.codegen.compiler import Compiler
 from registry.core import forks, settings
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Place
@@ -26,10 +26,10 @@ _SHARED = stat.S_IWGRP | stat.S_IWOTH
 _FULL = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 
 
-def usable_compiler(place: Place) -> Compiler:
+def usable_compiler(find_compiler: Callable[[], Compiler]) -> Compiler:
     if not settings.may_compile():
         raise NoCompilerError("REGISTRY_NO_COMPILE forbids compiling; unset it, or build ahead")
-    return find_compiler(place)
+    return find_compiler()
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -74,11 +74,11 @@ def find(name: str, source_digest: str, compiler: Compiler | None) -> Path | Non
 
 @forks.postponed()
 def fetch(
-    name: str, source_digest: str, place: Place, build: Callable[[Compiler, Path], None]
+    name: str, source_digest: str, find_compiler: Callable[[], Compiler], build: Callable[[Compiler, Path], None]
 ) -> Path:
     """The cached library, after calling `build(compiler, target)` if there was none."""
     try:
-        compiler = usable_compiler(place)
+        compiler = usable_compiler(find_compiler)
     except NoCompilerError as error:
         if path := find(name, source_digest, None):
             return path

@@ -5,12 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "manifest.json"
 #: The module names of the two extensions.
 KERNELS_MODULE, RUNTIME_MODULE = "kr_kernels", "kr_runtime"
-#: The library that holds NVIDIA's runtime, in a build with CUDA.
-DEVICE_LIBRARY = "kr_device"
 
 
 @dataclass(frozen=True)
@@ -19,10 +17,10 @@ class Manifest:
     runtime: str  # fingerprint.of_runtime()
     stamp: str  # everything that the build depended on
     library_file: str
-    runtime_file: str
+    #: place -> the library that its backend calls
+    runtime_files: dict[str, str]
     #: symbol -> its key's fields, its program's digest and its index in the library's table
     kernels: dict[str, dict[str, Any]]
-    device_file: str = ""
 
     def write(self, folder: Path) -> None:
         partial = folder / f"{FILE_NAME}.partial"
@@ -34,10 +32,10 @@ class Manifest:
         """None unless the folder holds a whole build in this format."""
         try:
             fields = json.loads((folder / FILE_NAME).read_bytes())
-            manifest = cls(**fields) if fields.pop("format") == FORMAT else None
+            if fields.pop("format") != FORMAT:
+                return None
+            manifest = cls(**fields)
+            files = manifest.library_file, *manifest.runtime_files.values()
+            return manifest if all((folder / name).is_file() for name in files) else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
-        files = (
-            (manifest.library_file, manifest.runtime_file, manifest.device_file) if manifest else ()
-        )
-        return manifest if all((folder / name).is_file() for name in files if name) else None

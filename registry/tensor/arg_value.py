@@ -23,20 +23,14 @@ class ArgValue(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, name: str, samples: int, site: Site, slot: int) -> Self:
-        """Host values for a GPU are uploaded at each run, into the stream's buffer `slot`."""
+        """Host values for a device are uploaded at each run, into the executor's buffer `slot`."""
         if isinstance(value, int | float):
             return cls(None, 0, 0, 0, float(min(max(value, -1e308), 1e308)))
         array = _one_a_sample(value, name, samples, site)
         if not array.dtype.isnative:
             swapped, array = array, np.empty(array.shape, array.dtype.newbyteorder())
             site.steps.append(partial(np.copyto, array, swapped))
-        if isinstance(array, views.DeviceView) or site.stream is None:
-            site.use(array, name)
-        else:
-            buffer = site.stream._buffer(slot, array.nbytes)
-            placed = views.device_view(buffer, buffer.address, array.shape, array.dtype)
-            site.steps.append(partial(transfer.send, placed, array, site.stream))
-            array = placed
+        array = site.reachable(array, name, slot)
         stride = array.strides[0] if array.ndim else 0
         return cls(array, stride, array.itemsize, is_float(array.dtype), 0.0)
 
@@ -48,7 +42,7 @@ def _one_a_sample(value: Any, name: str, samples: int, site: Site) -> Array:
         if (sizes != 1).any():
             raise ArgumentError(f"{name} has a sample of {sizes[sizes != 1][0]} values, not of one")
         value = value._array
-    array = intake.as_any_array(value, name, site.stream)
+    array = intake.as_any_array(value, name, site.executor)
     if not code_of(array.dtype):
         raise DTypeError(f"{name} must be a real number, or one for each sample, not {value!r:.40}")
     if array.ndim and (array.shape[0] != samples or array.size != samples):

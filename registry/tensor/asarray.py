@@ -2,22 +2,26 @@
 
 from typing import Any
 
+from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends.cuda.stream import as_stream, device_of_stream
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout, Place
 from registry.tensor import intake, versions, views
-from registry.tensor.device_site import locate
+from registry.tensor.device_site import site_for
 from registry.tensor.tensor import Tensor
 
 
-def _wrapped(x: Any, stream: Any) -> Tensor:
+def _executor_for(x: Any, stream: Any) -> Executor:
+    """The stream's executor, unless the stream is of another device than x."""
     here = intake.device_of(x, "x")
-    shared = here is not None and device_of_stream(stream) in (None, here)
-    array = intake.as_array(x, "x", as_stream(stream, here) if shared else None)
-    if here is not None:
-        storage = views.storage_of(array)
-        storage.claim(storage.writer)  # the producer may write again before the next use
-    elif not array.dtype.isnative:
+    return here.backend.executor_near(stream, here.number)
+
+
+def _wrapped(x: Any, stream: Any) -> Tensor:
+    executor = _executor_for(x, stream)
+    array = intake.as_array(x, "x", executor)
+    executor.claim(array)  # the producer may write again before the next use
+    if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
     return Tensor._of(array, versions.torch_tensors(x))
 
@@ -42,7 +46,7 @@ def asarray(
     tensor = tensor.to(place, stream, device=device)
     if wanted == tensor.layout:
         return tensor
-    site = locate([tensor], {"stream": None if tensor.device is None else stream})
+    site = site_for(_executor_for(tensor, stream))
     result = site.laid_empty(tensor.shape, tensor._array.dtype, wanted)
     site.move(result, site.laid(tensor, "x"))
     site.bound(None)()

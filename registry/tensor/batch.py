@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
 from registry.backends.cuda.stream import as_stream
 from registry.core import meaning
 from registry.core.dtypes import FLOAT32, Array, Shape
@@ -59,9 +61,9 @@ class TensorList(Placed):
         return made
 
     def _holding(self, array: Array, stream: Any) -> Self:
-        offsets, device = self._extents.offsets, views.device_of(array)
-        if device is not None:
-            offsets = transfer.to_device(offsets, as_stream(stream, device))
+        offsets, device = self._extents.offsets, device_of(array)
+        if device != HOST:
+            offsets = transfer.copied(offsets, device.executor(stream))
         return self._like(array, offsets)
 
     def _sample(self, k: int) -> Array:
@@ -91,7 +93,7 @@ class TensorList(Placed):
         return _restored, ([sample.numpy() for sample in self.to("cpu")], self.place)
 
     def __repr__(self) -> str:
-        return f"<TensorList of {len(self)} {self.dtype} samples on {self._where()}>"
+        return f"<TensorList of {len(self)} {self.dtype} samples on {device_of(self._array)}>"
 
 
 def _check_like_first(k: int, array: Array, first: Array) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends import launcher, loader
 from registry.backends.cpu.features import usable_isas
 from registry.backends.cuda.stream import Stream
@@ -30,22 +31,21 @@ def _launcher(address: int, symbol: str, dtype: NumPyType) -> Any:
 class Copier(NamedTuple):
     """Makes calls of one op's copy kernel. Ops that have none of their own use transpose's."""
 
-    stream: Stream | None
+    executor: Executor
     isa: Isa | None = None
     op: str = "transpose"
     address: Callable[[Spec], int] = loader.address
 
     def call(self, to: Array, source: Any) -> Any:
         """`source` is a scalar, or an array of the same dtype that broadcasts to `to`."""
-        place, isa = (
-            (Place.cuda, None) if self.stream else (Place.cpu, self.isa or usable_isas()[-1])
-        )
+        backend = self.executor.device.backend
+        place, isa = backend.place, self.isa or backend.choose_isa()
         dtype = listed(to.dtype) or _OF_SIZE[to.itemsize]
         spec = Spec(Key(self.op, place, dtype, Layout.plain, isa), RECIPE)
         ready = _launcher(self.address(spec), spec.symbol, to.dtype)
         if isinstance(source, np.ndarray) and source.shape != to.shape:
             source = np.broadcast_to(source, to.shape, subok=True)
-        return launcher.bind(ready, [source], [to], self.stream and (None, self.stream._launch))
+        return launcher.bind(ready, [source], [to], self.executor.native_hooks())
 
     def calls(self, to: Laid, source: Laid) -> Iterator[Any]:
         return (self.call(*pair) for pair in pieces(to, source) if pair[0].size)

@@ -1,4 +1,4 @@
-"""The Site on a GPU, and the choice of a call's Site from its arguments."""
+"""The Site on a device with memory of its own, and the choice of a call's Site from its arguments."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -6,40 +6,42 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
+from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends.cuda.memory import Storage
 from registry.backends.cuda.stream import Stream, as_stream
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Place
 from registry.tensor import intake, transfer, views
 from registry.tensor.site import BoundCall, Site, Step, Steps
-from registry.tensor.tensor import refuse_stream
 
 
-def _claim(stream: Stream, used: dict[Storage, bool]) -> None:
-    for storage, writes in used.items():
-        storage.claim(stream._queue, writes)
+def _claim(executor: Executor, used: dict[object, tuple[Array, bool]]) -> None:
+    for array, writes in used.values():
+        executor.claim(array, writes)
 
 
 class DeviceSite(Site):
-    """One stream of one GPU."""
+    """A call on one executor of a device, such as a stream of a GPU."""
 
-    place = Place.cuda
-    stream: Stream
+    executor: DeviceExecutor
 
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
+    def __init__(self, executor: DeviceExecutor) -> None:
+        self.executor, self.place = executor, executor.device.place
         super().__init__()
-        self.turn, self.wraps = stream._lock, True
-        self._used: dict[Storage, bool] = {}  # whether each is written
+        self.turn, self.wraps = executor.lock, True
+        #: For each allocation that the call uses: a view of it, and whether it is written.
+        self._used: dict[object, tuple[Array, bool]] = {}
 
     @property
     def device(self) -> Any:
-        return self.empty, self.stream._launch
+        return self.executor.native_hooks(self.empty)
 
     def use(self, array: Array, name: str, writes: bool = False) -> None:
         super().use(array, name)
-        storage = views.storage_of(array)
-        self._used[storage] = writes or self._used.get(storage, False)
+        if writes or storage_of(array) not in self._used:
+            self._used[storage_of(array)] = array, writes
 
     def operand(self, value: Any, name: str) -> Any:
         if isinstance(value, bool | np.generic):  # it travels with the launch
@@ -47,55 +49,62 @@ class DeviceSite(Site):
         return super().operand(value, name)
 
     def constant(self, array: Array) -> Array:
-        placed = transfer.to_device(array, self.stream)
+        placed = transfer.copied(array, self.executor)
         self.use(placed, "")
         return placed
 
     def mirrored(self, array: Array) -> Array:
         placed = self.empty(array.shape, array.dtype.newbyteorder("="))
-        self.steps.append(partial(transfer.send, placed, array, self.stream))
+        self.steps.append(partial(self.executor.upload, placed, array))
+        return placed
+
+    def reachable(self, array: Array, name: str, slot: int) -> Array:
+        if device_of(array) != HOST:
+            return super().reachable(array, name, slot)
+        placed = self.executor.buffer(slot, array.shape, array.dtype)
+        self.steps.append(partial(self.executor.upload, placed, array))
         return placed
 
     def empty(self, shape: Shape, dtype: NumPyType, like: Array | None = None) -> Array:
         array = super().empty(shape, dtype, like)
-        self._used[views.storage_of(array)] = True
+        self._used[storage_of(array)] = array, True
         return array
 
     def copy(self, to: Array, source: Any) -> None:
-        self.steps.append(transfer.converting_call(to, source, self.stream))
+        self.steps.append(transfer.converting_call(to, source, self.executor))
 
     def claim(self) -> None:
-        _claim(self.stream, self._used)
+        _claim(self.executor, self._used)
 
     def replay(self) -> Step:
         self.claim()
         launches: list[Any] = [getattr(step, "_launch", NotImplemented) for step in self.steps]
         if NotImplemented in launches:
             return Steps(self.steps, self.turn, self.symbol, None)
-        return self.stream._sequence([each for each in launches if each], self.steps)
+        return self.executor.sequence([each for each in launches if each], self.steps)
 
     def bound(self, result: Any) -> BoundCall:
         self.settle()
-        steps: list[Step] = [partial(_claim, self.stream, self._used), *self.steps]
+        steps: list[Step] = [partial(_claim, self.executor, self._used), *self.steps]
         return Steps(steps, self.turn, self.symbol, result)
 
 
-def _first_device(values: Iterable[Any], nested: bool = True) -> int | None:
+def _first_device(values: Iterable[Any], nested: bool = True) -> Device:
     for value in values:
         if isinstance(value, (tuple, list)):
             of_arrays = nested and value and not isinstance(value[0], int | float | list)
-            device = _first_device(value, nested=False) if of_arrays else None
+            device = _first_device(value, nested=False) if of_arrays else HOST
         else:
             device = intake.device_of(value)
-        if device is not None:
+        if device is not HOST:
             return device
-    return None
+    return HOST
+
+
+def site_for(executor: Executor) -> Site:
+    return DeviceSite(executor) if isinstance(executor, DeviceExecutor) else Site()
 
 
 def locate(args: Sequence[Any], kwargs: dict[str, Any]) -> Site:
-    """The GPU of the first argument that is on one, or else the CPU."""
-    device, stream = _first_device((*args, *kwargs.values())), kwargs.get("stream")
-    if device is None:
-        refuse_stream(stream)
-        return Site()
-    return DeviceSite(as_stream(stream, device))
+    """The site of a call: on the first device that holds an argument, or else on the host."""
+    return site_for(_first_device((*args, *kwargs.values())).executor(kwargs.get("stream")))

@@ -6,6 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends.device_views import device_view, restrided, storage_of
+from registry.backends.interface import DeviceExecutor, Executor
+from registry.backends import device_views
+from registry.core.keys import Place
 from registry.backends.cuda import runtime as cuda
 from registry.backends.cuda import stream as streams
 from registry.backends.cuda.memory import Borrowed
@@ -14,23 +19,29 @@ from registry.core.dtypes import Array, DType, code_of, numpy_type
 from registry.core.errors import ArgumentError, DTypeError, ExportError, RegistryError
 from registry.tensor import views
 
-CPU, CUDA, _PINNED, _MANAGED = 1, 2, 3, 13  # DLDeviceType
+_CPU = 1  # DLDeviceType
 _UINT, _BFLOAT = 1, 4  # DLDataTypeCode
 _IN_PLACE = ("__add__", "__iadd__"), ("__getitem__", "__setitem__")
 
 
-def device_of(producer: Any, name: str) -> int | None:
-    """The index of the GPU that holds its memory, or None for the host."""
+def label(device: Device) -> tuple[int, int]:
+    """A device as `__dlpack_device__` gives it."""
+    return device.backend.dlpack_types[0], device.number or 0
+
+
+def device_of(producer: Any, name: str) -> Device:
+    """The device that holds a producer's memory."""
     try:
         kind, index = producer.__dlpack_device__()
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise DTypeError(f"{name} could not be read through DLPack: {error}") from error
-    if kind not in (CPU, CUDA, _PINNED, _MANAGED):
-        raise ArgumentError(
-            f"{name} is not in host or CUDA memory (its DLPack device type is {int(kind)}); "
-            "copy it to the CPU first"
-        )
-    return int(index) if kind in (CUDA, _MANAGED) else None
+    for place in Place:
+        if kind in backend_for(place).dlpack_types:
+            return HOST if place == HOST.place else Device(place, int(index))
+    raise ArgumentError(
+        f"{name} is not in host or CUDA memory (its DLPack device type is {int(kind)}); "
+        "copy it to the CPU first"
+    )
 
 
 class _Exporter:
@@ -41,7 +52,7 @@ class _Exporter:
         self._capsule, self._knows_versions = None, False
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return CPU, 0
+        return _CPU, 0
 
     def __dlpack__(self, **options: Any) -> Any:
         version = {key: value for key, value in options.items() if key == "max_version"}
@@ -50,7 +61,7 @@ class _Exporter:
             with suppress(TypeError):
                 capsule = ask(copy=False)
         self._capsule, self._knows_versions = capsule or ask(), bool(version)
-        self.bfloat16 = native().relabel(self._capsule, CPU, 0, _BFLOAT, _UINT)
+        self.bfloat16 = native().relabel(self._capsule, _CPU, 0, _BFLOAT, _UINT)
         return self._capsule
 
     def is_writable_but_unmarked(self) -> bool:
@@ -66,7 +77,8 @@ class _Exporter:
         return mutable and "versioned" not in repr(self._capsule)
 
 
-def _read(exporter: _Exporter, name: str) -> Array:
+def _read(producer: Any, name: str, writes: bool, **stream: int) -> Array:
+    exporter = _Exporter(producer, writes, **stream)
     try:
         array = np.from_dlpack(exporter)
     except RegistryError:
@@ -74,56 +86,27 @@ def _read(exporter: _Exporter, name: str) -> Array:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise DTypeError(f"{name} could not be read through DLPack: {error}") from error
     if not array.flags.writeable and exporter.is_writable_but_unmarked():
-        array = views.restrided(array, array.shape, array.strides)
+        array = restrided(array, array.shape, array.strides)
     return array.view(numpy_type(DType.bfloat16)) if exporter.bfloat16 else array
 
 
-def from_host(producer: Any, name: str, writes: bool) -> Array:
-    return _read(_Exporter(producer, writes), name)
-
-
-def _stream_number(queue: cuda.Queue) -> int:
-    return queue.handle or 1  # the protocol forbids 0
-
-
-def _handshake(producer: Any, device: int, queue: cuda.Queue) -> None:
-    """A producer can order only a stream of its own GPU, which must be the current one."""
-    nearby = queue if queue.device == device else streams.as_stream(None, device)._queue
-    with cuda.on_device(device):
-        _read(_Exporter(producer, stream=_stream_number(nearby)), "an array")
-    queue.wait_for(nearby)
-
-
-def from_device(producer: Any, name: str, queue: cuda.Queue, writes: bool) -> Array:
-    with cuda.on_device(queue.device):
-        array = _read(_Exporter(producer, writes, stream=_stream_number(queue)), name)
-    storage = Borrowed(queue, views.storage_of(array), partial(_handshake, producer, queue.device))
-    view = views.device_view(
-        storage, native().address(array), array.shape, array.dtype, array.strides
-    )
-    if not array.flags.writeable:
-        view.flags.writeable = False
-    del array  # nothing may print it
-    if not view.flags.aligned:
+def view(producer: Any, name: str, executor: Executor, writes: bool) -> Array:
+    """A producer's own memory, which is on the executor's device, ready for that executor's use."""
+    array = executor.borrow(partial(_read, producer, name), writes)
+    if not array.flags.aligned and executor.device != HOST:
         raise ArgumentError(f"{name} does not start on a multiple of its element size; copy it")
-    return view
+    return array
 
 
 def export(array: Array, stream: Any, max_version: Any, copied: bool) -> Any:
-    """`stream` is the consumer's, as the protocol numbers them."""
-    device = views.device_of(array)
-    valid = (None,) if device is None else (None, -1)
-    if stream not in valid and (device is None or not isinstance(stream, int) or stream < 0):
+    """The array's capsule. `stream` is the consumer's, as the protocol numbers them."""
+    device = device_views.device_of(array)
+    if not device.backend.lend(array, stream):
         raise ExportError(f"{stream!r} is not a DLPack stream for this tensor's place")
     bfloat16 = code_of(array.dtype) == "bf16"
     try:
         capsule = (array.view(np.uint16) if bfloat16 else array).__dlpack__(max_version=max_version)
     except BufferError as error:
         raise ExportError(str(error)) from None
-    kind = CPU if device is None else CUDA
-    native().relabel(capsule, kind, device or 0, _UINT if bfloat16 else -1, _BFLOAT)
-    if device is not None:
-        held = None if stream == -1 else streams.known(device, stream or 0)
-        queue = held._queue if held else None if stream == -1 else cuda.Queue(device, stream)
-        views.storage_of(array).lend(queue, lasting=held is not None)
+    native().relabel(capsule, *label(device), _UINT if bfloat16 else -1, _BFLOAT)
     return native().mark_copied(capsule) if copied else capsule

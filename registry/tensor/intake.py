@@ -5,6 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends.interface import DeviceExecutor, Executor
+from registry.backends import device_views
+from registry.core.keys import Place
 from registry.backends.cuda.stream import Stream, as_stream
 from registry.core import meaning
 from registry.core.dtypes import Array, DType, listed
@@ -13,28 +17,27 @@ from registry.tensor import dlpack, views
 from registry.tensor.tensor import Placed, Tensor
 
 
-def device_of(value: Any, name: str = "an argument") -> int | None:
-    """The GPU that holds a value, or None for anything else."""
+def device_of(value: Any, name: str = "an argument") -> Device:
+    """The device that holds a value. Anything that is no array is on the host."""
     if isinstance(value, np.ndarray):
-        return views.device_of(value)
+        return device_views.device_of(value)
     if isinstance(value, Placed):
-        return value.device
-    return _device_of_producer(value, name) if hasattr(value, "__dlpack__") else None
+        return device_views.device_of(value._array)
+    return _device_of_producer(value, name) if hasattr(value, "__dlpack__") else HOST
 
 
-def _device_of_producer(value: Any, name: str) -> int | None:
+def _device_of_producer(value: Any, name: str) -> Device:
     torch = sys.modules.get("torch")
     if torch and type(value) is torch.Tensor:  # its own __dlpack_device__ takes microseconds
-        if value.is_cpu:
-            return None
-        if value.is_cuda and not torch.version.hip:
-            return int(value.get_device())
+        for place in Place:
+            if device := backend_for(place).device_of_torch(value):
+                return device
     meaning.check_numbers(value, name)
     return dlpack.device_of(value, name)
 
 
-def view(value: Any, name: str, stream: Stream | None = None, writes: bool = False) -> Array | None:
-    """The value's own memory, if it is an array of some kind. `stream` will use it first.
+def view(value: Any, name: str, executor: Executor | None = None, writes: bool = False) -> Array | None:
+    """The value's own memory, if it is an array of some kind. `executor` will use it first.
 
     An input with operators of its own is left to `as_any_array`, so that no warm path takes it.
     """
@@ -43,7 +46,7 @@ def view(value: Any, name: str, stream: Stream | None = None, writes: bool = Fal
             raise ArgumentError(f"{name} is in layout {value.layout}, and must be plain")
         return value._array
     if isinstance(value, np.ndarray):
-        if type(value) is np.ndarray or type(value) is views.DeviceView:
+        if type(value) is np.ndarray or type(value) is device_views.DeviceView:
             return value
         meaning.check_numbers(value, name)
         return np.asarray(value) if writes or not meaning.has_own_operators(value) else None
@@ -57,14 +60,12 @@ def view(value: Any, name: str, stream: Stream | None = None, writes: bool = Fal
             raise ArgumentError(f"{name} is a negated view, which cannot be written through DLPack")
         value = value.resolve_neg()
     device = _device_of_producer(value, name)
-    if device is None:
-        return dlpack.from_host(value, name, writes)
-    nearby = stream if stream and stream.device == device else as_stream(None, device)
-    return dlpack.from_device(value, name, nearby._queue, writes)
+    nearby = executor if executor and executor.device == device else device.executor()
+    return dlpack.view(value, name, nearby, writes)
 
 
-def as_any_array(value: Any, name: str, stream: Stream | None = None) -> Array:
-    array = view(value, name, stream)
+def as_any_array(value: Any, name: str, executor: Executor | None = None) -> Array:
+    array = view(value, name, executor)
     return host_array(value, name) if array is None else array
 
 
@@ -78,9 +79,9 @@ def host_array(value: Any, name: str) -> Array:
         raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
 
 
-def as_array(value: Any, name: str, stream: Stream | None = None) -> Array:
+def as_array(value: Any, name: str, executor: Executor | None = None) -> Array:
     """An array of a supported dtype, in either byte order."""
-    return check_dtype(as_any_array(value, name, stream), name)
+    return check_dtype(as_any_array(value, name, executor), name)
 
 
 def check_dtype(array: Array, name: str) -> Array:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
+from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends.cuda.stream import Stream
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Layout
@@ -29,15 +31,15 @@ class Laid:
     shares_last_block: bool = False
 
     @classmethod
-    def empty(cls, shape: Shape, dtype: NumPyType, layout: Layout, stream: Stream | None) -> "Laid":
+    def empty(cls, shape: Shape, dtype: NumPyType, layout: Layout, executor: Executor) -> "Laid":
         """The layout sizes the buffer. The caller must zero `padding`."""
         if layout == Layout.plain:
-            return cls(views.empty(shape, dtype, None, stream))
+            return cls(executor.empty(shape, dtype))
         n, c, h, w = shape
         if layout == Layout.nhwc:
-            return cls(views.aligned((n, h, w, c), dtype, stream).transpose(0, 3, 1, 2), layout)
+            return cls(executor.aligned((n, h, w, c), dtype).transpose(0, 3, 1, 2), layout)
         block = BLOCKS[layout]
-        return cls(views.aligned((n, -(-c // block), h, w, block), dtype, stream), layout, c)
+        return cls(executor.aligned((n, -(-c // block), h, w, block), dtype), layout, c)
 
     @property
     def block(self) -> int:
@@ -93,7 +95,7 @@ class Laid:
             return count * lane[0] if count < block else count // self.block * channel
 
         strides = (batch, stride(period), stride(lanes), row, column, lane[0])
-        return views.restrided(origin, (n, periods, blocks, h, w, lanes), strides)
+        return restrided(origin, (n, periods, blocks, h, w, lanes), strides)
 
 
 def pieces(to: Laid, source: Laid) -> Iterator[tuple[Array, Array]]:

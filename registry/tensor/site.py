@@ -7,6 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
+from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends.cuda.stream import Stream
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
@@ -43,10 +46,10 @@ class Steps:
 
 
 class Site:
-    """The CPU. Nothing runs, and nothing is written, until the bound call does."""
+    """A call on the host. Nothing runs, and nothing is written, until the bound call does."""
 
-    place = Place.cpu
-    stream: Stream | None = None
+    place = HOST.place
+    executor: Executor = HOST.executor()
     #: For the native runtime; see registry/native/native.h.
     device: Any = None
     #: Whether this is a Plan's. Read-only arrays then never change, and every copy is a kernel.
@@ -61,7 +64,7 @@ class Site:
         self.symbol = ""
         self.wraps = False  # the results are Tensors
         self.op = "asarray"
-        self.copier = Copier(self.stream)
+        self.copier = Copier(self.executor)
         self._owed: list[tuple[Laid, Laid]] = []  # copies that end the call
         self._layouts: dict[Shape, Layout] = {}  # of the inputs that were read as plain
 
@@ -78,7 +81,7 @@ class Site:
         array = (
             value.array
             if isinstance(value, Laid)
-            else intake.view(value, name, self.stream, writes)
+            else intake.view(value, name, self.executor, writes)
         )
         if array is not None:
             self.wraps |= isinstance(value, Tensor)
@@ -97,11 +100,9 @@ class Site:
         return laid
 
     def use(self, array: Array, name: str, writes: bool = False) -> None:
-        here = self.stream.device if self.stream else None
-        if (there := views.device_of(array)) != here:
-            own, others = ("the CPU" if each is None else f"GPU {each}" for each in (there, here))
+        if (there := device_of(array)) != self.executor.device:
             raise ArgumentError(
-                f"mixed places: {name} is on {own}, but other arguments are on {others}; "
+                f"mixed places: {name} is on {there}, but other arguments are on {self.executor.device}; "
                 "move it with registry.asarray(..., place=...) or .to(...)"
             )
 
@@ -142,8 +143,13 @@ class Site:
         """A host array, as it is at each run, here."""
         return array
 
+    def reachable(self, array: Array, name: str, slot: int) -> Array:
+        """An array that is here already, or a host array in the executor's buffer `slot`."""
+        self.use(array, name)
+        return array
+
     def empty(self, shape: Shape, dtype: NumPyType, like: Array | None = None) -> Array:
-        array: Array = as_in_numpy(views.empty, shape, dtype, like, self.stream)
+        array: Array = as_in_numpy(views.empty, shape, dtype, like, self.executor)
         return array
 
     def copy(self, to: Array, source: Any) -> None:
@@ -161,7 +167,7 @@ class Site:
 
     def laid_empty(self, shape: Shape, dtype: NumPyType, layout: Layout) -> Laid:
         """Its padding is zero from the start, and nothing may leave anything else there."""
-        laid: Laid = as_in_numpy(Laid.empty, shape, dtype, layout, self.stream)
+        laid: Laid = as_in_numpy(Laid.empty, shape, dtype, layout, self.executor)
         self.use(laid.array, "", writes=True)
         if laid.padding is not None:
             with self.now():

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
 from registry.backends.cuda.runtime import as_device
 from registry.backends.cuda.stream import as_stream, device_of_stream
 from registry.backends.launcher import as_in_numpy
@@ -14,34 +16,6 @@ from registry.core.keys import Layout, Place
 from registry.tensor import dlpack, transfer, views
 from registry.tensor.copying import Copier
 from registry.tensor.layout import Laid, as_laid
-
-
-def refuse_stream(stream: object) -> None:
-    if stream is not None:
-        raise ArgumentError("stream= is for CUDA arrays, and these are on the CPU; leave it out")
-
-
-def moved(array: Array, place: Place | str | None, stream: Any, device: int | None) -> Array:
-    """The array itself, if it is there already."""
-    here = views.device_of(array)
-    if place is None:
-        place = Place.cpu if here is None and device is None else Place.cuda
-    if Place(place) == Place.cpu:
-        if device is not None:
-            raise ArgumentError("device= is for place='cuda'; leave it out")
-        if here is None:
-            refuse_stream(stream)
-        return transfer.to_host(array, stream)
-    if device is not None:
-        device = as_device(device)
-    elif device_of_stream(stream) is None:
-        device = here
-    ordered = as_stream(stream, device)
-    if ordered.device != here:
-        return transfer.to_device(array, ordered)
-    if stream is not None:
-        views.storage_of(array).claim(ordered._queue)
-    return array
 
 
 class Placed:
@@ -57,12 +31,12 @@ class Placed:
 
     @property
     def place(self) -> Place:
-        return Place.cuda if isinstance(self._array, views.DeviceView) else Place.cpu
+        return device_of(self._array).place
 
     @property
     def device(self) -> int | None:
         """The GPU's index, or None on the CPU."""
-        return views.device_of(self._array)
+        return device_of(self._array).number
 
     @property
     def nbytes(self) -> int:
@@ -76,14 +50,11 @@ class Placed:
         The copy is ordered on `stream`, after the work that produced it. A copy to the CPU is
         complete on return. The GPU is `device`, else the stream's, else the current one.
         """
-        array = moved(self._array, place, stream, device)
+        array = transfer.moved(self._array, place, stream, device)
         return self if array is self._array else self._holding(array, stream)
 
     def _holding(self, array: Array, stream: Any) -> Self:
         raise NotImplementedError
-
-    def _where(self) -> str:
-        return "the CPU" if self.device is None else f"GPU {self.device}"
 
 
 class Tensor(Placed):
@@ -139,19 +110,19 @@ class Tensor(Placed):
         if not host.block:
             return host.array.view()
         result = np.empty(host.shape, host.dtype)
-        for call in Copier(None).calls(Laid(result), host):
+        for call in Copier(HOST.executor()).calls(Laid(result), host):
             call()
         return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if self.device is not None:
-            raise DTypeError(f"this Tensor is on {self._where()}; call .numpy() to copy it")
+        if device_of(self._array) != HOST:
+            raise DTypeError(f"this Tensor is on {device_of(self._array)}; call .numpy() to copy it")
         if copy is False and self._laid.block:
             raise ArgumentError(f"a Tensor in {self.layout} cannot be an array without a copy")
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (dlpack.CPU, 0) if self.device is None else (dlpack.CUDA, self.device)
+        return dlpack.label(device_of(self._array))
 
     def __dlpack__(
         self,
@@ -161,28 +132,24 @@ class Tensor(Placed):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        array, device = self._array, self.device
+        array = self._array
         if self._laid.block:
             raise ExportError(
                 f"DLPack has no {self.layout}; use registry.asarray(t, layout='plain')"
             )
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            if tuple(dl_device) != (dlpack.CPU, 0) or copy is False:
-                raise ExportError(f"this Tensor is on {self._where()}; move it with .to()")
+            if tuple(dl_device) != dlpack.label(HOST) or copy is False:
+                raise ExportError(f"this Tensor is on {device_of(self._array)}; move it with .to()")
             array, stream = self.numpy(), None
         elif copy:
-            array = (
-                array.copy()
-                if device is None
-                else transfer.to_device(array, as_stream(None, device))
-            )
+            array = transfer.duplicate(array, device_of(array).executor())
         return dlpack.export(array, stream, max_version, copied=array is not self._array)
 
     def __reduce__(self) -> Any:
         return _restored, (self._laid.holding(transfer.to_host(self._array)), self.place)
 
     def __repr__(self) -> str:
-        return f"<Tensor {self.dtype}{list(self.shape)} {self.layout} on {self._where()}>"
+        return f"<Tensor {self.dtype}{list(self.shape)} {self.layout} on {device_of(self._array)}>"
 
 
 def _restored(laid: Laid, place: Place) -> Tensor:

@@ -1,9 +1,12 @@
-"""Copies between places. Each is ordered on a stream, after the work that produced its source."""
+"""Copies between places. Each is ordered on an executor, after the work that produced its source."""
 
 from typing import Any
 
 import numpy as np
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
+from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends import launcher, loader
 from registry.backends.cuda import staging
 from registry.backends.cuda.stream import Stream, as_stream
@@ -13,7 +16,6 @@ from registry.core.dtypes import AnyDType, Array, DType, as_dtype, listed, numpy
 from registry.core.keys import Key, Layout, Place
 from registry.formula.formula import Formula, Option
 from registry.tensor import views
-from registry.tensor.views import DeviceView, storage_of
 
 
 def cast(x: Any, dtype: AnyDType) -> Any:
@@ -24,61 +26,84 @@ def cast(x: Any, dtype: AnyDType) -> Any:
 _CAST = Formula(cast, 1)
 
 
-def converting_call(to: Array, source: Any, stream: Stream) -> Any:
-    """A launch of `ops.cast` between two arrays on one GPU, of any strides."""
-    trace = _CAST.trace((source.dtype, Option(to.dtype)))
+def converting_call(to: Array, source: Any, executor: Executor) -> Any:
+    """A launch of `ops.cast` between two arrays on the executor's device, of any strides."""
+    trace, backend = _CAST.trace((source.dtype, Option(to.dtype))), executor.device.backend
     dtype = listed(source.dtype) or DType.int32
-    spec = Spec(Key("cast", Place.cuda, dtype, Layout.plain, None), trace.program)
+    spec = Spec(Key("cast", backend.place, dtype, Layout.plain, backend.choose_isa()), trace.program)
     ready = launcher.make_launcher(loader.load(spec).address, spec.symbol, trace, 2)
-    return launcher.bind(ready, (source, None), (to,), (None, stream._launch))
+    return launcher.bind(ready, (source, None), (to,), executor.native_hooks())
 
 
-def send(to: Array, source: Array, stream: Stream) -> None:
-    """From the host into dense device memory that the stream has claimed."""
-    if source.dtype != to.dtype or source.strides != to.strides:
-        ready = views.empty(to.shape, to.dtype, to, None)
-        np.copyto(ready, source, casting="unsafe")
-        source = ready
-    staging.upload(stream._queue, native().address(to), native().address(source), to.nbytes)
+def assign(to: Array, source: Array, executor: Executor) -> None:
+    """Fill dense memory that the executor has claimed, from the host or from its own device."""
+    if device_of(source) == HOST:
+        executor.upload(to, source)
+    else:
+        executor.claim(source)
+        converting_call(to, source, executor)()
 
 
-def _dense(view: Array, stream: Stream) -> Array:
-    """The view, or a dense copy, ready to be read on a stream of its GPU."""
-    storage_of(view).claim(stream._queue)
-    if views.is_dense(view):
-        return view
-    gathered = views.empty(view.shape, view.dtype, None, stream)
-    converting_call(gathered, view, stream)()
+def _dense(array: Array, executor: Executor) -> Array:
+    """The array, or a dense copy, ready to be read by an executor of its device."""
+    executor.claim(array)
+    if views.is_dense(array):
+        return array
+    gathered = executor.empty(array.shape, array.dtype)
+    converting_call(gathered, array, executor)()
     return gathered
 
 
 def to_host(array: Array, stream: Any = None) -> Array:
-    """Waits for the copy. A host array is returned as it is."""
-    if not isinstance(array, DeviceView):
+    """Copy an array to the host, on a user's stream or its writer's, and wait for that.
+
+    A host array is returned as it is.
+    """
+    if (device := device_of(array)) == HOST:
         return array
-    storage = storage_of(array)
-    ordered = as_stream(stream or storage.writer, storage.device)
-    source = _dense(array, ordered)
-    result = views.empty(source.shape, source.dtype, source, None)
+    executor = device.executor(stream) if stream else device.backend.last_writer(array)
+    assert isinstance(executor, DeviceExecutor)
+    source = _dense(array, executor)
+    result = views.empty(source.shape, source.dtype, source, HOST.executor())
     if result.size:
-        address = native().address
-        ordered._queue.do("download", address(result), address(source), result.nbytes)
+        executor.download(result, source)
     return result
 
 
-def to_device(array: Array, stream: Stream) -> Array:
-    """A new copy on the stream's GPU, from the host or any GPU. It keeps a dense memory order."""
-    device = views.device_of(array)
-    if device is None:
+def copied(array: Array, executor: Executor) -> Array:
+    """A new copy on the executor's device, from anywhere. It keeps a dense memory order."""
+    origin = device_of(array)
+    if origin.place != executor.device.place or not isinstance(executor, DeviceExecutor):
+        array = to_host(array)
         like = array if views.is_dense(array) else None
-        result = views.empty(array.shape, array.dtype.newbyteorder("="), like, stream)
-        send(result, array, stream)
+        result = views.empty(array.shape, array.dtype.newbyteorder("="), like, executor)
+        executor.upload(result, array)
         return result
-    nearby = stream if device == stream.device else as_stream(storage_of(array).writer, device)
+    nearby = executor if origin == executor.device else origin.backend.last_writer(array)
     source = _dense(array, nearby)
-    result = views.empty(source.shape, source.dtype, source, stream)
+    result = views.empty(source.shape, source.dtype, source, executor)
     if result.size:
-        storage_of(source).claim(stream._queue)
-        address = native().address
-        stream._queue.do("copy", address(result), address(source), result.nbytes, device)
+        executor.claim(source)
+        executor.copy(result, source)
     return result
+
+
+def duplicate(array: Array, executor: Executor) -> Array:
+    """A new copy on the array's own device, which is the executor's. The host's is C-contiguous."""
+    return copied(array, executor) if isinstance(executor, DeviceExecutor) else array.copy()
+
+
+def moved(array: Array, place: Place | str | None, stream: Any, number: int | None) -> Array:
+    """The array where a user's `.to()` wants it: itself, if it is there already."""
+    origin = device_of(array)
+    if place is None:  # a number alone takes a host array to the first place that has devices
+        numbered = next(each for each in Place if each != HOST.place)
+        place = numbered if origin == HOST and number is not None else origin.place
+    executor = backend_for(Place(place)).destination(stream, number, origin)
+    if executor.device == HOST:
+        return to_host(array, stream)
+    if executor.device != origin:
+        return copied(array, executor)
+    if stream is not None:
+        executor.claim(array)
+    return array

@@ -13,10 +13,10 @@ from registry.core.errors import OutOfMemoryError
 class Storage:
     """Reads may overlap each other. Everything else happens in the order that it was asked for."""
 
-    __slots__ = ("__weakref__", "_consumers", "_readers", "_unseen_consumer", "device", "writer")
+    __slots__ = ("__weakref__", "_consumers", "_readers", "_unseen_consumer", "device", "home", "writer")
 
     def __init__(self, queue: Queue) -> None:
-        self.device, self.writer = queue.device, queue
+        self.device, self.home, self.writer = queue.device, queue.home, queue
         self._readers: frozenset[Queue] = frozenset()
         self._consumers: frozenset[Queue] = frozenset()
         self._unseen_consumer = False

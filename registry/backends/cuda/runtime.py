@@ -1,4 +1,4 @@
-"""NVIDIA's runtime, through registry/native/device.cu: devices, queues of work and events."""
+"""NVIDIA's runtime, through device.cu: devices, queues of work and events."""
 
 import os
 import sys
@@ -9,9 +9,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NoReturn
 
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
 from registry.backends.cuda import gpu
 from registry.backends.libraries import open_library
-from registry.backends.native import built
+from registry.backends.native import built, runtime_library
 from registry.codegen import fingerprint
 from registry.core import settings
 from registry.core.errors import (
@@ -37,17 +38,6 @@ _ADVICE = {
 }
 
 
-def _library_file() -> Path:
-    manifest = built()
-    if manifest and manifest.device_file and manifest.runtime == fingerprint.of_runtime():
-        return settings.GENERATED / manifest.device_file
-    from registry.codegen.toolchain import compile_device_library
-    from registry.store import cache as disk_cache
-
-    wanted = fingerprint.of_runtime()
-    return disk_cache.fetch(DEVICE_LIBRARY, wanted, Place.cuda, compile_device_library)
-
-
 class _Inherited:
     """The library in a forked child, where NVIDIA's own locks and threads are not to be trusted."""
 
@@ -57,7 +47,7 @@ class _Inherited:
 
 class Runtime:
     def __init__(self, path: Path) -> None:
-        declarations = (settings.NATIVE / "device_api.h").read_text()
+        declarations = Path(__file__).with_name("device_api.h").read_text()
         try:
             self.ffi, self.lib = open_library(path, declarations)
         except OSError as error:
@@ -88,7 +78,7 @@ class Runtime:
 @cache
 def runtime() -> Runtime:
     gpu.require_gpus()
-    opened = Runtime(_library_file())
+    opened = Runtime(runtime_library(Place.cuda, built()))
     os.register_at_fork(after_in_child=lambda: setattr(opened, "lib", _Inherited()))
     return opened
 
@@ -129,10 +119,11 @@ def on_device(device: int) -> Iterator[None]:
 class Queue:
     """A CUDA stream's handle, kept valid. Handle 0 is the device's default stream."""
 
-    __slots__ = ("__weakref__", "_owned", "_owner", "device", "handle")
+    __slots__ = ("__weakref__", "_owned", "_owner", "device", "handle", "home")
 
     def __init__(self, device: int, handle: int | None = None, owner: object = None) -> None:
         self.device, self._owner, self._owned = device, owner, False
+        self.home = Device(Place.cuda, device)
         self.handle: int = runtime().get("create_stream", device) if handle is None else handle
         self._owned = handle is None
 

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import filelock
 
-from registry.codegen import fingerprint, toolchain
+from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.codegen import fingerprint
 from registry.codegen.spec import Spec
-from registry.codegen.toolchain import Compiler
+from registry.codegen.compiler import Compiler, compile_extension, copy_renamed
 from registry.core.errors import BuildError
 from registry.core.keys import Place
 from registry.formula.expression import digest
 from registry.store import pack
-from registry.store.manifest import DEVICE_LIBRARY, KERNELS_MODULE, RUNTIME_MODULE, Manifest
+from registry.store.manifest import KERNELS_MODULE, Manifest
 
 
 def current_build(folder: Path, stamp: str) -> Manifest | None:
@@ -36,10 +37,10 @@ def build(specs: Sequence[Spec], folder: Path, jobs: int | None = None, stamp: s
     if len(symbols) < len(specs):
         twice, _ = Counter(spec.symbol for spec in specs).most_common(1)[0]
         raise BuildError(f"symbol clash: two kernels are both {twice}; one key has one kernel")
-    places = sorted({Place.cpu, *(spec.key.place for spec in specs)})
-    compilers = {place: toolchain.find_compiler(place) for place in places}
+    places = [HOST.place, *sorted({spec.key.place for spec in specs})]
+    compilers = {place: toolchain_for(place).find_compiler() for place in places}
     (folder / "objects").mkdir(parents=True, exist_ok=True)
-    sources = {folder / spec.key.place / spec.file_name: spec for spec in specs}
+    sources = {_source_path(folder, spec): spec for spec in specs}
     with filelock.FileLock(folder / "lock"):
         runtimes = {place: folder / _runtime_name(place, each) for place, each in compilers.items()}
         objects, compiled = _compile(sources, compilers, folder, runtimes, jobs)
@@ -49,8 +50,8 @@ def build(specs: Sequence[Spec], folder: Path, jobs: int | None = None, stamp: s
             for index, (symbol, spec) in enumerate(symbols.items())
         }
         fingerprints = fingerprint.of_generator(), fingerprint.of_runtime()
-        host, *device = (path.name for path in runtimes.values())
-        Manifest(*fingerprints, stamp, library.name, host, kernels, *device).write(folder)
+        files = {str(place): path.name for place, path in runtimes.items()}
+        Manifest(*fingerprints, stamp, library.name, files, kernels).write(folder)
         _remove_outdated(folder, {*sources, *objects, library, *runtimes.values()})
     return compiled
 
@@ -58,32 +59,33 @@ def build(specs: Sequence[Spec], folder: Path, jobs: int | None = None, stamp: s
 def build_pack(specs: Sequence[Spec], folder: Path, work: Path, jobs: int | None = None) -> int:
     """As `build`, for a kernel pack. Its sources and objects stay in `work`, a cache entry.
 
-    Each place has a library of its own, so that using the CPU's does not load CUDA's runtime.
+    Each place has a library of its own, so that using the CPU's does not load a GPU's runtime.
     """
     unique = {spec.symbol: spec for spec in specs}
     places = sorted({spec.key.place for spec in specs})
-    compilers = {place: toolchain.find_compiler(place) for place in places}
+    compilers = {place: toolchain_for(place).find_compiler() for place in places}
     (work / "objects").mkdir(parents=True, exist_ok=True)
-    sources = {work / spec.key.place / spec.file_name: spec for spec in unique.values()}
+    sources = {_source_path(work, spec): spec for spec in unique.values()}
     objects, compiled = _compile(sources, compilers, work, {}, jobs)
     libraries: dict[Path, list[Spec]] = {}
     for place, linker in compilers.items():
         pairs = zip(objects, sources.values(), strict=True)
         own = {path: spec for path, spec in pairs if spec.key.place == place}
         library = folder / f"{place}-{digest(*(path.name for path in own))}.so"
-        libraries[_make(library, partial(link_objects, linker, own))] = list(own.values())
+        link = partial(toolchain_for(place).link, linker, own)
+        libraries[_make(library, link)] = list(own.values())
     pack.write(folder, libraries, specs)
     _remove_outdated(work, {*sources, *objects})
     return compiled
 
 
+def _source_path(folder: Path, spec: Spec) -> Path:
+    return folder / spec.key.place / toolchain_for(spec.key.place).file_name(spec)
+
+
 def _runtime_name(place: Place, compiler: Compiler) -> str:
-    stamp = digest(fingerprint.of_runtime(), compiler.identity)
-    return (
-        f"{RUNTIME_MODULE}-{stamp}.abi3.so"
-        if place == Place.cpu
-        else f"{DEVICE_LIBRARY}-{stamp}.so"
-    )
+    tools, stamp = toolchain_for(place), digest(fingerprint.of_runtime(), compiler.identity)
+    return f"{tools.runtime_name}-{stamp}{tools.runtime_suffix}"
 
 
 def _make(target: Path, step: Callable[[Path], object]) -> Path:
@@ -101,12 +103,10 @@ def _compile(
     jobs: int | None,
 ) -> tuple[list[Path], int]:
     """An object is named for its source, headers, flags and compiler, so a stale one is missed."""
-    from registry.codegen.render import render
     from registry.codegen.symbols import check_symbols
 
-    makers = {Place.cpu: toolchain.compile_runtime, Place.cuda: toolchain.compile_device_library}
     steps: list[Callable[[], object]] = [
-        partial(_make, path, partial(makers[place], compilers[place]))
+        partial(_make, path, partial(toolchain_for(place).compile_runtime, compilers[place]))
         for place, path in runtimes.items()
         if not path.exists()
     ]
@@ -114,18 +114,19 @@ def _compile(
     objects, unchecked = [], {}
     alike: dict[object, list[tuple[Spec, Path, Path]]] = defaultdict(list)
     for path, spec in sources.items():
-        text, compiler = render(spec), compilers[spec.key.place]
+        tools, compiler = toolchain_for(spec.key.place), compilers[spec.key.place]
+        text = tools.render(spec)
         if not path.exists() or path.read_text() != text:
             path.parent.mkdir(exist_ok=True)
             path.write_text(text)
-        flags = toolchain.kernel_flags(compiler, spec.key.isa)
+        flags = tools.flags(compiler, spec.key.isa)
         stamp = digest(fingerprint.of_source(text), identities[spec.key.place], *flags)
         objects.append(folder / "objects" / f"{spec.symbol}-{stamp}.o")
         if not objects[-1].exists():
             target = objects[-1].with_suffix(".unchecked.o")
             unchecked[target] = [spec.symbol, *spec.aliases]
             if not target.exists():
-                alike[spec.key.isa, _without_names(text, spec)].append((spec, path, target))
+                alike[spec.key.isa, tools.without_names(text, spec)].append((spec, path, target))
     for group in alike.values():
         steps.append(partial(_compile_alike, compilers[group[0][0].key.place], group))
     _run_all(steps, jobs or len(os.sched_getaffinity(0)))
@@ -135,24 +136,13 @@ def _compile(
     return objects, len(unchecked)
 
 
-def _without_names(text: str, spec: Spec) -> str:
-    """Without its opening comment and symbols; but CUDA's are also inside its device code."""
-    if spec.key.place != Place.cpu:
-        return text
-    for name in (*spec.aliases, spec.symbol):
-        text = text.replace(name, "")
-    return text.partition("*/")[2]
-
-
 def _compile_alike(compiler: Compiler, group: Sequence[tuple[Spec, Path, Path]]) -> None:
     """Sources that differ only in their names, as split's and concat's do, are compiled once."""
-    from registry.codegen.render import compile_rendered
-
     (first, source, compiled), *others = group
-    _make(compiled, partial(compile_rendered, compiler, first, source))
+    _make(compiled, partial(toolchain_for(first.key.place).compile, compiler, first, source))
     for spec, _, target in others:
         names = zip((first.symbol, *first.aliases), (spec.symbol, *spec.aliases), strict=True)
-        _make(target, partial(toolchain.copy_renamed, compiled, dict(names)))
+        _make(target, partial(copy_renamed, compiled, dict(names)))
 
 
 def _run_all(steps: Sequence[Callable[[], object]], jobs: int) -> None:
@@ -173,7 +163,7 @@ def _run_all(steps: Sequence[Callable[[], object]], jobs: int) -> None:
 def _link(
     symbols: list[str], objects: list[Path], compilers: dict[Place, Compiler], folder: Path
 ) -> Path:
-    """One cffi extension for every place. nvcc links it when it needs CUDA's static runtime."""
+    """One cffi extension for every place. A device's compiler links it, to add its own runtime."""
     import cffi
 
     from registry.codegen.render import environment
@@ -188,13 +178,9 @@ def _link(
     ffi.emit_c_code(text)  # type: ignore[arg-type]
     source, wrapper = folder / f"{KERNELS_MODULE}.c", folder / f"{KERNELS_MODULE}.o"
     source.write_text(text.getvalue())
-    toolchain.compile_extension(compilers[Place.cpu], [source], wrapper, "-c")
-    linker = compilers.get(Place.cuda, compilers[Place.cpu])
-    return _make(library, partial(link_objects, linker, [wrapper, *objects]))
-
-
-def link_objects(linker: Compiler, objects: Iterable[Path], library: Path) -> None:
-    linker.run("-shared", *objects, "-lm", "-o", library, what=f"linking {library.name}")
+    compile_extension(compilers[HOST.place], [source], wrapper, "-c")
+    place, linker = list(compilers.items())[-1]
+    return _make(library, partial(toolchain_for(place).link, linker, [wrapper, *objects]))
 
 
 def _remove_outdated(folder: Path, current: set[Path]) -> None:

@@ -1,0 +1,94 @@
+"""Compiling for the CPU: the C compiler, its flags for each ISA, and a formula's vector loop."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from registry.backends.toolchain import Toolchain
+from registry.codegen.compiler import C_FLAGS, Compiler, compile_extension
+from registry.codegen.fingerprint import INCLUDE
+from registry.codegen.spec import Spec
+from registry.core.errors import NoCompilerError
+from registry.core.keys import VECTOR_BYTES, Isa, Key, Place
+from registry.core.settings import NATIVE
+from registry.formula.expression import Program
+from registry.store.manifest import RUNTIME_MODULE
+
+if TYPE_CHECKING:
+    from registry.codegen.lowering import Body
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_ISA_FLAGS: dict[Isa | None, tuple[str, ...]] = {
+    Isa.baseline: (),
+    Isa.neon: (),  # every aarch64 has it; this key differs from the baseline in its tuning
+    Isa.avx2: _AVX2,
+    Isa.avx512: (*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"),
+}
+# Without contraction a formula rounds each step as NumPy does; the math library fuses by hand.
+_KERNEL = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+_INTERLEAVE = ("-fschedule-insns", "-fsched-pressure")  # GCC's alone; off by default on x86
+
+
+def _vectors_in_flight(body: "Body", tuned: bool) -> int:
+    """Each holds registers, and each is another copy of the formula to compile."""
+    if not tuned:
+        return 2 if body.cost <= 8 else 1
+    if body.cost <= 8 * len(body.inputs):  # memory sets the pace, and wide bursts upset prefetching
+        return 2
+    return 4 if body.cost <= 64 else 2 if body.cost <= 200 else 1
+
+
+class CpuToolchain(Toolchain):
+    place, suffix, flag_type = Place.cpu, ".c", "kr_flag"
+    runtime_name, runtime_suffix = RUNTIME_MODULE, ".abi3.so"
+    isas = {
+        "x86_64": (Isa.baseline, Isa.avx2, Isa.avx512),
+        "aarch64": (Isa.baseline, Isa.neon),
+    }.get(os.uname().machine, (Isa.baseline,))
+
+    def find_compiler(self) -> Compiler:
+        chosen = os.environ.get("CC", "").strip()
+        if not chosen:
+            for path in filter(None, map(shutil.which, ("cc", "gcc", "clang"))):
+                return Compiler((path,))
+            raise NoCompilerError("there is no C compiler on PATH; install gcc or clang, or set CC")
+        name, *options = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+        if found := shutil.which(name):
+            return Compiler((found, *options))
+        raise NoCompilerError(f"CC is {chosen!r}, which is not a program; set CC to a C compiler")
+
+    def flags(self, compiler: Compiler, isa: Isa | None) -> tuple[str, ...]:
+        is_gcc = "Free Software Foundation" in compiler.version
+        return (*C_FLAGS, *_KERNEL, *_ISA_FLAGS[isa], *(_INTERLEAVE if is_gcc else ()))
+
+    def compile_runtime(self, compiler: Compiler, target: Path) -> None:
+        flags = ("-O3", "-shared", "-pthread", "-I", INCLUDE, "-I", np.get_include(), "-lm", "-ldl")
+        compile_extension(compiler, sorted(NATIVE.glob("*.c")), target, *flags)
+
+    def tiling(self, program: Program, body: "Body", key: Key) -> dict[str, Any]:
+        tuned = key.isa != Isa.baseline
+        whole_registers = [port.size for port in body.outputs] == [body.lane_bytes]
+        return {
+            "streams": _vectors_in_flight(body, tuned),
+            "specializes_columns": len(body.inputs) > 1 and body.cost <= 20 and tuned,
+            "may_bypass_cache": whole_registers and body.cost <= 64 and tuned,
+        }
+
+    def template_values(self, key: Key) -> dict[str, Any]:
+        assert key.isa
+        return {"vector_bytes": VECTOR_BYTES[key.isa]}
+
+    def half_types(self, own: str) -> dict[str, str]:
+        return {"f16": "kr_f16_bits", "bf16": "kr_bf16_bits"}
+
+    def without_names(self, source: str, spec: Spec) -> str:
+        for name in (*spec.aliases, spec.symbol):
+            source = source.replace(name, "")
+        return source.partition("*/")[2]  # the opening comment names the key
+
+
+TOOLCHAIN = CpuToolchain()
