@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
-from registry.backends import aot
 from registry._commands import describe
-from registry.backends.cuda.gpu import gpu_names
+from registry.backends import aot
+from registry.backends.interface import HOST, backend_for, toolchain_for
 from registry.codegen import fingerprint
 from registry.codegen.spec import Spec
 from registry.core import settings

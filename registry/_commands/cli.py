@@ -4,13 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
 from registry._commands import cache, models, modules
 from registry.backends.cpu.features import hardware_isas, usable_isas
 from registry.backends.cuda.gpu import gpu_names
+from registry.backends.interface import backend_for, toolchain_for
 from registry.backends.native import built, native
 from registry.codegen import fingerprint
-from registry.codegen.render import render
 from registry.core import settings
 from registry.core.dtypes import DType
 from registry.core.errors import MissError, NoCompilerError, RegistryError

@@ -3,7 +3,7 @@
 import io
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict
 from functools import partial
@@ -11,10 +11,10 @@ from pathlib import Path
 
 import filelock
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends.interface import HOST, toolchain_for
 from registry.codegen import fingerprint
-from registry.codegen.spec import Spec
 from registry.codegen.compiler import Compiler, compile_extension, copy_renamed
+from registry.codegen.spec import Spec
 from registry.core.errors import BuildError
 from registry.core.keys import Place
 from registry.formula.expression import digest
@@ -72,7 +72,7 @@ def build_pack(specs: Sequence[Spec], folder: Path, work: Path, jobs: int | None
         pairs = zip(objects, sources.values(), strict=True)
         own = {path: spec for path, spec in pairs if spec.key.place == place}
         library = folder / f"{place}-{digest(*(path.name for path in own))}.so"
-        link = partial(toolchain_for(place).link, linker, own)
+        link = partial(linker.link, own)
         libraries[_make(library, link)] = list(own.values())
     pack.write(folder, libraries, specs)
     _remove_outdated(work, {*sources, *objects})
@@ -179,8 +179,8 @@ def _link(
     source, wrapper = folder / f"{KERNELS_MODULE}.c", folder / f"{KERNELS_MODULE}.o"
     source.write_text(text.getvalue())
     compile_extension(compilers[HOST.place], [source], wrapper, "-c")
-    place, linker = list(compilers.items())[-1]
-    return _make(library, partial(toolchain_for(place).link, linker, [wrapper, *objects]))
+    *_, linker = compilers.values()
+    return _make(library, partial(linker.link, [wrapper, *objects]))
 
 
 def _remove_outdated(folder: Path, current: set[Path]) -> None:

@@ -4,8 +4,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from registry.backends.interface import HOST, Device
 from registry.backends.native import native
-from registry.backends.places import HOST, Device
 from registry.core.dtypes import Array, NumPyType, Shape
 
 

@@ -1,20 +1,41 @@
 """What a place provides to run work: a Backend, and an Executor for each of its queues."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from registry.backends.places import Device
+from registry.core import forks
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import MissError
 from registry.core.keys import Isa, Place
 
+if TYPE_CHECKING:
+    from registry.codegen.toolchain import Toolchain
 
-class DLPackReader(Protocol):
-    """Asks a producer for its tensor, and describes it as a host array wherever it lies."""
 
-    def __call__(self, writes: bool, **stream: int) -> Array: ...
+class Device(NamedTuple):
+    """Where some memory is: a place, and the number of one of its devices if it has several."""
+
+    place: Place
+    number: int | None
+
+    @property
+    def backend(self) -> "Backend":
+        return backend_for(self.place)
+
+    def executor(self, stream: Any = None) -> "Executor":
+        """The executor for a user's `stream=`, which must belong to this device."""
+        return backend_for(self.place).executor(stream, self.number)
+
+    def __str__(self) -> str:
+        return self.backend.device_title.format(self.number)
+
+
+#: Where Python runs and NumPy's arrays are.
+HOST = Device(Place.cpu, None)
 
 
 class Executor(ABC):
@@ -34,11 +55,14 @@ class Executor(ABC):
 
     @abstractmethod
     def upload(self, to: Array, source: Array) -> None:
-        """Convert a host array into dense, claimed memory here. It has been read on return."""
+        """Copy a host array into dense, claimed memory here. It has been read on return."""
 
     @abstractmethod
-    def borrow(self, read: DLPackReader, writes: bool) -> Array:
-        """A view of another library's tensor, ordered after that library's work on it."""
+    def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
+        """A view of another library's tensor, ordered after that library's work on it.
+
+        `read(writes, stream=)` asks for it by DLPack, and describes it as a host array.
+        """
 
     def claim(self, array: Array, writes: bool = False) -> None:  # noqa: B027
         """Order this executor's later work after other executors' work on the array."""
@@ -82,18 +106,15 @@ class Backend(ABC):
     """One place: what it is like, which devices it has, and their executors."""
 
     place: Place
-    #: For messages: any of its devices, and the one with a given number.
-    title: str
+    #: How messages name a device, with `{}` for its number.
     device_title: str
     #: The DLDeviceTypes of the memory that it can use. It exports the first.
     dlpack_types: tuple[int, ...]
-    #: Whether its kernels compute in vectors, and so want a vector's elements to be adjacent.
-    uses_vectors = False
     #: Whether a graph gains from working on a cache's worth of its input at a time.
     works_in_cache = False
 
     def isas(self) -> Sequence[Isa | None]:
-        """The ISAs that may be used here, best last. A place without any has the one ISA None."""
+        """The ISAs that may be used here, best last. Without vectors, the one ISA is None."""
         return [None]
 
     def choose_isa(self, wanted: Isa | None = None) -> Isa | None:
@@ -123,9 +144,24 @@ class Backend(ABC):
         return self.executor()
 
     def device_of_torch(self, tensor: Any) -> Device | None:
-        """The device of a torch tensor, if it is ours and can be told faster than by DLPack."""
+        """The device of a torch tensor that is not on the host, if it is one of this place's."""
         return None
 
     def lend(self, array: Array, stream: Any) -> bool:
         """Order a DLPack consumer's stream after our work on an array. False if it is no stream."""
         return stream is None
+
+
+@cache
+@forks.postponed()
+def backend_for(place: Place) -> Backend:
+    backend: Backend = importlib.import_module(f"registry.backends.{place}.backend").BACKEND
+    return backend
+
+
+@cache
+@forks.postponed()
+def toolchain_for(place: Place) -> "Toolchain":
+    """The compiling half of a backend. It is imported apart, since prebuilt kernels need none."""
+    found: Toolchain = importlib.import_module(f"registry.backends.{place}.toolchain").TOOLCHAIN
+    return found

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
+from registry.backends.interface import HOST, toolchain_for
 from registry.codegen import fingerprint
 from registry.core import forks, settings
 from registry.core.errors import BuildError, LaunchError, OutOfMemoryError, RegistryError

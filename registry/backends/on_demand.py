@@ -1,11 +1,11 @@
-"""Kernels that are not prebuilt: from a pack or the disk cache, and opened by their place's Toolchain."""
+"""Kernels that are not prebuilt: from a pack or the disk cache, and opened with cffi."""
 
 from pathlib import Path
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
-from registry.codegen.compiler import Compiler
+from registry.backends.interface import toolchain_for
 from registry.backends.libraries import open_library
 from registry.codegen import fingerprint
+from registry.codegen.compiler import Compiler
 from registry.codegen.spec import Spec
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Place
@@ -42,27 +42,26 @@ def from_pack(spec: Spec) -> tuple[int, Path, Adapter | None] | None:
     if match.corrected:
         packs.warn_once(spec.key.op, match)
     advice = "it may need a newer C library; run `registry build` here"
-    return *_opened(spec.key.place, *match.entry, advice), match.adapt
+    return *_opened(*match.entry, advice), match.adapt
 
 
 def from_cache(spec: Spec) -> tuple[int, Path]:
     """The kernel's address and library. It is compiled now, if need be."""
-    place, tools = spec.key.place, toolchain_for(spec.key.place)
+    tools = toolchain_for(spec.key.place)
 
     def build(compiler: Compiler, target: Path) -> None:
-        source = target.with_name(tools.file_name(spec))
-        source.write_text(tools.render(spec), "utf-8")
-        tools.compile(compiler, spec, source, target)
+        tools.compile(compiler, spec, tools.write(spec, target.parent), target)
 
     try:
         path = cache.fetch(spec.symbol, _source_digest(spec), tools.find_compiler, build)
     except NoCompilerError as error:
         raise NoCompilerError(f"{error}{packs.why_not(spec)}") from None
-    return _opened(place, path, spec.symbol, "set REGISTRY_CACHE_DIR to a folder that allows exec")
+    return _opened(path, spec.symbol, "set REGISTRY_CACHE_DIR to a folder that allows exec")
 
 
-def _opened(place: Place, path: Path, symbol: str, advice: str) -> tuple[int, Path]:
+def _opened(path: Path, symbol: str, advice: str) -> tuple[int, Path]:
     try:
-        return toolchain_for(place).open(path, symbol), path
+        ffi, library = open_library(path, f"int {symbol}(const void *, const void *);")
+        return int(ffi.cast("uintptr_t", getattr(library, symbol))), path
     except (OSError, AttributeError) as error:
         raise BuildError(f"cannot load {path} ({error}); {advice}") from error

@@ -5,19 +5,15 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
-from registry.codegen.fingerprint import INCLUDE
 from registry.core import forks
-from registry.core.errors import BuildError, NoCompilerError
-from registry.core.keys import Isa, Place
-from registry.core.settings import NATIVE, cuda_archs
+from registry.core.errors import BuildError
+from registry.core.settings import NATIVE
 from registry.formula.expression import digest
 
 C_FLAGS = ("-std=gnu11", "-pipe", "-fPIC", "-fvisibility=hidden")
@@ -67,6 +63,9 @@ class Compiler:
                 f"The command was:\n{shlex.join(command)[:2000]}"
             )
         return output + errors
+
+    def link(self, objects: Iterable[Path], library: Path) -> None:
+        self.run("-shared", *objects, "-lm", "-o", library, what=f"linking {library.name}")
 
 
 @cache

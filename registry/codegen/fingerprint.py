@@ -11,7 +11,6 @@ from registry.core.settings import NATIVE, PACKAGE, TEMPLATES
 from registry.formula.expression import digest
 
 INCLUDE = TEMPLATES / "include"
-_BACKENDS = PACKAGE / "backends"
 
 
 def _of(paths: Iterable[Path]) -> str:
@@ -20,9 +19,9 @@ def _of(paths: Iterable[Path]) -> str:
 
 def _of_places(*suffixes: str) -> list[Path]:
     """The toolchains, which hold flags and tilings, and the places' files with these suffixes."""
-    folders = [_BACKENDS / place for place in Place]
+    folders = [PACKAGE / "backends" / place for place in Place]
     sources = [path for each in folders for path in each.iterdir() if path.suffix in suffixes]
-    return [*sources, *(each / "toolchain.py" for each in (_BACKENDS, *folders))]
+    return [*sources, *(each / "toolchain.py" for each in folders)]
 
 
 @cache

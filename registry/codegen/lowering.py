@@ -6,7 +6,6 @@ whole vector formula fits in bytes. A bool becomes a mask as wide as the values 
 
 from dataclasses import dataclass
 
-from registry.core.keys import Place
 from registry.formula.expression import Builder, Node, Port, Program
 
 _BYTES = {"i8", "u8", "bool"}

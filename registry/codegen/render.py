@@ -3,33 +3,21 @@
 import math
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from registry.codegen import toolchain, user_templates
-from registry.codegen.lowering import Body, lower
+from registry.codegen import user_templates
+from registry.codegen.lowering import lower
 from registry.codegen.recipe import Recipe, structs
 from registry.codegen.spec import Spec
 from registry.core.dtypes import CODES
-from registry.core.errors import BuildError
-from registry.core.keys import Key, Layout
+from registry.core.keys import VECTOR_BYTES, Key, Layout
 from registry.core.settings import TEMPLATES
-from registry.formula.expression import Port, Program, identifier
+from registry.formula.expression import Port, identifier
 
-
-class Dialect(Protocol):
-    """What rendering needs to know of a place. Its Toolchain says what each member means."""
-
-    suffix: str
-
-    @property
-    def uses_vectors(self) -> bool: ...
-
-    def tiling(self, program: Program, body: Body, key: Key) -> dict[str, Any]: ...
-
-    def template_values(self, key: Key) -> dict[str, Any]: ...
+if TYPE_CHECKING:
+    from registry.codegen.toolchain import Toolchain
 
 
 def _literal(number: float, code: str) -> str:
@@ -58,7 +46,7 @@ def environment() -> jinja2.Environment:
     return made
 
 
-def _recipe_values(recipe: Recipe, key: Key, dialect: Dialect) -> dict[str, Any]:
+def _recipe_values(recipe: Recipe, key: Key) -> dict[str, Any]:
     stored = CODES[key.dtype]
     element = Port("", stored, "f32" if stored in ("f16", "bf16") else stored)
     return {
@@ -66,23 +54,24 @@ def _recipe_values(recipe: Recipe, key: Key, dialect: Dialect) -> dict[str, Any]
         "T": element.type,
         "R": element.register,
         "size": element.size,
-        "body": recipe.formula and lower(recipe.formula, dialect.uses_vectors),
+        "body": recipe.formula and lower(recipe.formula, vectors=bool(key.isa)),
         **dict(recipe.parameters),
     }
 
 
-def render(spec: Spec, dialect: Dialect, marked: bool = False) -> str:
+def render(spec: Spec, toolchain: "Toolchain", marked: bool = False) -> str:
     """A kernel's source. `marked` notes on each line of a user's template where it came from."""
     spec = spec.for_layout(Layout.plain)
     key, program = spec.key, spec.program
     name = program.template if isinstance(program, Recipe) else "transform"
-    template = f"{key.place}/{name}{dialect.suffix}.j2"
+    template = f"{key.place}/{name}{toolchain.suffix}.j2"
     if isinstance(program, Recipe):
-        values = {"source": template, **_recipe_values(program, key, dialect)}
+        values = {"source": template, **_recipe_values(program, key)}
     else:
-        body = lower(program, dialect.uses_vectors)
-        values = {"program": program, "body": body, **dialect.tiling(program, body, key)}
-    values |= dialect.template_values(key)
+        body = lower(program, vectors=bool(key.isa))
+        values = {"program": program, "body": body, **toolchain.tiling(program, body, key)}
+    if key.isa:
+        values["vector_bytes"] = VECTOR_BYTES[key.isa]
     named = replace(key, op=identifier(key.op))
     values |= {"symbol": spec.symbol, "key": named}
     if isinstance(program, Recipe) and program.files:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from registry.codegen.recipe import Recipe
 from registry.core.cached import cached_property
 from registry.core.dtypes import CODES
-from registry.core.keys import Key, Layout, Place
+from registry.core.keys import Key, Layout
 from registry.formula.expression import Program, identifier
 from registry.formula.trace import Trace
 

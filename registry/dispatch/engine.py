@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from registry.backends import launcher, loader
+from registry.backends.device_views import DeviceView
+from registry.backends.interface import HOST
 from registry.backends.native import native
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, Array, DType, Shape, listed, numpy_type, promote
@@ -26,7 +28,6 @@ from registry.formula.operands import fitted
 from registry.formula.trace import Trace
 from registry.tensor import transfer
 from registry.tensor.site import Site
-from registry.tensor.views import DeviceView
 
 
 def native_table(
@@ -56,7 +57,7 @@ class Engine(Runner):
 
     def _serve_by(self, serve: Callable[..., Any]) -> None:
         self._serve = serve
-        if self.place == Place.cpu:
+        if self.place == HOST.place:
             self.fast = serve
 
     def call_at(self, site: Site, args: Args, kwargs: Kwargs) -> Any:

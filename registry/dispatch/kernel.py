@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.backends import loader
+from registry.backends.interface import toolchain_for
 from registry.codegen.spec import Spec
 from registry.core import forks
 from registry.core.keys import Key
@@ -73,9 +74,7 @@ class Kernel:
     @forks.postponed()
     def source(self) -> str:
         """The generated C or CUDA."""
-        from registry.codegen.render import render
-
-        return render(self._spec)
+        return toolchain_for(self.key.place).render(self._spec)
 
     @property
     def library(self) -> Path:

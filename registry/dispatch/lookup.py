@@ -1,9 +1,8 @@
 """From a name and a key to a Kernel. A miss says which part missed, and what there is."""
 
 from registry.backends import loader
-from registry.backends.cpu.features import hardware_isas, usable_isas
+from registry.backends.interface import backend_for
 from registry.codegen.spec import Spec
-from registry.core import settings
 from registry.core.dtypes import AnyDType, DType, as_dtype
 from registry.core.errors import DTypeError, MissError, RangeError
 from registry.core.keys import Isa, Key, Layout, Place
@@ -26,7 +25,7 @@ def lookup(
     """
     op, place, dtype = table.find(name), Place(place), as_dtype(dtype)
     layout = Layout(layout)
-    isa = _choose_isa(place, None if isa is None else Isa(isa))
+    isa = backend_for(place).choose_isa(None if isa is None else Isa(isa))
     definition = op._current()
     if (key := (place, dtype, layout, isa)) not in op._kernels:
         op._kernels[key] = Kernel(op, spec_for(definition, place, dtype, isa).for_layout(layout))
@@ -37,8 +36,8 @@ def lookup(
 def kernels(name: str | Op) -> list[Key]:
     """The keys that `lookup` can serve on this machine. Nothing is compiled to find out."""
     definition = table.find(name)._current()
-    targets = [*((Place.cpu, isa) for isa in usable_isas()), (Place.cuda, None)]
-    targets = [(place, isa) for place, isa in targets if place in definition.places]
+    places = [place for place in Place if place in definition.places]
+    targets = [(place, isa) for place in places for isa in backend_for(place).isas()]
     dtypes = served_dtypes(definition)
     specs = [spec_for(definition, place, dtype, isa) for place, isa in targets for dtype in dtypes]
     available = list(filter(loader.is_available, specs))
@@ -60,22 +59,9 @@ def served_dtypes(definition: Declared) -> list[DType]:
     def traces(dtype: DType) -> bool:
         try:
             place = definition.places[0]
-            isa = Isa.baseline if place == Place.cpu else None
+            isa = backend_for(place).isas()[0]
             return bool(next(definition.specs(dtype, place, isa)))
         except (DTypeError, RangeError):
             return False
 
     return list(filter(traces, definition.dtypes))
-
-
-def _choose_isa(place: Place, wanted: Isa | None) -> Isa | None:
-    if place != Place.cpu:
-        if wanted:
-            raise MissError(f"there is no {place} kernel for ISA {wanted}; leave isa out")
-        return None
-    usable = usable_isas()
-    if wanted and wanted not in usable:
-        capped = wanted in hardware_isas()
-        why = f"REGISTRY_ISA caps it at {settings.isa_cap()}" if capped else "this CPU lacks it"
-        raise MissError(f"there is no kernel for ISA {wanted}: {why}; use {', '.join(usable)}")
-    return wanted or usable[-1]

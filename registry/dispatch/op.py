@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
-from registry.backends.cpu.features import usable_isas
+from registry.backends.interface import HOST, backend_for
 from registry.backends.native import native
 from registry.core import forks
 from registry.core.cached import cached_property
@@ -114,7 +114,7 @@ class Op:
     def _cold_call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Also the warm call of a formula with constants to watch."""
         self._current()
-        engine = self._engines.get(Place.cpu)
+        engine = self._engines.get(HOST.place)
         result = engine.fast(args, kwargs) if engine else NotImplemented
         return self._general_call(args, kwargs) if result is NotImplemented else result
 
@@ -128,9 +128,9 @@ class Op:
     def _engine(self, place: Place) -> Runner:
         engine = self._engines.get(place)
         if engine is None:
-            isa = usable_isas()[-1] if place == Place.cpu else None
+            isa = backend_for(place).choose_isa()
             engine = self._engines[place] = self._make_engine(place, isa)
-            if place == Place.cpu and self._is_settled():
+            if place == HOST.place and self._is_settled():
                 self._enter_by(native().entrance(engine.fast, self._general_call))
         return engine
 

@@ -7,6 +7,7 @@ a pair gives one of them a distinct C type.
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from registry.backends.interface import toolchain_for
 from registry.core.dtypes import CODES, DType
 from registry.core.keys import Place
 
@@ -36,13 +37,10 @@ def pointers_of(
     if read & {"bool", "u8"} and "bool" not in written:  # the two are read alike
         codes.add("u8")
 
-    distinct = {}
-    if {"f16", "bf16"} <= codes and place == Place.cpu:
-        distinct = {"f16": "kr_f16_bits", "bf16": "kr_bf16_bits"}
-    elif {"f16", "bf16"} <= codes:  # a fixed half keeps the type that its template may spell out
-        distinct = {"f16" if own == "f16" else "bf16": "char16_t"}
+    toolchain = toolchain_for(place)
+    distinct = toolchain.half_types(own) if {"f16", "bf16"} <= codes else {}
     if {"bool", "u8"} <= written:
-        distinct["bool"] = "kr_flag" if place == Place.cpu else "bool"
+        distinct["bool"] = toolchain.flag_type
     retyped = {
         name: distinct[CODES[each]]
         for name, each in {**inputs, **outputs}.items()

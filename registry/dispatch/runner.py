@@ -7,11 +7,10 @@ import numpy as np
 
 from registry.backends import loader
 from registry.codegen.spec import Spec
-from registry.core import meaning
+from registry.core import agreement, meaning
 from registry.core.dtypes import DType, NumPyType, Shape
 from registry.core.errors import ArgumentError, DTypeError
 from registry.core.keys import Isa, Layout, Place
-from registry.dispatch import agreement
 from registry.dispatch.definition import Definition
 from registry.tensor.copying import Copier
 from registry.tensor.device_site import locate
@@ -76,9 +75,8 @@ class Runner:
     def _site(self, args: Args, kwargs: Kwargs) -> Site:
         site = locate(args, kwargs)
         if site.place != self.place:
-            where = "the CPU" if site.place == Place.cpu else "a GPU"
             raise ArgumentError(
-                f"this is a {self.place} kernel, but the arrays are on {where}; "
+                f"this is a {self.place} kernel, but the arrays are on {site.executor.device}; "
                 f"look up place='{site.place}', or move them with registry.asarray"
             )
         if self.layout:
@@ -99,7 +97,7 @@ class Runner:
     def _bind_at(self, site: Site, args: Args, kwargs: Kwargs) -> BoundCall:
         own = {name: value for name, value in kwargs.items() if name not in ("out", "stream")}
         out = kwargs.get("out")
-        site.op, site.copier = self.name, Copier(site.stream, self.isa, address=self._address)
+        site.op, site.copier = self.name, Copier(site.executor, self.isa, address=self._address)
         result = self.emit(site, args, own, out)
         if self.elementwise:
             formula = self.elementwise.formula
@@ -117,7 +115,7 @@ class Runner:
             meaning.check_numbers(each, name)
         definition = self.elementwise
         if definition:
-            agreement.check_labels(named, agreement.as_broadcast)
+            agreement.check_labels(named | definition.formula.labelled, agreement.as_broadcast)
         elif self.name == "matmul":
             agreement.check_product(*args, **kwargs)
         else:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, RegistryError
-from registry.core.keys import Place
 from registry.dispatch import arguments, table
 from registry.dispatch.arranged import Arranged
 from registry.dispatch.op import Op, Transform
@@ -38,7 +38,7 @@ def run_now(node: Node, array_of: Callable[[Value], Array]) -> list[Array]:
     """A node's results, on the CPU."""
     if isinstance(node.op, Op):
         args, kwargs = node.arguments(array_of)
-        result = node.op._engine(Place.cpu).call(args, kwargs)
+        result = node.op._engine(HOST.place).call(args, kwargs)
         return list(result) if isinstance(result, tuple | list) else [result]
     source, view = array_of(node.args["x"]), node.outputs[0].view
     return [view(Laid(source)).array if view else np.array(source, order="C")]
@@ -99,7 +99,7 @@ class Assembler:
             given = table.find(own) if isinstance(own := named["activation"], str) else own
             named["activation"] = partial(given) if isinstance(given, Transform) else given
         probe = Node(op, named, [], "")
-        types, many = op._engine(Place.cpu).infer(*probe.arguments(phantom))
+        types, many = op._engine(HOST.place).infer(*probe.arguments(phantom))
         node = self._add(op, named, types)
         if node.is_elementwise:
             self.net.change(node, op, with_numbers(node))

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from itertools import groupby
 
-from registry.backends.cuda import runtime as cuda
 from registry.graph.ir import VIEW, Net, Node
 from registry.graph.program import Program
 
@@ -50,8 +49,7 @@ def step_times(program: Program, runs: int = 10) -> list[float]:
             for k, step in enumerate(program.steps):
                 started = time.perf_counter()
                 step._run()
-                if program.net.device is not None:
-                    cuda.runtime().do("finish_device", program.net.device)
+                program.executor.finish()
                 best[k] = min(best[k], time.perf_counter() - started)
     return best
 

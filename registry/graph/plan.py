@@ -9,13 +9,12 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from registry.backends.cuda.stream import as_stream
+from registry.backends.interface import HOST, backend_for
 from registry.backends.launcher import as_in_numpy
-from registry.core import forks, meaning
+from registry.core import agreement, forks, meaning
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place
-from registry.dispatch import agreement
 from registry.graph import explaining, shelf
 from registry.graph import passes as all_passes
 from registry.graph.assembly import Assembler, NeedsValues
@@ -67,7 +66,7 @@ class Plan:
         self._static: set[str] = set()
         self._lock = forks.lock()
         self._latest: Program | None = None
-        self._device = as_stream(None, None).device if place == Place.cuda else None
+        self._device = backend_for(place).executor().device
         self._token = os.urandom(16)
         self._labelled = {
             f"a constant of call {call} ({key})": each
@@ -105,16 +104,16 @@ class Plan:
             )
         arrays = {name: _checked(name, inputs[name], kind) for name, kind in declared.items()}
         agreement.check_labels({**inputs, **self._labelled}, agreement.as_in_graph)
-        devices = {intake.device_of(each) for each in arrays.values()} - {None}
+        devices = {intake.device_of(each) for each in arrays.values()} - {HOST}
         if devices - {self._device}:
-            raise ArgumentError(f"an input is on GPU {devices.pop()}, where this plan does not run")
+            raise ArgumentError(f"an input is on {devices.pop()}, where this plan does not run")
         wraps = bool(devices) or any(isinstance(each, Tensor) for each in inputs.values())
         program = self._prepare({name: each.shape for name, each in arrays.items()}, arrays)
         results = program.run(arrays, on_host=not devices)
         return {name: Tensor._of(each) for name, each in results.items()} if wraps else results
 
     def _assembled(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Net:
-        net = Net(self._place, self._device)
+        net = Net(*self._device)
         kinds = self._graph._inputs
         net.inputs = {name: Value(name, shape, kinds[name].dtype) for name, shape in shapes.items()}
         assembler = Assembler(net, arrays)

@@ -6,21 +6,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from registry.backends.cuda.stream import as_stream
+from registry.backends.interface import HOST, Device
 from registry.backends.launcher import as_in_numpy
 from registry.core import forks
 from registry.core.dtypes import Array
 from registry.core.errors import RegistryError
-from registry.core.keys import Layout, Place
+from registry.core.keys import Layout
 from registry.graph import shelf
 from registry.graph.assembly import phantom
 from registry.graph.ir import REORDER, STACK, VIEW, Net, Node, Value
 from registry.graph.passes import buffer_reuse
 from registry.graph.source import located
-from registry.tensor import transfer, views
-from registry.tensor.device_site import DeviceSite
+from registry.tensor import transfer
+from registry.tensor.device_site import site_for
 from registry.tensor.layout import BLOCKS, Laid
-from registry.tensor.site import Site
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,11 @@ class Program:
     def __init__(self, net: Net, packed: MutableMapping[object, Array] | None = None) -> None:
         """`packed` holds the weights of a plan's other programs. The Net loses its constants."""
         self.net, self._lock = net, forks.lock()
-        self._stream = as_stream(None, net.device) if net.place == Place.cuda else None
-        self._site = DeviceSite(self._stream) if self._stream else Site()
+        self.executor = Device(net.place, net.device).executor()
+        self._site = site_for(self.executor)
         self._site.plans, self._site.packed = True, packed
         self.arena_bytes = net.arena_bytes or buffer_reuse.place(net, reuse=False)
-        self._arena = as_in_numpy(views.aligned, (self.arena_bytes,), np.dtype("u1"), self._stream)
+        self._arena = as_in_numpy(self.executor.aligned, (self.arena_bytes,), np.dtype("u1"))
         self._laid: dict[Value, Laid] = {}
         self.steps: list[Step] = []
         last = {value: node for node in net for value in node.inputs if value.constant is not None}
@@ -169,18 +168,11 @@ class Program:
 
     def run(self, inputs: Mapping[str, Array], on_host: bool) -> dict[str, Array]:
         """One thread at a time has the arena. The results are copies."""
-        stream, by_image = self._stream, self.net.by_image
+        by_image = self.net.by_image
         with self._lock:
             for name, array in inputs.items():
-                if name in by_image:
-                    continue
-                if stream is None:
-                    np.copyto(self._inputs[name], array)
-                elif isinstance(array, views.DeviceView):
-                    views.storage_of(array).claim(stream._queue)
-                    transfer.converting_call(self._inputs[name], array, stream)()
-                else:
-                    transfer.send(self._inputs[name], array, stream)
+                if name not in by_image:
+                    transfer.assign(self._inputs[name], array, self.executor)
             for image, replay in enumerate(self._by_image):
                 for name in by_image:
                     np.copyto(self._inputs[name], inputs[name][image : image + 1])
@@ -189,6 +181,6 @@ class Program:
             return {name: self._copy_out(each, on_host) for name, each in self._outputs.items()}
 
     def _copy_out(self, array: Array, on_host: bool) -> Array:
-        if self._stream is None:
-            return as_in_numpy(array.copy)  # type: ignore[no-any-return]
-        return transfer.to_host(array) if on_host else transfer.to_device(array, self._stream)
+        if on_host and self.executor.device is not HOST:
+            return transfer.to_host(array)
+        return as_in_numpy(transfer.duplicate, array)  # type: ignore[no-any-return]

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from registry.backends.device_views import storage_of
 from registry.core import settings
 from registry.core.dtypes import Array
-from registry.tensor import views
 
 #: Less is not worth a file, which takes a descriptor for as long as the model lives.
 _LEAST_BYTES, _LEAST_TOTAL_BYTES = 2**12, 2**22
@@ -45,12 +45,12 @@ def shelved(arrays: Sequence[Array]) -> list[Array]:
 
 def release(*arrays: Array | None) -> None:
     """For the files that any of these lie in, give back the pages that reading has brought in."""
-    owners: Iterable[object] = map(views.storage_of, arrays)
+    owners: Iterable[object] = map(storage_of, arrays)
     for own in {each for each in owners if isinstance(each, _Shelf)}:
         own.madvise(mmap.MADV_DONTNEED)
 
 
 def taken(array: Array) -> Array:
     """The array, contiguous and in ordinary memory, where a kernel will not wait for the disk."""
-    storage: object = views.storage_of(array)
+    storage: object = storage_of(array)
     return array.copy() if isinstance(storage, _Shelf) or not array.flags.c_contiguous else array

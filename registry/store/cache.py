@@ -18,7 +18,6 @@ from pathlib import Path
 from registry.codegen.compiler import Compiler
 from registry.core import forks, settings
 from registry.core.errors import BuildError, NoCompilerError
-from registry.core.keys import Place
 from registry.formula.expression import digest
 from registry.store import cache_locks, cache_space
 
@@ -74,7 +73,10 @@ def find(name: str, source_digest: str, compiler: Compiler | None) -> Path | Non
 
 @forks.postponed()
 def fetch(
-    name: str, source_digest: str, find_compiler: Callable[[], Compiler], build: Callable[[Compiler, Path], None]
+    name: str,
+    source_digest: str,
+    find_compiler: Callable[[], Compiler],
+    build: Callable[[Compiler, Path], None],
 ) -> Path:
     """The cached library, after calling `build(compiler, target)` if there was none."""
     try:

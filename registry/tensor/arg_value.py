@@ -7,7 +7,7 @@ import numpy as np
 
 from registry.core.dtypes import Array, code_of, is_float
 from registry.core.errors import ArgumentError, DTypeError
-from registry.tensor import intake, transfer, views
+from registry.tensor import intake
 from registry.tensor.batch import TensorList
 from registry.tensor.site import Site
 

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from registry.backends.interface import DeviceExecutor, Executor
-from registry.backends.cuda.stream import as_stream, device_of_stream
+from registry.backends.interface import Executor
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout, Place
-from registry.tensor import intake, versions, views
+from registry.tensor import intake, versions
 from registry.tensor.device_site import site_for
 from registry.tensor.tensor import Tensor
 

@@ -7,13 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
-from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
-from registry.backends.cuda.stream import as_stream
+from registry.backends.device_views import device_of
+from registry.backends.interface import HOST
 from registry.core import meaning
 from registry.core.dtypes import FLOAT32, Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SampleIndexError, SignatureError
-from registry.tensor import transfer, views
+from registry.tensor import transfer
 from registry.tensor.device_site import locate
 from registry.tensor.tensor import Placed, Tensor
 

@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends import launcher, loader
-from registry.backends.cpu.features import usable_isas
-from registry.backends.cuda.stream import Stream
+from registry.backends.interface import Executor
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, NumPyType, listed
-from registry.core.keys import Isa, Key, Layout, Place
+from registry.core.keys import Isa, Key, Layout
 from registry.formula.formula import Formula
 from registry.tensor.layout import Laid, pieces
 

@@ -1,19 +1,20 @@
-"""The Site on a device with memory of its own, and the choice of a call's Site from its arguments."""
+"""The Site on a device, and the choice of a call's Site from its arguments."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
-from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
-from registry.backends.interface import DeviceExecutor, Executor
-from registry.backends.cuda.memory import Storage
-from registry.backends.cuda.stream import Stream, as_stream
+from registry.backends.device_views import device_of, storage_of
+from registry.backends.interface import (
+    HOST,
+    Device,
+    DeviceExecutor,
+    Executor,
+)
 from registry.core.dtypes import Array, NumPyType, Shape
-from registry.core.keys import Place
-from registry.tensor import intake, transfer, views
+from registry.tensor import intake, transfer
 from registry.tensor.site import BoundCall, Site, Step, Steps
 
 
@@ -102,9 +103,10 @@ def _first_device(values: Iterable[Any], nested: bool = True) -> Device:
 
 
 def site_for(executor: Executor) -> Site:
-    return DeviceSite(executor) if isinstance(executor, DeviceExecutor) else Site()
+    return Site() if executor.device is HOST else DeviceSite(cast(DeviceExecutor, executor))
 
 
 def locate(args: Sequence[Any], kwargs: dict[str, Any]) -> Site:
     """The site of a call: on the first device that holds an argument, or else on the host."""
-    return site_for(_first_device((*args, *kwargs.values())).executor(kwargs.get("stream")))
+    device, stream = _first_device((*args, *kwargs.values())), kwargs.get("stream")
+    return Site() if device is HOST and stream is None else site_for(device.executor(stream))

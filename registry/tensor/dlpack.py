@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
-from registry.backends.device_views import device_view, restrided, storage_of
-from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends import device_views
-from registry.core.keys import Place
-from registry.backends.cuda import runtime as cuda
-from registry.backends.cuda import stream as streams
-from registry.backends.cuda.memory import Borrowed
+from registry.backends.device_views import restrided
+from registry.backends.interface import (
+    HOST,
+    Device,
+    Executor,
+    backend_for,
+)
 from registry.backends.native import native
 from registry.core.dtypes import Array, DType, code_of, numpy_type
 from registry.core.errors import ArgumentError, DTypeError, ExportError, RegistryError
-from registry.tensor import views
+from registry.core.keys import Place
 
 _CPU = 1  # DLDeviceType
 _UINT, _BFLOAT = 1, 4  # DLDataTypeCode

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
-from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends import device_views
-from registry.core.keys import Place
-from registry.backends.cuda.stream import Stream, as_stream
+from registry.backends.interface import (
+    HOST,
+    Device,
+    Executor,
+    backend_for,
+)
 from registry.core import meaning
 from registry.core.dtypes import Array, DType, listed
 from registry.core.errors import ArgumentError, DTypeError
-from registry.tensor import dlpack, views
+from registry.core.keys import Place
+from registry.tensor import dlpack
 from registry.tensor.tensor import Placed, Tensor
 
 
@@ -29,6 +32,8 @@ def device_of(value: Any, name: str = "an argument") -> Device:
 def _device_of_producer(value: Any, name: str) -> Device:
     torch = sys.modules.get("torch")
     if torch and type(value) is torch.Tensor:  # its own __dlpack_device__ takes microseconds
+        if value.is_cpu:
+            return HOST
         for place in Place:
             if device := backend_for(place).device_of_torch(value):
                 return device
@@ -36,7 +41,9 @@ def _device_of_producer(value: Any, name: str) -> Device:
     return dlpack.device_of(value, name)
 
 
-def view(value: Any, name: str, executor: Executor | None = None, writes: bool = False) -> Array | None:
+def view(
+    value: Any, name: str, executor: Executor | None = None, writes: bool = False
+) -> Array | None:
     """The value's own memory, if it is an array of some kind. `executor` will use it first.
 
     An input with operators of its own is left to `as_any_array`, so that no warm path takes it.

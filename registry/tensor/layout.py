@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
-from registry.backends.interface import DeviceExecutor, Executor
-from registry.backends.cuda.stream import Stream
+from registry.backends.device_views import restrided
+from registry.backends.interface import Executor
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Layout
-from registry.tensor import views
 
 BLOCKS = {Layout.nChw8c: 8, Layout.nChw16c: 16}
 

@@ -7,16 +7,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
-from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
-from registry.backends.interface import DeviceExecutor, Executor
-from registry.backends.cuda.stream import Stream
+from registry.backends.device_views import device_of
+from registry.backends.interface import (
+    HOST,
+    Executor,
+)
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
 from registry.core import settings
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, OutputTypeError
-from registry.core.keys import Layout, Place
+from registry.core.keys import Layout
 from registry.tensor import intake, versions, views
 from registry.tensor.copying import Copier
 from registry.tensor.layout import Laid, as_laid
@@ -100,9 +101,9 @@ class Site:
         return laid
 
     def use(self, array: Array, name: str, writes: bool = False) -> None:
-        if (there := device_of(array)) != self.executor.device:
+        if (there := device_of(array)) != (here := self.executor.device):
             raise ArgumentError(
-                f"mixed places: {name} is on {there}, but other arguments are on {self.executor.device}; "
+                f"mixed places: {name} is on {there}, but other arguments are on {here}; "
                 "move it with registry.asarray(..., place=...) or .to(...)"
             )
 

@@ -5,15 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
-from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
-from registry.backends.cuda.runtime import as_device
-from registry.backends.cuda.stream import as_stream, device_of_stream
+from registry.backends.device_views import device_of
+from registry.backends.interface import HOST
 from registry.backends.launcher import as_in_numpy
 from registry.core.dtypes import Array, DType, Shape, listed
 from registry.core.errors import ArgumentError, DTypeError, ExportError, SignatureError
 from registry.core.keys import Layout, Place
-from registry.tensor import dlpack, transfer, views
+from registry.tensor import dlpack, transfer
 from registry.tensor.copying import Copier
 from registry.tensor.layout import Laid, as_laid
 
@@ -115,8 +113,8 @@ class Tensor(Placed):
         return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if device_of(self._array) != HOST:
-            raise DTypeError(f"this Tensor is on {device_of(self._array)}; call .numpy() to copy it")
+        if (device := device_of(self._array)) != HOST:
+            raise DTypeError(f"this Tensor is on {device}; call .numpy() to copy it")
         if copy is False and self._laid.block:
             raise ArgumentError(f"a Tensor in {self.layout} cannot be an array without a copy")
         return np.array(self.numpy(), dtype, copy=copy)
@@ -142,7 +140,7 @@ class Tensor(Placed):
                 raise ExportError(f"this Tensor is on {device_of(self._array)}; move it with .to()")
             array, stream = self.numpy(), None
         elif copy:
-            array = transfer.duplicate(array, device_of(array).executor())
+            array = transfer.duplicate(array)
         return dlpack.export(array, stream, max_version, copied=array is not self._array)
 
     def __reduce__(self) -> Any:

@@ -1,16 +1,15 @@
-"""Copies between places. Each is ordered on an executor, after the work that produced its source."""
+"""Copies between places, each ordered after the work that produced its source."""
 
 from typing import Any
 
-import numpy as np
-
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
-from registry.backends.device_views import DeviceView, device_of, device_view, restrided, storage_of
-from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends import launcher, loader
-from registry.backends.cuda import staging
-from registry.backends.cuda.stream import Stream, as_stream
-from registry.backends.native import native
+from registry.backends.device_views import DeviceView, device_of
+from registry.backends.interface import (
+    HOST,
+    DeviceExecutor,
+    Executor,
+    backend_for,
+)
 from registry.codegen.spec import Spec
 from registry.core.dtypes import AnyDType, Array, DType, as_dtype, listed, numpy_type
 from registry.core.keys import Key, Layout, Place
@@ -30,18 +29,19 @@ def converting_call(to: Array, source: Any, executor: Executor) -> Any:
     """A launch of `ops.cast` between two arrays on the executor's device, of any strides."""
     trace, backend = _CAST.trace((source.dtype, Option(to.dtype))), executor.device.backend
     dtype = listed(source.dtype) or DType.int32
-    spec = Spec(Key("cast", backend.place, dtype, Layout.plain, backend.choose_isa()), trace.program)
+    key = Key("cast", backend.place, dtype, Layout.plain, backend.choose_isa())
+    spec = Spec(key, trace.program)
     ready = launcher.make_launcher(loader.load(spec).address, spec.symbol, trace, 2)
     return launcher.bind(ready, (source, None), (to,), executor.native_hooks())
 
 
 def assign(to: Array, source: Array, executor: Executor) -> None:
     """Fill dense memory that the executor has claimed, from the host or from its own device."""
-    if device_of(source) == HOST:
-        executor.upload(to, source)
-    else:
+    if isinstance(source, DeviceView):
         executor.claim(source)
         converting_call(to, source, executor)()
+    else:
+        executor.upload(to, source)
 
 
 def _dense(array: Array, executor: Executor) -> Array:
@@ -59,8 +59,9 @@ def to_host(array: Array, stream: Any = None) -> Array:
 
     A host array is returned as it is.
     """
-    if (device := device_of(array)) == HOST:
+    if not isinstance(array, DeviceView):
         return array
+    device = device_of(array)
     executor = device.executor(stream) if stream else device.backend.last_writer(array)
     assert isinstance(executor, DeviceExecutor)
     source = _dense(array, executor)
@@ -88,9 +89,11 @@ def copied(array: Array, executor: Executor) -> Array:
     return result
 
 
-def duplicate(array: Array, executor: Executor) -> Array:
-    """A new copy on the array's own device, which is the executor's. The host's is C-contiguous."""
-    return copied(array, executor) if isinstance(executor, DeviceExecutor) else array.copy()
+def duplicate(array: Array) -> Array:
+    """A new copy on the array's own device. The host's is C-contiguous."""
+    if isinstance(array, DeviceView):
+        return copied(array, device_of(array).executor())
+    return array.copy()
 
 
 def moved(array: Array, place: Place | str | None, stream: Any, number: int | None) -> Array:

@@ -14,13 +14,13 @@ from support.processes import run
 import registry
 from registry import DType, Isa, Place, RegistryError, ops
 from registry._commands.build import select
+from registry.backends import aot
 from registry.backends.cuda.gpu import gpu_names
 from registry.backends.cuda.runtime import Runtime
-from registry.codegen import fingerprint, toolchain
-from registry.codegen.render import render
+from registry.backends.interface import toolchain_for
+from registry.codegen import fingerprint
 from registry.dispatch import table
 from registry.dispatch.engine import Engine
-from registry.store import aot
 from registry.store.manifest import Manifest
 
 
@@ -63,12 +63,15 @@ def test_nvcc_compiles_every_kernel_with_no_spills(name, nvcc, tmp_path):
     if not specs:
         pytest.skip(f"{name}'s CUDA code is compiled under another op's name")
     # nvcc cannot resolve an alias inside a namespace, and those hold no code.
-    texts = [re.sub(r".*__attribute__\(\(alias.*", "", render(spec)) for spec in specs]
+    texts = [
+        re.sub(r".*__attribute__\(\(alias.*", "", toolchain_for(spec.key.place).render(spec))
+        for spec in specs
+    ]
     headers = {line for text in texts for line in re.findall(r'#include "kr/cuda/.*', text)}
     parts = [f"namespace k{k} {{\n{text}}}" for k, text in enumerate(texts)]
     source.write_text("\n".join([*sorted(headers), *parts]))
     flags = [
-        *toolchain.kernel_flags(nvcc, None),
+        *toolchain_for(Place.cuda).flags(nvcc, None),
         "-I",
         fingerprint.INCLUDE,
         "-Xptxas=-v",
@@ -94,7 +97,7 @@ def test_the_architectures_can_be_chosen(nvcc, monkeypatch):
 
 
 def test_the_device_library_links_with_nvidias_runtime(nvcc, tmp_path):
-    toolchain.compile_device_library(nvcc, tmp_path / "device.so")
+    toolchain_for(Place.cuda).compile_runtime(nvcc, tmp_path / "device.so")
     with pytest.raises(MemoryError, match="cudaErrorMemoryAllocation: out of memory"):
         Runtime(tmp_path / "device.so").check(2, "a test")
 
@@ -125,7 +128,7 @@ STAND_IN_DRIVER = """
 def test_the_driver_stays_loaded_and_its_refusal_after_a_fork_is_explained(tmp_path):
     source = tmp_path / "driver.c"
     source.write_text(STAND_IN_DRIVER)
-    compiler = toolchain.find_compiler(Place.cpu)
+    compiler = toolchain_for(Place.cpu).find_compiler()
     compiler.run("-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1", what="the stand-in")
     code = """
     import gc

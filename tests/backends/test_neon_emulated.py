@@ -13,8 +13,9 @@ from support.targets import assert_near
 
 import registry
 from registry import Isa, Place, ops
-from registry.codegen import fingerprint, toolchain
-from registry.codegen.render import render
+from registry.backends.interface import toolchain_for
+from registry.codegen import fingerprint
+from registry.codegen.compiler import Compiler
 from registry.core import settings
 from registry.dispatch.engine import Engine
 
@@ -29,10 +30,12 @@ pytestmark = [
 
 
 def execute(specs, calls, data, folder):
-    compiler, runtime = toolchain.Compiler((CC,)), settings.NATIVE
+    compiler, runtime = Compiler((CC,)), settings.NATIVE
     for spec in set(specs):
-        (source := folder / spec.file_name).write_text(render(spec))
-        toolchain.compile_kernel(compiler, Isa.neon, source, source.with_suffix(".o"))
+        source = toolchain_for(spec.key.place).write(spec, folder)
+        toolchain_for(Place.cpu).compile_source(
+            compiler, Isa.neon, source, source.with_suffix(".o")
+        )
     bochs.write_program(calls, data, folder, hosted=True)
     names = ("tiling", "sum", "copy", "pool", "openmp", "scratch")
     sources = [runtime / f"{name}.c" for name in names]

@@ -16,11 +16,12 @@ from numpy.lib.array_utils import byte_bounds
 import registry
 from registry import Place, ops
 from registry.backends import loader
-from registry.backends.cuda import gpu
-from registry.backends.cuda import runtime as cuda
+from registry.backends.cuda import gpu, runtime
+from registry.backends.device_views import device_view, storage_of
+from registry.backends.interface import toolchain_for
 from registry.backends.native import native
-from registry.codegen import fingerprint, toolchain
-from registry.tensor import views
+from registry.codegen import fingerprint
+from registry.codegen.compiler import Compiler
 
 EMULATOR = Path(__file__).with_name("emulated_cuda")
 _FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
@@ -45,7 +46,7 @@ def _emulated_runtime():
 
 
 @dataclass(frozen=True)
-class _HostCompiler(toolchain.Compiler):
+class _HostCompiler(Compiler):
     def run(self, *arguments, what):
         files = [each for each in arguments if str(each).endswith(".cu")]
         own = [*_FLAGS, *_STRICT, *_INCLUDES, "-x", "c++", *files, "-o", arguments[-1]]
@@ -58,13 +59,13 @@ def install(set_attribute=setattr):
     if is_emulated():
         compiler, is_prebuilt = _emulated_runtime(), loader.is_prebuilt
         set_attribute(gpu, "require_gpus", lambda: ["host emulation"] * 2)
-        set_attribute(toolchain, "_find_nvcc", lambda: compiler)
-        set_attribute(cuda, "built", lambda: None)
+        set_attribute(type(toolchain_for(Place.cuda)), "find_compiler", lambda _: compiler)
+        set_attribute(runtime, "built", lambda: None)
         set_attribute(loader, "is_prebuilt", lambda spec: spec.key.isa and is_prebuilt(spec))
 
 
 def devices():
-    return cuda.runtime().get("count_devices", kind="int *")
+    return runtime.runtime().get("count_devices", kind="int *")
 
 
 def put(array, **where):
@@ -104,8 +105,8 @@ def _mirrors(arrays):
         for low, high, _, memory in blocks:
             if array.size and low <= array.ctypes.data < high:
                 start = native().address(memory._array) + low % 16 + array.ctypes.data - low
-                storage = views.storage_of(memory._array)
-                view = views.device_view(storage, start, array.shape, array.dtype, array.strides)
+                storage = storage_of(memory._array)
+                view = device_view(storage, start, array.shape, array.dtype, array.strides)
                 if not array.flags.writeable:
                     view.flags.writeable = False
                 tensors[id(array)] = registry.Tensor._of(view)
@@ -152,8 +153,8 @@ class Counted:
 
     def __init__(self, monkeypatch):
         gc.collect()  # or an earlier test's tensors could be freed during the count
-        self.calls, self._lib = [], cuda.runtime().lib
-        monkeypatch.setattr(cuda.runtime(), "lib", self)
+        self.calls, self._lib = [], runtime.runtime().lib
+        monkeypatch.setattr(runtime.runtime(), "lib", self)
 
     def __getattr__(self, name):
         self.calls.append(name.removeprefix("kr_"))

@@ -1,16 +1,15 @@
-"""Running on the CPU. NumPy allocates, the native runtime launches, and all work is done at once."""
+"""Running on the CPU: NumPy allocates, the native runtime launches, and nothing is queued."""
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from registry.backends.cpu.features import hardware_isas, usable_isas
-from registry.backends.interface import Backend, DLPackReader, Executor
+from registry.backends.interface import HOST, Backend, Device, Executor
 from registry.backends.native import native
-from registry.backends.places import HOST, Device
 from registry.core import settings
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, MissError
@@ -31,16 +30,16 @@ class CpuExecutor(Executor):
         return memory[-native().address(memory) % _CACHE_LINE :][:nbytes].view(dtype).reshape(shape)
 
     def upload(self, to: Array, source: Array) -> None:
-        np.copyto(to, source, casting="unsafe")
+        np.copyto(to, source)
 
-    def borrow(self, read: DLPackReader, writes: bool) -> Array:
+    def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
         return read(writes)
 
 
 class CpuBackend(Backend):
-    place, title, device_title = Place.cpu, "the CPU", "the CPU"
+    place, device_title = Place.cpu, "the CPU"
     dlpack_types = (1, 3)  # kDLCPU, and kDLCUDAHost, which is pinned
-    uses_vectors = works_in_cache = True
+    works_in_cache = True
     _executor = CpuExecutor()
 
     def isas(self) -> Sequence[Isa]:
@@ -68,9 +67,6 @@ class CpuBackend(Backend):
         if number is not None:
             raise ArgumentError("device= is for place='cuda'; leave it out")
         return self.executor(stream if origin == HOST else None)  # else it orders the download
-
-    def device_of_torch(self, tensor: Any) -> Device | None:
-        return HOST if tensor.is_cpu else None
 
 
 BACKEND = CpuBackend()

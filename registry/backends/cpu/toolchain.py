@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from registry.backends.toolchain import Toolchain
 from registry.codegen.compiler import C_FLAGS, Compiler, compile_extension
 from registry.codegen.fingerprint import INCLUDE
 from registry.codegen.spec import Spec
+from registry.codegen.toolchain import Toolchain
 from registry.core.errors import NoCompilerError
-from registry.core.keys import VECTOR_BYTES, Isa, Key, Place
+from registry.core.keys import Isa, Key
 from registry.core.settings import NATIVE
 from registry.formula.expression import Program
 from registry.store.manifest import RUNTIME_MODULE
@@ -43,7 +43,7 @@ def _vectors_in_flight(body: "Body", tuned: bool) -> int:
 
 
 class CpuToolchain(Toolchain):
-    place, suffix, flag_type = Place.cpu, ".c", "kr_flag"
+    suffix, flag_type = ".c", "kr_flag"
     runtime_name, runtime_suffix = RUNTIME_MODULE, ".abi3.so"
     isas = {
         "x86_64": (Isa.baseline, Isa.avx2, Isa.avx512),
@@ -77,10 +77,6 @@ class CpuToolchain(Toolchain):
             "specializes_columns": len(body.inputs) > 1 and body.cost <= 20 and tuned,
             "may_bypass_cache": whole_registers and body.cost <= 64 and tuned,
         }
-
-    def template_values(self, key: Key) -> dict[str, Any]:
-        assert key.isa
-        return {"vector_bytes": VECTOR_BYTES[key.isa]}
 
     def half_types(self, own: str) -> dict[str, str]:
         return {"f16": "kr_f16_bits", "bf16": "kr_bf16_bits"}

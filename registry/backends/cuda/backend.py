@@ -8,8 +8,7 @@ from registry.backends.cuda.executor import CudaExecutor, known
 from registry.backends.cuda.runtime import Queue, as_device
 from registry.backends.cuda.stream import as_executor, device_of_stream
 from registry.backends.device_views import storage_of
-from registry.backends.interface import Backend
-from registry.backends.places import Device
+from registry.backends.interface import Backend, Device
 from registry.core.dtypes import Array
 from registry.core.keys import Place
 
@@ -17,7 +16,7 @@ _UNORDERED = -1  # a DLPack consumer's stream, if it will see to the order itsel
 
 
 class CudaBackend(Backend):
-    place, title, device_title = Place.cuda, "a GPU", "GPU {}"
+    place, device_title = Place.cuda, "GPU {}"
     dlpack_types = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
     def is_present(self) -> bool:
@@ -38,8 +37,8 @@ class CudaBackend(Backend):
         return as_executor(stream, number)
 
     def last_writer(self, array: Array) -> CudaExecutor:
-        storage = storage_of(array)
-        return as_executor(storage.writer, storage.device)
+        queue = storage_of(array).writer
+        return known(queue.device, queue.handle) or CudaExecutor(queue)  # which may be gone
 
     def device_of_torch(self, tensor: Any) -> Device | None:
         is_ours = tensor.is_cuda and not sys.modules["torch"].version.hip
@@ -49,12 +48,13 @@ class CudaBackend(Backend):
         if stream not in (None, _UNORDERED) and (not isinstance(stream, int) or stream < 0):
             return False
         storage = storage_of(array)
+        device = storage.home.number
         if stream == _UNORDERED:
             storage.lend(None, lasting=False)
-        elif held := known(storage.device, stream or 0):
+        elif held := known(device, stream or 0):
             storage.lend(held.queue, lasting=True)
         else:
-            storage.lend(Queue(storage.device, stream), lasting=False)
+            storage.lend(Queue(device, stream), lasting=False)
         return True
 
 

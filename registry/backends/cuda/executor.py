@@ -8,11 +8,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from registry.backends.cuda import runtime as cuda
 from registry.backends.cuda import staging
 from registry.backends.cuda.memory import Borrowed, Pooled
-from registry.backends.device_views import device_view, storage_of
-from registry.backends.interface import DeviceExecutor, DLPackReader
+from registry.backends.cuda.runtime import Queue, on_device, runtime
+from registry.backends.device_views import device_of, device_view, storage_of
+from registry.backends.interface import DeviceExecutor
 from registry.backends.native import native
 from registry.core import forks
 from registry.core.dtypes import Array, NumPyType, Shape
@@ -26,7 +26,7 @@ _known: WeakValueDictionary[tuple[int, int], "CudaExecutor"] = WeakValueDictiona
 
 
 class CudaExecutor(DeviceExecutor):
-    def __init__(self, queue: cuda.Queue) -> None:
+    def __init__(self, queue: Queue) -> None:
         self.queue, self.device, self.lock = queue, queue.home, forks.reentrant_lock()
         self._buffers: dict[int, Pooled] = {}
         self._scratch: Pooled | None = None
@@ -54,9 +54,9 @@ class CudaExecutor(DeviceExecutor):
 
     def copy(self, to: Array, source: Array) -> None:
         addresses = native().address(to), native().address(source)
-        self.queue.do("copy", *addresses, to.nbytes, storage_of(source).device)
+        self.queue.do("copy", *addresses, to.nbytes, device_of(source).number)
 
-    def borrow(self, read: DLPackReader, writes: bool) -> Array:
+    def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
         queue = self.queue
         array = _read_on(queue, read, writes)
         storage = Borrowed(queue, storage_of(array), partial(_handshake, read, queue.device))
@@ -70,21 +70,21 @@ class CudaExecutor(DeviceExecutor):
         storage_of(array).claim(self.queue, writes)
 
     def finish(self) -> None:
-        cuda.runtime().do("finish_device", self.queue.device)
+        runtime().do("finish_device", self.queue.device)
 
     def launch(self, symbol: str, entry: int, arguments: int) -> None:
         self._launch_all(symbol, [entry, arguments], 1)
 
     def _launch_all(self, what: str, pairs: Any, count: int) -> None:
-        queue, runtime = self.queue, cuda.runtime()
+        queue, library = self.queue, runtime()
         scratch = self._scratch = self._scratch or Pooled(queue, _SCRATCH_BYTES)
-        status = runtime.lib.kr_launch(
+        status = library.lib.kr_launch(
             queue.device, queue.handle, pairs, count, scratch.address, _SCRATCH_BYTES
         )
-        runtime.check(status, what)
+        library.check(status, what)
 
     def sequence(self, launches: Sequence[tuple[int, int]], held: object) -> Callable[[], None]:
-        pairs = cuda.runtime().ffi.new("uintptr_t[]", [each for pair in launches for each in pair])
+        pairs = runtime().ffi.new("uintptr_t[]", [each for pair in launches for each in pair])
 
         def replay(held: object = held) -> None:
             with self.lock:
@@ -95,7 +95,7 @@ class CudaExecutor(DeviceExecutor):
 
 @cache
 def default_executor(device: int) -> CudaExecutor:
-    return CudaExecutor(cuda.Queue(device, 0))
+    return CudaExecutor(Queue(device, 0))
 
 
 def known(device: int, handle: int) -> CudaExecutor | None:
@@ -103,13 +103,13 @@ def known(device: int, handle: int) -> CudaExecutor | None:
     return default_executor(device) if handle in _DEFAULT_HANDLES else _known.get((device, handle))
 
 
-def _read_on(queue: cuda.Queue, read: DLPackReader, writes: bool) -> Array:
+def _read_on(queue: Queue, read: Callable[..., Array], writes: bool) -> Array:
     """A producer can order only a stream of its own GPU, which must be the current one."""
-    with cuda.on_device(queue.device):
+    with on_device(queue.device):
         return read(writes, stream=queue.handle or 1)  # the protocol forbids 0
 
 
-def _handshake(read: DLPackReader, device: int, queue: cuda.Queue) -> None:
+def _handshake(read: Callable[..., Array], device: int, queue: Queue) -> None:
     """Have the producer, whose memory is on `device`, order `queue` after its work."""
     nearby = queue if queue.device == device else default_executor(device).queue
     _read_on(nearby, read, writes=False)

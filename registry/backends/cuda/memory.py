@@ -13,7 +13,15 @@ from registry.core.errors import OutOfMemoryError
 class Storage:
     """Reads may overlap each other. Everything else happens in the order that it was asked for."""
 
-    __slots__ = ("__weakref__", "_consumers", "_readers", "_unseen_consumer", "device", "home", "writer")
+    __slots__ = (
+        "__weakref__",
+        "_consumers",
+        "_readers",
+        "_unseen_consumer",
+        "device",
+        "home",
+        "writer",
+    )
 
     def __init__(self, queue: Queue) -> None:
         self.device, self.home, self.writer = queue.device, queue.home, queue

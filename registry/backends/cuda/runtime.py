@@ -9,12 +9,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NoReturn
 
-from registry.backends.places import HOST, Device, backend_for, toolchain_for
 from registry.backends.cuda import gpu
+from registry.backends.interface import Device
 from registry.backends.libraries import open_library
 from registry.backends.native import built, runtime_library
-from registry.codegen import fingerprint
-from registry.core import settings
 from registry.core.errors import (
     ArgumentError,
     BuildError,
@@ -23,7 +21,6 @@ from registry.core.errors import (
     SignatureError,
 )
 from registry.core.keys import Place
-from registry.store.manifest import DEVICE_LIBRARY
 
 NO_MEMORY = 2  # cudaErrorMemoryAllocation
 _REBUILD = "add this GPU to REGISTRY_CUDA_ARCHS and build again"

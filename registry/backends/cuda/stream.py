@@ -1,16 +1,14 @@
 """Streams: ours, each device's default one, and torch's and CuPy's."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
 from numbers import Integral
+from operator import attrgetter
 from typing import Any
-from weakref import WeakValueDictionary
 
 from registry.backends.cuda.executor import CudaExecutor, default_executor, known
-from registry.backends.cuda import runtime as cuda
-from registry.backends.cuda.memory import Pooled, return_borrowed
-from registry.core import forks
+from registry.backends.cuda.memory import return_borrowed
+from registry.backends.cuda.runtime import Queue, as_device, current_device
 from registry.core.errors import ArgumentError, SignatureError
 
 _recently_adopted: deque[CudaExecutor] = deque(maxlen=64)
@@ -23,8 +21,8 @@ class Stream:
     """
 
     def __init__(self, device: int | None = None) -> None:
-        self._executor = CudaExecutor(cuda.Queue(cuda.as_device(device)))
-        self._queue = self._executor.queue
+        self._queue = Queue(as_device(device))
+        self._executor = CudaExecutor(self._queue)
 
     @property
     def device(self) -> int:
@@ -46,6 +44,9 @@ class Stream:
         raise SignatureError("a Stream belongs to its process, and cannot be pickled or copied")
 
 
+_executor_of: Callable[[Stream], CudaExecutor] = attrgetter("_executor")
+
+
 def _handle_of(stream: Any) -> int:
     if protocol := getattr(stream, "__cuda_stream__", None):
         match protocol() if callable(protocol) else protocol:
@@ -63,7 +64,7 @@ def _handle_of(stream: Any) -> int:
 
 def device_of_stream(stream: Any) -> int | None:
     """CuPy's default stream says -1."""
-    if isinstance(stream, Stream | cuda.Queue):
+    if isinstance(stream, Stream):
         return stream.device
     indices = (getattr(stream, name, None) for name in ("device_index", "device_id"))
     return next((index for index in indices if isinstance(index, int) and index >= 0), None)
@@ -72,21 +73,19 @@ def device_of_stream(stream: Any) -> int | None:
 def as_executor(stream: Any, device: int | None) -> CudaExecutor:
     """None is the default stream. With no `device`, it is the stream's, or else the current one."""
     if stream is None:
-        return default_executor(cuda.current_device() if device is None else device)
+        return default_executor(current_device() if device is None else device)
     own = device_of_stream(stream)
     if None not in (own, device) and own != device:
         raise ArgumentError(
             f"the stream is on GPU {own}, but the work is on GPU {device}; use a stream of that GPU"
         )
     if isinstance(stream, Stream):
-        return stream._executor  # noqa: SLF001
-    if isinstance(stream, cuda.Queue):  # its executor may be gone
-        return known(stream.device, stream.handle) or CudaExecutor(stream)
+        return _executor_of(stream)
     handle = _handle_of(stream)
     if device is None:
-        device = cuda.current_device() if own is None else own
+        device = current_device() if own is None else own
     if adopted := known(device, handle):
         return adopted
-    adopted = CudaExecutor(cuda.Queue(device, handle, owner=stream))
+    adopted = CudaExecutor(Queue(device, handle, owner=stream))
     _recently_adopted.append(adopted)
     return adopted

@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from registry.backends.toolchain import Toolchain
 from registry.codegen.compiler import Compiler
 from registry.codegen.fingerprint import INCLUDE
+from registry.codegen.toolchain import Toolchain
 from registry.core.errors import ArgumentError, NoCompilerError
-from registry.core.keys import Isa, Key, Place
+from registry.core.keys import Isa, Key
 from registry.formula.expression import Program
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def _architectures() -> list[int]:
 
 
 class CudaToolchain(Toolchain):
-    place, suffix, runtime_name = Place.cuda, ".cu", "kr_device"
+    suffix, runtime_name = ".cu", "kr_device"
 
     def find_compiler(self) -> Compiler:
         home = os.environ.get("CUDA_HOME")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from registry.backends.cpu.features import usable_isas
+from registry.backends.interface import backend_for
 from registry.core.dtypes import FLOAT32
-from registry.core.keys import Isa, Place
+from registry.core.keys import Isa
 from registry.dispatch.op import Transform
 from registry.graph.ir import Net, Node, Value
 from registry.ops._convolution.activation import as_activation
@@ -74,7 +74,7 @@ def _fold(net: Net, conv: Node) -> None:
 
 
 def run(net: Net) -> None:
-    if net.place == Place.cpu and usable_isas()[-1] in (Isa.avx2, Isa.avx512):
+    if backend_for(net.place).choose_isa() in (Isa.avx2, Isa.avx512):
         for node in net:
             if node.kind == "conv2d" and _is_pointwise(node):
                 _fold(net, node)

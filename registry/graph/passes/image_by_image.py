@@ -6,7 +6,7 @@ Later layers, whose weights outweigh their tensors, keep the whole batch and fet
 from dataclasses import replace
 from typing import Any
 
-from registry.core.keys import Place
+from registry.backends.interface import backend_for
 from registry.graph.ir import STACK, Net, Node, Value, mapped
 from registry.graph.per_image import arguments_for_one
 from registry.tensor.layout import Laid
@@ -59,7 +59,9 @@ def _for_one(value: Value, source: Value | None) -> Value:
 
 def run(net: Net) -> None:
     largest = max(net.inputs.values(), key=lambda each: each.nbytes, default=None)
-    if net.place != Place.cpu or not largest or not largest.ndim or largest.shape[0] < 2:
+    if not backend_for(net.place).works_in_cache:
+        return
+    if not largest or not largest.ndim or largest.shape[0] < 2:
         return
     images = largest.shape[0]
     separable = _separable(net, images)

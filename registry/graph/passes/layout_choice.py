@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from registry.backends.cpu.features import usable_isas
-from registry.core.keys import VECTOR_BYTES, Layout, Place
+from registry.backends.interface import backend_for
+from registry.core.keys import VECTOR_BYTES, Layout
 from registry.dispatch.op import Transform
 from registry.graph.ir import REORDER, Net, Node, Value, mapped
 from registry.ops._channels import PICK
@@ -56,9 +56,9 @@ def _wanted(node: Node, blocked: Layout) -> tuple[Layout, list[Value]]:
 
 
 def run(net: Net) -> None:
-    if net.place != Place.cpu:
+    if not (isa := backend_for(net.place).choose_isa()):
         return
-    blocked = Layout.nChw16c if VECTOR_BYTES[usable_isas()[-1]] == 64 else Layout.nChw8c
+    blocked = Layout.nChw16c if VECTOR_BYTES[isa] == 64 else Layout.nChw8c
     copies: dict[Value, Value] = {}
 
     def in_layout(value: Value, layout: Layout) -> Value:

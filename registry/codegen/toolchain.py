@@ -1,18 +1,15 @@
 """What a place provides to turn a Spec into code that can be called."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from registry.backends.libraries import open_library
-from registry.backends.places import backend_for
 from registry.codegen.compiler import Compiler
 from registry.codegen.fingerprint import INCLUDE
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
 from registry.core.errors import BuildError
-from registry.core.keys import Isa, Key, Place
+from registry.core.keys import Isa, Key
 from registry.formula.expression import Program
 
 if TYPE_CHECKING:
@@ -20,11 +17,8 @@ if TYPE_CHECKING:
 
 
 class Toolchain(ABC):
-    """Renders, compiles, links and opens one place's kernels. Its templates are in a folder of the
-    place's name. The defaults suit a compiler that takes gcc's options and makes shared libraries.
-    """
+    """Renders, compiles and links one place's kernels. The defaults suit gcc's options."""
 
-    place: Place
     #: Of a source file, as in ".c".
     suffix: str
     #: The ISAs that kernels can be compiled for on this machine, best last.
@@ -34,10 +28,6 @@ class Toolchain(ABC):
     runtime_suffix = ".so"
     #: The C type of a bool, in a user's kernel that also writes uint8.
     flag_type = "bool"
-
-    @property
-    def uses_vectors(self) -> bool:
-        return backend_for(self.place).uses_vectors
 
     @abstractmethod
     def find_compiler(self) -> Compiler:
@@ -55,10 +45,6 @@ class Toolchain(ABC):
     def tiling(self, program: Program, body: "Body", key: Key) -> dict[str, Any]:
         """The parameters with which the place's `transform` template loops over a formula."""
 
-    def template_values(self, key: Key) -> dict[str, Any]:
-        """The parameters that every template of the place gets."""
-        return {}
-
     def half_types(self, own: str) -> dict[str, str]:
         """Distinct C types, by dtype code, for a user's kernel of dtype `own` with both halves."""
         return {}
@@ -70,18 +56,23 @@ class Toolchain(ABC):
     def file_name(self, spec: Spec) -> str:
         return spec.symbol + self.suffix
 
-    def render(self, spec: Spec) -> str:
+    def render(self, spec: Spec, marked: bool = False) -> str:
         from registry.codegen.render import render  # a stored kernel needs no Jinja
 
-        return render(spec, self)
+        return render(spec, self, marked)
+
+    def write(self, spec: Spec, folder: Path) -> Path:
+        """Render a kernel into a file of the folder."""
+        (source := folder / self.file_name(spec)).write_text(self.render(spec), "utf-8")
+        return source
 
     def compile_source(
         self, compiler: Compiler, isa: Isa | None, source: Path, target: Path
     ) -> None:
         """Make an object if `target` ends in .o, and otherwise a library."""
         mode = ("-c",) if target.suffix == ".o" else ("-shared", "-lm")
-        options = (*self.flags(compiler, isa), "-I", INCLUDE, source, *mode, "-o", target)
-        compiler.run(*options, what=f"{source}, which is kept")
+        flags, what = self.flags(compiler, isa), f"{source}, which is kept"
+        compiler.run(*flags, "-I", INCLUDE, source, *mode, "-o", target, what=what)
 
     def compile(self, compiler: Compiler, spec: Spec, source: Path, target: Path) -> None:
         """Compile a rendered Spec. A failure in a user's template is reported at its own line."""
@@ -90,17 +81,8 @@ class Toolchain(ABC):
         except BuildError as error:
             if not (isinstance(spec.program, Recipe) and spec.program.files):
                 raise
-            from registry.codegen.render import render
             from registry.codegen.user_templates import blamed
 
-            marked = render(spec, self, marked=True)
+            marked = self.render(spec, marked=True)
             lines = blamed(spec.program.files, marked, source.name, str(error))
             raise BuildError(f"{spec.key} does not compile:{lines}\n{error}") from None
-
-    def link(self, compiler: Compiler, objects: Iterable[Path], library: Path) -> None:
-        compiler.run("-shared", *objects, "-lm", "-o", library, what=f"linking {library.name}")
-
-    def open(self, library: Path, symbol: str) -> int:
-        """A kernel's address. Raises OSError or AttributeError if it cannot be loaded."""
-        ffi, functions = open_library(library, f"int {symbol}(const void *, const void *);")
-        return int(ffi.cast("uintptr_t", getattr(functions, symbol)))
