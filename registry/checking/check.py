@@ -19,7 +19,7 @@ from registry.core.errors import CheckError, MissError
 from registry.core.keys import Key, Layout, Place
 from registry.dispatch import pickling, table
 from registry.dispatch.lookup import served_dtypes, spec_for
-from registry.dispatch.op import Op
+from registry.dispatch.op import Op, dispatcher_of
 
 _SHOWN = 6
 _SIGNALS = {
@@ -59,7 +59,7 @@ def check(op: Op | str, *, case: str | None = None) -> list[Key]:
 
 
 def _keys(op: Op) -> list[Key]:
-    definition = op._current()
+    definition = dispatcher_of(op).current()
     dtypes = served_dtypes(definition) or definition.dtypes  # spec_for then says what is wrong
     backends = [backend_for(place) for place in Place if backend_for(place).is_present()]
     targets = [(each.place, isa) for each in backends for isa in reversed(each.isas())]

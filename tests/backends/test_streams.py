@@ -218,7 +218,7 @@ def test_a_forked_child_is_refused_whatever_locks_were_held_and_frees_nothing():
         held, done = threading.Event(), threading.Event()
 
         def hold():
-            with stream._lock, staging._ring(0, *staging._SMALL)._lock:
+            with stream._executor.lock, staging._ring(0, *staging._SMALL)._lock:
                 held.set(), done.wait()
 
         threading.Thread(target=hold).start()

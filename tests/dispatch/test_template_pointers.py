@@ -11,6 +11,7 @@ from registry import DType, Place
 from registry.backends.interface import toolchain_for
 from registry.core.dtypes import computed_as, is_float, numpy_type
 from registry.dispatch.lookup import spec_for
+from registry.dispatch.op import definition_of
 
 ON_CPU = """
     kr_i64 i = 0;
@@ -86,8 +87,8 @@ def test_every_pair_of_dtypes_converts(find, tmp_path, dtype):
 
 def test_the_distinct_types_compile_with_nvcc(nvcc, tmp_path):
     op = converter(tmp_path, DType.float16)[0]
-    spec = spec_for(op._definition, registry.Place.cuda, DType.float16, None)
-    source = toolchain_for(spec.key.place).write(spec, tmp_path)
+    spec = spec_for(definition_of(op), registry.Place.cuda, DType.float16, None)
+    source = toolchain_for(Place.cuda).write(spec, tmp_path)
     toolchain_for(Place.cuda).compile_source(nvcc, None, source, tmp_path / "kernel.o")
     assert spec.symbol.encode() in (tmp_path / "kernel.o").read_bytes()
 

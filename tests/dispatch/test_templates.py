@@ -15,6 +15,7 @@ import registry
 from registry import DType, Place
 from registry.backends.interface import toolchain_for
 from registry.dispatch.lookup import spec_for
+from registry.dispatch.op import definition_of
 
 rms_norm, box_iou = boxnorm().rms_norm, boxnorm().box_iou
 COPY = "for (kr_i64 i = 0; i < args->n; i++) args->y[i] = args->x[i];"
@@ -42,8 +43,8 @@ def test_box_iou(find):
 
 @pytest.mark.parametrize("op", [rms_norm, box_iou], ids=["rms_norm", "box_iou"])
 def test_the_examples_compile_with_nvcc(nvcc, op, tmp_path):
-    spec = spec_for(op._definition, registry.Place.cuda, DType.bfloat16, None)
-    source = toolchain_for(spec.key.place).write(spec, tmp_path)
+    spec = spec_for(definition_of(op), registry.Place.cuda, DType.bfloat16, None)
+    source = toolchain_for(Place.cuda).write(spec, tmp_path)
     toolchain_for(Place.cuda).compile_source(nvcc, None, source, tmp_path / "kernel.o")
     assert spec.symbol in subprocess.check_output(["nm", tmp_path / "kernel.o"], text=True)
 
@@ -188,4 +189,4 @@ def test_a_wrong_declaration_is_refused(tmp_path, reference, details, message):
 
 def test_a_missing_template_is_named():
     made = registry.template(cpu="absent.c.j2", inputs={"x": ()}, outputs={"y": ()})
-    refused(FileNotFoundError, "tests/absent.c.j2", made, lambda x: x)
+    refused(FileNotFoundError, "tests/dispatch/absent.c.j2", made, lambda x: x)

@@ -8,6 +8,7 @@ from pathlib import Path
 from registry import Isa, Place
 from registry.backends.interface import toolchain_for
 from registry.codegen.fingerprint import INCLUDE
+from registry.dispatch.op import dispatcher_of
 
 
 @cache
@@ -31,6 +32,6 @@ def _load(spec):
 
 
 def wide_vectors(op, isa=Isa.avx512):
-    engine = op._make_engine(Place.cpu, isa)
-    engine._address = _load
+    engine = dispatcher_of(op).make_runner(Place.cpu, isa)
+    engine.address = _load
     return lambda *args, **kwargs: engine.call(args, kwargs)

@@ -2,20 +2,18 @@
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from registry.codegen.easing import eased
 from registry.codegen.lowering import lower
 from registry.core.dtypes import NumPyType, computed_as
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.dispatch import arguments, table
-from registry.dispatch.op import Transform
+from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
 from registry.dispatch.templated import Job
 from registry.formula.expression import Program
 from registry.formula.formula import Option, is_option
 from registry.tensor.layout import Laid
-
-_CLAMPS = {"relu": (0, None), "relu6": (0, 6)}
 
 
 class Scalars(NamedTuple):
@@ -46,24 +44,26 @@ class Activation(NamedTuple):
         return self._replace(program=program, scalars=Scalars(*numbers))
 
     def apply_in_place(self, job: Job, result: Laid) -> None:
-        if self.op and isinstance(transform := self.op.func, Transform):
-            transform._engine(job.key.place).emit(job.site, (result,), self.op.keywords, result)
+        if self.op:
+            dispatcher_of(cast(Op, self.op.func)).runner(job.key.place).emit(
+                job.site, (result,), self.op.keywords, result
+            )
 
 
-def _as_transform(given: Any) -> tuple[Transform[Any], dict[str, Any]]:
-    """And a value for each parameter after the first."""
+def _as_transform(given: Any) -> tuple[Op, dict[str, Any]]:
+    """The activation's op, and a value for each of its parameters after the array."""
     op, chosen = (
         (given.func, given.keywords)
         if isinstance(given, partial) and not given.args
         else (given, {})
     )
     op = table.find(op) if isinstance(op, str) else op
-    if not isinstance(op, Transform):
+    if not (isinstance(op, Op) and traits_of(op).elementwise):
         raise SignatureError(
             f"activation must be a built-in's name or a transform, not {given!r:.60}; "
             "wrap a function in registry.transform"
         )
-    formula = op._current().formula
+    formula = formula_of(op).formula
     if formula.arrays != 1:
         raise ArgumentError(f"activation must take one array, and {op.name} takes {formula.arrays}")
     values = list(arguments.match(op.name, formula.signature, (None,), chosen).values())
@@ -75,10 +75,10 @@ def as_activation(given: Any, dtype: NumPyType) -> Activation:
     if given is None:
         return Activation()
     op, values = _as_transform(given)
-    definition, real = op._current(), computed_as(dtype)
+    definition, real = formula_of(op), computed_as(dtype)
     definition.key_dtype((dtype,))
-    if definition.builtin and op.name in (*_CLAMPS, "clip"):
-        low, high = _CLAMPS.get(op.name) or values.values()
+    if clamp := traits_of(op).clamp:
+        low, high = clamp(**values)
         low, high = -math.inf if low is None else low, math.inf if high is None else high
         if low <= high:
             return Activation(low, high)
@@ -95,6 +95,8 @@ def as_activation(given: Any, dtype: NumPyType) -> Activation:
     fits = len(trace.scalars) <= len(Scalars._fields) and not (trace.captured or trace.checks)
     if widened or not fits or trace.program.outputs[0].dtype != real:
         # A bound call would read its outer arrays afresh, but not what is computed from them.
-        return Activation(op=partial(op._frozen() if op._reads_contents() else op, **values))
+        dispatcher = dispatcher_of(op)
+        has_read = dispatcher.closure and dispatcher.closure.has_read_contents
+        return Activation(op=partial(dispatcher.frozen() if has_read else op, **values))
     numbers = (float(each.host((None, *values.values()))) for each in trace.scalars)
     return Activation(scalars=Scalars(*numbers), program=trace.program, op=partial(op, **values))

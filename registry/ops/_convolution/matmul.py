@@ -1,18 +1,22 @@
 """matmul, as a convolution with a window of one pixel: rows are pixels and columns are channels."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from registry.core import agreement
 from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout
 from registry.dispatch import arguments
-from registry.dispatch.declare import templated
+from registry.dispatch.declare import template_op
+from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job
+from registry.dispatch.traits import Call, Layer, Traits, layer_separates_images
 from registry.ops._broadcasts import stored
-from registry.ops._convolution import convolve as _convolve
+from registry.ops._convolution import convolve
 from registry.ops._convolution.activation import as_activation
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import Axis
@@ -31,7 +35,33 @@ def _image(stack: Array) -> Laid:
     return Laid(stack.transpose(0, 2, 1)[:, :, None])
 
 
-@templated(FLOATS, _convolve.kernels)
+def _separates_images(call: Call) -> bool:
+    in_rows = call.args["a"].ndim >= 2 >= call.args["b"].ndim
+    return in_rows and layer_separates_images(call, "a", "b")
+
+
+_TRAITS = Traits(
+    arrays=("a", "b", "bias", "residual"),
+    ops=("activation",),
+    check_labels=agreement.check_product,
+    layer=Layer(
+        "b",
+        channel_axis=lambda call: -1 if call.args["b"].ndim > 1 else None,
+        against_weight=lambda call, factors: factors,
+    ),
+    multiply_adds=lambda call: call.outputs[0].size * call.args["a"].shape[-1],
+    separates_images=_separates_images,
+)
+
+
+def _draw(d: Draw) -> Any:
+    m, k, n = d.rng.permutation([d.length, d.small(), d.small()]).tolist()
+    return (d.array((*(1, 2) * d.image, m, k)), d.array((k, n))), {}
+
+
+@template_op(
+    FLOATS, convolve.kernels, _TRAITS, Reference(partial(np.einsum, "...mk,kn->...mn"), _draw)
+)
 def matmul(
     job: Job, a: Any, b: Any, bias: Any = None, residual: Any = None, activation: Any = None
 ) -> Any:
@@ -40,7 +70,7 @@ def matmul(
     `bias` has one value for each column, and `residual` broadcasts to the result.
     """
     site = job.site
-    a, b, bias, residual = _convolve.operands(job, {"a": a, "b": b}, bias=bias, residual=residual)
+    a, b, bias, residual = convolve.operands(job, {"a": a, "b": b}, bias=bias, residual=residual)
     if not (a.shape and b.shape) or a.shape[-1] != b.shape[-2:][0]:
         raise ArgumentError(
             f"a has shape {a.shape} and b has {b.shape}; a's last axis must match b's last but one"
@@ -54,8 +84,8 @@ def matmul(
     right = stored(right, -2)  # a matrix that is broadcast is packed once
     (m, k), n = left.shape[-2:], right.shape[-1]
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
-    bias = _convolve.as_bias(bias, n)
-    residual = _convolve.broadcast_residual(job, residual, shape)
+    bias = convolve.as_bias(bias, n)
+    residual = convolve.broadcast_residual(job, residual, shape)
     epilogue, result = as_activation(activation, job.dtype), job.output(shape, a.layout)
 
     shared, count, rows = math.prod(right.shape[:-2]) == 1, math.prod(batch), m
@@ -75,5 +105,5 @@ def matmul(
     problem = Problem(
         _image(x), weights, _image(y), *axes, bias, residual, epilogue, constant=fixed
     )
-    _convolve.convolve(job, problem)
+    convolve.convolve(job, problem)
     return result
