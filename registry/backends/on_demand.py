@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from registry.backends.interface import toolchain_for
 from registry.backends.libraries import open_library
-from registry.codegen import fingerprint, toolchain
+from registry.codegen import fingerprint
+from registry.codegen.compiler import Compiler
 from registry.codegen.spec import Spec
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Place
@@ -18,7 +20,7 @@ def _source_digest(spec: Spec) -> str:
 
 def can_compile(place: Place) -> bool:
     try:
-        return bool(cache.usable_compiler(place))
+        return bool(cache.usable_compiler(toolchain_for(place).find_compiler))
     except NoCompilerError:
         return False
 
@@ -44,17 +46,14 @@ def from_pack(spec: Spec) -> tuple[int, Path, Adapter | None] | None:
 
 
 def from_cache(spec: Spec) -> tuple[int, Path]:
-    """It is compiled now, if need be."""
+    """The kernel's address and library. It is compiled now, if need be."""
+    tools = toolchain_for(spec.key.place)
 
-    def build(compiler: toolchain.Compiler, target: Path) -> None:
-        from registry.codegen.render import compile_rendered, render
-
-        source = target.with_name(spec.file_name)
-        source.write_text(render(spec), "utf-8")
-        compile_rendered(compiler, spec, source, target)
+    def build(compiler: Compiler, target: Path) -> None:
+        tools.compile(compiler, spec, tools.write(spec, target.parent), target)
 
     try:
-        path = cache.fetch(spec.symbol, _source_digest(spec), spec.key.place, build)
+        path = cache.fetch(spec.symbol, _source_digest(spec), tools.find_compiler, build)
     except NoCompilerError as error:
         raise NoCompilerError(f"{error}{packs.why_not(spec)}") from None
     return _opened(path, spec.symbol, "set REGISTRY_CACHE_DIR to a folder that allows exec")
@@ -63,7 +62,6 @@ def from_cache(spec: Spec) -> tuple[int, Path]:
 def _opened(path: Path, symbol: str, advice: str) -> tuple[int, Path]:
     try:
         ffi, library = open_library(path, f"int {symbol}(const void *, const void *);")
-        function = getattr(library, symbol)
+        return int(ffi.cast("uintptr_t", getattr(library, symbol))), path
     except (OSError, AttributeError) as error:
         raise BuildError(f"cannot load {path} ({error}); {advice}") from error
-    return int(ffi.cast("uintptr_t", function)), path

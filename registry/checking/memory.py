@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Place
 from registry.tensor.asarray import asarray
@@ -43,7 +44,7 @@ class Buffer:
         self._before = poison(shape, array.dtype, 0x7D)
         self._view(self._before)[...] = array
         self._block: Any
-        if place == Place.cpu:
+        if place == HOST.place:
             self._block = fenced(self._before, at_end)
             self.argument: Any = self._view(self._block)
         else:
@@ -56,7 +57,7 @@ class Buffer:
     ) -> tuple[Shape, Callable[[Array], Array]]:
         if strided and shape:  # transposed, with gaps, and backwards along the first axis
             return (*shape[::-1], 2), lambda block: block[..., 0].T[::-1]
-        margin, size = 0 if place == Place.cpu else _MARGIN, int(np.prod(shape))
+        margin, size = 0 if place == HOST.place else _MARGIN, int(np.prod(shape))
         return (size + 2 * margin,), lambda block: block[margin : margin + size].reshape(shape)
 
     def _now(self) -> Array:

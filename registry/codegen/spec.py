@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from registry.codegen.recipe import Recipe
 from registry.core.cached import cached_property
 from registry.core.dtypes import CODES
-from registry.core.keys import Key, Layout, Place
+from registry.core.keys import Key, Layout
 from registry.formula.expression import Program, identifier
 from registry.formula.trace import Trace
 
@@ -53,7 +53,3 @@ class Spec:
                 if any(port.type != code for port in ports):
                     parts += [word, *(port.type for port in ports[:8])]
         return f"kr_{identifier(key.op)}__{'_'.join(filter(None, [*parts, *self.tags]))}"
-
-    @property
-    def file_name(self) -> str:
-        return self.symbol + (".cu" if self.key.place == Place.cuda else ".c")

@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.backends.native import native
 from registry.codegen.recipe import Recipe, packer, structs
 from registry.codegen.spec import Spec
@@ -296,7 +297,7 @@ class _CustomPlanner(Planner):
         super().__init__(definition, place, isa, dtype)
         self._template = template
         self._prepared = lru_cache(maxsize=256, typed=True)(self._prepare)
-        if place == Place.cpu:
+        if place == HOST.place:
             self.fast = self._serve
 
     def _prepare(self, kinds: tuple[Any, ...], /, **scalars: Any) -> Any:

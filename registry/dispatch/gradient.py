@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, promote
 from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RangeError
@@ -74,14 +75,14 @@ class GradientRunner(Runner):
         self, derived: GradientDefinition, place: Place, isa: Isa | None, dtype: DType | None
     ) -> None:
         super().__init__(derived.name, place, isa, dtype)
-        self._forward = Engine(derived.forward, Place.cpu, Isa.baseline)
+        self._forward = Engine(derived.forward, HOST.place, Isa.baseline)
         self.elementwise = derived.forward
         self._plain = Engine(derived, place, isa, dtype)
         self._summing = [Engine(each, place, isa, dtype) for each in derived.summing]
         self._formula, self._count = derived.formula, derived.forward.formula.arrays
         #: For the shapes and dtypes of calls that `emit` has passed: the inputs to add up for.
         self._seen: Any = lru_cache(maxsize=256)(lambda kinds: [])
-        if place == Place.cpu:
+        if place == HOST.place:
             self.fast = self._serve
 
     def _serve(self, args: Args, kwargs: Kwargs) -> Any:

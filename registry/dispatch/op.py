@@ -6,7 +6,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
-from registry.backends.cpu.features import usable_isas
+from registry.backends.interface import HOST, backend_for
 from registry.backends.native import native
 from registry.core import forks
 from registry.core.cached import cached_property
@@ -154,7 +154,7 @@ class Dispatcher:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call through Python: on first use, and whenever outer values must be checked."""
         self.current()
-        runner = self._runners.get(Place.cpu)
+        runner = self._runners.get(HOST.place)
         result = runner.fast(args, kwargs) if runner else NotImplemented
         return self._general_call(args, kwargs) if result is NotImplemented else result
 
@@ -186,9 +186,9 @@ class Dispatcher:
         """The runner for a place, with the best ISA."""
         runner = self._runners.get(place)
         if runner is None:
-            isa = usable_isas()[-1] if place == Place.cpu else None
+            isa = backend_for(place).choose_isa()
             runner = self._runners[place] = self.make_runner(place, isa)
-            if place == Place.cpu and self.closure is None:
+            if place == HOST.place and self.closure is None:
                 self.enter_by(native().entrance(runner.fast, self._general_call))
         return runner
 

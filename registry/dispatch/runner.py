@@ -77,9 +77,8 @@ class Runner:
     def _site(self, args: Args, kwargs: Kwargs) -> Site:
         site = locate(args, kwargs)
         if site.place != self.place:
-            where = "the CPU" if site.place == Place.cpu else "a GPU"
             raise ArgumentError(
-                f"this is a {self.place} kernel, but the arrays are on {where}; "
+                f"this is a {self.place} kernel, but the arrays are on {site.executor.device}; "
                 f"look up place='{site.place}', or move them with registry.asarray"
             )
         if self.layout:
@@ -100,7 +99,7 @@ class Runner:
     def _bind_at(self, site: Site, args: Args, kwargs: Kwargs) -> BoundCall:
         own = {name: value for name, value in kwargs.items() if name not in ("out", "stream")}
         out = kwargs.get("out")
-        site.op, site.copier = self.name, Copier(site.stream, self.isa, address=self.address)
+        site.op, site.copier = self.name, Copier(site.executor, self.isa, address=self.address)
         result = self.emit(site, args, own, out)
         if self.elementwise:
             formula = self.elementwise.formula

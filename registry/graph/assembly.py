@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, RegistryError
-from registry.core.keys import Place
 from registry.dispatch import arguments, table
 from registry.dispatch.op import Op, dispatcher_of, traits_of
 from registry.dispatch.traits import Broadcast
@@ -34,7 +34,7 @@ def run_now(node: OpNode, array_of: Callable[[Value], Array]) -> list[Array]:
     """A node's results, on the CPU."""
     if isinstance(node.op, Op):
         args, kwargs = node.arguments(array_of)
-        result = dispatcher_of(node.op).runner(Place.cpu).call(args, kwargs)
+        result = dispatcher_of(node.op).runner(HOST.place).call(args, kwargs)
         return list(result) if isinstance(result, tuple | list) else [result]
     source, view = array_of(node.args["x"]), node.outputs[0].view
     return [view(Laid(source)).array if view else np.array(source, order="C")]
@@ -94,7 +94,7 @@ class Assembler:
         if traits.as_elementwise:
             return self._broadcast(traits.as_elementwise, list(named.values()), len(traits.arrays))
         probe = OpNode(op, named, [], "")
-        types, many = dispatcher_of(op).runner(Place.cpu).infer(*probe.arguments(phantom))
+        types, many = dispatcher_of(op).runner(HOST.place).infer(*probe.arguments(phantom))
         node = self._add(op, named, types)
         if node.is_elementwise:
             self.net.change(node, op, with_numbers(node))

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from itertools import groupby
 
-from registry.backends.cuda import runtime as cuda
 from registry.graph.executable import Executable
 from registry.graph.ir import Net, OpNode
 
@@ -51,8 +50,7 @@ def step_times(executable: Executable, runs: int = 10) -> list[float]:
             for k, launch in enumerate(executable.launches):
                 started = time.perf_counter()
                 launch.run()
-                if executable.net.device is not None:
-                    cuda.runtime().do("finish_device", executable.net.device)
+                executable.executor.finish()
                 best[k] = min(best[k], time.perf_counter() - started)
     return best
 

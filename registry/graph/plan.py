@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from registry.backends.cuda.stream import as_stream
+from registry.backends.interface import HOST, backend_for
 from registry.backends.launcher import as_in_numpy
 from registry.core import agreement, forks, meaning
 from registry.core.dtypes import Array, Shape
@@ -58,7 +58,7 @@ class ExecutableCache:
 
     def __init__(self, source: Source, place: Place, passes: list[str]) -> None:
         self.source, self.place, self.passes = source, place, passes
-        self.device = as_stream(None, None).device if place == Place.cuda else None
+        self.device = backend_for(place).executor().device
         self.executables: OrderedDict[object, Executable] = OrderedDict()
         self.latest: Executable | None = None
         #: The inputs whose values, and not only shapes, choose the Executable.
@@ -68,7 +68,7 @@ class ExecutableCache:
 
     def assembled(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Net:
         """The graph for these shapes, before any pass."""
-        net = Net(self.place, self.device)
+        net = Net(*self.device)
         kinds = self.source.inputs
         net.inputs = {name: Value(name, shape, kinds[name].dtype) for name, shape in shapes.items()}
         assembler = Assembler(net, arrays)
@@ -144,9 +144,9 @@ class Plan:
             )
         arrays = {name: _checked(name, inputs[name], kind) for name, kind in declared.items()}
         agreement.check_labels({**inputs, **self._labelled}, agreement.as_in_graph)
-        devices = {intake.device_of(each) for each in arrays.values()} - {None}
+        devices = {intake.device_of(each) for each in arrays.values()} - {HOST}
         if devices - {self._cache.device}:
-            raise ArgumentError(f"an input is on GPU {devices.pop()}, where this plan does not run")
+            raise ArgumentError(f"an input is on {devices.pop()}, where this plan does not run")
         wraps = bool(devices) or any(isinstance(each, Tensor) for each in inputs.values())
         executable = self._cache.prepare(
             {name: each.shape for name, each in arrays.items()}, arrays

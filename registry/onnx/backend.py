@@ -6,8 +6,9 @@ from typing import Any
 import onnx
 from onnx.backend import base
 
-from registry.backends.cuda.gpu import gpu_names
+from registry.backends.interface import backend_for
 from registry.core.errors import ArgumentError, UnsupportedError
+from registry.core.keys import Place
 from registry.graph.plan import Plan, compile
 from registry.graph.source import source_of
 from registry.onnx.model import load
@@ -36,7 +37,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device == "CPU" or (device == "CUDA" and bool(gpu_names()))
+        return any(device == each.upper() and backend_for(each).is_present() for each in Place)
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:

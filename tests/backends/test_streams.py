@@ -16,9 +16,8 @@ from support.processes import run
 
 import registry
 from registry import Stream, TensorList, ops
-from registry.backends.cuda import gpu, staging
-from registry.backends.cuda import runtime as cuda
-from registry.backends.cuda.stream import as_stream
+from registry.backends.cuda import gpu, runtime, staging
+from registry.backends.cuda.executor import default_executor
 from registry.core.errors import LaunchError
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -115,17 +114,17 @@ def test_batches_and_per_sample_values_are_copied_on_the_callers_stream():
 def test_that_test_fails_when_a_copy_is_moved_to_the_default_stream(nbytes, monkeypatch):
     if not is_emulated():
         pytest.skip("on a GPU the planted fault is a race, which may not show")
-    upload, default = staging.upload, as_stream(None, 0)
+    upload, default = staging.upload, default_executor(0)
 
     def misplaced(queue, to, source, size):
-        upload(default._queue if size == nbytes else queue, to, source, size)
+        upload(default.queue if size == nbytes else queue, to, source, size)
 
     monkeypatch.setattr(staging, "upload", misplaced)
     passed = False
     with contextlib.suppress(LaunchError):  # the copy may come after its buffer was freed
         passed = flips_queued_behind_slow_work()
     with contextlib.suppress(LaunchError):
-        cuda.runtime().do("finish_device", 0)
+        runtime.runtime().do("finish_device", 0)
     assert not passed
 
 
@@ -166,7 +165,7 @@ def test_foreign_memory_is_held_until_our_work_is_done_and_no_longer():
     y = ops.negative(array, stream=stream)
     del array
     assert_same(y.numpy(), -X)
-    cuda.runtime().do("finish_device", 0)
+    runtime.runtime().do("finish_device", 0)
     stream.synchronize()
     assert freed() is None
 
@@ -175,7 +174,7 @@ def test_foreign_memory_is_held_until_our_work_is_done_and_no_longer():
 def test_a_consumers_stream_waits_for_our_work_and_our_free_for_it(default):
     theirs = ForeignStream()
     if default:
-        theirs.queue = as_stream(None, 0)._queue
+        theirs.queue = default_executor(0).queue
     y = ops.negative(put(X), stream=busy())
     taken = Consumed(y, theirs.queue.handle or 1)
     del y
@@ -219,7 +218,7 @@ def test_a_forked_child_is_refused_whatever_locks_were_held_and_frees_nothing():
         held, done = threading.Event(), threading.Event()
 
         def hold():
-            with stream._lock, staging._ring(0, *staging._SMALL)._lock:
+            with stream._executor.lock, staging._ring(0, *staging._SMALL)._lock:
                 held.set(), done.wait()
 
         threading.Thread(target=hold).start()

@@ -13,6 +13,7 @@ from support.foreign import Disguised
 
 import registry
 from registry import RegistryError, ops
+from registry.backends.interface import HOST
 from registry.core.dtypes import FLOATS, numpy_type
 
 INF, NAN = np.inf, np.nan
@@ -72,13 +73,13 @@ def test_negative_integer_powers_are_refused_as_in_numpy(find):
 
 
 def test_an_exponent_is_checked_only_once_it_is_reordered(monkeypatch):
-    aligned = registry.tensor.views.aligned
+    aligned = HOST.executor().aligned
 
     def dirty(*args):
         (made := aligned(*args)).fill(-1)
         return made
 
-    monkeypatch.setattr(registry.tensor.views, "aligned", dirty)
+    monkeypatch.setattr(HOST.executor(), "aligned", dirty)
     base = registry.asarray(np.full((1, 8, 2, 2), 2, "i4"), layout="nChw8c")
     assert (ops.power(base, np.full((8, 2, 2), 3, "i4")).numpy() == 8).all()
     with pytest.raises(ValueError, match="negative integer powers"):

@@ -11,8 +11,9 @@ from support.processes import ROOT, run
 
 from registry import DType, Isa, Place, RegistryError
 from registry._commands.build import default_places, select
-from registry.codegen import toolchain
-from registry.store import aot
+from registry.backends import aot
+from registry.backends.interface import toolchain_for
+from registry.codegen.compiler import compile_extension
 
 SMALL = ["--ops", "exp,add", "--dtypes", "float32", "int8", "--isas", "baseline", "--places", "cpu"]
 
@@ -116,7 +117,7 @@ def test_a_missing_nvcc_matters_only_when_cuda_is_asked_for(checkout, monkeypatc
 
 
 def test_cuda_is_the_default_with_a_gpu_and_nvcc(nvcc, monkeypatch):
-    monkeypatch.setattr("registry._commands.build.gpu_names", lambda: ["a GPU"])
+    monkeypatch.setattr("registry.backends.cuda.gpu.gpu_names", lambda: ["a GPU"])
     assert default_places() == [Place.cpu, Place.cuda]
 
 
@@ -130,7 +131,7 @@ def test_the_extensions_use_none_of_the_headers_own_reference_counting(tmp_path,
     (tmp_path / "Python.h").write_text("\n".join([f'#include "{real}"', *lines, ""]))
     monkeypatch.setattr(sysconfig, "get_path", lambda name: tmp_path)
     (tmp_path / "all.c").write_text("".join(f"{each}(0);\n" for each in macros))
-    compiler = toolchain.find_compiler(Place.cpu)
-    toolchain.compile_extension(compiler, [tmp_path / "all.c"], tmp_path / "all.i", "-E")
+    compiler = toolchain_for(Place.cpu).find_compiler()
+    compile_extension(compiler, [tmp_path / "all.c"], tmp_path / "all.i", "-E")
     expanded = (tmp_path / "all.i").read_text().splitlines()[-len(macros) :]
     assert all(re.search("Py_(IncRef|DecRef|X?NewRef)", line) for line in expanded)

@@ -10,11 +10,11 @@ import jinja2
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from registry.backends import aot
 from registry.codegen import fingerprint
 from registry.codegen.spec import Spec
 from registry.core import settings
 from registry.dispatch.templated import Job
-from registry.store import aot
 
 HERE = Path(__file__).with_name("bare_metal")
 #: What the stand-ins for the C library's sin, cos, tan and fmod return.

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from registry.backends.cpu.features import usable_isas
+from registry.backends.interface import backend_for
 from registry.core.dtypes import FLOAT32
-from registry.core.keys import Isa, Place
+from registry.core.keys import Isa
 from registry.dispatch.op import Op
 from registry.dispatch.traits import Role
 from registry.graph.ir import Net, OpNode, Value, values_in
@@ -70,7 +70,7 @@ def _fold(net: Net, conv: OpNode, with_prologue: Op) -> None:
 
 
 def run(net: Net) -> None:
-    if net.place == Place.cpu and usable_isas()[-1] in (Isa.avx2, Isa.avx512):
+    if backend_for(net.place).choose_isa() in (Isa.avx2, Isa.avx512):
         for node in net:
             if (layer := node.traits.layer) and (op := layer.with_prologue(node)):
                 _fold(net, node, op)

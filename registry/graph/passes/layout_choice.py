@@ -7,8 +7,8 @@ address any layout, so there everything stays plain.
 from collections.abc import Collection
 from dataclasses import replace
 
-from registry.backends.cpu.features import usable_isas
-from registry.core.keys import VECTOR_BYTES, Layout, Place
+from registry.backends.interface import backend_for
+from registry.core.keys import VECTOR_BYTES, Layout
 from registry.dispatch.traits import PLAIN
 from registry.graph.ir import REORDER, Net, OpNode, Value, mapped, values_in
 
@@ -30,9 +30,9 @@ def _wanted(node: OpNode, blocked: Layout) -> tuple[Layout, Collection[str], lis
 
 
 def run(net: Net) -> None:
-    if net.place != Place.cpu:
+    if not (isa := backend_for(net.place).choose_isa()):
         return
-    blocked = Layout.nChw16c if VECTOR_BYTES[usable_isas()[-1]] == 64 else Layout.nChw8c
+    blocked = Layout.nChw16c if VECTOR_BYTES[isa] == 64 else Layout.nChw8c
     copies: dict[Value, Value] = {}
 
     def in_layout(value: Value, layout: Layout) -> Value:

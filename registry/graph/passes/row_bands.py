@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from registry.core.keys import Place
+from registry.backends.interface import backend_for
 from registry.dispatch.traits import Role, Rows
 from registry.graph.ir import VIEW, Net, OpNode, Value, mapped, values_in
 from registry.graph.passes.image_by_image import CACHE_BYTES, LAUNCH_BYTES
@@ -150,7 +150,9 @@ def _add_band(net: Net, nodes: list[OpNode], rules: Rules, rows: range) -> Value
 
 
 def run(net: Net) -> None:
-    if net.place != Place.cpu or all(y.nbytes <= LARGE_BYTES for node in net for y in node.outputs):
+    if not backend_for(net.place).works_in_cache:
+        return
+    if all(y.nbytes <= LARGE_BYTES for node in net for y in node.outputs):
         return
     rules = {node: rule for node in net if (rule := _rows_of(node))}
     for nodes, bands in _chosen(list(net), rules, set(net.outputs.values())):

@@ -8,7 +8,6 @@ from registry.codegen.easing import eased
 from registry.codegen.lowering import lower
 from registry.core.dtypes import NumPyType, computed_as
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
-from registry.core.keys import Place
 from registry.dispatch import arguments, table
 from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
 from registry.dispatch.templated import Job
@@ -92,7 +91,7 @@ def as_activation(given: Any, dtype: NumPyType) -> Activation:
             f"activation must give one {dtype} array, "
             f"and {op.name} gives {', '.join(map(str, results))}"
         )
-    widened = lower(trace.program, Place.cpu).lane_bytes > real.itemsize
+    widened = lower(trace.program, vectors=True).lane_bytes > real.itemsize
     fits = len(trace.scalars) <= len(Scalars._fields) and not (trace.captured or trace.checks)
     if widened or not fits or trace.program.outputs[0].dtype != real:
         # A bound call would read its outer arrays afresh, but not what is computed from them.
