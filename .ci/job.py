@@ -31,6 +31,7 @@ if "--calls" in sys.argv:
     calls = {
         "served": (10**6, lambda: kernel(row, row)[0] == 2),
         "arranged": (5000, lambda: registry.ops.prelu(row, row[:1])[0] == 1),
+        "replayed": (10**6, lambda: registry.ops.sum(row, keepdims=True)[0] == 4),
         "declined": (10**6, lambda: serve((row, [1]), {}) is NotImplemented),
         "declined, then converted": (5000, lambda: registry.ops.add(row, [1])[0] == 2),
         "bound": (10**6, lambda: bound()[0] == 2),

@@ -75,11 +75,6 @@ def _format(kind: type) -> str:
     return "".join(_FORMATS[_C_TYPES[own]] if own in _C_TYPES else _format(own) for own in kinds)
 
 
-def packer(kind: Any) -> Callable[..., bytes]:
-    """Packs the members in order, given an address for each array."""
-    return struct.Struct(_format(kind)).pack
-
-
 def _leaves(arguments: tuple[Any, ...]) -> Iterator[Any]:
     for value in arguments:
         if isinstance(value, tuple):
@@ -88,11 +83,11 @@ def _leaves(arguments: tuple[Any, ...]) -> Iterator[Any]:
             yield value
 
 
-def pack(arguments: tuple[Any, ...], address: Callable[[Array], int]) -> bytes:
-    """Every member is eight bytes wide, so there is no padding."""
+def pack(arguments: tuple[Any, ...], address: Callable[[Array], int]) -> tuple[bytes, str]:
+    """The struct's bytes and its format. Every member is eight bytes wide, so none is padded."""
     codes = _format(type(arguments))
     values = [
         value if code != "P" else 0 if value is None else address(value)
         for code, value in zip(codes, _leaves(arguments), strict=True)
     ]
-    return struct.pack(codes, *values)
+    return struct.pack(codes, *values), codes

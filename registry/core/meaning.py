@@ -66,6 +66,11 @@ def check_numbers(value: Any, name: str) -> None:
         check(value, name)
 
 
+def is_only_numbers(kind: type) -> bool:
+    """Whether no value of this type can mean more than its numbers."""
+    return _kind(kind) == _Kind()
+
+
 def has_own_operators(value: Any) -> bool:
     """Whether `+` or `*` may differ from NumPy's function of that name, as on an `np.matrix`."""
     return _kind(type(value)).operators

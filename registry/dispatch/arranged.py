@@ -44,7 +44,7 @@ class ArrangingEngine(Engine):
         self._signature, self.elementwise = inspect.Signature(definition.parameters), None
         cached = lru_cache(maxsize=256, typed=True)(self._arrange)
         own = native_table(definition.parameters, self._arrays)
-        self._serve_by(partial(native().call_arranged, own, self._table, cached))
+        self.serve_by(partial(native().call_arranged, own, self._table, cached))
 
     def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
         results = self.emit(Site(), args, kwargs, None)

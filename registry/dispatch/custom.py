@@ -6,21 +6,18 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import cache
 from numbers import Real
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from registry.backends.interface import HOST
-from registry.backends.native import native
-from registry.codegen.recipe import Recipe, packer, structs
-from registry.codegen.spec import Spec
+from registry.codegen.recipe import Recipe, structs
 from registry.codegen.template_files import TemplateFile
 from registry.core.cached import cached_property
-from registry.core.dtypes import CODES, Array, DType, NumPyType, listed, numpy_type, stand_ins
-from registry.core.errors import DTypeError, MissError, RangeError, RegistryError, SignatureError
-from registry.core.keys import Isa, Key, Layout, Place
+from registry.core.dtypes import CODES, Array, DType, NumPyType, numpy_type, stand_ins
+from registry.core.errors import DTypeError, MissError, RangeError, SignatureError
+from registry.core.keys import Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.op import Dispatcher, Op
 from registry.dispatch.pointers import WIDENED, Pointers, pointers_of
@@ -228,6 +225,7 @@ class UserTemplate:
             self.dtypes,
             self.plan,
             lambda key: [self.variant(key.place, key.dtype)],
+            {n: k for n, k in self.scalars.items() if k is not bool and not self.rule.uses(n)},
             # A kernel sees the whole batch and may reduce over it, so `...` promises no more.
             traits=Traits(arrays=tuple(self.rule.inputs)),
             reference=Reference(self.reference, self.draw, len(self._axes), floats),
@@ -237,7 +235,7 @@ class UserTemplate:
 
 def user_template_op(template: UserTemplate) -> Op:
     """Make the op of a user's templates, without registering it."""
-    dispatcher = Dispatcher(template.definition(), partial(_CustomPlanner, template))
+    dispatcher = Dispatcher(template.definition(), Planner)
     dispatcher.remake = user_template_op, (replace(template),)  # a copy has no cached kernels
     op = Op(dispatcher)
     op.__wrapped__ = template.reference
@@ -281,72 +279,3 @@ def _dense(job: Job, laid: Laid, name: str, dtype: NumPyType, outputs: list[Arra
     else:
         job.site.copy(made, array)
     return made
-
-
-class _CustomPlanner(Planner):
-    """Remembers what each set of shapes comes to, so that a warm call on dense arrays is short."""
-
-    def __init__(
-        self,
-        template: UserTemplate,
-        definition: TemplateDefinition,
-        place: Place,
-        isa: Isa | None,
-        dtype: DType | None,
-    ) -> None:
-        super().__init__(definition, place, isa, dtype)
-        self._template = template
-        self._prepared = lru_cache(maxsize=256, typed=True)(self._prepare)
-        if place == HOST.place:
-            self.fast = self._serve
-
-    def _prepare(self, kinds: tuple[Any, ...], /, **scalars: Any) -> Any:
-        """None for a call that needs converting."""
-        declared, (shapes, dtypes) = self._template, zip(*kinds, strict=True)
-        given = arguments.match(self.name, self._signature, dtypes, scalars)
-        names = declared.rule.inputs
-        dtype = listed(next(given[name] for name in names if name not in declared.fixed))
-        if dtype is None or dtype not in declared.dtypes or self.dtype not in (None, dtype):
-            return None
-        if list(dtypes) != [declared.dtype_of(name, dtype) for name in names]:
-            return None
-        sizes, results = declared.rule.apply(shapes, numbers := declared.numbers(given))
-        if not any(map(math.prod, results)):
-            return None
-        variant = self._template.variant(self.place, dtype)
-        spec = Spec(Key(self.name, self.place, dtype, Layout.plain, self.isa), *variant)
-        types = [declared.dtype_of(name, dtype) for name in declared.rule.outputs]
-        outputs, pack = list(zip(results, types, strict=True)), packer(variant.recipe.arguments)
-        return self.address(spec), spec.symbol, pack, outputs, (*sizes, *numbers.values())
-
-    def _serve(self, args: Args, kwargs: Kwargs) -> Any:
-        out = kwargs.get("out")
-        scalars = {name: value for name, value in kwargs.items() if name != "out"}
-        if len(args) != len(self.definition.traits.arrays):
-            return NotImplemented
-        for each in args if out is None else (*args, out):
-            if type(each) is not np.ndarray or not _is_ready(each):
-                return NotImplemented
-        for value in scalars.values():  # the cache cannot tell 0.0 from -0.0
-            if type(value) not in (int, float, bool) or (not value and str(value) == "-0.0"):
-                return NotImplemented
-        try:
-            prepared = self._prepared(tuple([(each.shape, each.dtype) for each in args]), **scalars)
-            if prepared is None:
-                return NotImplemented
-            address, symbol, pack, outputs, numbers = prepared
-            results = [np.empty(*each) for each in outputs] if out is None else [out]
-        except (RegistryError, MemoryError, ValueError) as error:
-            if isinstance(error, RuntimeError):  # a failed compile need not be repeated
-                raise
-            return NotImplemented  # the general path explains
-        if out is not None and (
-            outputs != [(out.shape, out.dtype)]
-            or not out.flags.writeable
-            or any(np.may_share_memory(out, each) for each in args)
-        ):
-            return NotImplemented
-        module = native()
-        packed = pack(*map(module.address, (*args, *results)), *numbers)
-        module.bind_packed(address, symbol, packed, None, None)()
-        return results[0] if len(results) == 1 else tuple(results)

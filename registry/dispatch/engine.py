@@ -5,7 +5,7 @@ checks and explains, and then teaches the native table that combination of types
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from inspect import Parameter
 from typing import Any
@@ -14,11 +14,9 @@ import numpy as np
 
 from registry.backends import launcher, loader
 from registry.backends.device_views import DeviceView
-from registry.backends.interface import HOST
 from registry.backends.native import native
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, Array, DType, Shape, listed, numpy_type, promote
-from registry.core.errors import RegistryError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments, blocked
 from registry.dispatch.definition import FormulaDefinition
@@ -57,34 +55,7 @@ class Engine(Runner):
         self.definition, formula = definition, definition.formula
         self.elementwise = definition
         self._table = native_table(formula.parameters, formula.arrays, definition.special)
-        self._serve_by(self._table.call)
-
-    def _serve_by(self, serve: Callable[..., Any]) -> None:
-        self._serve = serve
-        if self.place == HOST.place:
-            self.fast = serve
-
-    def call_at(self, site: Site, args: Args, kwargs: Kwargs) -> Any:
-        laid_out = blocked.involved((*args, *kwargs.values()), kwargs.get("out"))
-        result = NotImplemented if laid_out else self._serve_views(site, args, kwargs)
-        return super().call_at(site, args, kwargs) if result is NotImplemented else result
-
-    def _serve_views(self, site: Site, args: Args, kwargs: Kwargs) -> Any:
-        """The warm path for Tensors and DLPack producers. `emit` explains what it declines."""
-        out = kwargs.get("out")
-        try:
-            viewed = tuple([_viewed(site, each) for each in args])
-            named = {
-                name: _viewed(site, each, name == "out")
-                for name, each in kwargs.items()
-                if name != "stream"
-            }
-        except RegistryError:
-            return NotImplemented
-        with site.turn:
-            site.claim()
-            result = self._serve(viewed, named, *filter(None, [site.device]))
-        return result if result is NotImplemented else site.present(result, out)
+        self.serve_by(self._table.call)
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         formula = self.definition.formula
@@ -171,7 +142,7 @@ class Engine(Runner):
         if formula.summed and 0 in shape and isinstance(outs[-1], np.ndarray):
             site.copy(outs[-1], outs[-1].dtype.type(0))
         site.launch(call)
-        return call._result
+        return native().result(call)
 
     def _read(self, site: Site, given: list[Any]) -> list[Any]:
         formula = self.definition.formula
@@ -226,13 +197,6 @@ class Engine(Runner):
 
 def _native_order(array: Any) -> Any:
     return array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-
-
-def _viewed(site: Site, value: Any, writes: bool = False) -> Any:
-    if writes and isinstance(value, tuple):
-        return tuple([_viewed(site, each, writes) for each in value])
-    array = site.view(value, "", writes)
-    return value if array is None else array
 
 
 class _Fetched:

@@ -155,7 +155,7 @@ class Dispatcher:
         """Call through Python: on first use, and whenever outer values must be checked."""
         self.current()
         runner = self._runners.get(HOST.place)
-        result = runner.fast(args, kwargs) if runner else NotImplemented
+        result = native().serve(runner.fast, args, kwargs) if runner else NotImplemented
         return self._general_call(args, kwargs) if result is NotImplemented else result
 
     def _general_call(self, args: Args, kwargs: Kwargs) -> Any:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.backends import loader
+from registry.backends.interface import HOST
+from registry.backends.native import native
 from registry.codegen.spec import Spec
 from registry.core import agreement, meaning
 from registry.core.dtypes import DType, NumPyType, Shape
-from registry.core.errors import ArgumentError, DTypeError
+from registry.core.errors import ArgumentError, DTypeError, RegistryError
 from registry.core.keys import Isa, Layout, Place
 from registry.dispatch.definition import FormulaDefinition
 from registry.tensor.copying import Copier
@@ -32,6 +34,34 @@ def _declined(args: Args, kwargs: Kwargs) -> Any:
     return NotImplemented
 
 
+def _is_tensor(value: Any) -> bool:
+    """Whether it is an array that C cannot read as it is, or a list that starts with one."""
+    if type(value) is list or type(value) is tuple:
+        value = value[0] if value else None
+    return type(value) is not np.ndarray and hasattr(value, "__dlpack__")
+
+
+def _view(site: Site, value: Any, writes: bool = False) -> Any:
+    if type(value) in (list, tuple) and (writes or _is_tensor(value)):
+        return type(value)([_view(site, each, writes) for each in value])
+    if isinstance(value, Tensor) and value.layout != Layout.plain:
+        return value
+    array = site.view(value, "", writes)
+    return value if array is None else array
+
+
+def _as_views(site: Site, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    """The arguments with an array over each tensor's memory. None if that is no use, or fails."""
+    if not (site.device or any(map(_is_tensor, (*args, *kwargs.values())))):
+        return None
+    try:
+        named = {name: _view(site, each, name == "out") for name, each in kwargs.items()}
+        named.pop("stream", None)
+        return tuple([_view(site, each) for each in args]), named
+    except RegistryError:  # planning meets the same fault, and explains it
+        return None
+
+
 class Runner:
     """With a `dtype`, it takes only arguments that promote to it."""
 
@@ -45,6 +75,13 @@ class Runner:
         #: Serves a warm call on NumPy arrays without running Python, or returns NotImplemented.
         self.fast: Callable[[Args, Kwargs], Any] = _declined
         self.layout: Layout | None = None
+        self._serve: Callable[..., Any] | None = None
+
+    def serve_by(self, serve: Callable[..., Any]) -> None:
+        """Name the native function for warm calls. Off the host, it also gets the site's device."""
+        self._serve = serve
+        if self.place == HOST.place:
+            self.fast = serve
 
     def require_layout(self, layout: Layout) -> None:
         self.layout = layout
@@ -52,17 +89,31 @@ class Runner:
             self.fast = _declined
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
-        result = self.fast(args, kwargs)
+        result = native().serve(self.fast, args, kwargs)
         if result is NotImplemented:
             return self.call_at(self._site(args, kwargs), args, kwargs)
         return result
 
     def call_at(self, site: Site, args: Args, kwargs: Kwargs) -> Any:
-        return self._bind_at(site, args, kwargs)()
+        """Make a call that `fast` has declined. It may still be warm once its tensors are views."""
+        views = _as_views(site, args, kwargs) if self._serve else None
+        if views and self._serve:
+            with site.turn:
+                site.claim()
+                result = self._serve(*views, *filter(None, [site.device]))
+            if result is not NotImplemented:
+                return site.present(result, kwargs.get("out"))
+        site.wraps = bool(site.device)
+        result = self.bind_at(site, args, kwargs)()
+        self.note(*(views or (args, kwargs)))
+        return result
+
+    def note(self, args: Args, kwargs: Kwargs) -> None:
+        """Learn from a call that Python has planned and run."""
 
     def bind(self, args: Args, kwargs: Kwargs) -> BoundCall:
         site = self._site(args, kwargs)
-        call = self._bind_at(site, args, kwargs)
+        call = self.bind_at(site, args, kwargs)
         site.claim()  # uses up the DLPack handshakes just made, so that the first run repeats them
         return call
 
@@ -96,7 +147,8 @@ class Runner:
                 f"look up layout='{found}', or convert them with registry.asarray"
             )
 
-    def _bind_at(self, site: Site, args: Args, kwargs: Kwargs) -> BoundCall:
+    def bind_at(self, site: Site, args: Args, kwargs: Kwargs) -> BoundCall:
+        """Check and plan a call on a site."""
         own = {name: value for name, value in kwargs.items() if name not in ("out", "stream")}
         out = kwargs.get("out")
         site.op, site.copier = self.name, Copier(site.executor, self.isa, address=self.address)

@@ -60,6 +60,11 @@ class ShapeRule:
                 f"nor a scalar; there are {', '.join(known) or 'none'}"
             )
 
+    def uses(self, scalar: str) -> bool:
+        """Whether any shape depends on a scalar."""
+        patterns = [*self.inputs.values(), *self.outputs.values()]
+        return any(scalar in each for each in patterns + [n for _, n in self._computed.values()])
+
     def apply(
         self, shapes: Sequence[Shape], scalars: Mapping[str, Any]
     ) -> tuple[list[int], list[Shape]]:

@@ -1,10 +1,11 @@
 """Ops that are templates of their own. A Python function checks a call and plans its launches."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from registry.backends.interface import HOST
 from registry.backends.native import native
 from registry.codegen.recipe import Recipe, pack
 from registry.codegen.spec import Spec
@@ -12,6 +13,7 @@ from registry.core.dtypes import Array, DType, NumPyType, Shape, listed, numpy_t
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import Definition, check_served
+from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
 from registry.tensor.layout import Laid
 from registry.tensor.site import Site
@@ -32,6 +34,8 @@ class TemplateDefinition(Definition):
     plan: Callable[..., Any]
     #: A key's kernels that a build includes. The first is the one that the key names.
     variants: Callable[[Key], Iterable[Variant]]
+    #: The keyword-only ints and floats that `plan` passes on to kernels and never looks at.
+    run_time: Mapping[str, type] = field(default_factory=dict)
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -112,8 +116,9 @@ class Job:
         spec, module, planner = Spec(self.key, *variant), native(), self._planner
         address, packed = planner.address(spec), pack(values, module.address)
         call = module.bind_packed(
-            address, planner.symbol(spec), packed, (values, held), self.site.device
+            address, planner.symbol(spec), *packed, (values, held), self.site.device
         )
+        self.site.is_reusable &= held is None  # a table of pointers cannot be relocated
         self.site.launch(call)
 
 
@@ -142,7 +147,15 @@ class Planner(Runner):
     ) -> None:
         super().__init__(definition.name, place, isa, dtype)
         self.definition, self._signature = definition, inspect.Signature(definition.parameters)
-        self.check_labels = definition.traits.check_labels
+        self.check_labels, self._plans = definition.traits.check_labels, None
+        if place == HOST.place:
+            names = list(self._signature.parameters)
+            self._plans = LaunchPlans(names, definition.traits.arrays, definition.run_time)
+            self.serve_by(self._plans.replay)
+
+    def note(self, args: Args, kwargs: Kwargs) -> None:
+        if self._plans:
+            self._plans.note(self.bind_at, args, kwargs)
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         given = arguments.match(self.name, self._signature, args, kwargs)

@@ -59,6 +59,8 @@ static int starts_before_end(PyArrayObject *a, PyArrayObject *b) {
     return start < end;
 }
 
+int kr_may_overlap(PyArrayObject *a, PyArrayObject *b) { return starts_before_end(a, b) && starts_before_end(b, a); }
+
 static int same_elements(const operands *all, PyArrayObject *a, PyArrayObject *b) {
     for (int axis = 0; axis < all->rank; axis++)
         if (stride(a, axis) != stride(b, axis)) return 0;
@@ -73,8 +75,7 @@ static int accepts_output(const operands *all, const kr_launcher *launcher, int 
         return 0;
     for (int j = 0; !checked && j < k; j++) {
         PyArrayObject *other = all->array[j];
-        if (other && starts_before_end(out, other) && starts_before_end(other, out) &&
-            (summed || j >= launcher->inputs || !same_elements(all, out, other)))
+        if (other && kr_may_overlap(out, other) && (summed || j >= launcher->inputs || !same_elements(all, out, other)))
             return 0;
     }
     return checked || !kr_overlaps_itself(out);

@@ -9,7 +9,7 @@
 #include <cpuid.h>
 #endif
 
-PyObject *kr_launcher_type, *kr_call_type, *kr_table_type, *kr_status_error;
+PyObject *kr_launcher_type, *kr_plan_type, *kr_table_type, *kr_status_error;
 
 /* isas() -> the names that this CPU and its operating system can run, best last. */
 static PyObject *isas(PyObject *module, PyObject *unused) {
@@ -49,9 +49,21 @@ static PyObject *set_status_error(PyObject *module, PyObject *factory) {
     Py_RETURN_NONE;
 }
 
+static PyObject *serve_warm(PyObject *serve, PyObject *args, PyObject *kwargs) {
+    PyObject *result = PyObject_CallFunctionObjArgs(serve, args, kwargs, NULL);
+    if (result != Py_NotImplemented) return result;
+    Py_DECREF(result);
+    return kr_serve_foreign(serve, args, kwargs);
+}
+
+/* serve(fast, args, kwargs) -> fast(args, kwargs), on other libraries' tensors too. */
+static PyObject *serve(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
+    return argc == 3 ? serve_warm(argv[0], argv[1], argv[2]) : kr_decline();
+}
+
 static PyObject *enter(PyObject *paths, PyObject *args, PyObject *kwargs) {
     kwargs = kwargs ? Py_NewRef(kwargs) : PyDict_New();
-    PyObject *result = kwargs ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(paths, 0), args, kwargs, NULL) : NULL;
+    PyObject *result = kwargs ? serve_warm(PyTuple_GetItem(paths, 0), args, kwargs) : NULL;
     if (result == Py_NotImplemented) {
         Py_DECREF(result);
         result = PyObject_CallFunctionObjArgs(PyTuple_GetItem(paths, 1), args, kwargs, NULL);
@@ -68,6 +80,9 @@ static PyObject *entrance(PyObject *module, PyObject *paths) {
 
 static PyMethodDef functions[] = {
     {"call_arranged", (PyCFunction)(void (*)(void))kr_call_arranged, METH_FASTCALL, NULL},
+    {"replay", (PyCFunction)(void (*)(void))kr_replay, METH_FASTCALL, NULL},
+    {"signature", (PyCFunction)(void (*)(void))kr_signature, METH_FASTCALL, NULL},
+    {"serve", (PyCFunction)(void (*)(void))serve, METH_FASTCALL, NULL},
     {"entrance", entrance, METH_VARARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
     {"threads", threads, METH_NOARGS, NULL},
@@ -76,6 +91,9 @@ static PyMethodDef functions[] = {
     {"set_status_error", set_status_error, METH_O, NULL},
     {"sequence", kr_sequence, METH_VARARGS, NULL},
     {"bind_packed", kr_bind_packed, METH_VARARGS, NULL},
+    {"launches", kr_launches, METH_O, NULL},
+    {"result", kr_result, METH_O, NULL},
+    {"make_relocatable", kr_make_relocatable, METH_VARARGS, NULL},
     {NULL},
 };
 
@@ -85,7 +103,8 @@ PyMODINIT_FUNC PyInit_kr_runtime(void) {
     if (PyArray_ImportNumPyAPI() < 0) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (!module || !(kr_launcher_type = PyType_FromSpec(&kr_launcher_spec)) ||
-        !(kr_call_type = PyType_FromSpec(&kr_call_spec)) || !(kr_table_type = PyType_FromSpec(&kr_table_spec)) ||
+        !(kr_plan_type = PyType_FromSpec(&kr_plan_spec)) || !(kr_table_type = PyType_FromSpec(&kr_table_spec)) ||
+        !(kr_producers = PyDict_New()) || PyModule_AddObjectRef(module, "producers", kr_producers) < 0 ||
         PyModule_AddFunctions(module, kr_view_functions) < 0 ||
         PyModule_AddObjectRef(module, "Launcher", kr_launcher_type) < 0 ||
         PyModule_AddObjectRef(module, "Table", kr_table_type) < 0)

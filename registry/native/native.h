@@ -53,9 +53,10 @@ typedef struct {
     int parameters, arrays, positional;
 } kr_table;
 
-extern PyType_Spec kr_launcher_spec, kr_call_spec, kr_table_spec;
-extern PyObject *kr_launcher_type, *kr_call_type, *kr_table_type;
+extern PyType_Spec kr_launcher_spec, kr_plan_spec, kr_table_spec;
+extern PyObject *kr_launcher_type, *kr_plan_type, *kr_table_type;
 extern PyObject *kr_status_error; /* (symbol, status) -> exception */
+extern PyObject *kr_producers;    /* type of tensor -> Producer */
 extern PyObject *kr_view_type;    /* the subclass of ndarray that describes device memory */
 
 static inline int kr_is_array(PyObject *value) {
@@ -72,6 +73,7 @@ PyObject *kr_allocate(PyObject *device, int rank, const npy_intp *shape, PyArray
 PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *const *parameters, PyObject *out,
                         int checked, PyObject *device);
 int kr_overlaps_itself(PyArrayObject *array);
+int kr_may_overlap(PyArrayObject *a, PyArrayObject *b);
 
 /* Returns -1 with an exception set if the kernel fails. */
 int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device);
@@ -82,10 +84,17 @@ PyObject *kr_find_launcher(const kr_table *table, PyObject *const *parameters);
 /* Both return a result or NotImplemented, and null only for a failed kernel or an interrupt. */
 PyObject *kr_serve(PyObject *launcher, PyObject *const *parameters, PyObject *out, PyObject *device);
 PyObject *kr_decline(void);
+/* As serve(args, kwargs), with arrays in place of other libraries' tensors. Declines if there are none. */
+PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs);
 
 PyObject *kr_call_arranged(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
 PyObject *kr_bind_packed(PyObject *module, PyObject *args);
 PyObject *kr_sequence(PyObject *module, PyObject *args);
+PyObject *kr_launches(PyObject *module, PyObject *plan);
+PyObject *kr_result(PyObject *module, PyObject *plan);
+PyObject *kr_make_relocatable(PyObject *module, PyObject *args);
+PyObject *kr_replay(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
+PyObject *kr_signature(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
 extern PyMethodDef kr_view_functions[];
 
 static inline void kr_free_object(PyObject *self) {

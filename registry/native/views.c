@@ -1,6 +1,8 @@
 /* Arrays as descriptions of memory, which may be a GPU's. Nothing here reads an element. */
 #include "native.h"
 
+#include "dlpack.h"
+
 PyObject *kr_view_type;
 
 /* view(type, owner, address, shape, strides or None, dtype) -> an instance of `type` */
@@ -30,20 +32,6 @@ static PyObject *address(PyObject *module, PyObject *array) {
 static PyObject *overlaps_itself(PyObject *module, PyObject *array) {
     return PyBool_FromLong(PyArray_Check(array) && kr_overlaps_itself((PyArrayObject *)array));
 }
-
-/* The start of DLPack's DLTensor, and what precedes it in a DLManagedTensorVersioned. */
-typedef struct {
-    void *data;
-    kr_i32 device_type, device_id, rank;
-    kr_u8 code, bits;
-} dl_tensor;
-typedef struct {
-    kr_u32 major, minor;
-    void *manager, *deleter;
-    kr_u64 flags;
-    dl_tensor tensor;
-} dl_versioned;
-#define DL_IS_COPIED 2
 
 /* relabel(capsule, device type, device id, old code, new code) -> whether it held 16 bits of the old code.
  * NumPy does the rest of DLPack for us, but it knows neither GPUs nor bfloat16. */

@@ -13,6 +13,7 @@ from registry.backends.interface import (
     DeviceExecutor,
     Executor,
 )
+from registry.backends.native import native
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.tensor import intake, transfer
 from registry.tensor.site import BoundCall, Site, Step, Steps
@@ -74,15 +75,19 @@ class DeviceSite(Site):
     def copy(self, to: Array, source: Any) -> None:
         self.steps.append(transfer.converting_call(to, source, self.executor))
 
+    def clear(self, array: Array) -> None:
+        with self.now():
+            self.steps.append(self.copier.call(array, array.dtype.type(0)))
+
     def claim(self) -> None:
         _claim(self.executor, self._used)
 
     def replay(self) -> Step:
         self.claim()
-        launches: list[Any] = [getattr(step, "_launch", NotImplemented) for step in self.steps]
-        if NotImplemented in launches:
+        plans: list[Any] = list(map(native().launches, self.steps))
+        if NotImplemented in plans:
             return Steps(self.steps, self.turn, self.symbol, None)
-        return self.executor.sequence([each for each in launches if each], self.steps)
+        return self.executor.sequence([each[:2] for plan in plans for each in plan], self.steps)
 
     def bound(self, result: Any) -> BoundCall:
         self.settle()

@@ -16,7 +16,7 @@ from registry.core import meaning
 from registry.core.dtypes import Array, DType, listed
 from registry.core.errors import ArgumentError, DTypeError
 from registry.core.keys import Place
-from registry.tensor import dlpack
+from registry.tensor import dlpack, exchange
 from registry.tensor.tensor import Placed, Tensor
 
 
@@ -68,7 +68,9 @@ def view(
         value = value.resolve_neg()
     device = _device_of_producer(value, name)
     nearby = executor if executor and executor.device == device else device.executor()
-    return dlpack.view(value, name, nearby, writes)
+    array = dlpack.view(value, name, nearby, writes)
+    exchange.admit(value, array)
+    return array
 
 
 def as_any_array(value: Any, name: str, executor: Executor | None = None) -> Array:

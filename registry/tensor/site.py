@@ -39,6 +39,11 @@ class Steps:
     def __init__(self, steps: Sequence[Step], turn: Any, symbol: str, result: Any) -> None:
         self._steps, self._turn, self.symbol, self._result = steps, turn, symbol, result
 
+    @staticmethod
+    def result_of(call: BoundCall) -> Any:
+        """What any bound call returns, without running it."""
+        return call._result if isinstance(call, Steps) else native().result(call)
+
     def __call__(self) -> Any:
         with self._turn:
             for step in self._steps:
@@ -55,6 +60,8 @@ class Site:
     device: Any = None
     #: Whether this is a Plan's. Read-only arrays then never change, and every copy is a kernel.
     plans = False
+    #: Whether a recorded plan would do for any later call with the same signature.
+    is_reusable = True
     #: Packed weights, by checksum, if calls for other shapes may need the same ones.
     packed: MutableMapping[object, Array] | None = None
     #: Held while the steps run.
@@ -170,10 +177,13 @@ class Site:
         """Its padding is zero from the start, and nothing may leave anything else there."""
         laid: Laid = as_in_numpy(Laid.empty, shape, dtype, layout, self.executor)
         self.use(laid.array, "", writes=True)
-        if laid.padding is not None:
-            with self.now():
-                self.zero_padding(laid)
+        if (padding := laid.padding) is not None:
+            self.clear(padding)
         return laid
+
+    def clear(self, array: Array) -> None:
+        """Zero some memory that this call has allocated, before any step runs."""
+        array[...] = 0
 
     def zero_padding(self, laid: Laid) -> None:
         if (padding := laid.padding) is not None:
@@ -274,10 +284,6 @@ class Site:
 
     def bound(self, result: Any) -> BoundCall:
         self.settle()
-        only: Any = self.steps[0] if len(self.steps) == 1 else None
-        if hasattr(only, "_result"):  # one native launch needs no Python around it
-            only._result = result
-            return only  # type: ignore[no-any-return]
         whole: BoundCall = native().sequence(tuple(self.steps), self.symbol, result)
         return (
             Steps(self.steps, self.turn, self.symbol, result) if whole is NotImplemented else whole

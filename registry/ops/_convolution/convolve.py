@@ -11,6 +11,7 @@ from registry.core.dtypes import Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import Key, Layout
 from registry.dispatch import arguments
+from registry.dispatch.op import definition_of
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _image
 from registry.ops._broadcasts import on_stored
@@ -101,6 +102,8 @@ def convolve(
         return
     _, groups, outputs, inputs = whole.weights.shape[:4]
     lanes, activation = _image.lanes_of(job.key), whole.activation
+    if activation.op and not definition_of(activation.op.func).builtin:  # type: ignore[arg-type]
+        job.site.is_reusable = False  # its name may come to mean another formula
     by_lanes = cpu.keeps_lanes(job, whole)
     # Groups that end inside a block are contiguous only with channels last.
     layout = Layout.nhwc if groups > 1 and outputs % lanes and not by_lanes else None

@@ -154,7 +154,8 @@ def _aligned(job: Job, problem: Problem) -> Array | None:
     gaps = [group * outputs % lanes for group in range(min(groups, period))]
     if problem.y.block < lanes or outputs < lanes or not 0 < max(gaps) <= padded - outputs:
         return None
-    spaced = np.zeros((batches, groups, padded, *depth), weights.dtype)
+    spaced = job.site.empty((batches, groups, padded, *depth), weights.dtype)
+    job.site.clear(spaced)
     for group, gap in enumerate(gaps):
         to, source, head = spaced[:, group::period], weights[:, group::period], lanes - gap
         job.site.copy(to[:, :, :head], source[:, :, :head])
@@ -180,7 +181,7 @@ def _run_direct(job: Job, problem: Problem) -> None:
     if _reads_in_place(job, problem, pieces(outputs, panel * lanes)):
         block, apart, pitch = problem.x.block, problem.x.array.strides[1] // packed.itemsize, 0
         runs = ((c // block * apart, min(block, inputs - c)) for c in range(0, inputs, block))
-    segments = np.array([*runs], np.int64)
+    segments = job.site.constant(np.array([*runs], np.int64))
     values = Banded(
         problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), CHUNK
     )

@@ -4,7 +4,6 @@ import zlib
 
 import numpy as np
 
-from registry.backends.interface import HOST
 from registry.core.dtypes import Array, DType, computed_as
 from registry.core.keys import Isa, Key
 from registry.dispatch.templated import Job
@@ -59,7 +58,7 @@ def pack_weights(job: Job, weights: Array, panel: int) -> Array:
     site, lanes = job.site, lanes_of(job.key)
     batches, groups, outputs, inputs, height, width = weights.shape
     padded, wide, depth = pieces(outputs, lanes) * lanes, panel * lanes, inputs * height * width
-    packed = HOST.executor().aligned((batches, groups, padded * depth), computed_as(job.dtype))
+    packed = site.executor.aligned((batches, groups, padded * depth), computed_as(job.dtype))
     whole = outputs // wide * wide
     for low, high, room in (0, whole, wide), (whole, outputs, padded - whole):
         if low == high:
@@ -67,7 +66,8 @@ def pack_weights(job: Job, weights: Array, panel: int) -> Array:
         count, used = pieces(high - low, room), min(high - low, room)
         to = packed[:, :, low * depth :][:, :, : count * room * depth]
         to = to.reshape(batches, groups, count, height, width, inputs, room)
-        to[..., used:] = 0
+        if used < room:
+            site.clear(to[..., used:])
         source = weights[:, :, low:high].reshape(
             batches, groups, count, used, inputs, height, width
         )

@@ -4,7 +4,6 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from registry.backends.interface import HOST
 from registry.backends.native import native
 from registry.core.dtypes import Array, Shape
 from registry.core.keys import Key
@@ -119,7 +118,7 @@ def run(job: Job, problem: Problem, name: str) -> None:
     with job.site.once_if(problem.constant):
         unprepared = panels.pack_weights(job, problem.weights, panel)
         size = unprepared.size // (height * width) * terms
-        packed = HOST.executor().aligned((1, size), unprepared.dtype)
+        packed = job.site.executor.aligned((1, size), unprepared.dtype)
         values = Tiled(problem.arguments(packed), pitch, panel, pieces(count, bands))
         job.launch(variant, values._replace(unprepared=unprepared))
     conv = problem.arguments(panels.shared(job, problem, packed))

@@ -1,0 +1,105 @@
+/* Serves calls on other libraries' host tensors, which it reads through DLPack's C exchange table.
+ * registry/tensor/exchange.py says which types may be read so. */
+#include "native.h"
+
+#include "dlpack.h"
+
+enum { TABLE, GUARDS, MARK_WRITTEN, DTYPES }; /* the fields of a Producer */
+
+PyObject *kr_producers;
+
+static PyObject *producer_of(PyObject *value) {
+    return PyArray_CheckExact(value) ? NULL : PyDict_GetItem(kr_producers, (PyObject *)Py_TYPE(value));
+}
+
+/* Each guard is a function of the tensor, and the very object that it must give. */
+static int passes(PyObject *guards, PyObject *tensor) {
+    for (Py_ssize_t k = 0; k < PyTuple_Size(guards); k++) {
+        PyObject *guard = PyTuple_GetItem(guards, k);
+        PyObject *found = PyObject_CallFunctionObjArgs(PyTuple_GetItem(guard, 0), tensor, NULL);
+        Py_XDECREF(found);
+        if (found != PyTuple_GetItem(guard, 1)) return 0;
+    }
+    return 1;
+}
+
+/* An array over the tensor's memory whose base is the tensor, or null. */
+static PyObject *view_of(PyObject *producer, PyObject *tensor) {
+    const dl_exchange *table = PyCapsule_GetPointer(PyTuple_GetItem(producer, TABLE), "dlpack_exchange_api");
+    dl_tensor own;
+    if (!table || table->major != 1 || !table->describe || !passes(PyTuple_GetItem(producer, GUARDS), tensor)) return NULL;
+    if (table->describe(tensor, &own) || own.device_type != DL_CPU || own.lanes != 1) return NULL;
+    if (!own.data || own.rank > NPY_MAXDIMS) return NULL;
+    PyObject *code = PyLong_FromLong(own.code * 16 + own.bits / 8);
+    PyArray_Descr *dtype = code && own.bits % 8 == 0 && own.bits <= 64 ? (PyArray_Descr *)PyDict_GetItem(PyTuple_GetItem(producer, DTYPES), code) : NULL;
+    Py_XDECREF(code);
+    if (!dtype) return NULL;
+    npy_intp strides[NPY_MAXDIMS];
+    for (int axis = 0; own.strides && axis < own.rank; axis++) strides[axis] = own.strides[axis] * (own.bits / 8);
+    Py_INCREF(dtype);
+    PyObject *view = PyArray_NewFromDescr(&PyArray_Type, dtype, own.rank, own.shape, own.strides ? strides : NULL,
+                                          (char *)own.data + own.byte_offset, NPY_ARRAY_WRITEABLE, NULL);
+    if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(tensor)) < 0) Py_CLEAR(view);
+    return view;
+}
+
+static int is_sequence(PyObject *value) { return PyList_CheckExact(value) || PyTuple_CheckExact(value); }
+
+/* The value with a view in place of each tensor, or null if one cannot be read. Counts them in `found`. */
+static PyObject *with_views(PyObject *value, int writes, int depth, int *found) {
+    PyObject *producer = producer_of(value);
+    if (producer) return ++*found, writes && PyTuple_GetItem(producer, MARK_WRITTEN) == Py_None ? NULL : view_of(producer, value);
+    if (!depth || !is_sequence(value)) return Py_NewRef(value);
+    const int is_list = PyList_CheckExact(value);
+    const Py_ssize_t size = PySequence_Size(value);
+    if (is_list && size && PyFloat_Check(PyList_GetItem(value, 0))) return Py_NewRef(value);
+    PyObject *made = (is_list ? PyList_New : PyTuple_New)(size);
+    for (Py_ssize_t k = 0; made && k < size; k++) {
+        PyObject *given = PySequence_GetItem(value, k), *item = given ? with_views(given, writes, depth - 1, found) : NULL;
+        Py_XDECREF(given);
+        if (item) (is_list ? PyList_SetItem : PyTuple_SetItem)(made, k, item);
+        else Py_CLEAR(made);
+    }
+    return made;
+}
+
+/* The result with the caller's tensor in place of each view that was written. */
+static PyObject *with_tensors(PyObject *result) {
+    if (is_sequence(result)) {
+        PyObject *items = PySequence_List(result);
+        for (Py_ssize_t k = 0; items && k < PyList_Size(items); k++) {
+            PyObject *item = with_tensors(PyList_GetItem(items, k));
+            if (item) PyList_SetItem(items, k, item);
+            else Py_CLEAR(items);
+        }
+        PyObject *made = items && PyTuple_CheckExact(result) ? PyList_AsTuple(items) : Py_XNewRef(items);
+        Py_XDECREF(items);
+        return made;
+    }
+    PyObject *tensor = PyArray_CheckExact(result) ? PyArray_BASE((PyArrayObject *)result) : NULL;
+    PyObject *producer = tensor ? producer_of(tensor) : NULL;
+    if (!producer) return Py_NewRef(result);
+    PyObject *done = PyObject_CallFunction(PyTuple_GetItem(producer, MARK_WRITTEN), "((O))", tensor);
+    Py_XDECREF(done);
+    return done ? Py_NewRef(tensor) : NULL;
+}
+
+PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs) {
+    if (!PyDict_Size(kr_producers)) Py_RETURN_NOTIMPLEMENTED;
+    int inputs = 0, outputs = 0;
+    PyObject *views = with_views(args, 0, 2, &inputs), *named = views ? PyDict_New() : NULL, *name, *value;
+    for (Py_ssize_t position = 0; named && PyDict_Next(kwargs, &position, &name, &value);) {
+        const int writes = !PyUnicode_CompareWithASCIIString(name, "out");
+        PyObject *view = with_views(value, writes, 1, writes ? &outputs : &inputs);
+        if (!view || PyDict_SetItem(named, name, view) < 0) Py_CLEAR(named);
+        Py_XDECREF(view);
+    }
+    PyObject *result = named && inputs + outputs ? PyObject_CallFunctionObjArgs(serve, views, named, NULL) : kr_decline();
+    if (outputs && result && result != Py_NotImplemented) {
+        PyObject *written = result;
+        result = with_tensors(written);
+        Py_DECREF(written);
+    }
+    Py_XDECREF(views), Py_XDECREF(named);
+    return result;
+}

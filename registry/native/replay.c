@@ -1,0 +1,215 @@
+/* The warm path of a template op: from a call's signature to the plan that was recorded for it.
+ * registry/dispatch/launch_plans.py records the plans, and walks the arguments in the same order. */
+#include "plan.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "pool.h"
+
+/* A long list of numbers is data, and would make a signature that never comes again. */
+#define MOST_NUMBERS 256
+#define DEEPEST 3
+#define ARENA_ALIGNMENT 64
+
+enum { PLAN, ARENA_BYTES, CONTAINER, RESULTS }; /* the fields of a Recorded */
+enum { ARRAY = 1, NONE, BOOL, INT, FLOAT, NUMPY_SCALAR, STRING, TUPLE, LIST, RUN_TIME };
+
+/* A growing list of words, which starts on the stack. */
+typedef struct {
+    kr_i64 *at;
+    size_t count, room;
+    kr_i64 first[96];
+} words;
+
+static void start(words *list) { list->at = list->first, list->count = 0, list->room = sizeof list->first / sizeof(kr_i64); }
+
+static void release(words *list) {
+    if (list->at != list->first) free(list->at);
+}
+
+/* Returns the next `count` words to fill, or null if there is no memory. */
+static inline kr_i64 *extend(words *list, size_t count) {
+    if (list->count + count > list->room) {
+        kr_i64 *larger = malloc(4 * (list->count + count) * sizeof(kr_i64));
+        if (!larger) return NULL;
+        memcpy(larger, list->at, list->count * sizeof(kr_i64));
+        release(list);
+        list->at = larger, list->room = 4 * (list->count + count);
+    }
+    list->count += count;
+    return list->at + list->count - count;
+}
+
+static inline int push(words *list, kr_i64 word) {
+    kr_i64 *to = extend(list, 1);
+    return to && (*to = word, 1);
+}
+
+/* What a walk over a call's arguments finds. It holds each array, since a caller's list can change. */
+typedef struct {
+    words signature; /* all that planning can depend on */
+    words slots;     /* each array's address and each run-time scalar's bits */
+    words arrays;
+    size_t first_out, end_out; /* the arrays of `out` */
+    int numbers;
+} reading;
+
+static PyArrayObject *array_at(const reading *call, size_t k) { return (PyArrayObject *)call->arrays.at[k]; }
+
+static int hold(reading *call, PyObject *array) {
+    if (!push(&call->arrays, (kr_i64)array)) return 0;
+    Py_INCREF(array);
+    return push(&call->slots, (kr_i64)PyArray_DATA((PyArrayObject *)array));
+}
+
+static int read_array(reading *call, PyArrayObject *array) {
+    const int rank = PyArray_NDIM(array);
+    kr_i64 *to = PyArray_ISALIGNED(array) && PyArray_ISNOTSWAPPED(array) ? extend(&call->signature, 1 + 2 * rank) : NULL;
+    if (!to) return 0;
+    *to++ = ARRAY | rank << 8 | (kr_i64)PyArray_TYPE(array) << 16;
+    for (int axis = 0; axis < rank; axis++) *to++ = PyArray_DIM(array, axis), *to++ = PyArray_STRIDE(array, axis);
+    return hold(call, (PyObject *)array);
+}
+
+static int read_string(reading *call, PyObject *string) {
+    Py_ssize_t size;
+    const char *text = PyUnicode_AsUTF8AndSize(string, &size);
+    kr_i64 *to = text ? extend(&call->signature, 2 + size / 8) : NULL;
+    if (!to) return 0;
+    to[0] = STRING | size << 8, to[1 + size / 8] = 0;
+    memcpy(to + 1, text, size);
+    return 1;
+}
+
+/* Returns the number's tag, or 0 if it is none that fits in a word. */
+static kr_i64 read_number(PyObject *value, kr_scalar *bits) {
+    int overflows = 0;
+    bits->i64 = 0;
+    if (PyLong_CheckExact(value)) return bits->i64 = PyLong_AsLongLongAndOverflow(value, &overflows), overflows ? 0 : INT;
+    if (PyFloat_CheckExact(value)) return bits->f64 = PyFloat_AsDouble(value), FLOAT;
+    if (value == Py_None) return NONE;
+    if (PyBool_Check(value)) return bits->i64 = value == Py_True, BOOL;
+    PyArray_Descr *dtype = PyArray_CheckAnyScalarExact(value) ? PyArray_DescrFromScalar(value) : NULL;
+    const int fits = dtype && PyDataType_ISNUMBER(dtype) && PyDataType_ELSIZE(dtype) <= 8;
+    const kr_i64 tag = fits ? (PyArray_ScalarAsCtype(value, bits), NUMPY_SCALAR | dtype->type_num << 8) : 0;
+    Py_XDECREF(dtype);
+    return tag;
+}
+
+/* Returns 0 for a value that only Python knows what to do with. */
+static int read_value(reading *call, PyObject *value, int depth) {
+    if (PyArray_CheckExact(value)) return read_array(call, (PyArrayObject *)value);
+    if (PyUnicode_CheckExact(value)) return read_string(call, value);
+    const int is_list = PyList_CheckExact(value);
+    if (!is_list && !PyTuple_CheckExact(value)) {
+        kr_scalar bits;
+        const kr_i64 tag = ++call->numbers <= MOST_NUMBERS ? read_number(value, &bits) : 0;
+        return tag && push(&call->signature, tag) && push(&call->signature, bits.i64);
+    }
+    const Py_ssize_t size = is_list ? PyList_Size(value) : PyTuple_Size(value);
+    int known = depth < DEEPEST && push(&call->signature, (is_list ? LIST : TUPLE) | size << 8);
+    for (Py_ssize_t k = 0; known && k < size; k++)
+        known = read_value(call, is_list ? PyList_GetItem(value, k) : PyTuple_GetItem(value, k), depth + 1);
+    return known;
+}
+
+/* A run-time scalar goes to the kernel as the int or float that `kind` names, and its value makes no plan. */
+static int read_run_time(reading *call, PyObject *value, PyObject *kind) {
+    kr_scalar bits;
+    kr_i64 tag = read_number(value, &bits);
+    const int wants_float = kind == (PyObject *)&PyFloat_Type;
+    if (wants_float && (tag == INT || (tag && PyArray_IsScalar(value, Floating))))
+        bits.f64 = PyFloat_AsDouble(value), tag = FLOAT;
+    if (!wants_float && tag && PyArray_IsScalar(value, SignedInteger)) bits.i64 = PyLong_AsLongLong(value), tag = INT;
+    return tag == (wants_float ? FLOAT : INT) && !PyErr_Occurred() && push(&call->signature, RUN_TIME) &&
+           push(&call->slots, bits.i64);
+}
+
+static void finish(reading *call) {
+    for (size_t k = 0; k < call->arrays.count; k++) Py_DECREF(array_at(call, k));
+    release(&call->signature), release(&call->slots), release(&call->arrays);
+}
+
+/* Returns the signature, or null. Either way, `finish` must follow. */
+static PyObject *read_call(reading *call, PyObject *run_time, PyObject *args, PyObject *kwargs) {
+    start(&call->signature), start(&call->slots), start(&call->arrays);
+    call->first_out = call->end_out = call->numbers = 0;
+    int known = push(&call->signature, kr_threads()) && read_value(call, args, -1);
+    PyObject *name, *value;
+    for (Py_ssize_t position = 0; known && PyDict_Next(kwargs, &position, &name, &value);) {
+        const size_t first = call->arrays.count;
+        PyObject *kind = PyDict_GetItem(run_time, name);
+        known = read_string(call, name) && (kind ? read_run_time(call, value, kind) : read_value(call, value, 0));
+        if (known && !PyUnicode_CompareWithASCIIString(name, "out")) call->first_out = first, call->end_out = call->arrays.count;
+    }
+    return known ? PyBytes_FromStringAndSize((char *)call->signature.at, call->signature.count * sizeof(kr_i64)) : NULL;
+}
+
+/* A plan is recorded on arrays that are writable and apart. */
+static int can_write_outputs(const reading *call) {
+    for (size_t k = call->first_out; k < call->end_out; k++) {
+        if (!PyArray_ISWRITEABLE(array_at(call, k))) return 0;
+        for (size_t j = 0; j < call->arrays.count; j++)
+            if (j != k && kr_may_overlap(array_at(call, k), array_at(call, j))) return 0;
+    }
+    return 1;
+}
+
+/* A result is recorded as its index among the call's arrays, or as a dtype and the bytes of a shape and strides. */
+static PyObject *make_result(reading *call, PyObject *recorded) {
+    if (PyLong_CheckExact(recorded)) return Py_NewRef(array_at(call, PyLong_AsSsize_t(recorded)));
+    PyObject *dtype = PyTuple_GetItem(recorded, 0), *geometry = PyTuple_GetItem(recorded, 1);
+    const int rank = (int)(PyBytes_Size(geometry) / (2 * sizeof(npy_intp)));
+    const npy_intp *shape = (npy_intp *)PyBytes_AsString(geometry);
+    PyObject *made = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), rank, shape, shape + rank, NULL, 0, NULL);
+    if (made && !hold(call, made)) Py_CLEAR(made);
+    return made;
+}
+
+/* The slots after the arguments' are those of the new results, and then the arena's. */
+static PyObject *allocate(reading *call, PyObject *recorded) {
+    PyObject *container = PyTuple_GetItem(recorded, CONTAINER), *items = PyTuple_GetItem(recorded, RESULTS), *result;
+    if (container == Py_None) {
+        result = make_result(call, PyTuple_GetItem(items, 0));
+    } else {
+        const int is_list = container == (PyObject *)&PyList_Type;
+        result = (is_list ? PyList_New : PyTuple_New)(PyTuple_Size(items));
+        for (Py_ssize_t k = 0; result && k < PyTuple_Size(items); k++) {
+            PyObject *item = make_result(call, PyTuple_GetItem(items, k));
+            if (item) (is_list ? PyList_SetItem : PyTuple_SetItem)(result, k, item);
+            else Py_CLEAR(result);
+        }
+    }
+    npy_intp bytes = PyLong_AsSsize_t(PyTuple_GetItem(recorded, ARENA_BYTES));
+    if (!result || !bytes) return result;
+    bytes += ARENA_ALIGNMENT;
+    PyObject *arena = PyArray_SimpleNew(1, &bytes, NPY_UINT8);
+    if (arena && hold(call, arena)) call->slots.at[call->slots.count - 1] += -(kr_u64)PyArray_DATA((PyArrayObject *)arena) % ARENA_ALIGNMENT;
+    else Py_CLEAR(result);
+    Py_XDECREF(arena);
+    return result;
+}
+
+/* replay(plans by signature, kinds of the run-time scalars by name, args, kwargs) -> as Table.call */
+PyObject *kr_replay(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
+    if (argc != 4) return kr_decline();
+    reading call;
+    PyObject *signature = read_call(&call, argv[1], argv[2], argv[3]);
+    PyObject *recorded = signature ? Py_XNewRef(PyDict_GetItemWithError(argv[0], signature)) : NULL;
+    PyObject *result = recorded && recorded != Py_None && can_write_outputs(&call) ? allocate(&call, recorded) : NULL;
+    if (!result) result = kr_decline();
+    else if (kr_run_plan((kr_plan *)PyTuple_GetItem(recorded, PLAN), call.slots.at) < 0) Py_CLEAR(result);
+    Py_XDECREF(recorded), Py_XDECREF(signature);
+    finish(&call);
+    return result;
+}
+
+/* signature(kinds of the run-time scalars by name, args, kwargs) -> bytes, or NotImplemented if it has none. */
+PyObject *kr_signature(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
+    if (argc != 3) return kr_decline();
+    reading call;
+    PyObject *signature = read_call(&call, argv[0], argv[1], argv[2]);
+    finish(&call);
+    return signature ? signature : kr_decline();
+}

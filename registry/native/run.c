@@ -1,0 +1,128 @@
+/* Runs a formula's frame or a launch plan, with the GIL released and signals watched as its length needs. */
+#include "plan.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#include "interrupt.h"
+#include "pool.h"
+#include "tiling.h"
+
+#define TINY_ELEMENTS 512
+#define BRIEF_ELEMENTS 65536
+#define BRIEF_NANOSECONDS 50000
+#define BRIEF_STEPS_PER_CHECK 32
+
+static kr_i64 uncached_bytes;
+
+/* An output as large as the last cache would only push its own start out of it. */
+__attribute__((constructor)) static void measure_cache(void) {
+    const long size = sysconf(_SC_LEVEL3_CACHE_SIZE);
+    uncached_bytes = size > 16 << 20 ? size : 16 << 20;
+}
+
+static kr_context cpu_context(int fresh, int watched) {
+    return (kr_context){.run = kr_run,
+                        .uncached_bytes = fresh ? 0 : uncached_bytes,
+                        .parallel = watched ? kr_parallel_or_leave : kr_parallel,
+                        .parallel_with_scratch = watched ? kr_parallel_with_scratch_or_leave : kr_parallel_with_scratch,
+                        .threads = kr_threads()};
+}
+
+static int checked(int status, PyObject *symbol) {
+    if (status == KR_OK) return 0;
+    PyObject *error = PyObject_CallFunction(kr_status_error, "Oi", symbol, status);
+    if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    return -1;
+}
+
+/* `*symbol` is read after the run, for the error's message. */
+static inline int run_on_cpu(kr_entry entry, PyObject *const *symbol, const void *arguments, int fresh, enum kr_length length) {
+    const kr_context context = cpu_context(fresh, length == KR_LONG);
+    int status, raised = 0;
+    if (length == KR_LONG) {
+        status = kr_run_watched(entry, arguments, &context, &raised);
+    } else {
+        PyThreadState *thread = length == KR_TINY ? NULL : PyEval_SaveThread();
+        status = entry(arguments, &context);
+        if (thread) PyEval_RestoreThread(thread);
+    }
+    return raised ? -1 : checked(status, *symbol);
+}
+
+static int run_on_device(PyObject *launch, kr_entry entry, PyObject *symbol, const void *arguments) {
+    PyObject *done = PyObject_CallFunction(launch, "OKK", symbol, (kr_u64)entry, (kr_u64)arguments);
+    Py_XDECREF(done);
+    return done ? 0 : -1;
+}
+
+enum kr_length kr_length_of(const kr_frame *frame) {
+    return frame->elements < TINY_ELEMENTS ? KR_TINY : frame->elements < BRIEF_ELEMENTS ? KR_BRIEF : KR_LONG;
+}
+
+int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device) {
+    if (!frame->elements) return 0;
+    if (device) return run_on_device(PyTuple_GetItem(device, KR_LAUNCH), launcher->entry, launcher->symbol, &frame->space);
+    return run_on_cpu(launcher->entry, &launcher->symbol, &frame->space, frame->fresh, kr_length_of(frame));
+}
+
+/* One run of a plan, and the symbol of the step that it has reached. */
+typedef struct {
+    kr_plan *plan;
+    const kr_i64 *slots;
+    PyObject *symbol;
+} progress;
+
+static int run_step(progress *run, const kr_step *step, const kr_context *context) {
+    run->symbol = step->symbol;
+    if (!step->patch_count) return step->entry(step->arguments, context);
+    kr_i64 words[step->words]; /* a copy, because other threads may be running the same plan */
+    memcpy(words, step->arguments, sizeof words);
+    for (const kr_patch *each = step->patches; each < step->patches + step->patch_count; each++)
+        words[each->word] = run->slots[each->slot] + each->offset;
+    return step->entry(words, context);
+}
+
+static int enter_unwatched(const void *state, const kr_context *context) {
+    progress *run = (progress *)state;
+    int status = KR_OK;
+    for (Py_ssize_t k = 0; k < run->plan->count && !status; k++) status = run_step(run, &run->plan->steps[k], context);
+    return status;
+}
+
+/* Also times the plan and each of its steps, to find those that need no watching. */
+static int enter_watched(const void *state, const kr_context *context) {
+    progress *run = (progress *)state;
+    kr_watch *const watch = kr_current_watch;
+    const kr_context plain = cpu_context(0, 0);
+    const kr_i64 start = kr_now();
+    int status = KR_OK;
+    for (Py_ssize_t k = 0; k < run->plan->count && !status && !watch->stopped; k++) {
+        kr_step *step = &run->plan->steps[k];
+        const int is_long = step->length == KR_LONG;
+        if (is_long) {
+            const kr_i64 step_start = k ? kr_now() : start;
+            status = run_step(run, step, context);
+            if (!status && !watch->stopped && kr_now() - step_start < BRIEF_NANOSECONDS) step->length = KR_BRIEF;
+        } else {
+            kr_current_watch = NULL;
+            status = run_step(run, step, &plain);
+            kr_current_watch = watch;
+        }
+        if (k + 1 < run->plan->count && (is_long || k % BRIEF_STEPS_PER_CHECK == 0)) kr_should_stop();
+    }
+    if (!status && !watch->stopped && kr_now() - start < BRIEF_NANOSECONDS) run->plan->length = KR_BRIEF;
+    return status;
+}
+
+int kr_run_plan(kr_plan *plan, const kr_i64 *slots) {
+    const kr_step *first = plan->steps;
+    if (!plan->count) return 0;
+    if (plan->on_device) return run_on_device(plan->on_device, first->entry, first->symbol, first->arguments);
+    const enum kr_length length = plan->length;
+    if (length != KR_LONG && plan->count == 1 && !slots)
+        return run_on_cpu(first->entry, &first->symbol, first->arguments, plan->fresh, length);
+    progress run = {plan, slots, plan->symbol};
+    return run_on_cpu(length == KR_LONG ? enter_watched : enter_unwatched, &run.symbol, &run, plan->fresh, length);
+}

@@ -1,0 +1,46 @@
+"""Lets the native runtime read a library's host tensors through DLPack's C exchange table."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from registry.backends.native import native
+from registry.core import meaning
+from registry.core.dtypes import Array, NumPyType
+from registry.tensor import versions
+
+#: DLDataTypeCode by a dtype's kind. That of bfloat16 is V.
+_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "c": 5, "b": 6}
+
+
+class Producer(NamedTuple):
+    """A type of tensor that offers the table. registry/native/exchange.c reads this."""
+
+    table: Any
+    #: Functions of a tensor, each with the very object that it must give.
+    guards: tuple[tuple[Callable[[Any], Any], Any], ...]
+    #: None if C may not write to such a tensor, since the table does not say which are read-only.
+    mark_written: Callable[[Sequence[Any]], None] | None
+    #: Those met so far, by 16 times their DLDataTypeCode plus their size.
+    dtypes: dict[int, NumPyType]
+
+
+def _producer(kind: type, table: Any) -> Producer | None:
+    torch = sys.modules.get("torch")
+    if not torch or kind not in (torch.Tensor, torch.nn.Parameter):
+        return Producer(table, (), None, {}) if meaning.is_only_numbers(kind) else None
+    # The table itself refuses tensors with no strided memory. These it would export.
+    level = partial(getattr, torch.autograd.forward_ad, "_current_level")
+    guards = (attrgetter("requires_grad"), False), (torch.Tensor.is_neg, False), (level, -1)
+    return Producer(table, guards, versions.mark_written, {})
+
+
+def admit(tensor: Any, view: Array) -> None:
+    """Have C read the tensors of this one's type and dtype, now that Python has read one."""
+    kind, producers, dtype = type(tensor), native().producers, view.dtype
+    table = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if table is not None and (producer := producers.get(kind) or _producer(kind, table)):
+        producer.dtypes[16 * _TYPE_CODES[dtype.kind] + dtype.itemsize] = dtype
+        producers[kind] = producer

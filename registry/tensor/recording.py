@@ -1,0 +1,182 @@
+"""Records a host call as a relocatable launch plan, which can then run on any arrays like its own.
+
+The call is planned on placeholders: arrays whose memory is a read-only mapping that nothing
+touches. Each pointer in the launches then shows which argument, result or temporary it is inside.
+"""
+
+import contextlib
+import math
+import mmap
+import struct
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from registry.backends.cpu.backend import CpuExecutor
+from registry.backends.native import native
+from registry.core.dtypes import Array, NumPyType, Shape
+from registry.tensor import transfer, views
+from registry.tensor.site import Site
+
+_ALIGNMENT = 64
+#: The bits of the number that stands for slot 0, as an int or a float. No size is so large.
+_PLACEHOLDER_BITS = 0x4000_5EED_0000_0000
+
+
+class NotReusable(Exception):
+    """The call needs Python at each run, or its plan would hold more than its arguments show."""
+
+
+class Recorded(NamedTuple):
+    """A relocatable plan and what each run allocates. registry/native/replay.c reads it."""
+
+    plan: Any
+    arena_bytes: int
+    container: type | None  # of the results; None for a lone array
+    #: Each is an index among the call's arrays, or a dtype and the bytes of a shape and strides.
+    results: tuple[Any, ...]
+    #: The memory that keeping it takes.
+    nbytes: int
+
+
+class _Region(NamedTuple):
+    """A range of addresses, and the address in it that its slot's value will stand for."""
+
+    start: int
+    end: int
+    origin: int
+    slot: int | None  # None for a constant, which does not move
+
+
+def _placeholder(
+    shape: Shape, dtype: NumPyType, strides: Shape | None, before: int, size: int
+) -> tuple[Array, _Region]:
+    """An array that starts `before` bytes into a new mapping of `size` bytes."""
+    try:
+        memory = np.frombuffer(mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
+    except OSError as error:
+        raise NotReusable from error
+    start = native().address(memory)
+    array = native().view(np.ndarray, memory, start + before, shape, strides, dtype)
+    return array, _Region(start, start + size, start + before, None)
+
+
+class _PlaceholderExecutor(CpuExecutor):
+    def __init__(self) -> None:
+        #: Each allocation by its address. Holding the arrays keeps those addresses distinct.
+        self.buffers: dict[int, tuple[Array, _Region]] = {}
+
+    def empty(self, shape: Shape, dtype: NumPyType) -> Array:
+        array, region = _placeholder(shape, dtype, None, 0, math.prod(shape) * dtype.itemsize)
+        self.buffers[region.start] = array, region
+        return array
+
+    aligned = empty
+
+
+class RecordingSite(Site):
+    """A Site that allocates placeholders, and leaves every step to the plan."""
+
+    plans = True
+    executor: _PlaceholderExecutor
+
+    def __init__(self) -> None:
+        self.executor = _PlaceholderExecutor()
+        super().__init__()
+        self._arguments: list[Array] = []
+        self._constants: list[Array] = []
+        self._regions: list[_Region] = []
+        self._slots = 0
+        self._scalar_slots: dict[int, int] = {}  # by their placeholders' bits
+
+    def argument(self, like: Array) -> Array:
+        """A placeholder for the call's next array."""
+        low, high = byte_bounds(like) if like.size else [native().address(like)] * 2
+        before = native().address(like) - low
+        array, region = _placeholder(like.shape, like.dtype, like.strides, before, high - low)
+        self._arguments.append(array)
+        self._regions.append(region._replace(slot=self._next_slot()))
+        return array
+
+    def scalar(self, kind: type) -> Any:
+        """A placeholder for the call's next run-time scalar, which is an int or a float."""
+        bits = _PLACEHOLDER_BITS + self._slots
+        self._scalar_slots[bits] = self._next_slot()
+        return bits if kind is int else float(np.int64(bits).view(float))
+
+    def _next_slot(self) -> int:
+        self._slots += 1
+        return self._slots - 1
+
+    def array(self, value: Any, name: str) -> Array:
+        if isinstance(value, list | tuple):  # it may hold placeholders, which it would copy
+            raise NotReusable
+        return super().array(value, name)
+
+    def constant(self, array: Array) -> Array:
+        self._constants.append(array)
+        self._regions.append(_Region(*byte_bounds(array), 0, None))
+        return array
+
+    def copy(self, to: Array, source: Any) -> None:
+        if to.dtype == source.dtype:
+            super().copy(to, source)
+        else:
+            self.steps.append(transfer.converting_call(to, source, self.executor))
+
+    def clear(self, array: Array) -> None:
+        self.steps.append(self.copier.call(array, array.dtype.type(0)))
+
+    @contextlib.contextmanager
+    def now(self) -> Iterator[None]:
+        yield
+
+    def recorded(self, plan: Any) -> Recorded:
+        """Make the plan that was bound here relocatable."""
+        launches = native().launches(plan)
+        if launches is NotImplemented or not self.is_reusable:
+            raise NotReusable
+        result = native().result(plan)
+        container = type(result) if isinstance(result, tuple | list) else None
+        results = tuple(map(self._result, result if container else [result]))
+        arena_bytes, slot = 0, self._next_slot()
+        for _, region in self.executor.buffers.values():
+            self._regions.append(region._replace(origin=region.start - arena_bytes, slot=slot))
+            arena_bytes += -(-(region.end - region.start + 1) // _ALIGNMENT) * _ALIGNMENT
+        self._regions.sort()
+        patches = [
+            (step, *patch)
+            for step, (_, _, words, codes) in enumerate(launches)
+            for patch in self._patches(memoryview(words).cast("q"), codes)
+        ]
+        native().make_relocatable(plan, np.array(patches, np.int64).tobytes(), self._constants)
+        nbytes = sum(len(each[2]) for each in launches) + sum(c.nbytes for c in self._constants)
+        return Recorded(plan, arena_bytes, container, results, nbytes)
+
+    def _result(self, array: Array) -> Any:
+        """How a run gets one result. A new one takes a slot, and has no part in the arena."""
+        given = next((k for k, each in enumerate(self._arguments) if each is array), None)
+        if given is not None:
+            return given
+        whole, region = self.executor.buffers.pop(native().address(array), (None, None))
+        if whole is None or not region or whole.nbytes != array.nbytes or not views.is_dense(array):
+            raise NotReusable
+        self._regions.append(region._replace(slot=self._next_slot()))
+        return array.dtype, struct.pack(f"{2 * array.ndim}q", *array.shape, *array.strides)
+
+    def _patches(self, words: memoryview, codes: str) -> Iterator[tuple[int, int, int]]:
+        """For each word of a struct that differs between runs: its index, a slot and an offset."""
+        index = -1
+        while (index := codes.find("P", index + 1)) >= 0:
+            if address := words[index]:
+                region = self._regions[bisect_right(self._regions, (address, math.inf)) - 1]
+                if not region.start <= address <= region.end:
+                    raise NotReusable
+                if region.slot is not None:
+                    yield index, region.slot, address - region.origin
+        for index, bits in enumerate(words if self._scalar_slots else ()):
+            if bits in self._scalar_slots:
+                yield index, self._scalar_slots[bits], 0
