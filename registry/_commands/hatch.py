@@ -10,7 +10,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.plugin import hookimpl
 
 from registry._commands.wheel_tag import tag_wheel
-from registry.store.pack import FOLDER
+from registry.store.pack_format import FOLDER
 
 _LISTS = ("places", "dtypes", "isas", "cuda-archs")
 

@@ -19,7 +19,7 @@ from registry.dispatch import table
 from registry.dispatch.lookup import served_dtypes, spec_for
 from registry.dispatch.op import Op, Transform, definition_of, dispatcher_of
 from registry.formula.expression import digest
-from registry.store import cache, pack
+from registry.store import cache, pack_format
 
 
 def imported(word: str) -> ModuleType:
@@ -108,7 +108,7 @@ def _build(options: argparse.Namespace) -> None:
     specs = [spec for op in ops for spec in _specs(op, targets, dtypes)]
     if not specs:
         raise MissError(f"no op of {module.__name__} has any of those places and dtypes")
-    folder = Path(module.__file__).absolute().parent / pack.FOLDER / module.__name__
+    folder = Path(module.__file__).absolute().parent / pack_format.FOLDER / module.__name__
     folder.mkdir(parents=True, exist_ok=True)
     with cache.entry("kr_pack", digest(str(folder))) as work:
         compiled = aot.build_pack(specs, folder, work, options.jobs)

@@ -18,7 +18,7 @@ from registry.codegen.spec import Spec
 from registry.core.errors import BuildError
 from registry.core.keys import Place
 from registry.formula.expression import digest
-from registry.store import pack
+from registry.store import pack_format
 from registry.store.manifest import KERNELS_MODULE, Manifest
 
 
@@ -74,7 +74,7 @@ def build_pack(specs: Sequence[Spec], folder: Path, work: Path, jobs: int | None
         library = folder / f"{place}-{digest(*(path.name for path in own))}.so"
         link = partial(linker.link, own)
         libraries[_make(library, link)] = list(own.values())
-    pack.write(folder, libraries, specs)
+    pack_format.write(folder, libraries, specs)
     _remove_outdated(work, {*sources, *objects})
     return compiled
 

@@ -11,7 +11,8 @@ from registry.backends.interface import HOST
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Place
 from registry.tensor.asarray import asarray
-from registry.tensor.tensor import Tensor
+from registry.tensor.layout import LaidOutArray
+from registry.tensor.tensor import Tensor, array_of
 
 _MARGIN = 64  # elements; a GPU has no guard pages
 
@@ -49,7 +50,7 @@ class Buffer:
             self.argument: Any = self._view(self._block)
         else:
             self._block = asarray(self._before, place)
-            self.argument = Tensor._of(self._view(self._block._array))
+            self.argument = Tensor(LaidOutArray(self._view(array_of(self._block))))
 
     @staticmethod
     def _arranged(

@@ -11,7 +11,7 @@ from registry.core import meaning
 from registry.core.dtypes import Array, NumPyType, Shape, is_float
 from registry.core.errors import ArgumentError, OutputTypeError, SignatureError
 from registry.formula.formula import is_option
-from registry.tensor.layout import Laid, as_laid, pieces
+from registry.tensor.layout import LaidOutArray, as_laid, pieces
 from registry.tensor.site import Site
 
 
@@ -93,7 +93,7 @@ def outputs(
 
 def laid_outputs(
     site: Site, out: Any, shapes: Sequence[Shape], dtypes: Sequence[NumPyType]
-) -> list[Laid | None]:
+) -> list[LaidOutArray | None]:
     return _checked_outputs(partial(site.laid, writes=True), out, shapes, dtypes)
 
 

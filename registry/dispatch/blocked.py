@@ -8,17 +8,19 @@ import numpy as np
 from registry.core.dtypes import NumPyType, Shape
 from registry.core.keys import Layout
 from registry.dispatch import arguments
-from registry.tensor.layout import BLOCKS, Laid
+from registry.tensor.layout import BLOCKS, LaidOutArray
 from registry.tensor.site import Site
 from registry.tensor.tensor import Tensor
 
 
 def involved(values: Sequence[Any], out: Any) -> bool:
     given = (*values, *(out if isinstance(out, tuple) else [out]))
-    return any(isinstance(each, Tensor | Laid) and each.layout != Layout.plain for each in given)
+    return any(
+        isinstance(each, Tensor | LaidOutArray) and each.layout != Layout.plain for each in given
+    )
 
 
-def _result_layout(tensors: Sequence[Laid], shape: Shape) -> Layout:
+def _result_layout(tensors: Sequence[LaidOutArray], shape: Shape) -> Layout:
     """That of the first full-size operand, or else of the first that is not plain."""
     full = [each for each in tensors if each.shape == shape]
     laid_out = [each for each in tensors if each.layout != Layout.plain]
@@ -27,12 +29,12 @@ def _result_layout(tensors: Sequence[Laid], shape: Shape) -> Layout:
 
 def _physical(site: Site, value: Any, layout: Layout, channels: int, name: str) -> Any:
     """What broadcasts against the result's memory as `value` does against the result."""
-    if not isinstance(value, Laid):
+    if not isinstance(value, LaidOutArray):
         return value
     if layout not in BLOCKS:
         return site.unblocked(value, name)
     if len(value.shape) < 4:
-        value = Laid(value.array.reshape((1,) * (4 - value.array.ndim) + value.shape))
+        value = LaidOutArray(value.array.reshape((1,) * (4 - value.array.ndim) + value.shape))
     if value.shape[1] != channels and not value.block:
         return value.array[..., None]
     if value.shape[1] != channels:
@@ -46,9 +48,9 @@ def emit(
     out: Any,
     dtypes: list[NumPyType],
     emit_arrays: Callable[[list[Any], tuple[Any, ...]], object],
-) -> list[Laid] | None:
-    """`named` holds the array operands, as Laid or as scalars. None if the result is not 4-d."""
-    tensors = {name: each for name, each in named.items() if isinstance(each, Laid)}
+) -> list[LaidOutArray] | None:
+    """`named` holds the operands, laid out or as scalars. None if the result is not 4-d."""
+    tensors = {name: each for name, each in named.items() if isinstance(each, LaidOutArray)}
     shape = arguments.broadcast([(name, np.shape(each)) for name, each in named.items()])
     if len(shape) != 4:
         return None

@@ -29,7 +29,7 @@ from registry.dispatch.runner import Args, Kwargs
 from registry.dispatch.shape_rule import ShapeRule
 from registry.dispatch.templated import Job, Planner, TemplateDefinition, Variant
 from registry.dispatch.traits import Traits
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 #: Words that C, C++ or the vocabulary would not take as a struct's member, or Python as a field.
 _RESERVED = """
@@ -270,14 +270,16 @@ def _is_ready(array: Array) -> bool:
     return array.flags.c_contiguous and array.flags.aligned
 
 
-def _dense(job: Job, laid: Laid, name: str, dtype: NumPyType, outputs: list[Array]) -> Array:
+def _dense(
+    job: Job, laid: LaidOutArray, name: str, dtype: NumPyType, outputs: list[Array]
+) -> Array:
     """An input as a kernel needs it: contiguous, in this dtype, and apart from the outputs."""
     array = job.site.unblocked(laid, name)
     if array.dtype == dtype and _is_ready(array) and not arguments.overlaps_any(array, outputs):
         return array
     made = job.site.empty(array.shape, dtype)
     if array.dtype == dtype:
-        job.site.move(Laid(made), Laid(array))
+        job.site.move(LaidOutArray(made), LaidOutArray(array))
     else:
         job.site.copy(made, array)
     return made

@@ -81,7 +81,7 @@ class Engine(Runner):
             }
         except RegistryError:
             return NotImplemented
-        with site.turn:
+        with site.lock:
             site.claim()
             result = self._serve(viewed, named, *filter(None, [site.device]))
         return result if result is NotImplemented else site.present(result, out)

@@ -13,7 +13,7 @@ from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import Definition, check_served
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 from registry.tensor.site import Site
 
 
@@ -65,20 +65,20 @@ class Job:
         self.key = Key(planner.name, planner.place, found, Layout.plain, planner.isa)
         self.dtype = numpy_type(found)
 
-    def inputs(self, **named: Any) -> list[Laid]:
-        """Each as a Laid of the dtype that they promote to."""
+    def inputs(self, **named: Any) -> list[LaidOutArray]:
+        """Each as a LaidOutArray of the dtype that they promote to."""
         given = {name: self.site.laid(each, name) for name, each in named.items()}
         self.choose_dtype(*(each.array for each in given.values()))
         return list(map(self.converted, given.values()))
 
-    def converted(self, laid: Laid) -> Laid:
+    def converted(self, laid: LaidOutArray) -> LaidOutArray:
         if laid.dtype == self.dtype and laid.array.flags.aligned:
             return laid
         return laid.holding(self.site.copy_of(laid.array, self.dtype, like=laid.array))
 
     def outputs(
         self, shapes: list[Shape], layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
-    ) -> list[Laid]:
+    ) -> list[LaidOutArray]:
         """The caller's `out`, in any layout, or else new tensors. Only 4-d ones have a layout."""
         out = tuple(self.out) if isinstance(self.out, list) else self.out
         dtypes = dtypes or [self.dtype] * len(shapes)
@@ -90,16 +90,16 @@ class Job:
 
     def output(
         self, shape: Shape, layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
-    ) -> Laid:
+    ) -> LaidOutArray:
         return self.outputs([shape], layout, dtypes)[0]
 
-    def apart(self, source: Laid, *results: Laid) -> Laid:
+    def apart(self, source: LaidOutArray, *results: LaidOutArray) -> LaidOutArray:
         """The input, or a copy if writing the results could change it."""
         if not arguments.overlaps_any(source.array, [each.array for each in results]):
             return source
         return source.holding(self.site.copy_of(source.array, like=source.array))
 
-    def move(self, to: Laid, source: Laid) -> None:
+    def move(self, to: LaidOutArray, source: LaidOutArray) -> None:
         """Launch this op's own copy kernel."""
         for call in self.site.copier._replace(op=self.key.op).calls(to, source):
             self.site.launch(call)
@@ -124,13 +124,13 @@ class _Typed(Exception):
 class _Probe(Job):
     def outputs(
         self, shapes: list[Shape], layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
-    ) -> list[Laid]:
+    ) -> list[LaidOutArray]:
         types = zip(shapes, dtypes or [self.dtype] * len(shapes), strict=True)
         raise _Typed(Inferred(list(types), True))
 
     def output(
         self, shape: Shape, layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
-    ) -> Laid:
+    ) -> LaidOutArray:
         raise _Typed(Inferred([(shape, dtypes[0] if dtypes else self.dtype)], False))
 
 

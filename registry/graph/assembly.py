@@ -15,7 +15,7 @@ from registry.dispatch.op import Op, dispatcher_of, traits_of
 from registry.dispatch.traits import Broadcast
 from registry.graph.ir import COPY, RESHAPE, VIEW, Movement, Net, OpNode, Value, constant
 from registry.tensor import intake, transfer
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 #: The most elements of a run-time input that may decide a shape, an axis or an index.
 MAX_STATIC = 4096
@@ -37,7 +37,7 @@ def run_now(node: OpNode, array_of: Callable[[Value], Array]) -> list[Array]:
         result = dispatcher_of(node.op).runner(HOST.place).call(args, kwargs)
         return list(result) if isinstance(result, tuple | list) else [result]
     source, view = array_of(node.args["x"]), node.outputs[0].view
-    return [view(Laid(source)).array if view else np.array(source, order="C")]
+    return [view(LaidOutArray(source)).array if view else np.array(source, order="C")]
 
 
 def with_numbers(node: OpNode) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class Assembler:
         if x.constant is not None:
             return constant(view(x.constant), x.name)
         [made] = self._add(op, {"x": x, **how}, [(shape, x.dtype)]).outputs
-        made.parent, made.view = x, lambda laid: Laid(view(laid.array))
+        made.parent, made.view = x, lambda laid: LaidOutArray(view(laid.array))
         return made
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:

@@ -22,7 +22,7 @@ from registry.graph.passes import buffer_reuse
 from registry.graph.source import located
 from registry.tensor import transfer
 from registry.tensor.device_site import site_for
-from registry.tensor.layout import BLOCKS, Laid
+from registry.tensor.layout import BLOCKS, LaidOutArray
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Executable:
         self._site.plans, self._site.packed = True, packed
         self.arena_bytes = net.arena_bytes or buffer_reuse.place(net, reuse=False)
         self._arena = as_in_numpy(self.executor.aligned, (self.arena_bytes,), np.dtype("u1"))
-        self._laid: dict[Value, Laid] = {}
+        self._laid: dict[Value, LaidOutArray] = {}
         self.launches: list[Launch] = []
         last = {value: node for node in net for value in node.inputs if value.constant is not None}
         for value in net.outputs.values():
@@ -94,7 +94,7 @@ class Executable:
         }
         del self._laid, self._site
 
-    def _find(self, value: Value) -> Laid:
+    def _find(self, value: Value) -> LaidOutArray:
         unknown, own = [], value  # views may nest deeper than Python's stack
         while own not in self._laid:
             unknown.append(own)
@@ -105,7 +105,7 @@ class Executable:
             self._laid[own] = self._locate(own)
         return self._laid[value]
 
-    def _locate(self, value: Value) -> Laid:
+    def _locate(self, value: Value) -> LaidOutArray:
         if value.parent and value.view:
             return value.view(self._find(value.parent))
         if value.constant is not None:
@@ -114,12 +114,12 @@ class Executable:
         if block:  # its padding holds leftovers, which no kernel takes for data
             shape = (shape[0], -(-shape[1] // block), *shape[2:], block)
         memory = self._arena[value.offset : value.offset + value.nbytes].view(value.dtype)
-        return Laid(memory.reshape(shape), value.layout, value.shape[1] if block else 0)
+        return LaidOutArray(memory.reshape(shape), value.layout, value.shape[1] if block else 0)
 
-    def _constant(self, value: Value, array: Array) -> Laid:
+    def _constant(self, value: Value, array: Array) -> LaidOutArray:
         if value.layout != Layout.plain:
             with self._site.now():
-                return self._site.in_layout(Laid(array), value.layout, value.name)
+                return self._site.in_layout(LaidOutArray(array), value.layout, value.name)
         packs = all(
             (layer := each.traits.layer) and layer.packs_weight and each.args[layer.weight] is value
             for each in value.readers
@@ -131,7 +131,7 @@ class Executable:
         )
         placed = self._site.constant(dense).view()
         placed.flags.writeable = False
-        return Laid(placed)
+        return LaidOutArray(placed)
 
     def _emit(self, node: OpNode) -> None:
         site, first = self._site, len(self._site.steps)

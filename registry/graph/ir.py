@@ -12,7 +12,7 @@ from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Layout, Place
 from registry.dispatch.op import Op, traits_of
 from registry.dispatch.traits import Role, Traits, same_rows
-from registry.tensor.layout import BLOCKS, Laid
+from registry.tensor.layout import BLOCKS, LaidOutArray
 
 
 class Movement(NamedTuple):
@@ -54,7 +54,7 @@ class Value:
     layout: Layout = Layout.plain
     #: It lies inside `parent`, where `view` finds it; or else at `offset` in the arena.
     parent: "Value | None" = None
-    view: Callable[[Laid], Laid] | None = None
+    view: Callable[[LaidOutArray], LaidOutArray] | None = None
     offset: int = 0
 
     @property

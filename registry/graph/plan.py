@@ -25,6 +25,7 @@ from registry.graph.passes import apply_passes, chosen_passes
 from registry.graph.source import Graph, InputType, Source, source_of
 from registry.tensor import intake, transfer
 from registry.tensor.asarray import asarray
+from registry.tensor.layout import LaidOutArray
 from registry.tensor.tensor import Tensor
 
 #: Each holds an arena. The least recently used one goes first.
@@ -152,7 +153,9 @@ class Plan:
             {name: each.shape for name, each in arrays.items()}, arrays
         )
         results = executable.run(arrays, on_host=not devices)
-        return {name: Tensor._of(each) for name, each in results.items()} if wraps else results
+        if not wraps:
+            return results
+        return {name: Tensor(LaidOutArray(each)) for name, each in results.items()}
 
 
 #: The way from a plan to all that users do not see of it.

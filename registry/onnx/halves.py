@@ -10,7 +10,7 @@ from registry.core.dtypes import FLOAT32, NumPyType, is_half
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
 from registry.ops._broadcasts import on_stored
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 
 class Typed(NamedTuple):
@@ -40,7 +40,9 @@ class Widener:
     def _converted(self, value: Value) -> Value:
         if value.constant is None:
             return self._assembler.call("cast", value, FLOAT32)  # type: ignore[no-any-return]
-        wide = on_stored(Laid(value.constant), lambda own: Laid(own.array.astype(FLOAT32)))
+        wide = on_stored(
+            LaidOutArray(value.constant), lambda own: LaidOutArray(own.array.astype(FLOAT32))
+        )
         return constant(wide.array, value.name)
 
     def rounded(self, typed: Typed) -> Value:

@@ -15,7 +15,7 @@ from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Traits
 from registry.ops._shapes import as_flag
 from registry.tensor.arg_value import ArgValue
-from registry.tensor.batch import TensorList
+from registry.tensor.batch import TensorList, batch_of
 
 
 class Arguments(NamedTuple):
@@ -44,10 +44,11 @@ def _check_shape(shape: Shape, name: str) -> None:
 def _batch_output(job: Job, boxes: TensorList) -> TensorList:
     out = job.out
     if out is None:
-        return boxes._like(job.site.empty(boxes._array.shape, job.dtype), boxes._offsets)
+        batch = batch_of(boxes)
+        return TensorList(batch._replace(array=job.site.empty(batch.array.shape, job.dtype)))
     if not isinstance(out, TensorList):
         raise OutputTypeError(f"out must be a TensorList, as boxes is, not {type(out).__name__}")
-    job.site.use(out._array, "out", writes=True)
+    job.site.use(batch_of(out).array, "out", writes=True)
     if out.dtype != boxes.dtype:
         raise OutputTypeError(f"out has dtype {out.dtype}, but the result is {boxes.dtype}")
     if len(out) != len(boxes):
@@ -82,16 +83,17 @@ def bb_flip(
     """
     site, result = job.site, None
     if isinstance(boxes, TensorList):
-        if bb_flip not in boxes._extents.verified:
+        source, extents, offsets = batch_of(boxes)
+        if bb_flip not in extents.verified:
             for k, shape in enumerate(boxes.shapes):
                 _check_shape(shape, f"sample {k} of boxes")
-            boxes._extents.verified.add(bb_flip)
-        source, offsets, samples = boxes._array, boxes._offsets, len(boxes)
+            extents.verified.add(bb_flip)
+        samples = len(boxes)
         site.use(source, "boxes")
         site.use(offsets, "boxes")
         job.choose_dtype(source)
         result = _batch_output(job, boxes)
-        out = result._array
+        out = batch_of(result).array
     else:
         source, offsets, samples = site.array(boxes, "boxes"), None, 1
         _check_shape(source.shape, "boxes")

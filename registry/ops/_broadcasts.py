@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from registry.core.dtypes import Array
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 
 def stored(array: Array, axes: int | None = None) -> Array:
@@ -15,7 +15,7 @@ def stored(array: Array, axes: int | None = None) -> Array:
     return array[tuple(slice(None if stride else 1) for stride in array.strides[:axes])]
 
 
-def on_stored(laid: Laid, copy: Callable[[Laid], Laid]) -> Laid:
+def on_stored(laid: LaidOutArray, copy: Callable[[LaidOutArray], LaidOutArray]) -> LaidOutArray:
     """A copy in another dtype or layout, made of the stored elements and broadcast again."""
     if laid.block or laid.array.flags.forc or (own := stored(laid.array)).shape == laid.shape:
         return copy(laid)

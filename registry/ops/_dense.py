@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from registry.core.dtypes import Array
 from registry.core.keys import Layout
 from registry.dispatch.templated import Job
-from registry.tensor import views
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray, is_dense, memory_order
 
 
 class Dense(NamedTuple):
@@ -18,7 +17,7 @@ class Dense(NamedTuple):
     order: list[int]
 
 
-def sole_input(job: Job, x: Any) -> Laid:
+def sole_input(job: Job, x: Any) -> LaidOutArray:
     """An op's only array, which chooses the kernel. It may still be byte-swapped or misaligned."""
     laid = job.site.laid(x, "x")
     job.choose_dtype(laid.array)
@@ -29,29 +28,31 @@ def contiguous(job: Job, array: Array) -> Array:
     if array.flags.c_contiguous:
         return array
     made = job.site.laid_empty(array.shape, array.dtype, Layout.plain)
-    job.site.move(made, Laid(array))
+    job.site.move(made, LaidOutArray(array))
     return made.array
 
 
 def contiguous_output(job: Job, array: Array) -> Array:
     if array.flags.c_contiguous:
         return array
-    return job.site.on_the_way_to(Laid(array), Layout.plain, "the result").array
+    return job.site.on_the_way_to(LaidOutArray(array), Layout.plain, "the result").array
 
 
-def arrays(job: Job, x: Laid, y: Laid, axes: Collection[int]) -> tuple[Array, Array]:
+def arrays(
+    job: Job, x: LaidOutArray, y: LaidOutArray, axes: Collection[int]
+) -> tuple[Array, Array]:
     """Of an op that works along `axes`. Off the channels, blocks are only one more axis."""
     site = job.site
     alike = x.layout == y.layout and x.is_whole and y.is_whole
     if not (x.block and alike and 1 not in axes):
-        x = Laid(site.unblocked(x, "x"))
+        x = LaidOutArray(site.unblocked(x, "x"))
         y = site.on_the_way_to(y, Layout.plain, "the result") if y.block else y
     return job.apart(x, y).array, y.array
 
 
 def axis_order(x: Array) -> list[int]:
     """The one that makes x contiguous, if any does."""
-    return views.memory_order(x) if views.is_dense(x) else list(range(x.ndim))
+    return memory_order(x) if is_dense(x) else list(range(x.ndim))
 
 
 def in_memory_order(job: Job, x: Array, y: Array) -> Dense:

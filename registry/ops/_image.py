@@ -11,7 +11,7 @@ from registry.dispatch.templated import Job
 from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Blocking, Call, Named, Rows, Window
 from registry.ops._broadcasts import on_stored
 from registry.ops._shapes import as_choice, as_ints, rank_of
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 _UNBLOCKED = 62
 
@@ -30,7 +30,7 @@ class Image(NamedTuple):
     reach: int = 0  # the channels, and their padding
 
     @classmethod
-    def of(cls, laid: Laid | None) -> Self:
+    def of(cls, laid: LaidOutArray | None) -> Self:
         if laid is None:
             return cls()
         array, channels = laid.array, laid.shape[1]
@@ -64,7 +64,7 @@ def lanes_of(key: Key) -> int:
     return VECTOR_BYTES[key.isa] // (8 if key.dtype == DType.float64 else 4) if key.isa else 1
 
 
-def check_image(laid: Laid, name: str) -> Shape:
+def check_image(laid: LaidOutArray, name: str) -> Shape:
     if len(laid.shape) != 4:
         raise ArgumentError(f"{name} must have the shape (N, C, H, W), not {laid.shape}")
     return laid.shape
@@ -141,7 +141,7 @@ def blocks_if_same_channels(call: Call) -> Blocking:
     return EITHER_LAYOUT if call.inputs[0].shape[1] == call.outputs[0].shape[1] else PLAIN
 
 
-def _suits(job: Job, laid: Laid) -> bool:
+def _suits(job: Job, laid: LaidOutArray) -> bool:
     """Whether a kernel can move a vector of its channels in one access. A GPU takes any strides."""
     if laid.first_lane or not job.key.isa:
         return not laid.first_lane
@@ -154,18 +154,18 @@ def own_layout(job: Job) -> Layout:
     return Layout.nChw16c if lanes_of(job.key) > 8 else Layout.nChw8c
 
 
-def readable(job: Job, laid: Laid, name: str, layout: Layout | None = None) -> Laid:
+def readable(job: Job, laid: LaidOutArray, name: str, layout: Layout | None = None) -> LaidOutArray:
     return laid if _suits(job, laid) else job.site.in_layout(laid, layout or own_layout(job), name)
 
 
-def readable_input(job: Job, x: Laid) -> Laid:
+def readable_input(job: Job, x: LaidOutArray) -> LaidOutArray:
     """As `readable`, but it spells out no broadcast. The kernels gather channels that are one."""
     if _suits(job, x) or not (x.block or x.array.strides[1]):
         return x
     return on_stored(x, lambda stored: readable(job, stored, "x"))
 
 
-def writable(job: Job, laid: Laid, layout: Layout | None = None) -> Laid:
+def writable(job: Job, laid: LaidOutArray, layout: Layout | None = None) -> LaidOutArray:
     if _suits(job, laid):
         return laid
     return job.site.on_the_way_to(laid, layout or own_layout(job), "the result")

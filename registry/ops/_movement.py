@@ -35,7 +35,7 @@ from registry.ops._shapes import (
     spares_axis,
 )
 from registry.tensor import copying
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 _declare = partial(template_op, DType, lambda key: [Variant(copying.RECIPE)])
 
@@ -44,7 +44,7 @@ def _resized(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
-def _parts(whole: Laid, axis: int, sizes: Sequence[int]) -> Iterator[Laid]:
+def _parts(whole: LaidOutArray, axis: int, sizes: Sequence[int]) -> Iterator[LaidOutArray]:
     return (whole.part(axis, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0)))
 
 
@@ -162,7 +162,7 @@ def transpose(job: Job, x: Any, perm: Sequence[int] | None = None) -> Any:
         raise ArgumentError(f"perm is {perm}, but must name each of x's {rank} axes once")
     result = job.output(tuple(source.shape[axis] for axis in order), source.layout)
     array = job.site.unblocked(job.apart(source, result), "x")
-    job.move(result, Laid(array.transpose(order)))
+    job.move(result, LaidOutArray(array.transpose(order)))
     return result
 
 

@@ -25,7 +25,7 @@ from registry.ops._image import (
     writable,
 )
 from registry.ops._shapes import as_flag
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 
 class Pool(NamedTuple):
@@ -65,7 +65,7 @@ _TRAITS = Traits(arrays=("x",), blocking=_blocking, separates_images=lambda call
 
 def _pool(
     job: Job, kernel: Variant, x: Any, geometry: tuple[Any, ...], counts_padding: bool
-) -> Laid:
+) -> LaidOutArray:
     source = on_stored(sole_input(job, x), job.converted)
     shape = check_image(source, "x")
     rows, columns = _axes(shape, *geometry)
@@ -74,7 +74,7 @@ def _pool(
         y = result
         if shape[1] == 1 and columns == Axis(shape[3], shape[3]) and not (source.block or y.block):
             # One channel would leave lanes idle, so the columns, which do not mix, take its place.
-            source, y = (Laid(each.array.transpose(0, 3, 1, 2)) for each in (source, y))
+            source, y = (LaidOutArray(each.array.transpose(0, 3, 1, 2)) for each in (source, y))
             rows, columns = Axis(1, 1), rows
         y = writable(job, y)
         images = Image.of(job.apart(readable_input(job, source), y)), Image.of(y)

@@ -16,8 +16,7 @@ from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Traits
 from registry.ops import _dense
 from registry.ops._broadcasts import stored
 from registry.ops._shapes import as_axes, as_axis_of, as_flag, spares_axis
-from registry.tensor import views
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray, is_dense, memory_order
 
 
 class Run(NamedTuple):
@@ -85,7 +84,7 @@ def _walk(x: Array, kept: int) -> list[Run] | None:
 def _launch(job: Job, x: Array, y: Array, axes: Sequence[int], repeats: int) -> None:
     """y has x's axes. It has one element along reduced ones, and x has along broadcast ones."""
     forwards: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides), ...)
-    x, y, order = x[forwards], y[forwards], views.memory_order(x)
+    x, y, order = x[forwards], y[forwards], memory_order(x)
     order.sort(key=axes.__contains__)
     x, y, count = x.transpose(order), y.transpose(order), x.ndim - len(axes)
     if (walk := _walk(x, count)) is None:
@@ -97,10 +96,10 @@ def _launch(job: Job, x: Array, y: Array, axes: Sequence[int], repeats: int) -> 
     to = y if y.shape == shape and y.flags.c_contiguous else job.site.empty(shape, job.dtype)
     job.launch(_REDUCE[job.key.op], Reduction(x, to, outer, far, middle, near, inner, repeats))
     if to is not y:
-        job.site.move(Laid(y), Laid(np.broadcast_to(to, y.shape, subok=True)))
+        job.site.move(LaidOutArray(y), LaidOutArray(np.broadcast_to(to, y.shape, subok=True)))
 
 
-def _reduce(job: Job, given: Any, axis: Any, keepdims: Any) -> Laid:
+def _reduce(job: Job, given: Any, axis: Any, keepdims: Any) -> LaidOutArray:
     source = _dense.sole_input(job, given)
     shape, keeps = source.shape, as_flag(keepdims, "keepdims")
     axes = tuple(range(len(shape))) if axis is None else as_axes(shape, axis, "axis")
@@ -162,12 +161,12 @@ def softmax(job: Job, x: Any, axis: int = -1) -> Any:
     result = job.output(source.shape, source.layout)
     if result.array.size:
         x, y = _dense.arrays(job, source, result, [axis])
-        is_ready = x.dtype == job.dtype and x.flags.aligned and views.is_dense(x)
+        is_ready = x.dtype == job.dtype and x.flags.aligned and is_dense(x)
         order = _dense.axis_order(x if is_ready else y)
         x, y = x.transpose(order), _dense.contiguous_output(job, y.transpose(order))
         if not is_ready:  # the kernel can work in place, so the result holds the dense copy
             if x.dtype == y.dtype:
-                job.site.move(Laid(y), Laid(x))
+                job.site.move(LaidOutArray(y), LaidOutArray(x))
             else:
                 job.site.copy(y, x)
             x = y

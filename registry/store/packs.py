@@ -16,7 +16,7 @@ from registry.core.errors import BuildError, RegistryError
 from registry.formula import revisions
 from registry.formula.expression import Port
 from registry.formula.trace import Adapter, Trace
-from registry.store import pack
+from registry.store import pack_format
 
 #: For each op's name, the folders that may hold its packs. Later declarations come first.
 _folders: dict[str, list[Path]] = {}
@@ -28,24 +28,26 @@ def watch(op: str, module: str) -> None:
     parts = module.split(".")
     modules = [sys.modules.get(".".join(parts[:end])) for end in range(len(parts), 0, -1)]
     files = filter(None, (getattr(each, "__file__", None) for each in modules))
-    found = [Path(file).absolute().parent / pack.FOLDER for file in files]
+    found = [Path(file).absolute().parent / pack_format.FOLDER for file in files]
     for name in (op, f"{op}.grad"):
         _folders[name] = list(dict.fromkeys([*found, *_folders.get(name, ())]))
 
 
 @cache
-def _opened(folder: Path, stamp: int) -> pack.Pack | str:
+def _opened(folder: Path, stamp: int) -> pack_format.Pack | str:
     """The pack, or what is wrong with it."""
     try:
-        return pack.read(folder)
+        return pack_format.read(folder)
     except BuildError as error:
         settings.log(f"the pack {folder} {error}")
         return str(error)
 
 
-def _packs(op: str) -> dict[Path, pack.Pack | str]:
+def _packs(op: str) -> dict[Path, pack_format.Pack | str]:
     indexes = [
-        path for each in _folders.get(op, ()) for path in sorted(each.glob(f"*/{pack.INDEX}"))
+        path
+        for each in _folders.get(op, ())
+        for path in sorted(each.glob(f"*/{pack_format.INDEX}"))
     ]
     return {path.parent: _opened(path.parent, path.stat().st_mtime_ns) for path in indexes}
 
@@ -53,7 +55,7 @@ def _packs(op: str) -> dict[Path, pack.Pack | str]:
 class Match(NamedTuple):
     """A stored kernel that was built from what the user has written."""
 
-    entry: pack.Entry
+    entry: pack_format.Entry
     #: None if it is the program that we would compile today.
     adapt: Adapter | None
     #: The rules behind it that have been corrected since.
@@ -65,9 +67,9 @@ def find(spec: Spec) -> Match | None:
     found = [
         Match(entry, adapt, corrected)
         for each in _packs(spec.key.op).values()
-        if isinstance(each, pack.Pack)
+        if isinstance(each, pack_format.Pack)
         for program, adapt, corrected in _programs(spec, each)
-        for entry in each.kernels.get(pack.identity(spec.key, program), ())
+        for entry in each.kernels.get(pack_format.identity(spec.key, program), ())
         # A template's tags also tell a bool output from a uint8 one. Format 1 had no such tags.
         if spec.trace or each.format == 1 or entry.symbol.endswith("_".join(spec.tags))
     ]
@@ -76,10 +78,12 @@ def find(spec: Spec) -> Match | None:
     )
 
 
-def _programs(spec: Spec, held: pack.Pack) -> Iterator[tuple[str, Adapter | None, list[str]]]:
+def _programs(
+    spec: Spec, held: pack_format.Pack
+) -> Iterator[tuple[str, Adapter | None, list[str]]]:
     """The digest that the pack would have for this kernel, with the other fields of a Match."""
     trace, today = spec.trace, spec.program.digest
-    if trace is None or pack.identity(spec.key, today) in held.kernels:
+    if trace is None or pack_format.identity(spec.key, today) in held.kernels:
         # It is today's program, so only the C behind that can have been corrected.
         rules = {node.op for node in trace.program.nodes} if trace else spec.rules
         stored = [each.rules for each in held.programs.values() if each.program == today]
@@ -93,7 +97,7 @@ def _programs(spec: Spec, held: pack.Pack) -> Iterator[tuple[str, Adapter | None
         yield own.program, partial(_as_stored, own), corrected
 
 
-def _can_feed(trace: Trace, stored: pack.Stored) -> bool:
+def _can_feed(trace: Trace, stored: pack_format.Stored) -> bool:
     """Whether a call still has all that a stored kernel takes, and expects what it gives."""
     return (
         stored.outputs == [port.type for port in trace.program.outputs]
@@ -102,7 +106,7 @@ def _can_feed(trace: Trace, stored: pack.Stored) -> bool:
     )
 
 
-def _as_stored(stored: pack.Stored, trace: Trace) -> Trace:
+def _as_stored(stored: pack_format.Stored, trace: Trace) -> Trace:
     """The trace, with the arguments of a stored kernel."""
     inputs, scalars = (
         tuple(Port("", code, code) for _, code in ports)

@@ -8,12 +8,12 @@ import numpy as np
 from registry.core.dtypes import Array, code_of, is_float
 from registry.core.errors import ArgumentError, DTypeError
 from registry.tensor import intake
-from registry.tensor.batch import TensorList
+from registry.tensor.batch import TensorList, batch_of
 from registry.tensor.site import Site
 
 
 class ArgValue(NamedTuple):
-    """As a kernel gets it; kr/arg_value.h reads it. Values keep the dtype that they came in."""
+    """The struct that a kernel reads with kr/arg_value.h. Values keep their own dtype."""
 
     values: Array | None  # None: every sample has `constant`
     stride: int
@@ -38,10 +38,10 @@ class ArgValue(NamedTuple):
 def _one_a_sample(value: Any, name: str, samples: int, site: Site) -> Array:
     """A 0-d array, or a row of `samples` values."""
     if isinstance(value, TensorList):
-        sizes = np.diff(value._extents.offsets)
+        sizes = np.diff(batch_of(value).extents.offsets)
         if (sizes != 1).any():
             raise ArgumentError(f"{name} has a sample of {sizes[sizes != 1][0]} values, not of one")
-        value = value._array
+        value = batch_of(value).array
     array = intake.as_any_array(value, name, site.executor)
     if not code_of(array.dtype):
         raise DTypeError(f"{name} must be a real number, or one for each sample, not {value!r:.40}")

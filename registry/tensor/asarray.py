@@ -7,7 +7,8 @@ from registry.core.errors import ArgumentError
 from registry.core.keys import Layout, Place
 from registry.tensor import intake, versions
 from registry.tensor.device_site import site_for
-from registry.tensor.tensor import Tensor
+from registry.tensor.layout import LaidOutArray
+from registry.tensor.tensor import Tensor, array_of
 
 
 def _executor_for(x: Any, stream: Any) -> Executor:
@@ -22,7 +23,7 @@ def _wrapped(x: Any, stream: Any) -> Tensor:
     executor.claim(array)  # the producer may write again before the next use
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
-    return Tensor._of(array, versions.torch_tensors(x))
+    return Tensor(LaidOutArray(array), versions.torch_tensors(x))
 
 
 def asarray(
@@ -46,7 +47,7 @@ def asarray(
     if wanted == tensor.layout:
         return tensor
     site = site_for(_executor_for(tensor, stream))
-    result = site.laid_empty(tensor.shape, tensor._array.dtype, wanted)
+    result = site.laid_empty(tensor.shape, array_of(tensor).dtype, wanted)
     site.move(result, site.laid(tensor, "x"))
     site.bound(None)()
-    return Tensor._of(result)
+    return Tensor(result)

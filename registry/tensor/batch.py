@@ -1,9 +1,9 @@
 """TensorList: samples of different shapes in one buffer."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from operator import index
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter, index
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from registry.core.dtypes import FLOAT32, Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SampleIndexError, SignatureError
 from registry.tensor import transfer
 from registry.tensor.device_site import locate
+from registry.tensor.layout import LaidOutArray
 from registry.tensor.tensor import Placed, Tensor
 
 
@@ -28,50 +29,60 @@ class Extents:
         self.verified: set[object] = set()
 
 
+class Batch(NamedTuple):
+    """What a TensorList holds."""
+
+    array: Array  # the samples, end to end
+    extents: Extents
+    offsets: Array  # those of `extents`, on the array's device
+
+    def sample(self, k: int) -> Array:
+        start, end = self.extents.offsets[k : k + 2]
+        return self.array[start:end].reshape(self.extents.shapes[k])
+
+
+def _gathered(samples: Iterable[Any], stream: Any) -> Batch:
+    if not isinstance(samples, Iterable) or isinstance(samples, str | bytes):
+        raise SignatureError(f"samples must be a list of arrays, not {type(samples).__name__}")
+    if not isinstance(samples, list):  # else each sample is checked below
+        meaning.check_numbers(samples, "samples")
+    given = list(samples)
+    site = locate(given, {"stream": stream})
+    arrays = [site.array(sample, f"sample {k}") for k, sample in enumerate(given)]
+    for k, array in enumerate(arrays):
+        _check_like_first(k, array, arrays[0])
+    extents = Extents([array.shape for array in arrays])
+    dtype = arrays[0].dtype.newbyteorder("=") if arrays else FLOAT32
+    memory = site.empty((int(extents.offsets[-1]),), dtype)
+    batch = Batch(memory, extents, site.constant(extents.offsets))
+    for k, array in enumerate(arrays):
+        site.copy(batch.sample(k), array)
+    site.bound(None)()
+    return batch
+
+
 class TensorList(Placed):
     """A batch of samples with one dtype and rank, copied end to end into one buffer.
 
     The samples are arrays of any kind, all on one place. On a GPU they are gathered on `stream`.
     """
 
-    __slots__ = ("_extents", "_offsets")
+    __slots__ = ("_batch",)
 
     def __init__(self, samples: Iterable[Any], *, stream: Any = None) -> None:
-        if not isinstance(samples, Iterable) or isinstance(samples, str | bytes):
-            raise SignatureError(f"samples must be a list of arrays, not {type(samples).__name__}")
-        if not isinstance(samples, list):  # else each sample is checked below
-            meaning.check_numbers(samples, "samples")
-        given = list(samples)
-        site = locate(given, {"stream": stream})
-        arrays = [site.array(sample, f"sample {k}") for k, sample in enumerate(given)]
-        for k, array in enumerate(arrays):
-            _check_like_first(k, array, arrays[0])
-        self._extents = Extents([array.shape for array in arrays])
-        dtype = arrays[0].dtype.newbyteorder("=") if arrays else FLOAT32
-        self._array = site.empty((int(self._extents.offsets[-1]),), dtype)
-        self._offsets = site.constant(self._extents.offsets)
-        for k, array in enumerate(arrays):
-            site.copy(self._sample(k), array)
-        site.bound(None)()
-
-    def _like(self, array: Array, offsets: Array) -> Self:
-        made = type(self).__new__(type(self))
-        made._array, made._extents, made._offsets = array, self._extents, offsets
-        return made
+        self._batch = samples if isinstance(samples, Batch) else _gathered(samples, stream)
+        self._array = self._batch.array
 
     def _holding(self, array: Array, stream: Any) -> Self:
-        offsets, device = self._extents.offsets, device_of(array)
+        extents, device = self._batch.extents, device_of(array)
+        offsets = extents.offsets
         if device != HOST:
             offsets = transfer.copied(offsets, device.executor(stream))
-        return self._like(array, offsets)
-
-    def _sample(self, k: int) -> Array:
-        start, end = self._extents.offsets[k : k + 2]
-        return self._array[start:end].reshape(self._extents.shapes[k])
+        return type(self)(Batch(array, extents, offsets))
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
-        return self._extents.shapes
+        return self._batch.extents.shapes
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -79,7 +90,7 @@ class TensorList(Placed):
     def __getitem__(self, position: int) -> Tensor:
         """A view of one sample."""
         try:
-            return Tensor._of(self._sample(range(len(self))[index(position)]))
+            return Tensor(LaidOutArray(self._batch.sample(range(len(self))[index(position)])))
         except TypeError:
             raise SignatureError(f"a TensorList's index must be an int, not {position!r}") from None
         except IndexError:
@@ -93,6 +104,10 @@ class TensorList(Placed):
 
     def __repr__(self) -> str:
         return f"<TensorList of {len(self)} {self.dtype} samples on {device_of(self._array)}>"
+
+
+#: The way to what users do not see of a TensorList.
+batch_of: Callable[[TensorList], Batch] = attrgetter("_batch")
 
 
 def _check_like_first(k: int, array: Array, first: Array) -> None:

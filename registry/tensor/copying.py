@@ -13,7 +13,7 @@ from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, NumPyType, listed
 from registry.core.keys import Isa, Key, Layout
 from registry.formula.formula import Formula
-from registry.tensor.layout import Laid, pieces
+from registry.tensor.layout import LaidOutArray, pieces
 
 #: It takes a transform's arguments, so the native runtime sorts and merges its axes.
 RECIPE = Recipe("copy", None)
@@ -45,5 +45,5 @@ class Copier(NamedTuple):
             source = np.broadcast_to(source, to.shape, subok=True)
         return launcher.bind(ready, [source], [to], self.executor.native_hooks())
 
-    def calls(self, to: Laid, source: Laid) -> Iterator[Any]:
+    def calls(self, to: LaidOutArray, source: LaidOutArray) -> Iterator[Any]:
         return (self.call(*pair) for pair in pieces(to, source) if pair[0].size)

@@ -31,7 +31,7 @@ class DeviceSite(Site):
     def __init__(self, executor: DeviceExecutor) -> None:
         self.executor, self.place = executor, executor.device.place
         super().__init__()
-        self.turn, self.wraps = executor.lock, True
+        self.lock, self.wraps = executor.lock, True
         #: For each allocation that the call uses: a view of it, and whether it is written.
         self._used: dict[object, tuple[Array, bool]] = {}
 
@@ -81,13 +81,13 @@ class DeviceSite(Site):
         self.claim()
         launches: list[Any] = [getattr(step, "_launch", NotImplemented) for step in self.steps]
         if NotImplemented in launches:
-            return Steps(self.steps, self.turn, self.symbol, None)
+            return Steps(self.steps, self.lock, self.symbol, None)
         return self.executor.sequence([each for each in launches if each], self.steps)
 
     def bound(self, result: Any) -> BoundCall:
         self.settle()
         steps: list[Step] = [partial(_claim, self.executor, self._used), *self.steps]
-        return Steps(steps, self.turn, self.symbol, result)
+        return Steps(steps, self.lock, self.symbol, result)
 
 
 def _first_device(values: Iterable[Any], nested: bool = True) -> Device:

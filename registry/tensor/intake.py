@@ -17,7 +17,7 @@ from registry.core.dtypes import Array, DType, listed
 from registry.core.errors import ArgumentError, DTypeError
 from registry.core.keys import Place
 from registry.tensor import dlpack
-from registry.tensor.tensor import Placed, Tensor
+from registry.tensor.tensor import Placed, Tensor, array_of, laid_of
 
 
 def device_of(value: Any, name: str = "an argument") -> Device:
@@ -25,7 +25,7 @@ def device_of(value: Any, name: str = "an argument") -> Device:
     if isinstance(value, np.ndarray):
         return device_views.device_of(value)
     if isinstance(value, Placed):
-        return device_views.device_of(value._array)
+        return device_views.device_of(array_of(value))
     return _device_of_producer(value, name) if hasattr(value, "__dlpack__") else HOST
 
 
@@ -49,9 +49,9 @@ def view(
     An input with operators of its own is left to `as_any_array`, so that no warm path takes it.
     """
     if isinstance(value, Tensor):
-        if value._laid.block:
+        if laid_of(value).block:
             raise ArgumentError(f"{name} is in layout {value.layout}, and must be plain")
-        return value._array
+        return array_of(value)
     if isinstance(value, np.ndarray):
         if type(value) is np.ndarray or type(value) is device_views.DeviceView:
             return value

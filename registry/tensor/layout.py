@@ -1,10 +1,10 @@
-"""An array in a layout, and the views that carry channels from one layout to another."""
+"""How an array lies in memory, and the views that carry channels from one layout to another."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,9 +16,30 @@ from registry.core.keys import Layout
 BLOCKS = {Layout.nChw8c: 8, Layout.nChw16c: 16}
 
 
+def memory_order(array: Array) -> list[int]:
+    """The axes, outermost first."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
+def is_dense(array: Array) -> bool:
+    """Whether the elements fill one block of memory, in some order of the axes."""
+    return array.flags.c_contiguous or array.transpose(memory_order(array)).flags.c_contiguous
+
+
+def empty_in_order(shape: Shape, dtype: NumPyType, like: Array | None, executor: Executor) -> Array:
+    """Allocate an array whose axes lie in memory as those of `like`."""
+    if like is None or like.flags.c_contiguous:
+        return executor.empty(shape, dtype)
+    order = memory_order(like)
+    return executor.empty(tuple(shape[axis] for axis in order), dtype).transpose(np.argsort(order))
+
+
 @dataclass(frozen=True)
-class Laid:
-    """`array` has the logical shape, except when blocked: then it is (N, blocks, H, W, lanes)."""
+class LaidOutArray:
+    """An array with its layout: what a Tensor holds, and what ops that know layouts work on.
+
+    `array` has the logical shape, except when blocked: then it is (N, blocks, H, W, lanes).
+    """
 
     array: Array
     layout: Layout = Layout.plain
@@ -29,8 +50,8 @@ class Laid:
     shares_last_block: bool = False
 
     @classmethod
-    def empty(cls, shape: Shape, dtype: NumPyType, layout: Layout, executor: Executor) -> "Laid":
-        """The layout sizes the buffer. The caller must zero `padding`."""
+    def empty(cls, shape: Shape, dtype: NumPyType, layout: Layout, executor: Executor) -> Self:
+        """Allocate a buffer that the layout sizes. The caller must zero `padding`."""
         if layout == Layout.plain:
             return cls(executor.empty(shape, dtype))
         n, c, h, w = shape
@@ -41,7 +62,7 @@ class Laid:
 
     @property
     def block(self) -> int:
-        """0 when not blocked."""
+        """The number of channels in a block, or 0 when not blocked."""
         return BLOCKS.get(self.layout, 0)
 
     @property
@@ -63,22 +84,23 @@ class Laid:
         used = self.block and (self.first_lane + self.channels) % self.block
         return self.array[:, -1:, :, :, used:] if used and not self.shares_last_block else None
 
-    def holding(self, array: Array) -> "Laid":
+    def holding(self, array: Array) -> "LaidOutArray":
+        """The same layout over other memory."""
         return replace(self, array=array)
 
-    def part(self, axis: int, taken: slice) -> "Laid":
-        """A view. Blocked channels can be taken only in steps of 1."""
+    def part(self, axis: int, taken: slice) -> "LaidOutArray":
+        """A view of a range along one axis. Blocked channels can be taken only in steps of 1."""
         if axis != 1 or not self.block:
             return self.holding(self.array[(*[slice(None)] * axis, taken)])
         start, stop, _ = taken.indices(self.channels)
         if stop <= start:
-            return Laid(self.array[:, :0], self.layout)
+            return LaidOutArray(self.array[:, :0], self.layout)
         low, high = self.first_lane + start, self.first_lane + stop
         array = self.array[:, low // self.block : -(-high // self.block)]
         shares = (self.shares_last_block or stop < self.channels) and high % self.block > 0
-        return Laid(array, self.layout, stop - start, low % self.block, shares)
+        return LaidOutArray(array, self.layout, stop - start, low % self.block, shares)
 
-    def _lanes(self, start: int, periods: int, period: int, blocks: int, lanes: int) -> Array:
+    def channel_runs(self, start: int, periods: int, period: int, blocks: int, lanes: int) -> Array:
         """(N, periods, blocks, H, W, lanes): `blocks` runs of channels, once every `period`."""
         n, _, h, w = self.shape
         batch, channel, row, column, *lane = self.array.strides
@@ -96,7 +118,10 @@ class Laid:
         return restrided(origin, (n, periods, blocks, h, w, lanes), strides)
 
 
-def pieces(to: Laid, source: Laid) -> Iterator[tuple[Array, Array]]:
+Laid = LaidOutArray  # the name in released pickles of Tensors
+
+
+def pieces(to: LaidOutArray, source: LaidOutArray) -> Iterator[tuple[Array, Array]]:
     """Pairs of strided views, which together copy one tensor to another of the same shape."""
     blocked = sorted((each for each in (to, source) if each.block), key=lambda each: each.block)
     if not blocked:
@@ -114,10 +139,10 @@ def pieces(to: Laid, source: Laid) -> Iterator[tuple[Array, Array]]:
             runs = [(low, len(runs), small)]
         for start, blocks, lanes in runs if times and low < high else ():
             first, second = (
-                each._lanes(start, times, period, blocks, lanes) for each in (to, source)
+                each.channel_runs(start, times, period, blocks, lanes) for each in (to, source)
             )
             yield first, second
 
 
 def as_laid(value: Any) -> Any:
-    return Laid(value) if isinstance(value, np.ndarray) else value
+    return LaidOutArray(value) if isinstance(value, np.ndarray) else value

@@ -18,10 +18,10 @@ from registry.core import settings
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, OutputTypeError
 from registry.core.keys import Layout
-from registry.tensor import intake, versions, views
+from registry.tensor import intake, versions
 from registry.tensor.copying import Copier
-from registry.tensor.layout import Laid, as_laid
-from registry.tensor.tensor import Tensor
+from registry.tensor.layout import LaidOutArray, as_laid, empty_in_order
+from registry.tensor.tensor import Tensor, laid_of
 
 Step = Callable[[], object]
 
@@ -36,11 +36,11 @@ class BoundCall(Protocol):
 
 
 class Steps:
-    def __init__(self, steps: Sequence[Step], turn: Any, symbol: str, result: Any) -> None:
-        self._steps, self._turn, self.symbol, self._result = steps, turn, symbol, result
+    def __init__(self, steps: Sequence[Step], lock: Any, symbol: str, result: Any) -> None:
+        self._steps, self._lock, self.symbol, self._result = steps, lock, symbol, result
 
     def __call__(self) -> Any:
-        with self._turn:
+        with self._lock:
             for step in self._steps:
                 step()
         return self._result
@@ -58,7 +58,7 @@ class Site:
     #: Packed weights, by checksum, if calls for other shapes may need the same ones.
     packed: MutableMapping[object, Array] | None = None
     #: Held while the steps run.
-    turn: Any = contextlib.nullcontext()
+    lock: Any = contextlib.nullcontext()
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
@@ -66,12 +66,12 @@ class Site:
         self.wraps = False  # the results are Tensors
         self.op = "asarray"
         self.copier = Copier(self.executor)
-        self._owed: list[tuple[Laid, Laid]] = []  # copies that end the call
+        self._owed: list[tuple[LaidOutArray, LaidOutArray]] = []  # copies that end the call
         self._layouts: dict[Shape, Layout] = {}  # of the inputs that were read as plain
 
     def view(self, value: Any, name: str, writes: bool = False) -> Array | None:
         """The value's own memory, if it is an array of some kind. It must be here."""
-        if isinstance(value, (Tensor, Laid)) and value.layout != Layout.plain:
+        if isinstance(value, (Tensor, LaidOutArray)) and value.layout != Layout.plain:
             laid = self.laid(value, name, writes)
             if writes:
                 return (
@@ -81,7 +81,7 @@ class Site:
             return self.unblocked(laid, name)
         array = (
             value.array
-            if isinstance(value, Laid)
+            if isinstance(value, LaidOutArray)
             else intake.view(value, name, self.executor, writes)
         )
         if array is not None:
@@ -89,11 +89,11 @@ class Site:
             self.use(array, name, writes)
         return array
 
-    def laid(self, value: Any, name: str, writes: bool = False) -> Laid:
+    def laid(self, value: Any, name: str, writes: bool = False) -> LaidOutArray:
         """As `array` or `output`, for an op that can work in the value's own layout."""
-        if not isinstance(value, (Tensor, Laid)) or value.layout == Layout.plain:
-            return Laid(self.output(value, name) if writes else self.array(value, name))
-        laid = value._laid if isinstance(value, Tensor) else value
+        if not isinstance(value, (Tensor, LaidOutArray)) or value.layout == Layout.plain:
+            return LaidOutArray(self.output(value, name) if writes else self.array(value, name))
+        laid = laid_of(value) if isinstance(value, Tensor) else value
         self.wraps |= isinstance(value, Tensor)
         self.use(laid.array, name, writes)
         if not writes:
@@ -121,7 +121,7 @@ class Site:
         return value if type(value) in (int, float) else self.array(value, name)
 
     def laid_operand(self, value: Any, name: str) -> Any:
-        has_layout = isinstance(value, (Tensor, Laid))
+        has_layout = isinstance(value, (Tensor, LaidOutArray))
         return self.laid(value, name) if has_layout else as_laid(self.operand(value, name))
 
     def output(self, value: Any, name: str) -> Array:
@@ -150,7 +150,7 @@ class Site:
         return array
 
     def empty(self, shape: Shape, dtype: NumPyType, like: Array | None = None) -> Array:
-        array: Array = as_in_numpy(views.empty, shape, dtype, like, self.executor)
+        array: Array = as_in_numpy(empty_in_order, shape, dtype, like, self.executor)
         return array
 
     def copy(self, to: Array, source: Any) -> None:
@@ -166,25 +166,25 @@ class Site:
         self.copy(made, array)
         return made
 
-    def laid_empty(self, shape: Shape, dtype: NumPyType, layout: Layout) -> Laid:
+    def laid_empty(self, shape: Shape, dtype: NumPyType, layout: Layout) -> LaidOutArray:
         """Its padding is zero from the start, and nothing may leave anything else there."""
-        laid: Laid = as_in_numpy(Laid.empty, shape, dtype, layout, self.executor)
+        laid: LaidOutArray = as_in_numpy(LaidOutArray.empty, shape, dtype, layout, self.executor)
         self.use(laid.array, "", writes=True)
         if laid.padding is not None:
             with self.now():
                 self.zero_padding(laid)
         return laid
 
-    def zero_padding(self, laid: Laid) -> None:
+    def zero_padding(self, laid: LaidOutArray) -> None:
         if (padding := laid.padding) is not None:
             self.steps.append(self.copier.call(padding, laid.dtype.type(0)))
 
-    def move(self, to: Laid, source: Laid) -> None:
+    def move(self, to: LaidOutArray, source: LaidOutArray) -> None:
         if source.dtype != to.dtype:
             source = source.holding(self.copy_of(source.array, to.dtype, like=source.array))
         self.steps += self.copier.calls(to, source)
 
-    def in_layout(self, laid: Laid, layout: Layout, name: str) -> Laid:
+    def in_layout(self, laid: LaidOutArray, layout: Layout, name: str) -> LaidOutArray:
         """It, or a copy that each run refreshes."""
         if laid.layout == layout and laid.is_whole:
             return laid
@@ -193,10 +193,10 @@ class Site:
         self.move(made, laid)
         return made
 
-    def unblocked(self, laid: Laid, name: str) -> Array:
+    def unblocked(self, laid: LaidOutArray, name: str) -> Array:
         return (self.in_layout(laid, Layout.plain, name) if laid.block else laid).array
 
-    def on_the_way_to(self, result: Laid, layout: Layout, name: str) -> Laid:
+    def on_the_way_to(self, result: LaidOutArray, layout: Layout, name: str) -> LaidOutArray:
         """A tensor to write, which is copied into `result` when the call ends."""
         self._log_reorder(name, result, layout, result.layout)
         made = self.laid_empty(result.shape, result.dtype, layout)
@@ -205,10 +205,10 @@ class Site:
 
     def note_layout(self, value: Any) -> None:
         """A result that is computed as a plain array of this value's shape takes its layout."""
-        if isinstance(value, Laid):
+        if isinstance(value, LaidOutArray):
             self._layouts.setdefault(value.shape, value.layout)
 
-    def _log_reorder(self, name: str, laid: Laid, start: Layout, end: Layout) -> None:
+    def _log_reorder(self, name: str, laid: LaidOutArray, start: Layout, end: Layout) -> None:
         if start != end and laid.shape[2:] != (1, 1):
             settings.log(f"{self.op} reorders {name} {laid.shape} from {start} to {end}")
 
@@ -217,7 +217,7 @@ class Site:
         """The steps that are added inside run at once, and are no part of the bound call."""
         later, self.steps, symbol = self.steps, [], self.symbol
         yield
-        with self.turn:
+        with self.lock:
             self.claim()
             for step in self.steps:
                 step()
@@ -256,11 +256,11 @@ class Site:
         if out is not None:
             return out
         if isinstance(result, np.ndarray) and self._layouts.get(result.shape, "plain") != "plain":
-            plain = Laid(result)
+            plain = LaidOutArray(result)
             result = self.laid_empty(plain.shape, plain.dtype, self._layouts[plain.shape])
             self._owed.append((result, plain))
-        if isinstance(result, (np.ndarray, Laid)):
-            return Tensor._of(result) if self.wraps else as_laid(result).array
+        if isinstance(result, (np.ndarray, LaidOutArray)):
+            return Tensor(as_laid(result)) if self.wraps else as_laid(result).array
         return result
 
     def settle(self) -> None:
@@ -280,5 +280,5 @@ class Site:
             return only  # type: ignore[no-any-return]
         whole: BoundCall = native().sequence(tuple(self.steps), self.symbol, result)
         return (
-            Steps(self.steps, self.turn, self.symbol, result) if whole is NotImplemented else whole
+            Steps(self.steps, self.lock, self.symbol, result) if whole is NotImplemented else whole
         )

@@ -1,6 +1,7 @@
 """Tensor: an array that knows its place and layout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from registry.core.errors import ArgumentError, DTypeError, ExportError, Signatu
 from registry.core.keys import Layout, Place
 from registry.tensor import dlpack, transfer
 from registry.tensor.copying import Copier
-from registry.tensor.layout import Laid, as_laid
+from registry.tensor.layout import LaidOutArray
 
 
 class Placed:
@@ -52,6 +53,7 @@ class Placed:
         return self if array is self._array else self._holding(array, stream)
 
     def _holding(self, array: Array, stream: Any) -> Self:
+        """An object like this one, around a copy of its array on another device."""
         raise NotImplementedError
 
 
@@ -59,22 +61,17 @@ class Tensor(Placed):
     """An array on the CPU or a GPU. `registry.asarray` makes one, and ops return them."""
 
     __slots__ = ("_laid", "_torch_tensors")
-    _laid: Laid
+    _laid: LaidOutArray
     #: The torch tensor whose memory this is, if any, which must hear of each write.
     _torch_tensors: Sequence[Any]
 
-    def __init__(self) -> None:
-        raise SignatureError("make a Tensor with registry.asarray")
-
-    @classmethod
-    def _of(cls, held: Array | Laid, torch_tensors: Sequence[Any] = ()) -> Self:
-        made = cls.__new__(cls)
-        made._laid, made._torch_tensors = as_laid(held), torch_tensors
-        made._array = made._laid.array
-        return made
+    def __init__(self, laid: object = None, torch_tensors: Sequence[Any] = (), /) -> None:
+        if not isinstance(laid, LaidOutArray):  # which only the package has
+            raise SignatureError("make a Tensor with registry.asarray")
+        self._laid, self._array, self._torch_tensors = laid, laid.array, torch_tensors
 
     def _holding(self, array: Array, stream: Any) -> Self:
-        return self._of(self._laid.holding(array))
+        return type(self)(self._laid.holding(array))
 
     @property
     def shape(self) -> Shape:
@@ -97,7 +94,7 @@ class Tensor(Placed):
                     f"axis {axis} of this Tensor cannot be taken in steps of {step}"
                 )
             laid = laid.part(axis, taken)
-        return self._of(laid, self._torch_tensors)
+        return type(self)(laid, self._torch_tensors)
 
     def numpy(self) -> Array:
         """In the logical shape. It is a view, unless the Tensor is blocked or on a GPU.
@@ -108,7 +105,7 @@ class Tensor(Placed):
         if not host.block:
             return host.array.view()
         result = np.empty(host.shape, host.dtype)
-        for call in Copier(HOST.executor()).calls(Laid(result), host):
+        for call in Copier(HOST.executor()).calls(LaidOutArray(result), host):
             call()
         return result
 
@@ -150,5 +147,11 @@ class Tensor(Placed):
         return f"<Tensor {self.dtype}{list(self.shape)} {self.layout} on {device_of(self._array)}>"
 
 
-def _restored(laid: Laid, place: Place) -> Tensor:
-    return Tensor._of(laid).to(place)
+#: The ways to what users do not see of a Tensor. `array_of` also takes a TensorList.
+array_of: Callable[[Placed], Array] = attrgetter("_array")
+laid_of: Callable[[Tensor], LaidOutArray] = attrgetter("_laid")
+torch_tensors_of: Callable[[Tensor], Sequence[Any]] = attrgetter("_torch_tensors")
+
+
+def _restored(laid: LaidOutArray, place: Place) -> Tensor:
+    return Tensor(laid).to(place)

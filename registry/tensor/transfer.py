@@ -14,7 +14,7 @@ from registry.codegen.spec import Spec
 from registry.core.dtypes import AnyDType, Array, DType, as_dtype, listed, numpy_type
 from registry.core.keys import Key, Layout, Place
 from registry.formula.formula import Formula, Option
-from registry.tensor import views
+from registry.tensor.layout import empty_in_order, is_dense
 
 
 def cast(x: Any, dtype: AnyDType) -> Any:
@@ -47,7 +47,7 @@ def assign(to: Array, source: Array, executor: Executor) -> None:
 def _dense(array: Array, executor: Executor) -> Array:
     """The array, or a dense copy, ready to be read by an executor of its device."""
     executor.claim(array)
-    if views.is_dense(array):
+    if is_dense(array):
         return array
     gathered = executor.empty(array.shape, array.dtype)
     converting_call(gathered, array, executor)()
@@ -65,7 +65,7 @@ def to_host(array: Array, stream: Any = None) -> Array:
     executor = device.executor(stream) if stream else device.backend.last_writer(array)
     assert isinstance(executor, DeviceExecutor)
     source = _dense(array, executor)
-    result = views.empty(source.shape, source.dtype, source, HOST.executor())
+    result = empty_in_order(source.shape, source.dtype, source, HOST.executor())
     if result.size:
         executor.download(result, source)
     return result
@@ -76,13 +76,13 @@ def copied(array: Array, executor: Executor) -> Array:
     origin = device_of(array)
     if origin.place != executor.device.place or not isinstance(executor, DeviceExecutor):
         array = to_host(array)
-        like = array if views.is_dense(array) else None
-        result = views.empty(array.shape, array.dtype.newbyteorder("="), like, executor)
+        like = array if is_dense(array) else None
+        result = empty_in_order(array.shape, array.dtype.newbyteorder("="), like, executor)
         executor.upload(result, array)
         return result
     nearby = executor if origin == executor.device else origin.backend.last_writer(array)
     source = _dense(array, nearby)
-    result = views.empty(source.shape, source.dtype, source, executor)
+    result = empty_in_order(source.shape, source.dtype, source, executor)
     if result.size:
         executor.claim(source)
         executor.copy(result, source)

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from registry.tensor.tensor import Tensor
+from registry.tensor.tensor import Tensor, torch_tensors_of
 
 
 def torch_tensors(value: Any) -> Sequence[Any]:
     """The torch tensors whose memory is that of an array, or of a tuple or list of arrays."""
     if isinstance(value, Tensor):
-        return value._torch_tensors
+        return torch_tensors_of(value)
     if isinstance(value, (tuple, list)):
         return [tensor for each in value for tensor in torch_tensors(each)]
     return [value] if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())) else []

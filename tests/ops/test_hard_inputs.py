@@ -15,6 +15,7 @@ import registry
 from registry import RegistryError, ops
 from registry.backends.interface import HOST
 from registry.core.dtypes import FLOATS, numpy_type
+from registry.tensor.layout import as_laid
 
 INF, NAN = np.inf, np.nan
 
@@ -194,7 +195,7 @@ def test_bad_out(make, message):
 def test_bad_out_on_cuda(cuda):
     x, shared = put(sample(4)), put(np.full(4, 7, "f4"))
     for out, message in [
-        (registry.Tensor._of(read_only(shared._array.view())), "read-only"),
+        (registry.Tensor(as_laid(read_only(shared._array.view()))), "read-only"),
         (put(np.full(5, 7, "f4")), r"shape \(5,\)"),
         (put(np.full(4, 7, "f8")), "dtype float64"),
     ]:

@@ -11,6 +11,7 @@ from support.targets import assert_near, pick
 
 import registry
 from registry import ops
+from registry.tensor.layout import as_laid
 
 
 def within(limit, op, *args, **kwargs):
@@ -78,7 +79,7 @@ def test_random_views_and_axes(dtype, target):
         )
         axes, keeps = tuple(k for k in range(x.ndim) if rng.random() < 0.5), rng.random() < 0.5
         for op in "sum", "max":
-            got = target(op, registry.Tensor._of(on_target), axes, keeps).numpy()
+            got = target(op, registry.Tensor(as_laid(on_target)), axes, keeps).numpy()
             assert_same(got, np.asarray(getattr(np, op)(x, axes, keepdims=keeps), dtype))
 
 

@@ -22,6 +22,7 @@ from registry.backends.interface import toolchain_for
 from registry.backends.native import native
 from registry.codegen import fingerprint
 from registry.codegen.compiler import Compiler
+from registry.tensor.layout import as_laid
 
 EMULATOR = Path(__file__).with_name("emulated_cuda")
 _FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
@@ -76,7 +77,7 @@ def keep_busy(stream):
     """Queue enough work that what follows on the stream is late. The emulation always is."""
     if not is_emulated():
         ballast = put(np.zeros(1, "f4"), stream=stream)
-        ballast = registry.Tensor._of(np.broadcast_to(ballast._array, 2**26, subok=True))
+        ballast = registry.Tensor(as_laid(np.broadcast_to(ballast._array, 2**26, subok=True)))
         out = ops.exp(ballast, stream=stream)
         for _ in range(200):
             ops.exp(ballast, out=out, stream=stream)
@@ -109,7 +110,7 @@ def _mirrors(arrays):
                 view = device_view(storage, start, array.shape, array.dtype, array.strides)
                 if not array.flags.writeable:
                     view.flags.writeable = False
-                tensors[id(array)] = registry.Tensor._of(view)
+                tensors[id(array)] = registry.Tensor(as_laid(view))
     return tensors, [(host, memory) for _, _, host, memory in blocks]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import registry
 from registry import Layout, Tensor, ops
-from registry.tensor.layout import BLOCKS, Laid
+from registry.tensor.layout import BLOCKS, LaidOutArray
 from support.arrays import fenced
 from support.stand_ins import wide_vectors
 
@@ -52,7 +52,7 @@ class Target:
         layout, self.at_end = Layout(layout if x.ndim == 4 else "plain"), not self.at_end
         memory = fenced(physical(x, layout), self.at_end)
         array = memory.transpose(0, 3, 1, 2) if layout == "nhwc" else memory
-        return Tensor._of(Laid(array, layout, x.shape[1] if x.ndim == 4 else 0)).to(self.place)
+        return Tensor(LaidOutArray(array, layout, x.shape[1] if x.ndim == 4 else 0)).to(self.place)
 
     def junk(self, shape, dtype, layout="plain"):
         return self.put(np.full(shape, 77, dtype), layout)

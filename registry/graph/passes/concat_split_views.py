@@ -6,7 +6,7 @@ from functools import partial
 
 from registry.dispatch.traits import Role
 from registry.graph.ir import COPY, VIEW, Net, OpNode, Value
-from registry.tensor.layout import BLOCKS, Laid
+from registry.tensor.layout import BLOCKS, LaidOutArray
 
 
 def _places(whole: Value, axis: int, parts: Sequence[Value]) -> Iterator[tuple[Value, slice]]:
@@ -27,7 +27,7 @@ def _why_not(whole: Value, axis: int, part: Value, taken: slice) -> str | None:
 
 
 def _put_inside(part: Value, whole: Value, axis: int, taken: slice) -> Value:
-    part.parent, part.view = whole, partial(Laid.part, axis=axis, taken=taken)
+    part.parent, part.view = whole, partial(LaidOutArray.part, axis=axis, taken=taken)
     return part
 
 

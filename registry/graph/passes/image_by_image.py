@@ -8,7 +8,7 @@ from typing import Any
 
 from registry.backends.interface import backend_for
 from registry.graph.ir import STACK, Net, OpNode, Value, mapped
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 #: A node that moves less than this for the whole batch is served by the cache anyway.
 CACHE_BYTES = 4 * 2**20
@@ -52,7 +52,7 @@ def _best_count(net: Net, nodes: list[OpNode], images: int) -> int:
 def _for_one(value: Value, source: Value | None) -> Value:
     one = replace(value, shape=(1, *value.shape[1:]), readers={}, producer=None)
     if value.parent:
-        one.parent, one.view = source, lambda laid: Laid(laid.array.reshape(one.shape))
+        one.parent, one.view = source, lambda laid: LaidOutArray(laid.array.reshape(one.shape))
     return one
 
 

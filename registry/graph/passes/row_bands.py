@@ -13,7 +13,7 @@ from registry.backends.interface import backend_for
 from registry.dispatch.traits import Role, Rows
 from registry.graph.ir import VIEW, Net, OpNode, Value, mapped, values_in
 from registry.graph.passes.image_by_image import CACHE_BYTES, LAUNCH_BYTES
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 #: A smaller tensor and its neighbours fit the last cache, and threads would lose by short launches.
 LARGE_BYTES = 2 * CACHE_BYTES
@@ -115,7 +115,9 @@ def _like(value: Value, rows: range) -> Value:
 def _inside(whole: Value, rows: range, first: int = 0) -> Value:
     """`whole` starts at the image's row `first`."""
     taken = slice(rows.start - first, rows.stop - first)
-    return replace(_like(whole, rows), parent=whole, view=partial(Laid.part, axis=2, taken=taken))
+    return replace(
+        _like(whole, rows), parent=whole, view=partial(LaidOutArray.part, axis=2, taken=taken)
+    )
 
 
 def _add_band(net: Net, nodes: list[OpNode], rules: Rules, rows: range) -> Value:

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-from registry.codegen.easing import eased
+from registry.codegen.approximation import approximated
 from registry.codegen.lowering import lower
 from registry.core.dtypes import NumPyType, computed_as
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
@@ -13,7 +13,7 @@ from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
 from registry.dispatch.templated import Job
 from registry.formula.expression import Program
 from registry.formula.formula import Option, is_option
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 
 class Scalars(NamedTuple):
@@ -40,10 +40,10 @@ class Activation(NamedTuple):
     def for_cpu(self) -> "Activation":
         if not self.program:
             return self
-        program, numbers = eased(self.program, self.scalars)
+        program, numbers = approximated(self.program, self.scalars)
         return self._replace(program=program, scalars=Scalars(*numbers))
 
-    def apply_in_place(self, job: Job, result: Laid) -> None:
+    def apply_in_place(self, job: Job, result: LaidOutArray) -> None:
         if self.op:
             dispatcher_of(cast(Op, self.op.func)).runner(job.key.place).emit(
                 job.site, (result,), self.op.keywords, result

@@ -37,17 +37,17 @@ from registry.ops._image import (
     windows,
 )
 from registry.ops._shapes import as_flag, as_int
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 _MOST_PHASES = 4096  # each is a launch
 
 
-def _is_fixed(job: Job, weight: Laid) -> bool:
+def _is_fixed(job: Job, weight: LaidOutArray) -> bool:
     """`bind` packs the weights once. A graph may compute them anew at each run."""
     return not (job.site.plans and weight.array.flags.writeable)
 
 
-def _grouped(job: Job, weight: Laid, groups: Any, order: str) -> Array:
+def _grouped(job: Job, weight: LaidOutArray, groups: Any, order: str) -> Array:
     """With its first axis cut into groups."""
     shape, count = weight.shape, as_int(groups, "groups", least=1)
     if len(shape) != 4 or 0 in shape[2:]:
@@ -213,11 +213,11 @@ def _with_prologue(
     if y.layout != layout or not y.is_whole:
         y = site.on_the_way_to(y, layout, "the result")
 
-    def by_image(given: Laid) -> Laid:
+    def by_image(given: LaidOutArray) -> LaidOutArray:
         shape = (*x.shape[:2], 1, 1)
         if given.shape == shape and not given.first_lane:
             return given
-        return Laid(np.broadcast_to(site.unblocked(given, "scale"), shape))
+        return LaidOutArray(np.broadcast_to(site.unblocked(given, "scale"), shape))
 
     prologue = Prologue(scale and by_image(scale), shift and by_image(shift), low, high)
     convolve.convolve(job, replace(problem, x=x, y=y, residual=residual, prologue=prologue))

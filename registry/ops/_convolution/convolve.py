@@ -19,7 +19,7 @@ from registry.ops._convolution.activation import Activation
 from registry.ops._convolution.panels import is_tuned
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import Axis
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 
 def kernels(key: Key) -> list[Variant]:
@@ -46,20 +46,24 @@ def operands(job: Job, required: dict[str, Any], **optional: Any) -> list[Any]:
     return [laid.get(name) for name in (*required, *optional)]
 
 
-def as_bias(bias: Laid | None, outputs: int) -> Laid | None:
+def as_bias(bias: LaidOutArray | None, outputs: int) -> LaidOutArray | None:
     if bias is None:
         return None
     if bias.shape not in ((outputs,), (1, outputs, 1, 1), (outputs, 1, 1), (1, outputs)):
         raise ArgumentError(f"bias has shape {bias.shape}, but there are {outputs} output channels")
-    return bias if len(bias.shape) == 4 else Laid(bias.array.reshape(1, outputs, 1, 1))
+    return bias if len(bias.shape) == 4 else LaidOutArray(bias.array.reshape(1, outputs, 1, 1))
 
 
-def broadcast_residual(job: Job, residual: Laid | None, shape: Shape) -> Laid | None:
+def broadcast_residual(
+    job: Job, residual: LaidOutArray | None, shape: Shape
+) -> LaidOutArray | None:
     if residual is None or residual.shape == shape:
         return residual
     if arguments.broadcast([("residual", residual.shape), ("the result", shape)]) != shape:
         raise ArgumentError(f"residual has shape {residual.shape}, but the result has {shape}")
-    return Laid(np.broadcast_to(job.site.unblocked(residual, "residual"), shape, subok=True))
+    return LaidOutArray(
+        np.broadcast_to(job.site.unblocked(residual, "residual"), shape, subok=True)
+    )
 
 
 def _with_some_depth(job: Job, problem: Problem) -> Problem:
@@ -71,7 +75,7 @@ def _with_some_depth(job: Job, problem: Problem) -> Problem:
     x = np.broadcast_to(zero, (n, 1, height, width), subok=True)
     weights = np.broadcast_to(zero, (1, 1, outputs, 1, 1, 1), subok=True)
     rows, columns = Axis(height, height), Axis(width, width)
-    return replace(problem, x=Laid(x), weights=weights, rows=rows, columns=columns)
+    return replace(problem, x=LaidOutArray(x), weights=weights, rows=rows, columns=columns)
 
 
 def _flattened(problem: Problem) -> Problem:

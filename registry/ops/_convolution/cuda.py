@@ -2,7 +2,7 @@
 
 from registry.dispatch.templated import Job
 from registry.ops._convolution.problem import Conv, Problem, kernel, launch
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 DIRECT, DEPTHWISE = kernel("direct", Conv), kernel("depthwise", Conv)
 
@@ -13,5 +13,5 @@ def run(job: Job, problem: Problem) -> None:
     source = problem.weights.transpose(order)
     packed = job.site.empty(source.shape, job.dtype)
     with job.site.once_if(problem.constant):
-        job.site.move(Laid(packed), Laid(source))
+        job.site.move(LaidOutArray(packed), LaidOutArray(source))
     launch(job, problem, DEPTHWISE if problem.is_depthwise else DIRECT, problem.arguments(packed))

@@ -21,7 +21,7 @@ from registry.ops._convolution.activation import as_activation
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import Axis
 from registry.ops._shapes import viewed_as
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 
 def _stacked(job: Job, array: Array, shape: Shape, stack: Shape) -> Array:
@@ -31,8 +31,8 @@ def _stacked(job: Job, array: Array, shape: Shape, stack: Shape) -> Array:
     return job.site.copy_of(whole).reshape(stack) if view is None else view
 
 
-def _image(stack: Array) -> Laid:
-    return Laid(stack.transpose(0, 2, 1)[:, :, None])
+def _image(stack: Array) -> LaidOutArray:
+    return LaidOutArray(stack.transpose(0, 2, 1)[:, :, None])
 
 
 def _separates_images(call: Call) -> bool:
@@ -100,7 +100,9 @@ def matmul(
     if residual:
         residual = _image(_stacked(job, site.unblocked(residual, "residual"), shape, y.shape))
     fixed = site.plans and right.ndim == 2 and not right.flags.writeable
-    weights = job.apart(Laid(weights), result).array.transpose(0, 2, 1)[:, None, :, :, None, None]
+    weights = job.apart(LaidOutArray(weights), result).array.transpose(0, 2, 1)[
+        :, None, :, :, None, None
+    ]
     axes = Axis(1, 1), Axis(rows, rows)
     problem = Problem(
         _image(x), weights, _image(y), *axes, bias, residual, epilogue, constant=fixed

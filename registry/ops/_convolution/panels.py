@@ -10,7 +10,7 @@ from registry.core.keys import Isa, Key
 from registry.dispatch.templated import Job
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import lanes_of
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 #: A thread's band of the input stays in a second-level cache.
 BAND_BYTES = 160 * 2**10
@@ -71,7 +71,7 @@ def pack_weights(job: Job, weights: Array, panel: int) -> Array:
         source = weights[:, :, low:high].reshape(
             batches, groups, count, used, inputs, height, width
         )
-        site.move(Laid(to[..., :used]), Laid(source.transpose(0, 1, 2, 5, 6, 4, 3)))
+        site.move(LaidOutArray(to[..., :used]), LaidOutArray(source.transpose(0, 1, 2, 5, 6, 4, 3)))
     return packed
 
 

@@ -11,7 +11,7 @@ from registry.dispatch.templated import Job
 from registry.ops._convolution import convolve
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import Axis, lanes_of, own_layout
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 
 def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
@@ -67,7 +67,7 @@ def _with_phases_as_channels(job: Job, whole: Problem) -> None:
         repeated = np.broadcast_to(
             site.unblocked(whole.bias, "bias"), (down * across, outputs, 1, 1)
         )
-        bias = Laid(site.copy_of(repeated).reshape(1, channels, 1, 1))
+        bias = LaidOutArray(site.copy_of(repeated).reshape(1, channels, 1, 1))
     shape = (whole.y.shape[0], channels, rows.length, columns.length)
     phases = site.laid_empty(shape, job.dtype, own_layout(job))
     weights = weights.reshape(1, 1, channels, *weights.shape[3:])

@@ -8,7 +8,7 @@ from registry.core.dtypes import Array
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution.activation import Activation, Scalars
 from registry.ops._image import Axis, Image
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 
 class Conv(NamedTuple):
@@ -32,22 +32,22 @@ class Conv(NamedTuple):
 class Prologue(NamedTuple):
     """The input is read as clip(x * scale + shift, low, high). Both arrays are (N, C, 1, 1)."""
 
-    scale: Laid | None
-    shift: Laid | None
+    scale: LaidOutArray | None
+    shift: LaidOutArray | None
     low: float
     high: float
 
 
 @dataclass(frozen=True)
 class Problem:
-    x: Laid
+    x: LaidOutArray
     #: (1 or images, groups, a group's outputs, a group's inputs, height, width), of any strides.
     weights: Array
-    y: Laid
+    y: LaidOutArray
     rows: Axis
     columns: Axis
-    bias: Laid | None = None
-    residual: Laid | None = None
+    bias: LaidOutArray | None = None
+    residual: LaidOutArray | None = None
     activation: Activation = field(default_factory=Activation)
     #: Whether the weights are packed once, rather than at each run.
     constant: bool = True

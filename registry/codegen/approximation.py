@@ -17,7 +17,7 @@ _SMOOTH = frozenset(
 _BOUNDS = {"minimum": "at_most", "maximum": "at_least"}
 
 
-def eased(program: Program, scalars: Sequence[float]) -> tuple[Program, list[float]]:
+def approximated(program: Program, scalars: Sequence[float]) -> tuple[Program, list[float]]:
     """The program, and the values to give its scalars in the place of these."""
     nodes, names = program.nodes, [port.name for port in program.scalars]
     given = dict(zip(names, scalars, strict=False))
