@@ -6,10 +6,11 @@ whole vector formula fits in bytes. A bool becomes a mask as wide as the values 
 
 from dataclasses import dataclass
 
+from registry.core.dtypes import ELEMENTS, WIDENED
 from registry.formula.expression import Builder, Node, Port, Program
 
-_BYTES = {"i8", "u8", "bool"}
-_NARROW = {"i8", "u8", "i16", "u16"}
+_BYTES = {code for code, each in ELEMENTS.items() if each.size == 1 and each.register == "i32"}
+_NARROW = {code for code, register in WIDENED.items() if register == "i32"} - {"bool"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}

@@ -11,10 +11,10 @@ from registry.codegen import user_templates
 from registry.codegen.lowering import lower
 from registry.codegen.recipe import Recipe, structs
 from registry.codegen.spec import Spec
-from registry.core.dtypes import CODES
+from registry.core.dtypes import CODES, ELEMENTS, HALVES, WIDENED
 from registry.core.keys import VECTOR_BYTES, Key, Layout
 from registry.core.settings import TEMPLATES
-from registry.formula.expression import Port, identifier
+from registry.formula.expression import identifier
 
 if TYPE_CHECKING:
     from registry.codegen.toolchain import Toolchain
@@ -43,15 +43,15 @@ def environment() -> jinja2.Environment:
         auto_reload=False,
     )
     made.filters.update(literal=_literal, temporary="t{}".format)
+    made.globals.update(halves=HALVES, widened=WIDENED)
     return made
 
 
 def _recipe_values(recipe: Recipe, key: Key) -> dict[str, Any]:
-    stored = CODES[key.dtype]
-    element = Port("", stored, "f32" if stored in ("f16", "bf16") else stored)
+    element = ELEMENTS[CODES[key.dtype]]
     return {
         "structs": structs(recipe.arguments),
-        "T": element.type,
+        "T": element.code,
         "R": element.register,
         "size": element.size,
         "body": recipe.formula and lower(recipe.formula, vectors=bool(key.isa)),

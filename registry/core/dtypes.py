@@ -1,9 +1,10 @@
 """Element types, their short codes in C, and promotion."""
 
+import importlib
 from collections.abc import Iterable
 from enum import StrEnum
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -19,14 +20,44 @@ Kind: TypeAlias = NumPyType | type[int] | type[float]
 
 BOOL, FLOAT16, FLOAT32 = np.dtype("bool"), np.dtype("float16"), np.dtype("float32")
 
-#: Everything that a formula can compute in. This is more than DType: int8 + uint8 is int16.
-NAMES = {
-    **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "bf16": "bfloat16",
-    "bool": "bool",
+
+class Element(NamedTuple):
+    """All that the package knows of one element type. Its conversions are in templates/include."""
+
+    name: str  # NumPy's
+    code: str  # in symbols, and in C after `kr_`
+    size: int  # in bytes
+    register: str  # the code of the type that it is computed in
+    module: str = "numpy"  # which defines it
+
+
+#: By code, all that a formula can compute in. This is more than DType: int8 + uint8 is int16.
+ELEMENTS = {
+    each.code: each
+    for each in (
+        Element("float32", "f32", 4, "f32"),
+        Element("float64", "f64", 8, "f64"),
+        Element("float16", "f16", 2, "f32"),
+        Element("bfloat16", "bf16", 2, "f32", "ml_dtypes"),
+        Element("int8", "i8", 1, "i32"),
+        Element("int16", "i16", 2, "i32"),
+        Element("int32", "i32", 4, "i32"),
+        Element("int64", "i64", 8, "i64"),
+        Element("uint8", "u8", 1, "i32"),
+        Element("uint16", "u16", 2, "i32"),
+        Element("uint32", "u32", 4, "u32"),
+        Element("uint64", "u64", 8, "u64"),
+        Element("bool", "bool", 1, "i32"),
+    )
 }
+NAMES = {code: each.name for code, each in ELEMENTS.items()}
 CODES = {name: code for code, name in NAMES.items()}
+#: The codes of the types that are computed in a wider one, each with that one's.
+WIDENED = {code: each.register for code, each in ELEMENTS.items() if each.register != code}
+#: The codes of the floats among those.
+HALVES = tuple(code for code, register in WIDENED.items() if register == "f32")
+_FLOAT_CODES = {code for code, each in ELEMENTS.items() if each.register[0] == "f"}
+_MODULES = {each.name: each.module for each in ELEMENTS.values() if each.module != "numpy"}
 
 
 class DType(StrEnum):
@@ -64,8 +95,8 @@ class DType(StrEnum):
 
 AnyDType: TypeAlias = DType | DTypeLike
 
-FLOATS = (DType.float32, DType.float64, DType.float16, DType.bfloat16)
-NUMBERS = (*FLOATS, DType.int32, DType.int64, DType.int8, DType.uint8)
+FLOATS = tuple(each for each in DType if CODES[each] in _FLOAT_CODES)
+NUMBERS = tuple(each for each in DType if each != DType.bool)
 
 
 def as_dtype(value: Any) -> DType:
@@ -74,35 +105,35 @@ def as_dtype(value: Any) -> DType:
 
 @cache
 @forks.postponed()
-def _bfloat16() -> Any:
-    import ml_dtypes  # only on need: some releases take seconds to import
-
-    return ml_dtypes.bfloat16
+def _imported(name: str) -> Any:
+    """Only on need: some releases of ml_dtypes take seconds to import."""
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def numpy_type(spelling: Any) -> NumPyType:
-    if isinstance(spelling, str) and spelling == DType.bfloat16:
-        spelling = _bfloat16()
+    if isinstance(spelling, str) and spelling in _MODULES:
+        spelling = _imported(spelling)
     return np.dtype(spelling)  # type: ignore[no-any-return]
 
 
 @cache
 def code_of(dtype: NumPyType) -> str:
-    """Empty for a dtype that no kernel computes in. Byte order is ignored."""
+    """A dtype's code, or "" for one that no kernel computes in. Byte order is ignored."""
     return CODES.get(dtype.name, "")
 
 
 @cache
 def listed(dtype: NumPyType) -> DType | None:
+    """The DType of a NumPy dtype, if it has one."""
     return DType.__members__.get(dtype.name)
 
 
 def is_float(dtype: NumPyType) -> bool:
-    return dtype.kind == "f" or code_of(dtype) == "bf16"
+    return dtype.kind == "f" or code_of(dtype) in HALVES
 
 
 def is_half(dtype: NumPyType) -> bool:
-    return code_of(dtype) in ("f16", "bf16")
+    return code_of(dtype) in HALVES
 
 
 def computed_as(dtype: NumPyType) -> NumPyType:

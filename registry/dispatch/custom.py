@@ -23,7 +23,7 @@ from registry.core.errors import DTypeError, MissError, RangeError, RegistryErro
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.op import Dispatcher, Op
-from registry.dispatch.pointers import WIDENED, Pointers, pointers_of
+from registry.dispatch.pointers import Pointers, pointers_of
 from registry.dispatch.reference import NUMBERS_BY_TYPE, Draw, Reference
 from registry.dispatch.runner import Args, Kwargs
 from registry.dispatch.shape_rule import ShapeRule
@@ -117,10 +117,8 @@ class UserTemplate:
         pointers, retyped = pointers_of(place, dtype, inputs, outputs)
         parameters = {
             "T": _stored(dtype),
-            "R": WIDENED.get(pointers.own, pointers.own),
             "dtype": str(dtype),
             "pointers": pointers,
-            "widened": tuple(WIDENED.items()),
             "has_other_dtypes": any(each != dtype for each in self.fixed.values()),
             # The recipe's digest is of the usual types. These differ from them only in name.
             "structs": structs(self._struct(usual | retyped)),

@@ -8,11 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from registry.backends.interface import toolchain_for
-from registry.core.dtypes import CODES, DType
+from registry.core.dtypes import CODES, WIDENED, DType
 from registry.core.keys import Place
-
-#: The type that each narrow dtype is computed in.
-WIDENED = {"f16": "f32", "bf16": "f32", "i8": "i32", "u8": "i32", "bool": "i32"}
 
 
 class Pointers(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from registry.core.cached import cached_property
-from registry.core.dtypes import NAMES, NumPyType, numpy_type
+from registry.core.dtypes import ELEMENTS, NAMES, NumPyType, numpy_type
 from registry.core.errors import TraceError
 
 MAX_NODES = 5000
@@ -33,7 +33,7 @@ class Port(NamedTuple):
 
     @property
     def size(self) -> int:
-        return 1 if self.type == "bool" else int(self.type.lstrip("bfiu")) // 8
+        return ELEMENTS[self.type].size
 
     @property
     def dtype(self) -> NumPyType:
