@@ -20,13 +20,13 @@ from registry.core.errors import DTypeError, MissError, RangeError, SignatureErr
 from registry.core.keys import Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.op import Dispatcher, Op
-from registry.dispatch.pointers import WIDENED, Pointers, pointers_of
+from registry.dispatch.pointers import Pointers, pointers_of
 from registry.dispatch.reference import NUMBERS_BY_TYPE, Draw, Reference
 from registry.dispatch.runner import Args, Kwargs
 from registry.dispatch.shape_rule import ShapeRule
 from registry.dispatch.templated import Job, Planner, TemplateDefinition, Variant
 from registry.dispatch.traits import Traits
-from registry.tensor.layout import Laid
+from registry.tensor.layout import LaidOutArray
 
 #: Words that C, C++ or the vocabulary would not take as a struct's member, or Python as a field.
 _RESERVED = """
@@ -114,10 +114,8 @@ class UserTemplate:
         pointers, retyped = pointers_of(place, dtype, inputs, outputs)
         parameters = {
             "T": _stored(dtype),
-            "R": WIDENED.get(pointers.own, pointers.own),
             "dtype": str(dtype),
             "pointers": pointers,
-            "widened": tuple(WIDENED.items()),
             "has_other_dtypes": any(each != dtype for each in self.fixed.values()),
             # The recipe's digest is of the usual types. These differ from them only in name.
             "structs": structs(self._struct(usual | retyped)),
@@ -268,14 +266,16 @@ def _is_ready(array: Array) -> bool:
     return array.flags.c_contiguous and array.flags.aligned
 
 
-def _dense(job: Job, laid: Laid, name: str, dtype: NumPyType, outputs: list[Array]) -> Array:
+def _dense(
+    job: Job, laid: LaidOutArray, name: str, dtype: NumPyType, outputs: list[Array]
+) -> Array:
     """An input as a kernel needs it: contiguous, in this dtype, and apart from the outputs."""
     array = job.site.unblocked(laid, name)
     if array.dtype == dtype and _is_ready(array) and not arguments.overlaps_any(array, outputs):
         return array
     made = job.site.empty(array.shape, dtype)
     if array.dtype == dtype:
-        job.site.move(Laid(made), Laid(array))
+        job.site.move(LaidOutArray(made), LaidOutArray(array))
     else:
         job.site.copy(made, array)
     return made

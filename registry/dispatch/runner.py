@@ -98,7 +98,7 @@ class Runner:
         """Make a call that `fast` has declined. It may still be warm once its tensors are views."""
         views = _as_views(site, args, kwargs) if self._serve else None
         if views and self._serve:
-            with site.turn:
+            with site.lock:
                 site.claim()
                 result = self._serve(*views, *filter(None, [site.device]))
             if result is not NotImplemented:

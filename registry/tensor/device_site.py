@@ -32,7 +32,7 @@ class DeviceSite(Site):
     def __init__(self, executor: DeviceExecutor) -> None:
         self.executor, self.place = executor, executor.device.place
         super().__init__()
-        self.turn, self.wraps = executor.lock, True
+        self.lock, self.wraps = executor.lock, True
         #: For each allocation that the call uses: a view of it, and whether it is written.
         self._used: dict[object, tuple[Array, bool]] = {}
 
@@ -86,13 +86,13 @@ class DeviceSite(Site):
         self.claim()
         plans: list[Any] = list(map(native().launches, self.steps))
         if NotImplemented in plans:
-            return Steps(self.steps, self.turn, self.symbol, None)
+            return Steps(self.steps, self.lock, self.symbol, None)
         return self.executor.sequence([each[:2] for plan in plans for each in plan], self.steps)
 
     def bound(self, result: Any) -> BoundCall:
         self.settle()
         steps: list[Step] = [partial(_claim, self.executor, self._used), *self.steps]
-        return Steps(steps, self.turn, self.symbol, result)
+        return Steps(steps, self.lock, self.symbol, result)
 
 
 def _first_device(values: Iterable[Any], nested: bool = True) -> Device:

@@ -56,7 +56,8 @@ CALLS = {
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 @pytest.mark.parametrize("name", CALLS)
-def test_a_replay_on_other_arrays_gives_what_planning_gives(name, dtype):
+def test_a_replay_on_other_arrays_gives_what_planning_gives(prebuilt, monkeypatch, name, dtype):
+    monkeypatch.setenv("REGISTRY_NO_COMPILE", "1")
     op, shapes, options = CALLS[name]
     rng = np.random.default_rng(0)
     for layout in range(4):
