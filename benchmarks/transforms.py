@@ -13,7 +13,7 @@ import torch
 
 from registry import ops
 from registry.dispatch import table
-from registry.dispatch.op import Transform
+from registry.dispatch.op import traits_of
 
 F = torch.nn.functional
 #: Each op as an expression, and as torch's own function.
@@ -81,7 +81,7 @@ def cast_case(dtype: np.dtype, count: int, with_out: bool) -> tuple[Any, Any]:
 
 def main() -> None:
     chosen, results = options.parse(__doc__), []
-    names = [name for name, op in table.builtins().items() if isinstance(op, Transform)]
+    names = [name for name, op in table.builtins().items() if traits_of(op).elementwise]
     for label, name, dtype, count in options.cases(chosen, names):
         make = cast_case if name == "cast" else partial(transform_case, name)
         results += harness.measure(label, *make(dtype, count, chosen.out), chosen.threads)

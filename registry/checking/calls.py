@@ -25,7 +25,7 @@ def unwritten(case: Case, shape: Shape, dtype: NumPyType) -> Array:
 def call(
     engine: Runner, case: Case, args: Args, kwargs: Kwargs, blanks: list[Any], many: bool
 ) -> list[Any] | None:
-    """The results, or None if the case does not suit the arguments.
+    """Run the op on placed arguments, and return its results, or None if the case does not apply.
 
     `blanks` has the first contents of each output, or None for a result that is no array.
     """

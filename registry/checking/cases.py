@@ -63,7 +63,7 @@ class Checker:
         return f"({', '.join(words)}){through}; {case.description}"
 
     def run(self, case: Case) -> bool:
-        """Whether the case applied. It raises CheckError if the kernel is wrong."""
+        """Run a case, and say whether it applied. It raises CheckError if the kernel is wrong."""
         try:
             return self._run_gradient(case) if case.is_gradient else self._run_values(case)
         except NoCompilerError:  # a pack need hold no gradient, nor a float for an int's default
@@ -97,7 +97,7 @@ class Checker:
             return None
 
     def _is_in_domain(self, case: Case, args: Args, kwargs: Kwargs) -> bool:
-        """Whether the reference has no trouble with these scalars that it lacks with the usual."""
+        """Whether the reference is as well defined at the case's scalars as at the usual ones."""
         choices, function = case.choices(self._reference), self._reference.function
         if not choices.scalars or not (trouble := scalars.trouble(function, args, kwargs)):
             return True
@@ -105,7 +105,7 @@ class Checker:
         return scalars.ERROR not in trouble and trouble <= scalars.trouble(function, *usual)
 
     def _typical(self, dtype: DType, turn: int) -> list[float]:
-        """A lone small result says little about the size of the terms that cancelled in it."""
+        """The usual size of each result, as a lone small one hides the terms that cancelled."""
         key = Key("", Place.cpu, dtype, Layout.plain, None)
         try:
             args, kwargs = self.draw(Case(key, "end", catalogue.USUAL_LENGTH, turn))

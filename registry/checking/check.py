@@ -77,7 +77,7 @@ def _keys(op: Op) -> list[Key]:
 
 
 def _in_worker(op: Op, keys: list[Key], only: Case | None) -> tuple[list[Any], str]:
-    """The worker's notes, and how it ended if that was badly."""
+    """Run the cases in another process. Return its notes, and how it ended if that was badly."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "work").write_bytes(pickle.dumps((op, keys, only)))
         (notes := Path(folder, "notes")).touch()

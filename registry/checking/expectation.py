@@ -49,7 +49,7 @@ def _moved(steps: int) -> Callable[[Array], Array]:
 
 
 def references(reference: Callable[..., Any], args: Any, kwargs: Any) -> list[list[Array]]:
-    """Versions of the results. The first is the exact one, and only its failure is raised."""
+    """Run the reference in several precisions. The first is exact, and only it may raise."""
 
     def run(convert: Callable[[Array], Array]) -> list[Array]:
         with np.errstate(all="ignore"):

@@ -26,7 +26,7 @@ def match(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> di
 
 
 def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
-    """A Python number, or an option."""
+    """Convert a scalar argument to a Python number, unless it is an option."""
     meaning.check_numbers(value, parameter.name)
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = float(value) if is_float(value.dtype) else value.item()
@@ -87,7 +87,7 @@ def _checked_outputs(
 def outputs(
     site: Site, out: Any, shapes: Sequence[Shape | None], dtypes: Sequence[NumPyType]
 ) -> list[Any]:
-    """An array for each output that `out` gives. A shape of None is the caller's to vouch for."""
+    """Check `out`, and return its arrays, with None for each to allocate. A None shape is any."""
     return _checked_outputs(site.output, out, shapes, dtypes)
 
 
@@ -102,9 +102,14 @@ def overlap(a: Array, b: Array) -> bool:
 
 
 def overlaps_any(array: Any, others: Iterable[Any]) -> bool:
-    """Anything but an array overlaps nothing."""
+    """Whether an array may share memory with any of the others. Non-arrays never do."""
     arrays = [each for each in others if isinstance(each, np.ndarray)]
     return isinstance(array, np.ndarray) and any(overlap(array, each) for each in arrays)
+
+
+def apart_from(site: Site, inputs: Iterable[Any], outputs: Sequence[Any]) -> list[Any]:
+    """The inputs, with a copy of each that an early launch could overwrite for a later one."""
+    return [site.copy_of(each) if overlaps_any(each, outputs) else each for each in inputs]
 
 
 def same_elements(a: Array, out: Array) -> bool:

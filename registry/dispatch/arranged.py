@@ -74,11 +74,7 @@ class ArrangingEngine(Engine):
         dtypes = [ports[result.output].dtype for result in results]
         arrays = arguments.outputs(site, out, [result.shape for result in results], dtypes)
         launches = range(1 + max(result.launch for result in results))
-        if len(launches) > 1:  # an early launch must not overwrite what a later one reads
-            inputs = [
-                site.copy_of(each) if arguments.overlaps_any(each, arrays) else each
-                for each in inputs
-            ]
+        inputs = arguments.apart_from(site, inputs, arrays) if len(launches) > 1 else inputs
         for launch in launches:
             outs: list[Any] = [...] * len(ports)
             own = [(k, result) for k, result in enumerate(results) if result.launch == launch]

@@ -19,14 +19,14 @@ def involved(values: Sequence[Any], out: Any) -> bool:
 
 
 def _result_layout(tensors: Sequence[Laid], shape: Shape) -> Layout:
-    """That of the first full-size operand, or else of the first that is not plain."""
+    """The layout of the first full-size operand, or else of the first that is not plain."""
     full = [each for each in tensors if each.shape == shape]
     laid_out = [each for each in tensors if each.layout != Layout.plain]
     return next(iter(full or laid_out or tensors)).layout
 
 
 def _physical(site: Site, value: Any, layout: Layout, channels: int, name: str) -> Any:
-    """What broadcasts against the result's memory as `value` does against the result."""
+    """An operand as an array that broadcasts against the memory of a result in this layout."""
     if not isinstance(value, Laid):
         return value
     if layout not in BLOCKS:
@@ -47,7 +47,7 @@ def emit(
     dtypes: list[NumPyType],
     emit_arrays: Callable[[list[Any], tuple[Any, ...]], object],
 ) -> list[Laid] | None:
-    """`named` holds the array operands, as Laid or as scalars. None if the result is not 4-d."""
+    """Emit a formula on operands that are Laid or scalars. None if the result is not 4-d."""
     tensors = {name: each for name, each in named.items() if isinstance(each, Laid)}
     shape = arguments.broadcast([(name, np.shape(each)) for name, each in named.items()])
     if len(shape) != 4:

@@ -18,7 +18,7 @@ from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.op import Dispatcher, Op, Transform, user_transform
 from registry.dispatch.reference import Reference
 from registry.dispatch.templated import Planner, TemplateDefinition, Variant
-from registry.dispatch.traits import ELEMENTWISE, Broadcast, Role, Traits
+from registry.dispatch.traits import ELEMENTWISE, Role, Traits
 from registry.formula.formula import Formula, Option
 
 P = ParamSpec("P")
@@ -176,12 +176,14 @@ def arranged_formula_op(
         define = functools.partial(
             FormulaDefinition, arrange.__name__, tuple(dtypes), formula, builtin=True
         )
-        names = tuple(inspect.signature(arrange).parameters)[:arrays]
-        traits = Traits(names, takes_numbers=True, results=1 + summed, gradient=gradient)
-        if not summed:
-            plain: Op = Transform(define(traits=ELEMENTWISE._replace(role=role)))
-            form = Broadcast(plain, lambda *args: arrange(*args).inputs)
-            traits = traits._replace(as_elementwise=form)
+        plain: Any = None if summed else Transform(define(traits=ELEMENTWISE._replace(role=role)))
+        traits = Traits(
+            tuple(inspect.signature(arrange).parameters)[:arrays],
+            takes_numbers=True,
+            results=1 + summed,
+            gradient=gradient,
+            as_elementwise=plain,
+        )
         definition = define(traits=traits, reference=reference, arrange=arrange)
         table.register(op := Op(Dispatcher(definition, ArrangingEngine)))
         return op

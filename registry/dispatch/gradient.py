@@ -169,11 +169,7 @@ class GradientRunner(Runner):
         if any(results[k] is not None for k in range(self._count) if k not in floats):
             raise OutputTypeError("an array that holds no floats has no gradient; its out is None")
         summed = [k for k in floats if inputs[k].size != math.prod(shape)]
-        if len(summed) > 1:  # an early launch must not overwrite what a later one reads
-            arrays = [
-                site.copy_of(each) if arguments.overlaps_any(each, results) else each
-                for each in arrays
-            ]
+        arrays = arguments.apart_from(site, arrays, results) if len(summed) > 1 else arrays
         for k in floats:
             if results[k] is None:
                 results[k] = site.empty(inputs[k].shape, dtypes[k], like=inputs[k])

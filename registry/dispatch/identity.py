@@ -99,7 +99,7 @@ class _Walk:
         return sorted(_Walk(self._holders, self._seen).digest_of(each) for each in items)
 
     def _contents(self, value: Any) -> list[str | bytes]:
-        """For a constant, an array, or something that a closure cannot look into."""
+        """The parts to digest of a constant, an array, or what a closure cannot look into."""
         kind = type(value).__name__
         if outer_values.is_array(value):
             return [_of_array(value)]
@@ -126,7 +126,7 @@ class _Walk:
 
 
 class _Pickler(pickle.Pickler):
-    """Its output depends on values alone, and not on their addresses or on which are shared."""
+    """A pickler whose output depends on values alone, not on their addresses or sharing."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=4)
@@ -145,7 +145,7 @@ def _is_made_by_a_library(value: Any) -> bool:
 
 
 def _spelled(key: Any) -> str:
-    """The key of a holder's part. That of a class's attribute has the class in it."""
+    """The key of a holder's part as text, with a name in the place of any class in it."""
     words = key if type(key) is tuple else (key,)
     return repr([each.__name__ if isinstance(each, type) else each for each in words])
 

@@ -29,7 +29,7 @@ class _OnBlocks:
     """The op as a function of its arrays alone. Numbers stay here, and so stay weakly typed."""
 
     def __init__(self, op: Any, operands: tuple[Any, ...], scalars: dict[str, Any]) -> None:
-        """`operands` has None where an array goes."""
+        """`operands` are the op's positional arguments, with None where an array goes."""
         self.op, self.operands, self.scalars = op, operands, scalars
 
     def filled(self, arrays: Iterable[Any]) -> tuple[Any, ...]:

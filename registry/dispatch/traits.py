@@ -3,11 +3,11 @@
 Each default is the safe answer, so an op that declares nothing but its arrays runs whole and plain.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from registry.core.dtypes import Array, Shape
+from registry.core.dtypes import Array
 
 if TYPE_CHECKING:
     from registry.dispatch.op import Op
@@ -110,14 +110,6 @@ class Rows(NamedTuple):
         return range(max(spanned.start, 0), min(spanned.stop, self.windows[name].size))
 
 
-class Broadcast(NamedTuple):
-    """An elementwise op that gives the same result, on reshaped arrays."""
-
-    op: "Op"
-    #: From the arguments, with shapes for arrays, to a position and a shape for each operand.
-    operands: Callable[..., Sequence[tuple[int, Shape]]]
-
-
 class Traits(NamedTuple):
     """What one op says of itself. `traits_of(op)` gives it."""
 
@@ -140,7 +132,8 @@ class Traits(NamedTuple):
 
     #: Whether it is a formula whose every result element comes from the broadcast inputs' own.
     elementwise: bool = False
-    as_elementwise: Broadcast | None = None
+    #: For an arranged formula: an elementwise op that gives its result from the arranged views.
+    as_elementwise: "Op | None" = None
     role: Role | None = None
     #: If all that it does is to clamp: from its scalars to the bounds, where None is no bound.
     clamp: Callable[..., tuple[Any, Any]] | None = None

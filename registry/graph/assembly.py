@@ -11,8 +11,7 @@ from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, RegistryError
 from registry.core.keys import Place
 from registry.dispatch import arguments, table
-from registry.dispatch.op import Op, dispatcher_of, traits_of
-from registry.dispatch.traits import Broadcast
+from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
 from registry.graph.ir import COPY, RESHAPE, VIEW, Movement, Net, OpNode, Value, constant
 from registry.tensor import intake, transfer
 from registry.tensor.layout import Laid
@@ -31,7 +30,7 @@ def phantom(value: Value) -> Array:
 
 
 def run_now(node: OpNode, array_of: Callable[[Value], Array]) -> list[Array]:
-    """A node's results, on the CPU."""
+    """Compute a node's results now, on the CPU."""
     if isinstance(node.op, Op):
         args, kwargs = node.arguments(array_of)
         result = dispatcher_of(node.op).runner(Place.cpu).call(args, kwargs)
@@ -72,7 +71,7 @@ class Assembler:
         return self.net.add(OpNode(op, args, outputs, self.name))
 
     def call(self, op: Op | str, /, *args: Any, **kwargs: Any) -> Any:
-        """A Value, or a list if the op has several results. Other arrays become constants."""
+        """Add a call, with any arrays as constants. Return its Value, or a list for several."""
         op = table.find(op)
         traits, parameters = dispatcher_of(op).current().traits, op.__signature__.parameters
         named = arguments.match(op.name, op.__signature__, args, kwargs)
@@ -92,7 +91,7 @@ class Assembler:
                 given = table.find(each)
                 named[name] = partial(given) if traits_of(given).elementwise else given
         if traits.as_elementwise:
-            return self._broadcast(traits.as_elementwise, list(named.values()), len(traits.arrays))
+            return self.call(traits.as_elementwise, *self._arranged(op, list(named.values())))
         probe = OpNode(op, named, [], "")
         types, many = dispatcher_of(op).runner(Place.cpu).infer(*probe.arguments(phantom))
         node = self._add(op, named, types)
@@ -100,14 +99,14 @@ class Assembler:
             self.net.change(node, op, with_numbers(node))
         return node.outputs if many else node.outputs[0]
 
-    def _broadcast(self, form: Broadcast, values: list[Any], arrays: int) -> Any:
-        """Add a call as an elementwise op of reshaped operands, which the passes can fuse."""
+    def _arranged(self, op: Op, values: list[Any]) -> list[Any]:
+        """An arranged formula's operands, reshaped so that they broadcast."""
+        arrays, arrange = len(traits_of(op).arrays), formula_of(op).function
         shapes = [getattr(each, "shape", ()) for each in values[:arrays]]
-        operands = [
+        return [
             self.reshape(values[k], shape) if isinstance(values[k], Value) else values[k]
-            for k, shape in form.operands(*shapes, *values[arrays:])
+            for k, shape in arrange(*shapes, *values[arrays:]).inputs
         ]
-        return self.call(form.op, *operands)
 
     def value(self, given: Any, name: str) -> Value:
         if isinstance(given, Value):
@@ -125,7 +124,7 @@ class Assembler:
         return made
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        """Every plain value is contiguous, so this is always a view. One size may be -1."""
+        """Add a view in another shape, as every plain value is contiguous. One size may be -1."""
         sizes = tuple(map(int, shape))
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and x.size % known == 0:
             sizes = tuple(x.size // known if size == -1 else size for size in sizes)
@@ -146,7 +145,7 @@ class Assembler:
         )
 
     def evaluate(self, value: Value) -> Array:
-        """What a value holds, for one that decides shapes."""
+        """Compute a value's array now, because a shape or an index depends on it."""
         pending = [value]
         while pending:
             own = pending[-1]

@@ -71,13 +71,13 @@ def profile(executable: Executable) -> str:
 
 
 def _quoted(*lines: str) -> str:
-    """Names are the user's text, so nothing in them may end the string."""
+    """Lines as a DOT string, escaped so that no name of the user's can end it."""
     escaped = (ascii(line)[1:-1].replace("\\", "\\\\").replace('"', '\\"') for line in lines)
     return '"' + "\\n".join(escaped) + '"'
 
 
 def drawing(nets: dict[str, Net]) -> str:
-    """DOT, with the graphs side by side. Constants are left out."""
+    """The graphs side by side in the DOT language, without their constants."""
     lines = ["digraph {", "  node [shape=box]"]
     for number, (title, net) in enumerate(nets.items()):
         lines += [f"  subgraph cluster_{number} {{", f"    label={_quoted(title)}"]

@@ -67,7 +67,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        """The layout sizes the buffer."""
+        """The size of its buffer, with any padding of its layout."""
         shape = list(self.shape)
         if block := BLOCKS.get(self.layout):
             shape[1] += -shape[1] % block
@@ -125,7 +125,7 @@ class OpNode:
         return self.traits.elementwise and len(self.outputs) == 1
 
     def arguments(self, function: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For calling the op, with the function's result in the place of each Value."""
+        """The op's arguments, with the function's result in the place of each Value."""
         assert isinstance(self.op, Op)
         named = {name: mapped(function, each) for name, each in self.args.items()}
         bound = inspect.BoundArguments(self.op.__signature__, named)
@@ -154,7 +154,7 @@ class Net:
         self.has_bands = False
 
     def __iter__(self) -> Iterator[OpNode]:
-        """In an order that they can run in. Nodes that are removed meanwhile are left out."""
+        """The nodes in an order that they can run in, without any that are removed meanwhile."""
         return (node for node in list(self._nodes) if node in self._nodes)
 
     @property
@@ -166,7 +166,7 @@ class Net:
         return [node for node in self if node.op is STACK]
 
     def add(self, node: OpNode) -> OpNode:
-        """At the end. A node that is already here moves there."""
+        """Append a node. One that is already here moves to the end."""
         self._nodes.pop(node, None)
         self._nodes[node] = None
         self.change(node, node.op, node.args)
@@ -210,7 +210,7 @@ class Net:
 
 
 def constant(array: Any, name: str = "constant") -> Value:
-    """Read-only, so that no pass can change what another node shares."""
+    """A Value that holds an array, read-only so that no pass changes what another node shares."""
     held = np.asarray(array).view()
     held.flags.writeable = False
     return Value(name, held.shape, held.dtype, held)

@@ -88,7 +88,7 @@ def _made_by(value: Any, *names: str) -> list[OpNode]:
 
 @operator("Log")
 def _log(c: Context, x: Value) -> Any:
-    """In log(sum(exp(x - max))), a sum of nearly 1 would round away all that matters of it."""
+    """Convert Log. In log(sum(exp(x - max))), keep the digits that a sum near 1 would lose."""
     chain = _made_by(x, "sum", "exp", "subtract")
     tops = _made_by(chain[2].args["y"], "max") if chain else []
     if not tops or not can_compile(c.assembler.net.place):
@@ -96,9 +96,9 @@ def _log(c: Context, x: Value) -> Any:
     total, [shifted] = chain[0].args, chain[2].outputs
     if tops[0].args != {"x": chain[2].args["x"], "axis": total["axis"], "keepdims": True}:
         return _unary("log", c, x)
-    terms = c.assembler.call(_BELOW_ONE, shifted)
+    terms = c(_BELOW_ONE, shifted)
     sums = [c("sum", each, total["axis"], total["keepdims"]) for each in terms]
-    return c.assembler.call(_LOG_OF_TERMS, *sums)
+    return c(_LOG_OF_TERMS, *sums)
 
 
 @operator("Pow")
@@ -108,7 +108,7 @@ def _power(c: Context, x: Value, y: Value) -> Any:
 
 @operator("Cast", computes=False, to=DTYPES)
 def _cast(c: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
-    """The other two attributes concern only 8-bit floats."""
+    """Convert Cast. The other two attributes concern only 8-bit floats."""
     if not is_float(DTYPES[to]):  # a half that is 3 must not be cut from 2.9999
         x = c.cast(x, c.dtypes[0])
     return c.cast(x, DTYPES[to])
@@ -148,9 +148,7 @@ def _leaky_relu(c: Context, x: Value, *, alpha: float = 0.01) -> Any:
 
 @operator("PRelu")
 def _prelu(c: Context, x: Value, slope: Value) -> Any:
-    form = traits_of(table.find("prelu")).as_elementwise  # ONNX's slopes broadcast as NumPy's do
-    assert form
-    y = c.assembler.call(form.op, x, slope)
+    y = c(traits_of(table.find("prelu")).as_elementwise, x, slope)  # slopes broadcast as in NumPy
     if y.shape != x.shape:
         raise ArgumentError(f"slope of shape {slope.shape} does not broadcast to {x.shape}")
     return y
@@ -213,7 +211,7 @@ def _batch_norm(
 def _local_response_norm(
     c: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Any:
-    """The window runs along the channels, so they become the rows of a pool."""
+    """Convert LRN, whose window runs along the channels, to a pool with those as its rows."""
     limits.check(size, limits.WINDOW, "its size")
     squares = c.reshape(c("multiply", x, x), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     margins = ((size - 1) // 2, size // 2, 0, 0)

@@ -18,7 +18,7 @@ _AUTO_PAD = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 def _shared(total: int, auto_pad: str) -> tuple[int, int]:
-    """Only SAME_UPPER puts the odd cell at the end."""
+    """Split padding into (before, after). Only SAME_UPPER puts the odd cell at the end."""
     small, large = total // 2, total - total // 2
     return (small, large) if auto_pad == "SAME_UPPER" else (large, small)
 
@@ -52,7 +52,7 @@ class _Window:
         return self
 
     def options(self, axes: slice) -> dict[str, Any]:
-        """Of one or two axes. One becomes the height of an image."""
+        """An op's stride, dilation and padding for two axes, or for one as an image's height."""
         return {
             "stride": [*self.strides[axes], 1][:2],
             "dilation": [*self.dilations[axes], 1][:2],
@@ -121,7 +121,7 @@ def _conv_transpose(
 
 
 def _pool(c: Context, op: str, x: Value, window: _Window, **options: Any) -> Any:
-    """Both kinds are separable, so any other number of axes is pooled one at a time."""
+    """Add a pool. Both kinds are separable, so other than two axes are pooled one at a time."""
     if x.ndim == 4:
         return c(op, x, window.window, **window.options(slice(2)), **options)
     for k, size in enumerate(window.window):
@@ -244,7 +244,7 @@ def _gemm(
 
 
 def _resize_10(c: Context, x: Value, scales: list[float], mode: str) -> Any:
-    """The nearest element is rounded up on an axis that shrinks, and down on one that grows."""
+    """Convert opset 10's Resize, whose nearest rounds up where an axis shrinks, else down."""
     axes = list(range(x.ndim))
     if mode == "nearest" and min(scales) < 1:
         x = c("resize", x, None, [min(k, 1) for k in scales], mode, "asymmetric", "ceil", axes)

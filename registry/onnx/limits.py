@@ -29,7 +29,7 @@ def check(amount: int, limit: int, what: str) -> None:
 
 
 def check_shape(shape: Sequence[int | None], what: str) -> None:
-    """An empty tensor counts as its other axes do, since those make its strides."""
+    """Refuse a shape that is too large. Empty axes are left out, as the rest make the strides."""
     check(len(shape), RANK, f"the rank of {what}")
     if min(sizes := [size for size in shape if size], default=0) < 0:
         raise ModelError(f"{what} has a negative size in its shape {tuple(shape)}")

@@ -45,14 +45,14 @@ class Context:
     #: The dtypes that the model gives the node's inputs. A half may arrive as a float32.
     dtypes: list[NumPyType]
 
-    def __call__(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.assembler.call(op, *args, **kwargs)
 
     def reshape(self, x: Value, shape: Any) -> Value:
         return self.assembler.reshape(x, shape)
 
     def numbers(self, value: Value | None, otherwise: Any = None, most: int = limits.LIST) -> Any:
-        """An input that decides shapes, as a flat list. Older opsets have an attribute instead."""
+        """The values of an input that decides shapes, or else an older opset's attribute."""
         if value is None:
             return otherwise
         limits.check(value.size, most, f"the number of elements in {value.name!r}")
@@ -117,7 +117,7 @@ DTYPES = {
 
 @cache
 def _attribute_types(kind: str) -> dict[str, int]:
-    """From the annotations. ONNX's own schemas say the same, but take 8 MiB to load."""
+    """Each attribute's type, from the annotations, since ONNX's own schemas take 8 MiB to load."""
     return {
         each.name: _BY_ANNOTATION.get(each.annotation) or _BY_NAME.get(each.name, _Attribute.INTS)
         for each in _parameters(OPERATORS[kind].convert)
@@ -126,7 +126,7 @@ def _attribute_types(kind: str) -> dict[str, int]:
 
 
 def check_attribute_type(kind: str, attribute: onnx.AttributeProto) -> None:
-    """Integers may stand for floats."""
+    """Refuse an attribute of the wrong type. Integers may stand for floats."""
     wanted = _attribute_types(kind).get(attribute.name, attribute.type)
     if wanted not in (attribute.type, _AS_REAL.get(attribute.type)):
         given, right = (_Attribute.AttributeType.Name(k).lower() for k in (attribute.type, wanted))

@@ -110,7 +110,7 @@ def _split(
 
 
 def _clamped(size: int, start: int, end: int, step: int) -> slice:
-    """Unlike Python's, a backward slice that starts before the first element still takes it."""
+    """An ONNX slice as Python's. Going backward from before the first element still takes it."""
     return slice(max(start, -size) if step < 0 else start, end, step)
 
 
@@ -136,7 +136,7 @@ def _slice(
 
 @_moves("Gather")
 def _gather(c: Context, x: Value, indices: Value, *, axis: int = 0) -> Any:
-    """The indices are fixed for the plan, so runs of them are slices."""
+    """Convert Gather to a slice for each run of indices, which are fixed for the plan."""
     axis = axis_in(x.ndim, axis)
     extent, taken = x.shape[axis], np.array(c.ints(indices, most=limits.INDICES), np.int64)
     if ((taken < -extent) | (taken >= extent)).any():

@@ -26,7 +26,7 @@ def in_attributes(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 
 def read_external_data(graph: onnx.GraphProto, folder: Path) -> None:
-    """What onnx itself checks here depends on its release."""
+    """Load the tensors that are in other files, with checks that not every onnx release makes."""
     stored = [*graph.initializer, *in_attributes(graph)]
     tensors = list(filter(external_data_helper.uses_external_data, stored))
     sizes, wanted = {}, 0

@@ -13,7 +13,7 @@ from registry.ops._special import at_least, at_most
 
 
 def _finite_left(x: Any) -> Any:
-    """Every gate here is exactly 0 from -1000 down, and -inf times 0 would be NaN."""
+    """x limited to -1000, from where every gate here is 0, since -inf times 0 would be NaN."""
     return at_least(x, -1000)
 
 

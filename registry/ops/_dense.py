@@ -11,7 +11,7 @@ from registry.tensor.layout import Laid
 
 
 class Dense(NamedTuple):
-    """Both are C-contiguous and apart. Their axis k is the op's axis `order[k]`."""
+    """An input and an output, contiguous and apart. Their axis k is the op's axis `order[k]`."""
 
     x: Array
     y: Array
@@ -40,7 +40,7 @@ def contiguous_output(job: Job, array: Array) -> Array:
 
 
 def arrays(job: Job, x: Laid, y: Laid, axes: Collection[int]) -> tuple[Array, Array]:
-    """Of an op that works along `axes`. Off the channels, blocks are only one more axis."""
+    """The memory that an op along `axes` works on. Off the channels, blocks are one more axis."""
     site = job.site
     alike = x.layout == y.layout and x.is_whole and y.is_whole
     if not (x.block and alike and 1 not in axes):
@@ -50,7 +50,7 @@ def arrays(job: Job, x: Laid, y: Laid, axes: Collection[int]) -> tuple[Array, Ar
 
 
 def axis_order(x: Array) -> list[int]:
-    """The one that makes x contiguous, if any does."""
+    """The order of axes that makes x contiguous, if any does."""
     return views.memory_order(x) if views.is_dense(x) else list(range(x.ndim))
 
 

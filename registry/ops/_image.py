@@ -17,7 +17,7 @@ _UNBLOCKED = 62
 
 
 class Image(NamedTuple):
-    """Strides in bytes. Channel c is `c >> shift` blocks along, and then its low bits in lanes."""
+    """An image for a kernel, with strides in bytes. Channel c is in block `c >> shift`."""
 
     data: Array | None = None
     batch: int = 0
@@ -44,7 +44,7 @@ class Image(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """Output i reads inputs `i * stride - before + tap * dilation`, for each tap of the window."""
+    """One axis of a sliding window: output i reads `i * stride - before + tap * dilation`."""
 
     size: int
     length: int  # of the output
@@ -159,7 +159,7 @@ def readable(job: Job, laid: Laid, name: str, layout: Layout | None = None) -> L
 
 
 def readable_input(job: Job, x: Laid) -> Laid:
-    """As `readable`, but it spells out no broadcast. The kernels gather channels that are one."""
+    """An input in a layout that kernels can read, without copying out its broadcast axes."""
     if _suits(job, x) or not (x.block or x.array.strides[1]):
         return x
     return on_stored(x, lambda stored: readable(job, stored, "x"))

@@ -55,7 +55,7 @@ def _rows(call: Call) -> Rows | None:
 
 
 def _blocking(call: Call) -> Blocking:
-    """One plain channel stays plain, since a block would be mostly padding."""
+    """A pool's layouts: blocks, except for one plain channel, as they would be mostly padding."""
     [x] = call.inputs
     return Blocking(x.shape[1] != 1 or x.layout != Layout.plain)
 

@@ -26,7 +26,10 @@ class Run(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """x has five strided axes. `far` and `near` are reduced, to a dense [outer][middle][inner]."""
+    """A reduction's arguments. Of x's five strided axes, `far` and `near` are reduced.
+
+    y is a dense [outer][middle][inner].
+    """
 
     x: Array
     y: Array
@@ -83,7 +86,7 @@ def _walk(x: Array, kept: int) -> list[Run] | None:
 
 
 def _launch(job: Job, x: Array, y: Array, axes: Sequence[int], repeats: int) -> None:
-    """y has x's axes. It has one element along reduced ones, and x has along broadcast ones."""
+    """Reduce x into y, which has size 1 along the reduced axes, as x has along broadcast ones."""
     forwards: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides), ...)
     x, y, order = x[forwards], y[forwards], views.memory_order(x)
     order.sort(key=axes.__contains__)

@@ -67,7 +67,7 @@ class Stretch(NamedTuple):
 
 
 def _symmetric(i: Array, by: Stretch) -> Any:
-    """Half pixels, moved so that what rounding the size cuts off is shared by both ends."""
+    """Half-pixel positions, moved so that both ends share what rounding the size cuts off."""
     if i.dtype != FLOAT32:
         return by.unscaled(i + 0.5 + (by.span - len(i)) / 2) - 0.5
     offset = by.old / 2 * (1 - np.float32(len(i)) / by.span)
@@ -98,7 +98,7 @@ class Proportional(NamedTuple):
 
 
 def _stretches(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, Stretch]:
-    """For each axis that the arguments name."""
+    """The Stretch of each axis that the arguments name."""
     if (sizes is None) == (scales is None):
         raise ArgumentError("give either sizes or scales")
     if sizes is None:
@@ -124,7 +124,7 @@ def _sources(at: Array) -> Array:
 
 
 def _resize_pair(job: Job, x: Array, y: Array, at: int, tables: Sequence[Array]) -> None:
-    """The axes that end at `at`: two of them, or one as a single row."""
+    """Launch a resize of the axes that end at `at`: two of them, or one as a single row."""
     old = [1, *x.shape[at + 1 - len(tables) : at + 1]][-2:]
     rows, columns = [np.zeros((1, 3), np.int64), *tables][-2:]
     outer, inner = math.prod(x.shape[: at + 1 - len(tables)]), math.prod(x.shape[at + 1 :])
@@ -154,7 +154,7 @@ def _for_one_image(call: Call) -> Named:
 
 
 def _rows(call: Call) -> Rows | None:
-    """There is a rule only if each pixel becomes a rectangle of copies, all of one size."""
+    """resize's rule for bands, if each pixel becomes a rectangle of copies, all of one size."""
     args, old, new = call.args, call.args["x"].shape, call.outputs[0].shape
     if args["mode"] != "nearest" or isinstance(args["sizes"], Proportional):
         return None

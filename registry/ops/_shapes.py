@@ -53,7 +53,7 @@ def rank_of(value: Any, name: str) -> int:
 
 
 def as_ints(value: Any, name: str, least: int | None = 0) -> tuple[int, ...]:
-    """One int, or a sequence of them."""
+    """Check one int or a sequence of them, and return a tuple."""
     many = isinstance(value, list | tuple | range) or rank_of(value, name) > 0
     return tuple(as_int(each, name, least) for each in (value if many else [value]))
 
@@ -84,7 +84,7 @@ def as_choice(value: Any, name: str, choices: Collection[Choice]) -> Choice:
 
 
 def viewed_as(array: Array, shape: Shape) -> Array | None:
-    """None if that shape would need a copy."""
+    """A view of the array in this shape, or None if that would need a copy."""
     try:
         return array.reshape(shape, copy=False)
     except ValueError:

@@ -9,11 +9,11 @@ import registry
 from registry import DType, ops
 from registry.core.dtypes import FLOATS, is_float, numpy_type
 from registry.dispatch import table
-from registry.dispatch.op import Transform, definition_of
+from registry.dispatch.op import definition_of, traits_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-TRANSFORMS = {name: op for name, op in table.builtins().items() if isinstance(op, Transform)}
+TRANSFORMS = {name: op for name, op in table.builtins().items() if traits_of(op).elementwise}
 KEYS = [(name, dtype) for name, op in TRANSFORMS.items() for dtype in definition_of(op).dtypes]
 
 

@@ -33,7 +33,7 @@ class _Gaps:
 
 
 def _root(value: Value, known: dict[Value, Value]) -> Value:
-    """`known` keeps a long chain of views from being walked once for each of them."""
+    """The buffer that a value lies in. `known` saves walking a long chain of views again."""
     path = []
     while value.parent and value not in known:
         path.append(value)

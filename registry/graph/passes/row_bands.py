@@ -46,7 +46,7 @@ def _rows_of(node: OpNode) -> Rows | None:
 
 
 def _work(node: OpNode) -> float:
-    """The node's cost. Like all here, it is in the time that a byte takes from memory."""
+    """The node's cost, in the unit of all costs here: the time that a byte takes from memory."""
     return node.traits.multiply_adds(node) / _PRODUCTS_A_BYTE + node.outputs[0].nbytes / 2
 
 

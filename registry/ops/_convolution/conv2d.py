@@ -43,12 +43,12 @@ _MOST_PHASES = 4096  # each is a launch
 
 
 def _is_fixed(job: Job, weight: Laid) -> bool:
-    """`bind` packs the weights once. A graph may compute them anew at each run."""
+    """Whether the weights can be packed once: by `bind`, and in a graph if they are constant."""
     return not (job.site.plans and weight.array.flags.writeable)
 
 
 def _grouped(job: Job, weight: Laid, groups: Any, order: str) -> Array:
-    """With its first axis cut into groups."""
+    """The weights as (1, groups, ...), with their first axis cut into the groups."""
     shape, count = weight.shape, as_int(groups, "groups", least=1)
     if len(shape) != 4 or 0 in shape[2:]:
         raise ArgumentError(f"weight must have the shape ({order}, height, width), not {shape}")
@@ -101,7 +101,7 @@ def _blocks(call: Call, with_x: bool = True) -> Blocking:
 
 
 def _blocking(call: Call) -> Blocking:
-    """A network's stem reads its few channels as they are."""
+    """conv2d's layouts: blocks, but a network's stem reads its few channels as they are."""
     return _blocks(call, with_x=call.args["x"].shape[1] >= 8 or call.args["groups"] != 1)
 
 
@@ -112,7 +112,7 @@ def _rows(call: Call) -> Rows | None:
 
 
 def _prologue_op(call: Call) -> Op | None:
-    """Only a 1 x 1 window in float32 takes a prologue."""
+    """The op that adds a prologue to this call, which needs a 1 x 1 window in float32."""
     x, [y] = call.args["x"], call.outputs
     simple = call.args["weight"].shape[1:] == (x.shape[1], 1, 1) and call.args["groups"] == 1
     same = x.shape[2:] == y.shape[2:] != (1, 1) and np.all(np.equal(call.args["stride"], 1))
@@ -230,13 +230,13 @@ def _against_transposed_weight(call: Call, factors: Array) -> Array:
 
 
 def _transposed_blocking(call: Call) -> Blocking:
-    """A mask or a colour image stays plain, since a block would be mostly padding."""
+    """conv2d_transpose's layouts: blocks, unless they would be mostly padding, as for a mask."""
     is_narrow = call.outputs[0].shape[1] <= 4 and not call.args["residual"]
     return Blocking(False, parameters=()) if is_narrow else _blocks(call)
 
 
 def _transposed_rows(call: Call) -> Rows | None:
-    """There is a rule only if the windows lie end to end down the image."""
+    """conv2d_transpose's rule for bands, if its windows lie end to end down the image."""
     args, height = call.args, call.outputs[0].shape[2]
     window, (margins, _) = args["weight"].shape[2], as_margins(args["padding"])
     stride, dilation = (as_pair(args[name], name)[0] for name in ("stride", "dilation"))

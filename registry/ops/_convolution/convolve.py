@@ -37,7 +37,7 @@ def kernels(key: Key) -> list[Variant]:
 
 
 def operands(job: Job, required: dict[str, Any], **optional: Any) -> list[Any]:
-    """The second required one, the weights, keeps its dtype until it is packed."""
+    """Read the arrays in their common dtype. The weights, the second, keep theirs until packed."""
     named = required | {name: each for name, each in optional.items() if each is not None}
     laid = {name: job.site.laid(each, name) for name, each in named.items()}
     job.choose_dtype(*(each.array for each in laid.values()))
@@ -63,7 +63,7 @@ def broadcast_residual(job: Job, residual: Laid | None, shape: Shape) -> Laid | 
 
 
 def _with_some_depth(job: Job, problem: Problem) -> Problem:
-    """With no taps or no input channels, the sums are those of one channel of zeros."""
+    """The problem, with one channel of zeros in the place of no taps or no input channels."""
     if problem.weights.size:
         return problem
     n, outputs, height, width = problem.y.shape
@@ -75,7 +75,7 @@ def _with_some_depth(job: Job, problem: Problem) -> Problem:
 
 
 def _flattened(problem: Problem) -> Problem:
-    """A window of one pixel sees an image as one long row, which cuts into bands more evenly."""
+    """A 1 x 1 problem with each image as one long row, which cuts into bands more evenly."""
     if not problem.is_pointwise:
         return problem
     height, width = problem.y.shape[2:]
@@ -96,7 +96,7 @@ def convolve(
     parts: Callable[[Problem], Iterable[Problem]] = lambda problem: [problem],
     allows_winograd: bool = False,
 ) -> None:
-    """`parts` cuts the problem, once its tensors are ready, into ones that the kernels can run."""
+    """Launch a convolution. `parts` cuts it, once its tensors are ready, to suit the kernels."""
     if not whole.y.array.size:
         return
     _, groups, outputs, inputs = whole.weights.shape[:4]

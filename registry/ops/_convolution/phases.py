@@ -15,7 +15,7 @@ from registry.tensor.layout import Laid
 
 
 def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
-    """Outputs a stride apart meet the same taps, as in a convolution with those taps reversed."""
+    """Split an axis into phases: outputs a stride apart, which meet the same taps in reverse."""
     every = axis.stride // math.gcd(axis.stride, axis.dilation)
     for phase in range(min(axis.stride, axis.length)):
         reach = phase + axis.before
