@@ -122,7 +122,7 @@ def rows(libraries: dict[str, Library], batch: int, pixels: int, calls: int) -> 
             for name, run in contenders.items():
                 _check(name, libraries[name].get(run()), expected)
             contenders[OURS] = partial(case.ours, *tensors)
-            contenders[COPY] = partial(transfer.to_device, tensors[0]._array, as_stream(None, None))
+            contenders[COPY] = partial(transfer.duplicate, tensors[0]._array)
             times = race(contenders, calls)
             moved = (case.arrays.count("F") + 1) * full[0].nbytes
             share = moved / times[OURS] / (2 * full[0].nbytes / times[COPY])

@@ -10,16 +10,20 @@ import harness
 
 from registry import Place
 from registry.backends.cpu.features import usable_isas
-from registry.codegen import toolchain
+from registry.backends.interface import toolchain_for
 from registry.core.keys import VECTOR_BYTES
 
 
 @cache
 def _spin() -> Any:
-    isa, compiler = usable_isas()[-1], toolchain.find_compiler(Place.cpu)
+    isa, compiler = usable_isas()[-1], toolchain_for(Place.cpu).find_compiler()
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_suffix(".c"), Path(folder, "peak.so")
-        flags = [*toolchain.kernel_flags(compiler, isa), f"-DBYTES={VECTOR_BYTES[isa]}", "-shared"]
+        flags = [
+            *toolchain_for(Place.cpu).flags(compiler, isa),
+            f"-DBYTES={VECTOR_BYTES[isa]}",
+            "-shared",
+        ]
         compiler.run(*flags, source, "-o", library, what=source.name)
         spin = ctypes.CDLL(library).spin
     return partial(spin, ctypes.c_long(50_000))

@@ -20,11 +20,11 @@ from torch._C import _len_torch_dispatch_stack
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from registry.backends.interface import HOST
 from registry.core import forks
 from registry.core.cached import cached_property
 from registry.core.dtypes import CODES, numpy_type
 from registry.core.errors import DTypeError, MissError, SignatureError
-from registry.core.keys import Place
 from registry.dispatch import table
 from registry.dispatch.identity import deferred_digest, usual_trace
 from registry.dispatch.op import Op, Transform, definition_of, dispatcher_of, gradient_of, traits_of
@@ -107,7 +107,7 @@ class _Snapshot:
         phantoms = tuple(np.zeros((), _numpy_type(each)) for each in dtypes)
         scalars = {name: value if kind in (bool, str) else kind(1) for name, kind, value in options}
         with _outside_capture():
-            inferred = dispatcher_of(self.op).runner(Place.cpu).infer(phantoms, scalars).types
+            inferred = dispatcher_of(self.op).runner(HOST.place).infer(phantoms, scalars).types
         return [(shape, getattr(torch, dtype.name)) for shape, dtype in inferred]
 
 

@@ -8,12 +8,14 @@ from support.sanitizers import SANITIZED
 from support.targets import Target
 
 import registry
+from registry import Place
 from registry.backends.cpu.features import usable_isas
 from registry.backends.cuda.gpu import gpu_names
+from registry.backends.interface import toolchain_for
 from registry.backends.native import built, native
-from registry.codegen import fingerprint, toolchain
+from registry.codegen import fingerprint
 
-TARGETS = [*toolchain.ISAS, pytest.param("cuda", marks=pytest.mark.cuda)]
+TARGETS = [*toolchain_for(Place.cpu).isas, pytest.param("cuda", marks=pytest.mark.cuda)]
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=150)
 settings.load_profile("quick")
 
@@ -28,7 +30,7 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=toolchain.ISAS, ids=str)
+@pytest.fixture(params=toolchain_for(Place.cpu).isas, ids=str)
 def isa(request):
     if request.param not in usable_isas():
         pytest.skip(f"this CPU cannot run {request.param}")
@@ -103,7 +105,7 @@ def nvcc():
     if SANITIZED:
         pytest.skip("nvcc crashes under ASan, and its output is not run")
     try:
-        return toolchain.find_compiler(registry.Place.cuda)
+        return toolchain_for(Place.cuda).find_compiler()
     except registry.RegistryError:
         _missing("nvcc is not installed")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.checking import calls, catalogue, expectation, gradients, scalars
 from registry.checking.catalogue import Case
 from registry.checking.differences import slopes
@@ -90,7 +91,7 @@ class Checker:
             args, kwargs = self.draw(case)
             if not self._is_in_domain(case, args, kwargs):
                 return None
-            return args, kwargs, self._engine(Place.cpu, Isa.baseline).infer(args, kwargs)
+            return args, kwargs, self._engine(HOST.place, Isa.baseline).infer(args, kwargs)
         except BuildError:
             raise
         except RegistryError:
@@ -106,7 +107,7 @@ class Checker:
 
     def _typical(self, dtype: DType, turn: int) -> list[float]:
         """The usual size of each result, as a lone small one hides the terms that cancelled."""
-        key = Key("", Place.cpu, dtype, Layout.plain, None)
+        key = Key("", HOST.place, dtype, Layout.plain, None)
         try:
             args, kwargs = self.draw(Case(key, "end", catalogue.USUAL_LENGTH, turn))
             exact = expectation.references(self._reference.function, args, kwargs)[0]

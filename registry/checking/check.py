@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from registry.backends import loader
-from registry.backends.cpu.features import usable_isas
-from registry.backends.cuda.gpu import gpu_names
+from registry.backends.interface import HOST, backend_for
 from registry.checking.cases import Checker
 from registry.checking.catalogue import Case
 from registry.core.errors import CheckError, MissError
-from registry.core.keys import Isa, Key, Layout, Place
+from registry.core.keys import Key, Layout, Place
 from registry.dispatch import pickling, table
 from registry.dispatch.lookup import served_dtypes, spec_for
 from registry.dispatch.op import Op, dispatcher_of
@@ -62,15 +61,15 @@ def check(op: Op | str, *, case: str | None = None) -> list[Key]:
 def _keys(op: Op) -> list[Key]:
     definition = dispatcher_of(op).current()
     dtypes = served_dtypes(definition) or definition.dtypes  # spec_for then says what is wrong
-    targets: list[tuple[Place, Isa | None]] = [(Place.cpu, isa) for isa in reversed(usable_isas())]
-    targets += [(Place.cuda, None)] * bool(gpu_names())
+    backends = [backend_for(place) for place in Place if backend_for(place).is_present()]
+    targets = [(each.place, isa) for each in backends for isa in reversed(each.isas())]
     specs = [
         spec_for(definition, place, dtype, isa)
         for place, isa in targets
         if place in definition.places
         for dtype in dtypes
     ]
-    specs = [spec for spec in specs if spec.key.place == Place.cpu or loader.is_available(spec)]
+    specs = [spec for spec in specs if spec.key.place == HOST.place or loader.is_available(spec)]
     if not specs:
         raise MissError(f"{op.name} has only a CUDA template, and that needs a GPU and nvcc")
     return [spec.for_layout(layout).key for spec in specs for layout in Layout]

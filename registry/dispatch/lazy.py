@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.core import agreement, meaning
 from registry.core.errors import ArgumentError, RegistryError
-from registry.core.keys import Place
 from registry.dispatch import arguments
 from registry.tensor import intake
 
@@ -57,7 +57,7 @@ def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str
     function = _OnBlocks(op, numbers, given)
     dtypes = [getattr(each, "dtype", None) or _first_dtype(each) for each in arrays]
     samples = function.filled(np.zeros((), dtype) for dtype in dtypes)
-    types, many = dispatcher.runner(Place.cpu).infer(samples, given)
+    types, many = dispatcher.runner(HOST.place).infer(samples, given)
     module = sys.modules[library]
     for name, each in zip(names, operands, strict=True):
         outer = dispatcher.definition.formula.labelled

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, RegistryError
-from registry.core.keys import Place
 from registry.dispatch import arguments, table
 from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
 from registry.graph.ir import COPY, RESHAPE, VIEW, Movement, Net, OpNode, Value, constant
@@ -33,7 +33,7 @@ def run_now(node: OpNode, array_of: Callable[[Value], Array]) -> list[Array]:
     """Compute a node's results now, on the CPU."""
     if isinstance(node.op, Op):
         args, kwargs = node.arguments(array_of)
-        result = dispatcher_of(node.op).runner(Place.cpu).call(args, kwargs)
+        result = dispatcher_of(node.op).runner(HOST.place).call(args, kwargs)
         return list(result) if isinstance(result, tuple | list) else [result]
     source, view = array_of(node.args["x"]), node.outputs[0].view
     return [view(Laid(source)).array if view else np.array(source, order="C")]
@@ -93,7 +93,7 @@ class Assembler:
         if traits.as_elementwise:
             return self.call(traits.as_elementwise, *self._arranged(op, list(named.values())))
         probe = OpNode(op, named, [], "")
-        types, many = dispatcher_of(op).runner(Place.cpu).infer(*probe.arguments(phantom))
+        types, many = dispatcher_of(op).runner(HOST.place).infer(*probe.arguments(phantom))
         node = self._add(op, named, types)
         if node.is_elementwise:
             self.net.change(node, op, with_numbers(node))

@@ -14,7 +14,7 @@ from support.processes import ROOT, run
 from support.sanitizers import SANITIZED
 
 from registry import Place
-from registry.codegen import toolchain
+from registry.backends.interface import toolchain_for
 
 PLAIN = sysconfig.get_platform().replace("-", "_")
 RUNNING = "cp{0}{1}-cp{0}{1}".format(*sys.version_info)
@@ -51,7 +51,9 @@ def project(tmp_path):
 
 def add_library(path, text, *flags):
     (source := path.with_name("library.c")).write_text(text)
-    toolchain.find_compiler(Place.cpu).run("-shared", "-fPIC", source, *flags, "-o", path, what="")
+    toolchain_for(Place.cpu).find_compiler().run(
+        "-shared", "-fPIC", source, *flags, "-o", path, what=""
+    )
 
 
 def build(project, hooks=OURS):

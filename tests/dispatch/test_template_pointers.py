@@ -7,12 +7,12 @@ from support.errors import refused
 from support.example import LOOP, declare
 
 import registry
-from registry import DType
-from registry.codegen import toolchain
-from registry.codegen.render import render
+from registry import DType, Place
+from registry.backends.interface import toolchain_for
 from registry.core.dtypes import computed_as, is_float, numpy_type
 from registry.dispatch.lookup import spec_for
 from registry.dispatch.op import definition_of
+from registry.formula import revisions
 
 ON_CPU = """
     kr_i64 i = 0;
@@ -89,8 +89,8 @@ def test_every_pair_of_dtypes_converts(find, tmp_path, dtype):
 def test_the_distinct_types_compile_with_nvcc(nvcc, tmp_path):
     op = converter(tmp_path, DType.float16)[0]
     spec = spec_for(definition_of(op), registry.Place.cuda, DType.float16, None)
-    (source := tmp_path / spec.file_name).write_text(render(spec))
-    toolchain.compile_kernel(nvcc, None, source, tmp_path / "kernel.o")
+    source = toolchain_for(Place.cuda).write(spec, tmp_path)
+    toolchain_for(Place.cuda).compile_source(nvcc, None, source, tmp_path / "kernel.o")
     assert spec.symbol.encode() in (tmp_path / "kernel.o").read_bytes()
 
 
@@ -159,3 +159,17 @@ def test_an_output_changed_from_uint8_to_bool_gets_a_new_kernel(tmp_path):
         body = "store_one(args->y, load_one(args->x));"
         op = declare(tmp_path, body, lambda x: x, fixed_dtypes={"y": fixed})
         assert op(np.float32([2])).tobytes() == bytes([byte])
+
+
+@pytest.mark.parametrize(
+    ("body", "is_affected"),
+    [
+        ("store_one(args->y, load_one(args->x));", True),
+        ("args->y[0] = load_one(args->x);", False),
+        ("*args->y = *args->x;", False),
+    ],
+)
+def test_a_pack_is_passed_over_only_if_it_may_store_to_a_fixed_dtype(tmp_path, body, is_affected):
+    op = declare(tmp_path, body, lambda x: x, fixed_dtypes={"y": "int32"})
+    spec = next(definition_of(op).specs(DType.float32, "cpu", "baseline"))
+    assert bool(revisions.corrected_since({}, spec.rules)) == is_affected

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from registry.backends.cuda import runtime as cuda
-from registry.backends.cuda import staging
+from registry.backends.cuda import runtime, staging
 from registry.backends.cuda.memory import Pooled
+from registry.backends.device_views import device_view
 from registry.backends.native import native
-from registry.tensor import views
 
 
 class Disguised:
@@ -18,7 +17,7 @@ class Disguised:
 
 class ForeignStream:
     def __init__(self, device=0):
-        self.queue, self.device_index = cuda.Queue(device), device
+        self.queue, self.device_index = runtime.Queue(device), device
 
     def __cuda_stream__(self):
         return 0, self.queue.handle
@@ -46,11 +45,11 @@ class ForeignArray:
 
     def __dlpack__(self, *, stream=None, max_version=None):
         assert stream != 0
-        assert cuda.current_device() == self.memory.device
+        assert runtime.current_device() == self.memory.device
         self.asked.append(stream)
-        consumer = cuda.Queue(self.memory.device, 0 if stream in (None, 1) else stream)
+        consumer = runtime.Queue(self.memory.device, 0 if stream in (None, 1) else stream)
         consumer.wait_for(self.stream.queue)
-        view = views.device_view(self.memory, self.memory.address, self.like.shape, self.like.dtype)
+        view = device_view(self.memory, self.memory.address, self.like.shape, self.like.dtype)
         capsule = view.__dlpack__(max_version=max_version)
         native().relabel(capsule, 2, self.memory.device, -1, -1)
         return capsule

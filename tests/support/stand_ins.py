@@ -6,21 +6,23 @@ from functools import cache
 from pathlib import Path
 
 from registry import Isa, Place
-from registry.codegen import toolchain
+from registry.backends.interface import toolchain_for
 from registry.codegen.fingerprint import INCLUDE
-from registry.codegen.render import render
 from registry.dispatch.op import dispatcher_of
 
 
 @cache
 def _load(spec):
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(folder, spec.file_name), Path(folder, "kernel.so")
-        source.write_text(text := render(spec))
-        compiler = toolchain.find_compiler(Place.cpu)
+        source, library = (
+            toolchain_for(Place.cpu).write(spec, Path(folder)),
+            Path(folder, "kernel.so"),
+        )
+        text = source.read_text()
+        compiler = toolchain_for(Place.cpu).find_compiler()
         # Optimizing vectors that are four registers wide takes most of a minute for a convolution.
         flags = [
-            *toolchain.kernel_flags(compiler, Isa.baseline),
+            *toolchain_for(Place.cpu).flags(compiler, Isa.baseline),
             "-O0" if "conv/" in text else "-O1",
         ]
         compiler.run(

@@ -140,7 +140,7 @@ def test_mixed_places_are_refused(cuda):
         refused(ValueError, "mixed places: out is on the CPU", ops.add, t, t, out=out)
         refused(ValueError, "mixed places: x is on the CPU", ops.add, x, x, out=t)
         refused(ValueError, "mixed places: alpha", ops.prelu, t, x[:1])
-        refused(ValueError, "cpu kernel, but the arrays are on a GPU", registry.lookup("abs"), t)
+        refused(ValueError, "cpu kernel, but the arrays are on GPU 0", registry.lookup("abs"), t)
         ops.add(t, t), ops.add(x, x), ops.prelu(t, put(x[:1]))
     refused(ValueError, "mixed places: sample 0", TensorList, [x, t])
     refused(TypeError, r"\.numpy\(\)", np.asarray, t)

@@ -5,8 +5,8 @@ Channels that only pass through are never copied until something computes on the
 
 from itertools import accumulate
 
+from registry.backends.interface import backend_for
 from registry.core.dtypes import FLOAT32
-from registry.core.keys import Place
 from registry.dispatch.traits import Role
 from registry.graph.ir import Net, OpNode, Value, made_by, values_in
 from registry.graph.passes import dead_code
@@ -33,7 +33,7 @@ def _shuffled(node: OpNode) -> tuple[Value, int] | None:
 
 
 def run(net: Net) -> None:
-    if net.place != Place.cpu or not any(map(_shuffled, net)):
+    if not backend_for(net.place).choose_isa() or not any(map(_shuffled, net)):
         return
     found: dict[Value, Channels] = {}
     mixed: set[Value] = set()  # those with a shuffle behind them

@@ -4,12 +4,12 @@ import zlib
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.core.dtypes import Array, DType, computed_as
 from registry.core.keys import Isa, Key
 from registry.dispatch.templated import Job
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import lanes_of
-from registry.tensor import views
 from registry.tensor.layout import Laid
 
 #: A thread's band of the input stays in a second-level cache.
@@ -59,7 +59,7 @@ def pack_weights(job: Job, weights: Array, panel: int) -> Array:
     site, lanes = job.site, lanes_of(job.key)
     batches, groups, outputs, inputs, height, width = weights.shape
     padded, wide, depth = pieces(outputs, lanes) * lanes, panel * lanes, inputs * height * width
-    packed = views.aligned((batches, groups, padded * depth), computed_as(job.dtype), None)
+    packed = HOST.executor().aligned((batches, groups, padded * depth), computed_as(job.dtype))
     whole = outputs // wide * wide
     for low, high, room in (0, whole, wide), (whole, outputs, padded - whole):
         if low == high:

@@ -4,6 +4,7 @@ import math
 from functools import cache
 from typing import NamedTuple
 
+from registry.backends.interface import HOST
 from registry.backends.native import native
 from registry.core.dtypes import Array, Shape
 from registry.core.keys import Key
@@ -13,7 +14,6 @@ from registry.ops._convolution.panels import pieces
 from registry.ops._convolution.problem import Conv, Problem, kernel, launch
 from registry.ops._convolution.toom_cook import Algorithm, algorithm
 from registry.ops._image import lanes_of
-from registry.tensor import views
 
 _BAND_BYTES = 256 * 2**10
 _FEWEST_TILES, _MOST_TILES = 18, 30
@@ -119,7 +119,7 @@ def run(job: Job, problem: Problem, name: str) -> None:
     with job.site.once_if(problem.constant):
         unprepared = panels.pack_weights(job, problem.weights, panel)
         size = unprepared.size // (height * width) * terms
-        packed = views.aligned((1, size), unprepared.dtype, None)
+        packed = HOST.executor().aligned((1, size), unprepared.dtype)
         values = Tiled(problem.arguments(packed), pitch, panel, pieces(count, bands))
         job.launch(variant, values._replace(unprepared=unprepared))
     conv = problem.arguments(panels.shared(job, problem, packed))

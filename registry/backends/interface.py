@@ -1,0 +1,167 @@
+"""What a place provides to run work: a Backend, and an Executor for each of its queues."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from registry.core import forks
+from registry.core.dtypes import Array, NumPyType, Shape
+from registry.core.errors import MissError
+from registry.core.keys import Isa, Place
+
+if TYPE_CHECKING:
+    from registry.codegen.toolchain import Toolchain
+
+
+class Device(NamedTuple):
+    """Where some memory is: a place, and the number of one of its devices if it has several."""
+
+    place: Place
+    number: int | None
+
+    @property
+    def backend(self) -> "Backend":
+        return backend_for(self.place)
+
+    def executor(self, stream: Any = None) -> "Executor":
+        """The executor for a user's `stream=`, which must belong to this device."""
+        return backend_for(self.place).executor(stream, self.number)
+
+    def __str__(self) -> str:
+        return self.backend.device_title.format(self.number)
+
+
+#: Where Python runs and NumPy's arrays are.
+HOST = Device(Place.cpu, None)
+
+
+class Executor(ABC):
+    """Allocates, copies and launches on one device, in the order that it is asked to."""
+
+    device: Device
+    #: Held across a call's copies and launches.
+    lock: AbstractContextManager[Any]
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: NumPyType) -> Array:
+        """Allocate a C-contiguous array."""
+
+    def aligned(self, shape: Shape, dtype: NumPyType) -> Array:
+        """As `empty`, but it starts on a cache line, so that no whole vector straddles two."""
+        return self.empty(shape, dtype)
+
+    @abstractmethod
+    def upload(self, to: Array, source: Array) -> None:
+        """Copy a host array into dense, claimed memory here. It has been read on return."""
+
+    @abstractmethod
+    def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
+        """A view of another library's tensor, ordered after that library's work on it.
+
+        `read(writes, stream=)` asks for it by DLPack, and describes it as a host array.
+        """
+
+    def claim(self, array: Array, writes: bool = False) -> None:  # noqa: B027
+        """Order this executor's later work after other executors' work on the array."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Wait until the device has done all the work given so far."""
+
+    def native_hooks(self, allocate: Callable[..., Array] | None = None) -> Any:
+        """The `device` of registry/native/native.h. With None, that runtime does the launching."""
+        return None
+
+
+class DeviceExecutor(Executor):
+    """An Executor whose memory the host cannot read. Its arrays are DeviceViews."""
+
+    @abstractmethod
+    def download(self, to: Array, source: Array) -> None:
+        """Copy dense memory into a host array of the same strides, and wait for that."""
+
+    @abstractmethod
+    def copy(self, to: Array, source: Array) -> None:
+        """Copy dense memory from any device of this place into an array of the same strides."""
+
+    @abstractmethod
+    def launch(self, symbol: str, entry: int, arguments: int) -> None:
+        """Launch a kernel, given its address and that of its argument struct."""
+
+    @abstractmethod
+    def sequence(self, launches: Sequence[tuple[int, int]], held: object) -> Callable[[], None]:
+        """One function that makes all these launches. `held` keeps their arguments valid."""
+
+    def buffer(self, slot: int, shape: Shape, dtype: NumPyType) -> Array:
+        """An array that is valid only while `lock` is held: calls may share a slot's memory."""
+        return self.empty(shape, dtype)
+
+    def native_hooks(self, allocate: Callable[..., Array] | None = None) -> Any:
+        return allocate, self.launch
+
+
+class Backend(ABC):
+    """One place: what it is like, which devices it has, and their executors."""
+
+    place: Place
+    #: How messages name a device, with `{}` for its number.
+    device_title: str
+    #: The DLDeviceTypes of the memory that it can use. It exports the first.
+    dlpack_types: tuple[int, ...]
+    #: Whether a graph gains from working on a cache's worth of its input at a time.
+    works_in_cache = False
+
+    def isas(self) -> Sequence[Isa | None]:
+        """The ISAs that may be used here, best last. Without vectors, the one ISA is None."""
+        return [None]
+
+    def choose_isa(self, wanted: Isa | None = None) -> Isa | None:
+        """The best ISA, or the wanted one if it may be used."""
+        if wanted:
+            raise MissError(f"there is no {self.place} kernel for ISA {wanted}; leave isa out")
+        return None
+
+    @abstractmethod
+    def is_present(self) -> bool:
+        """Whether this machine has such a device. Asking may start a driver."""
+
+    @abstractmethod
+    def executor(self, stream: Any = None, number: int | None = None) -> Executor:
+        """The executor for a user's `stream=` on a device. Either may be None, for the default."""
+
+    def executor_near(self, stream: Any, number: int | None) -> Executor:
+        """As `executor`, but a stream of another device stands for this one's default."""
+        return self.executor(None, number)
+
+    def destination(self, stream: Any, number: Any, origin: Device) -> Executor:
+        """The executor for a user's `.to(stream=, device=)` of an array that is on `origin`."""
+        return self.executor(stream, number)
+
+    def last_writer(self, array: Array) -> Executor:
+        """The executor that wrote one of this place's arrays last."""
+        return self.executor()
+
+    def device_of_torch(self, tensor: Any) -> Device | None:
+        """The device of a torch tensor that is not on the host, if it is one of this place's."""
+        return None
+
+    def lend(self, array: Array, stream: Any) -> bool:
+        """Order a DLPack consumer's stream after our work on an array. False if it is no stream."""
+        return stream is None
+
+
+@cache
+@forks.postponed()
+def backend_for(place: Place) -> Backend:
+    backend: Backend = importlib.import_module(f"registry.backends.{place}.backend").BACKEND
+    return backend
+
+
+@cache
+@forks.postponed()
+def toolchain_for(place: Place) -> "Toolchain":
+    """The compiling half of a backend. It is imported apart, since prebuilt kernels need none."""
+    found: Toolchain = importlib.import_module(f"registry.backends.{place}.toolchain").TOOLCHAIN
+    return found
