@@ -44,7 +44,7 @@ def deferred_digest(op: Op) -> Callable[[], str]:
     assert closure is not None
 
     def identify() -> str:
-        reached = _Walk(closure._holders).digest_of(closure.function)
+        reached = _Walk(closure.holders).digest_of(closure.function)
         # A trace shows what came out of a library, such as `os.getenv`, where no walk goes.
         trace = None if closure.volatile else usual_trace(definition)
         traced = [trace.origin, *map(_of_array, trace.captured)] if trace else []
@@ -86,7 +86,7 @@ class _Walk:
 
     def _held_by(self, holder: Holder) -> list[str]:
         value, parts = holder.value, holder.parts
-        if isinstance(value, types.ModuleType) and outer_values._is_library(value.__name__):
+        if isinstance(value, types.ModuleType) and outer_values.is_library_module(value.__name__):
             return [value.__name__]
         found = [self.digest_of(_beside_its_parts(value))]
         if isinstance(value, set | frozenset):
@@ -110,7 +110,7 @@ class _Walk:
         if isinstance(value, types.CodeType):
             return [self.digest_of(getattr(value, name)) for name in _CODE]
         if _is_made_by_a_library(value):
-            cells = map(outer_values._contents, value.__closure__ or ())
+            cells = map(outer_values.cell_contents, value.__closure__ or ())
             return [value.__code__.co_qualname, *map(self.digest_of, [value.__defaults__, *cells])]
         if isinstance(value, enum.Enum):
             return [kind, value.name, self.digest_of(value.value)]

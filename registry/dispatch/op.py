@@ -22,7 +22,7 @@ from registry.dispatch.traits import Traits
 from registry.formula.closure import Closure
 from registry.formula.formula import Formula
 from registry.formula.functions import as_arguments
-from registry.formula.tracers import Tracer
+from registry.formula.tracers import Tracer, transcript_of
 from registry.tensor.device_site import locate
 
 P = ParamSpec("P")
@@ -171,7 +171,7 @@ class Dispatcher:
 
     def _call_in_formula(self, tracer: Tracer, args: Args, kwargs: Kwargs) -> Any:
         """Record a call on tracers: a built-in as one call, a user's op as those that it makes."""
-        definition, transcript = self.definition, tracer._transcript
+        definition, transcript = self.definition, transcript_of(tracer)
         if not isinstance(self.op, Transform):
             error = TraceError(f"{definition.name} is not a transform; call it outside the formula")
             raise transcript.noted(error)

@@ -42,7 +42,7 @@ class Closure:
             if found == names or len(holders) >= _MAX_HOLDERS:
                 break
             names = found
-        self._holders, self._arrays, self.volatile = holders, arrays, volatile
+        self.holders, self._arrays, self.volatile = holders, arrays, volatile
         self._builtins = {name for each in holders.values() for name in each.builtins}
         #: Whether the code has any way to ask what type a value has.
         self.asks_types = volatile or self.calls_type or not found.isdisjoint(_TYPE_QUESTIONS)
@@ -85,7 +85,7 @@ class Closure:
             run(self.copied(sealed))
         except Exception:  # the real run will raise it again, unless a seal was the cause
             uses = {key: Use(read=True) for key in uses}
-        leaks = any(each.leaks for each in self._holders.values())
+        leaks = any(each.leaks for each in self.holders.values())
         for key, use in uses.items():
             if use.read or leaks or type(self._arrays[key]) is not np.ndarray:
                 self._contents[key] = outer_values.comparison(self._arrays[key])
@@ -94,7 +94,7 @@ class Closure:
         """Take what a trace has added to a list, a dict or an object (a log, a memo) as given."""
         if self.volatile or all(read() is value for read, value in self._slots):
             return
-        if all(copy.copy(each).has_only_grown() for each in self._holders.values()):
+        if all(copy.copy(each).has_only_grown() for each in self.holders.values()):
             self._walk()
 
     @property
@@ -140,7 +140,7 @@ class Closure:
         def copy_of(value: Any) -> Any:
             if (key := id(value)) in done or outer_values.is_constant(value):
                 return done.get(key, value)
-            done[key], holder = value, self._holders.get(key)
+            done[key], holder = value, self.holders.get(key)
             if holder and (holder.is_code or copy_leaf):
                 done[key] = holder.copy(Copier(copy_of, partial(done.__setitem__, key), builtins))
             elif copy_leaf:

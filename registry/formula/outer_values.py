@@ -111,7 +111,7 @@ def _names_in(code: types.CodeType) -> _Names:
     return _Names(frozenset(variables), frozenset(imports), frozenset(variables | other))
 
 
-def _contents(cell: types.CellType) -> Any:
+def cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -132,7 +132,8 @@ class _Function(Holder):
         self._readers: dict[Any, Callable[[], Any]] = {
             **{("global", name): partial(space.get, name, UNSET) for name in outer},
             **{
-                ("cell", k): partial(_contents, c) for k, c in enumerate(function.__closure__ or ())
+                ("cell", k): partial(cell_contents, c)
+                for k, c in enumerate(function.__closure__ or ())
             },
             **{
                 ("attribute", name): partial(vars(function).get, name, UNSET)
@@ -141,10 +142,10 @@ class _Function(Holder):
             **{
                 ("import", name): partial(sys.modules.get, name, UNSET)
                 for name in modules
-                if not _is_library(name)
+                if not is_library_module(name)
             },
         }
-        self.leaks = "super" in used.variables or not all(map(_is_library, modules))
+        self.leaks = "super" in used.variables or not all(map(is_library_module, modules))
         defaults = [
             *enumerate(function.__defaults__ or ()),
             *(function.__kwdefaults__ or {}).items(),
@@ -158,7 +159,7 @@ class _Function(Holder):
     def slots(self) -> Iterator[Slot]:
         for key, read in self._readers.items():
             held = self.parts[key]
-            is_library = isinstance(held, types.ModuleType) and _is_library(held.__name__)
+            is_library = isinstance(held, types.ModuleType) and is_library_module(held.__name__)
             if not (is_library or (key[0] in ("global", "cell") and _KEPT in vars(self.value))):
                 yield read, held
 
@@ -215,16 +216,16 @@ class _Module(Holder):
         space = vars(self.value)
         if self.value is np and "random" in self._wanted:  # NumPy imports it on first use
             importlib.import_module("numpy.random")
-        if _is_library(self.value.__name__) or self._wanted.isdisjoint(_ANY_ATTRIBUTE):
+        if is_library_module(self.value.__name__) or self._wanted.isdisjoint(_ANY_ATTRIBUTE):
             return {name: space[name] for name in self._wanted & space.keys()}
         return {name: each for name, each in space.items() if not name.startswith("__")}
 
     def slots(self) -> Iterator[Slot]:
-        if not _is_library(self.value.__name__):
+        if not is_library_module(self.value.__name__):
             yield from _slots_of(vars(self.value), self.parts)
 
     def copy(self, copier: Copier) -> Any:
-        if _is_library(self.value.__name__):
+        if is_library_module(self.value.__name__):
             return self.value
         copier.announce(made := types.SimpleNamespace())
         vars(made).update({name: copier.copy_of(each) for name, each in self.parts.items()})
@@ -257,7 +258,7 @@ class _Class(Holder):
             is_method = isinstance(held, types.FunctionType)
             return is_method and (self._constructs or name not in _HOUSEKEEPING)
 
-        bases = [each for each in self.value.__mro__ if not _is_library(each.__module__)]
+        bases = [each for each in self.value.__mro__ if not is_library_module(each.__module__)]
         return {
             (base, name): held
             for base in reversed(bases)
@@ -302,7 +303,7 @@ class _Object(Holder):
             if isinstance(each, types.MemberDescriptorType)
         ]
         # A library's methods are not looked into, so they may read any attribute.
-        libraries = {each.__module__ for each in cls.__mro__ if _is_library(each.__module__)}
+        libraries = {each.__module__ for each in cls.__mro__ if is_library_module(each.__module__)}
         every = libraries - {"builtins", "types", "argparse", "abc", "typing"}
         every |= self._wanted & _ANY_ATTRIBUTE
         self._attributes = {name: space[name] for name in space if every or name in self._wanted}
@@ -356,7 +357,7 @@ def _items(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple | deque | set | frozenset) else None
 
 
-def _is_library(module: str | None) -> bool:
+def is_library_module(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
@@ -380,7 +381,7 @@ def is_constant(value: Any) -> bool:
         module = value.__globals__.get("__name__", "")
     is_impure = any(f"{module}.".startswith(f"{each}.") for each in _IMPURE)
     wraps = "__wrapped__" in getattr(value, "__dict__", ()) and not is_constant(value.__wrapped__)
-    return _is_library(module) and not is_impure and not wraps
+    return is_library_module(module) and not is_impure and not wraps
 
 
 def is_array(value: Any) -> bool:
@@ -418,7 +419,7 @@ def _is_installed(cls: type, home: str) -> bool:
     """Whether it belongs to an installed package, other than the formula's own."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
     in_packages = not {"site-packages", "dist-packages"}.isdisjoint(pathlib.PurePath(file).parts)
-    return in_packages and package_of(cls) != home and not _is_library(cls.__module__)
+    return in_packages and package_of(cls) != home and not is_library_module(cls.__module__)
 
 
 def _may_run_code(cls: type, wanted: set[str]) -> bool:
@@ -433,14 +434,14 @@ def holder_of(value: Any, wanted: set[str], home: str) -> Holder | None:
     The classes of installed packages, but for `home`, are neither looked into nor copied.
     """
     cls = type(value)
-    if cls is types.FunctionType and not _is_library(value.__globals__.get("__name__")):
+    if cls is types.FunctionType and not is_library_module(value.__globals__.get("__name__")):
         return _Function(value, wanted)
     if isinstance(value, types.ModuleType):
         return _Module(value, wanted)
     if isinstance(value, type):
         if _is_installed(value, home):
             return _Wrapper(value, [], lambda: value)
-        return None if _is_library(value.__module__) else _Class(value, wanted)
+        return None if is_library_module(value.__module__) else _Class(value, wanted)
     if hasattr(cls, "__traced__"):  # another op
         function, around = value.__traced__()
         return _Wrapper(value, [function], around)

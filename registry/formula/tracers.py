@@ -6,6 +6,7 @@ call to a `Transcript`. Anything else is refused.
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -36,6 +37,7 @@ _AS_NUMBER = (
 )
 _AS_INDEX = "an argument used as a count or index", "close over a constant instead"
 _AN_ARRAY = np.zeros((1, 1))
+transcript_of: "Callable[[Tracer], Transcript]" = attrgetter("_transcript")
 
 
 def _refusing(what: str, instead: str, as_numpy_does: bool = False) -> Callable[..., NoReturn]:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from registry.formula.operands import Value
-from registry.formula.tracers import Tracer
+from registry.formula.tracers import Tracer, transcript_of
 
 
 def _special(name: str, reference: Callable[[float], float]) -> Callable[[Any], Any]:
     def function(x: Any) -> Any:
         if isinstance(x, Tracer):  # a user's formula calls a built-in's plain function
-            return x._transcript.call(name, lambda _, value: value.then(name), x)
+            return transcript_of(x).call(name, lambda _, value: value.then(name), x)
         if isinstance(x, Value):
             return x.then(name)
         return np.vectorize(reference, otypes=[np.float64])(x).astype(x.dtype)
