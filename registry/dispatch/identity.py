@@ -44,7 +44,7 @@ def deferred_digest(op: Op) -> Callable[[], str]:
     assert closure is not None
 
     def identify() -> str:
-        reached = _Walk(closure._holders).digest_of(closure.function)
+        reached = _Walk(closure.holders).digest_of(closure.function)
         # A trace shows what came out of a library, such as `os.getenv`, where no walk goes.
         trace = None if closure.volatile else usual_trace(definition)
         traced = [trace.origin, *map(_of_array, trace.captured)] if trace else []
@@ -86,7 +86,7 @@ class _Walk:
 
     def _held_by(self, holder: Holder) -> list[str]:
         value, parts = holder.value, holder.parts
-        if isinstance(value, types.ModuleType) and outer_values._is_library(value.__name__):
+        if isinstance(value, types.ModuleType) and outer_values.is_library_module(value.__name__):
             return [value.__name__]
         found = [self.digest_of(_beside_its_parts(value))]
         if isinstance(value, set | frozenset):
@@ -99,7 +99,7 @@ class _Walk:
         return sorted(_Walk(self._holders, self._seen).digest_of(each) for each in items)
 
     def _contents(self, value: Any) -> list[str | bytes]:
-        """For a constant, an array, or something that a closure cannot look into."""
+        """The parts to digest of a constant, an array, or what a closure cannot look into."""
         kind = type(value).__name__
         if outer_values.is_array(value):
             return [_of_array(value)]
@@ -110,7 +110,7 @@ class _Walk:
         if isinstance(value, types.CodeType):
             return [self.digest_of(getattr(value, name)) for name in _CODE]
         if _is_made_by_a_library(value):
-            cells = map(outer_values._contents, value.__closure__ or ())
+            cells = map(outer_values.cell_contents, value.__closure__ or ())
             return [value.__code__.co_qualname, *map(self.digest_of, [value.__defaults__, *cells])]
         if isinstance(value, enum.Enum):
             return [kind, value.name, self.digest_of(value.value)]
@@ -126,7 +126,7 @@ class _Walk:
 
 
 class _Pickler(pickle.Pickler):
-    """Its output depends on values alone, and not on their addresses or on which are shared."""
+    """A pickler whose output depends on values alone, not on their addresses or sharing."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=4)
@@ -145,7 +145,7 @@ def _is_made_by_a_library(value: Any) -> bool:
 
 
 def _spelled(key: Any) -> str:
-    """The key of a holder's part. That of a class's attribute has the class in it."""
+    """The key of a holder's part as text, with a name in the place of any class in it."""
     words = key if type(key) is tuple else (key,)
     return repr([each.__name__ if isinstance(each, type) else each for each in words])
 

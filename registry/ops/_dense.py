@@ -10,7 +10,7 @@ from registry.tensor.layout import LaidOutArray, is_dense, memory_order
 
 
 class Dense(NamedTuple):
-    """Both are C-contiguous and apart. Their axis k is the op's axis `order[k]`."""
+    """An input and an output, contiguous and apart. Their axis k is the op's axis `order[k]`."""
 
     x: Array
     y: Array
@@ -41,7 +41,7 @@ def contiguous_output(job: Job, array: Array) -> Array:
 def arrays(
     job: Job, x: LaidOutArray, y: LaidOutArray, axes: Collection[int]
 ) -> tuple[Array, Array]:
-    """Of an op that works along `axes`. Off the channels, blocks are only one more axis."""
+    """The memory that an op along `axes` works on. Off the channels, blocks are one more axis."""
     site = job.site
     alike = x.layout == y.layout and x.is_whole and y.is_whole
     if not (x.block and alike and 1 not in axes):
@@ -51,7 +51,7 @@ def arrays(
 
 
 def axis_order(x: Array) -> list[int]:
-    """The one that makes x contiguous, if any does."""
+    """The order of axes that makes x contiguous, if any does."""
     return memory_order(x) if is_dense(x) else list(range(x.ndim))
 
 
