@@ -18,7 +18,8 @@ from numpy.lib.array_utils import byte_bounds
 from registry.backends.cpu.backend import CpuExecutor
 from registry.backends.native import native
 from registry.core.dtypes import Array, NumPyType, Shape
-from registry.tensor import transfer, views
+from registry.tensor import transfer
+from registry.tensor.layout import is_dense
 from registry.tensor.site import Site
 
 _ALIGNMENT = 64
@@ -162,7 +163,7 @@ class RecordingSite(Site):
         if given is not None:
             return given
         whole, region = self.executor.buffers.pop(native().address(array), (None, None))
-        if whole is None or not region or whole.nbytes != array.nbytes or not views.is_dense(array):
+        if whole is None or not region or whole.nbytes != array.nbytes or not is_dense(array):
             raise NotReusable
         self._regions.append(region._replace(slot=self._next_slot()))
         return array.dtype, struct.pack(f"{2 * array.ndim}q", *array.shape, *array.strides)
