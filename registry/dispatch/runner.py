@@ -75,11 +75,11 @@ class Runner:
         #: Serves a warm call on NumPy arrays without running Python, or returns NotImplemented.
         self.fast: Callable[[Args, Kwargs], Any] = _declined
         self.layout: Layout | None = None
-        self._serve: Callable[..., Any] | None = None
+        self._warm: Callable[..., Any] | None = None
 
     def serve_by(self, serve: Callable[..., Any]) -> None:
         """Name the native function for warm calls. Off the host, it also gets the site's device."""
-        self._serve = serve
+        self._warm = serve
         if self.place == HOST.place:
             self.fast = serve
 
@@ -96,11 +96,11 @@ class Runner:
 
     def call_at(self, site: Site, args: Args, kwargs: Kwargs) -> Any:
         """Make a call that `fast` has declined. It may still be warm once its tensors are views."""
-        views = _as_views(site, args, kwargs) if self._serve else None
-        if views and self._serve:
+        views = _as_views(site, args, kwargs) if self._warm else None
+        if views and self._warm:
             with site.lock:
                 site.claim()
-                result = self._serve(*views, *filter(None, [site.device]))
+                result = self._warm(*views, *filter(None, [site.device]))
             if result is not NotImplemented:
                 return site.present(result, kwargs.get("out"))
         site.wraps = bool(site.device)
