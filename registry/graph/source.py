@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.backends.interface import HOST
 from registry.core import meaning
 from registry.core.dtypes import AnyDType, NumPyType, Shape, as_dtype, numpy_type
 from registry.core.errors import ArgumentError, RegistryError, SignatureError
@@ -184,7 +185,7 @@ class Graph:
         is_array = any(hasattr(argument, each) for each in ("__dlpack__", "__array__"))
         if is_array and not isinstance(argument, np.generic | type):
             array = intake.as_any_array(argument, "a constant")
-            return array if intake.device_of(array) is not None else array.copy()
+            return array if intake.device_of(array) != HOST else array.copy()
         return argument
 
     def _record(self, op: Op | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
