@@ -89,7 +89,7 @@ def _runtime_name(place: Place, compiler: Compiler) -> str:
 
 
 def _make(target: Path, step: Callable[[Path], object]) -> Path:
-    """A file gets its name only when it is whole."""
+    """Have `step` write a file, which gets its name only when it is whole."""
     unfinished = target.with_name(f"partial-{target.name}")
     step(unfinished)
     return unfinished.replace(target)
@@ -102,7 +102,10 @@ def _compile(
     runtimes: dict[Place, Path],
     jobs: int | None,
 ) -> tuple[list[Path], int]:
-    """An object is named for its source, headers, flags and compiler, so a stale one is missed."""
+    """Bring sources and objects up to date. Returns the objects, and how many were compiled.
+
+    An object is named for its source, headers, flags and compiler, so a stale one is missed.
+    """
     from registry.codegen.symbols import check_symbols
 
     steps: list[Callable[[], object]] = [
@@ -137,7 +140,7 @@ def _compile(
 
 
 def _compile_alike(compiler: Compiler, group: Sequence[tuple[Spec, Path, Path]]) -> None:
-    """Sources that differ only in their names, as split's and concat's do, are compiled once."""
+    """Compile once for sources that differ only in their names, as split's and concat's do."""
     (first, source, compiled), *others = group
     _make(compiled, partial(toolchain_for(first.key.place).compile, compiler, first, source))
     for spec, _, target in others:
@@ -163,7 +166,7 @@ def _run_all(steps: Sequence[Callable[[], object]], jobs: int) -> None:
 def _link(
     symbols: list[str], objects: list[Path], compilers: dict[Place, Compiler], folder: Path
 ) -> Path:
-    """One cffi extension for every place. A device's compiler links it, to add its own runtime."""
+    """Link all places into one cffi extension. A device's compiler does it, to add its runtime."""
     import cffi
 
     from registry.codegen.render import environment
@@ -184,7 +187,7 @@ def _link(
 
 
 def _remove_outdated(folder: Path, current: set[Path]) -> None:
-    """The objects of kernels that are merely not selected stay, for the next wider build."""
+    """Delete stale files. The objects of kernels that are merely not selected stay."""
     rebuilt = {path.name.partition("-")[0] for path in current if path.suffix == ".o"}
     objects = [path for path in folder.glob("objects/*") if path.name.partition("-")[0] in rebuilt]
     patterns = ("kr_*.so", "partial-*", "objects/partial-*", *(f"{place}/kr_*" for place in Place))

@@ -39,7 +39,7 @@ def make_launcher(
 
 
 def bind(launcher: Any, parameters: Sequence[Any], outs: Sequence[Any], device: Any) -> Any:
-    """`device` is as in registry/native/native.h."""
+    """Bind a launcher to its arrays. `device` is an Executor's `native_hooks`."""
     call = as_in_numpy(launcher.bind, tuple(parameters), tuple(outs), device)
     if call is NotImplemented:
         raise ArgumentError("the result is too large, or has over 32 unmergeable axes")
@@ -47,7 +47,7 @@ def bind(launcher: Any, parameters: Sequence[Any], outs: Sequence[Any], device: 
 
 
 def as_in_numpy(function: Callable[..., Any], *args: Any) -> Any:
-    """Converting scalars and allocating outputs can fail as they would in NumPy."""
+    """Call a function that converts or allocates, and raise NumPy's failures as our errors."""
     try:
         return function(*args)
     except RegistryError:

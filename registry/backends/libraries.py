@@ -9,7 +9,7 @@ from registry.core import forks
 
 @forks.postponed()
 def open_library(path: str | os.PathLike[str], declarations: str) -> tuple[Any, Any]:
-    """Its `ffi` and its `lib`. Raises OSError if it cannot be loaded.
+    """A library's `ffi` and `lib`. Raises OSError if it cannot be loaded.
 
     cffi closes what it opened by name once that is collected, at exit too, when a daemon thread may
     still be running the code. It leaves a handle open, and then the name need not be UTF-8 either.

@@ -35,7 +35,7 @@ def can_load(spec: Spec) -> bool:
 
 
 def from_pack(spec: Spec) -> tuple[int, Path, Adapter | None] | None:
-    """A kernel that has been corrected since it was stored is the last resort."""
+    """Load a kernel from a pack. One that has since been corrected is the last resort."""
     match = packs.find(spec)
     if match is None or (match.corrected and _can_make(spec)):
         return None

@@ -18,7 +18,7 @@ _BOUNDS = {"minimum": "at_most", "maximum": "at_least"}
 
 
 def approximated(program: Program, scalars: Sequence[float]) -> tuple[Program, list[float]]:
-    """The program, and the values to give its scalars in the place of these."""
+    """The cheaper program, and the values to give its scalars in the place of these."""
     nodes, names = program.nodes, [port.name for port in program.scalars]
     given = dict(zip(names, scalars, strict=False))
     if any(node.op not in _SMOOTH or node.type != "f32" for node in nodes):

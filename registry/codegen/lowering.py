@@ -184,7 +184,7 @@ def _cost(node: Node) -> int:
 
 
 def lower(program: Program, vectors: bool) -> Body:
-    """With `vectors`, each value is a vector of lanes. Without, it is one of C's scalars."""
+    """Translate a program into the C vocabulary, on vectors of lanes or else on scalars."""
     lowering = _Lowering(program, vectors)
     outputs = [lowering.port(port) for port in program.outputs]
     roots = [

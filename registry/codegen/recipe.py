@@ -17,7 +17,7 @@ _FORMATS = {"kr_i64 ": "q", "double ": "d", "char *": "P"}
 
 @dataclass(frozen=True)
 class Recipe:
-    """`template` names cpu/{template}.c.j2 and cuda/{template}.cu.j2, which get `parameters`."""
+    """A kernel made by `template`, a file in each place's folder, which gets `parameters`."""
 
     template: str
     #: A NamedTuple of ints, floats, arrays and such tuples. Its C declaration is generated.
@@ -89,7 +89,7 @@ def _leaves(arguments: tuple[Any, ...]) -> Iterator[Any]:
 
 
 def pack(arguments: tuple[Any, ...], address: Callable[[Array], int]) -> bytes:
-    """Every member is eight bytes wide, so there is no padding."""
+    """The bytes of an argument struct. Every member is eight bytes wide, so none is padded."""
     codes = _format(type(arguments))
     values = [
         value if code != "P" else 0 if value is None else address(value)

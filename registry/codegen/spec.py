@@ -12,7 +12,7 @@ from registry.formula.trace import Trace
 
 @dataclass(frozen=True)
 class Spec:
-    """`tags` tell apart the programs under one key: options, or the digest of a user's formula."""
+    """One kernel. `tags` tell apart those under one key: options, or a formula's digest."""
 
     key: Key
     program: Program | Recipe
@@ -31,7 +31,7 @@ class Spec:
         return self.trace.rules if self.trace else getattr(self.program, "rules", frozenset())
 
     def for_layout(self, layout: Layout) -> "Spec":
-        """One body serves every layout. The plain one's Spec is compiled, and exports them all."""
+        """This kernel under another layout's key. The plain one is compiled, and exports all."""
         return (
             self
             if layout == self.key.layout

@@ -16,7 +16,7 @@ class TemplateFile(NamedTuple):
 
 
 def read(path: Path) -> tuple[TemplateFile, ...]:
-    """The template first. Names in all of them are relative to its folder."""
+    """Read a template, and then those that it names, relative to its folder."""
     if not path.is_file():
         raise MissingFileError(f"there is no template {str(path)!r}")
     found: dict[str, TemplateFile] = {}

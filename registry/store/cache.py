@@ -36,7 +36,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _check_root(root: Path) -> None:
-    """Whoever can rename an entry can swap it after its check. The sticky bit forbids that."""
+    """Refuse a cache in which another user could rename an entry, and so swap it."""
     status = root.stat()
     own_group = stat.S_IWGRP if status.st_gid == os.getegid() else 0  # as a umask of 002 leaves it
     if status.st_uid not in (os.geteuid(), 0):
@@ -52,7 +52,7 @@ def _check_root(root: Path) -> None:
 
 
 def find(name: str, source_digest: str, compiler: Compiler | None) -> Path | None:
-    """With no compiler at hand, a library from any compiler will do."""
+    """The cached library, if it is whole and private. With no `compiler`, any one's will do."""
     folder = settings.cache_dir() / f"{name}-{source_digest}"
     try:
         if not folder.is_dir():

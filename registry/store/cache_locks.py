@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=_held.clear)
 
 
 def _byte(entry: Path, purpose: int) -> tuple[int, int]:
-    """A descriptor and an offset."""
+    """The descriptor and the offset of one of an entry's lock bytes."""
     path = entry.with_name(f".locks-{os.geteuid()}")
     with _guard:
         known = path.lstat() if os.path.lexists(path) else None
@@ -49,13 +49,13 @@ def _take(byte: tuple[int, int], mode: int) -> bool:
 
 
 def _pause() -> None:
-    """A blocking lock would report false deadlocks between processes that have threads."""
+    """Wait between tries. A blocking lock would report false deadlocks among threads."""
     with forks.postponed(False):
         time.sleep(_POLL_SECONDS)
 
 
 def use(entry: Path) -> None:
-    """Nobody removes the entry until this process ends."""
+    """Keep others from removing the entry until this process ends."""
     byte = _byte(entry, _USED)
     while True:
         with _guard:

@@ -36,7 +36,7 @@ def _size(folder: str | Path) -> int:
 
 
 def entries(root: Path) -> list[Entry]:
-    """This user's, the least recently used first."""
+    """This user's cache entries, the least recently used first."""
     found = []
     for name in filter(_OURS.fullmatch, os.listdir(root) if root.is_dir() else ()):
         with suppress(FileNotFoundError):  # another process is removing it, or building in it
@@ -47,7 +47,7 @@ def entries(root: Path) -> list[Entry]:
 
 
 def remove(entry: Entry) -> bool:
-    """False if a running process uses it."""
+    """Delete an entry, unless a running process uses it. Returns whether it did."""
     with cache_locks.if_unused(entry.folder) as unused, suppress(FileNotFoundError):
         if unused:
             shutil.rmtree(entry.folder)

@@ -29,7 +29,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
-        """None unless the folder holds a whole build in this format."""
+        """The folder's manifest, or None unless it holds a whole build in this format."""
         try:
             fields = json.loads((folder / FILE_NAME).read_bytes())
             if fields.pop("format") != FORMAT:

@@ -67,7 +67,7 @@ def _stored(spec: Spec) -> Stored:
 
 
 def write(folder: Path, libraries: dict[Path, list[Spec]], served: Iterable[Spec]) -> None:
-    """The libraries are already in the folder. Any others there are removed.
+    """Write the index of libraries that are already in the folder, and remove any others.
 
     `served` may have several Specs for one kernel, as for an int and a float in one scalar.
     """
@@ -94,7 +94,7 @@ def write(folder: Path, libraries: dict[Path, list[Spec]], served: Iterable[Spec
 
 
 def _is_whole(path: Path, library: dict[str, Any]) -> bool:
-    """`strip` and `auditwheel repair` change the file, but leave its code alone."""
+    """Whether the code is as stored. `strip` and `auditwheel repair` change only the rest."""
     if digest(path.read_bytes()) == library["digest"]:
         return True
     from registry.codegen.symbols import code_digest
@@ -113,7 +113,7 @@ def _parsed(fields: dict[str, Any]) -> Stored:
 
 
 def read(folder: Path) -> Pack:
-    """A pack that cannot be used at all raises, with the reason."""
+    """Read a pack's index. One that cannot be used at all raises, with the reason."""
     kernels: dict[str, list[Entry]] = {}
     try:
         index: Any = json.loads((folder / INDEX).read_bytes())

@@ -24,7 +24,7 @@ _warned_of: set[Path] = set()
 
 
 def watch(op: str, module: str) -> None:
-    """A module's ops may be in the pack of any package above it."""
+    """Note where an op's packs may be: beside its module, or any package above that."""
     parts = module.split(".")
     modules = [sys.modules.get(".".join(parts[:end])) for end in range(len(parts), 0, -1)]
     files = filter(None, (getattr(each, "__file__", None) for each in modules))
@@ -63,7 +63,7 @@ class Match(NamedTuple):
 
 
 def find(spec: Spec) -> Match | None:
-    """A script's op is named `__main__.f`, so a kernel under another symbol will also do."""
+    """The best stored kernel. Another symbol will do, since a script's op is `__main__.f`."""
     found = [
         Match(entry, adapt, corrected)
         for each in _packs(spec.key.op).values()
@@ -133,7 +133,7 @@ def warn_once(op: str, match: Match) -> None:
 
 
 def why_not(spec: Spec) -> str:
-    """For the message of a kernel that could be neither found nor compiled."""
+    """Why each pack does not serve a kernel, for the message when it cannot be compiled."""
     lacks = (
         "lacks this kernel: it is stale, or these dtypes or options are not among the op's "
         "variants; run `registry build` again"

@@ -23,7 +23,7 @@ class ArgValue(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, name: str, samples: int, site: Site, slot: int) -> Self:
-        """Host values for a device are uploaded at each run, into the executor's buffer `slot`."""
+        """Check a user's value. For a device, each run uploads it to the executor's `slot`."""
         if isinstance(value, int | float):
             return cls(None, 0, 0, 0, float(min(max(value, -1e308), 1e308)))
         array = _one_a_sample(value, name, samples, site)

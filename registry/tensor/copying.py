@@ -35,7 +35,7 @@ class Copier(NamedTuple):
     address: Callable[[Spec], int] = loader.address
 
     def call(self, to: Array, source: Any) -> Any:
-        """`source` is a scalar, or an array of the same dtype that broadcasts to `to`."""
+        """Bind a copy from a scalar, or from an array of `to`'s dtype that broadcasts to it."""
         backend = self.executor.device.backend
         place, isa = backend.place, self.isa or backend.choose_isa()
         dtype = listed(to.dtype) or _OF_SIZE[to.itemsize]

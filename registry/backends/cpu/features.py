@@ -12,11 +12,12 @@ _WIDTH = {Isa.baseline: 0, Isa.neon: 0, Isa.avx2: 1, Isa.avx512: 2}
 
 
 def hardware_isas() -> list[Isa]:
-    """Best last."""
+    """The ISAs that this CPU has, best last."""
     return [Isa(name) for name in native().isas()]
 
 
 def usable_isas() -> list[Isa]:
+    """The CPU's ISAs that REGISTRY_ISA allows, best last."""
     cap = settings.isa_cap()
     kept = (Isa.baseline, cap)
     return [isa for isa in hardware_isas() if not cap or isa in kept or _WIDTH[isa] < _WIDTH[cap]]

@@ -34,7 +34,7 @@ _INTERLEAVE = ("-fschedule-insns", "-fsched-pressure")  # GCC's alone; off by de
 
 
 def _vectors_in_flight(body: "Body", tuned: bool) -> int:
-    """Each holds registers, and each is another copy of the formula to compile."""
+    """How far to unroll. Each vector holds registers, and is another copy to compile."""
     if not tuned:
         return 2 if body.cost <= 8 else 1
     if body.cost <= 8 * len(body.inputs):  # memory sets the pace, and wide bursts upset prefetching

@@ -13,7 +13,7 @@ AFTER_FORK = "CUDA cannot be used after a fork; start workers with the 'spawn' m
 
 
 def require_gpus() -> list[str]:
-    """Their names. This needs neither nvcc nor a built library."""
+    """The GPUs' names, or an error. This needs neither nvcc nor a built library."""
     try:
         ffi, driver = open_library("libcuda.so.1", _DRIVER_API)
     except OSError:

@@ -11,7 +11,7 @@ from registry.core.errors import OutOfMemoryError
 
 
 class Storage:
-    """Reads may overlap each other. Everything else happens in the order that it was asked for."""
+    """A block of device memory. Reads may overlap; all else happens in the order of asking."""
 
     __slots__ = (
         "__weakref__",
@@ -64,7 +64,7 @@ def _pool(device: int) -> int:
 
 
 class Pooled(Storage):
-    """Allocated and freed in stream order."""
+    """Our own memory, which is allocated and freed in stream order."""
 
     __slots__ = ("address", "nbytes")
 
@@ -82,7 +82,7 @@ class Pooled(Storage):
         return runtime().get("allocate", self.device, self.writer.handle, pool, size)
 
     def _allocate_when_idle(self) -> int:
-        """Memory whose free is still queued on another stream cannot be handed out."""
+        """Try again after waiting for the frees that other streams still have queued."""
         cuda = runtime()
         cuda.do("finish_device", self.device)
         return_borrowed()

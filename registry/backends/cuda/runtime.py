@@ -81,7 +81,7 @@ def runtime() -> Runtime:
 
 
 def must_release(finalizing: Any = sys.is_finalizing) -> bool:
-    """For finalizers. At exit the driver frees everything, and a forked child owns nothing."""
+    """Whether a finalizer must free. At exit the driver does, and a forked child owns nothing."""
     return not finalizing() and not isinstance(runtime().lib, _Inherited)
 
 
@@ -90,7 +90,7 @@ def current_device() -> int:
 
 
 def as_device(device: Any) -> int:
-    """None is the thread's current device, which torch and CuPy also set."""
+    """Check a user's GPU index. None is the current device, which torch and CuPy also set."""
     if device is None:
         return current_device()
     if not isinstance(device, Integral):

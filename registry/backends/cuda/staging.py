@@ -11,7 +11,7 @@ _SMALL, _LARGE = (256, 16 * 2**10), (8, 4 * 2**20)
 
 
 class _Ring:
-    """Slots are taken in turn, each when its last copy is over. Nothing is allocated after this."""
+    """Pinned slots that are allocated once. Each is reused when its last copy is over."""
 
     def __init__(self, device: int, slots: int, size: int) -> None:
         start = runtime().get("allocate_pinned", device, slots * size)
@@ -30,7 +30,7 @@ _ring = cache(_Ring)
 
 
 def upload(queue: Queue, to: int, source: int, nbytes: int) -> None:
-    """The source has been read when this returns."""
+    """Queue a copy to the device. The source has been read when this returns."""
     if nbytes:
         shape = _SMALL if nbytes <= _SMALL[1] else _LARGE
         _ring(queue.device, *shape).send(queue, to, source, nbytes)

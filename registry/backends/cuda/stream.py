@@ -63,7 +63,7 @@ def _handle_of(stream: Any) -> int:
 
 
 def device_of_stream(stream: Any) -> int | None:
-    """CuPy's default stream says -1."""
+    """The GPU that a stream belongs to, if it says. CuPy's default stream says -1."""
     if isinstance(stream, Stream):
         return stream.device
     indices = (getattr(stream, name, None) for name in ("device_index", "device_id"))
@@ -71,7 +71,7 @@ def device_of_stream(stream: Any) -> int | None:
 
 
 def as_executor(stream: Any, device: int | None) -> CudaExecutor:
-    """None is the default stream. With no `device`, it is the stream's, or else the current one."""
+    """The executor of a user's stream. `device` defaults to the stream's, else the current one."""
     if stream is None:
         return default_executor(current_device() if device is None else device)
     own = device_of_stream(stream)
