@@ -17,7 +17,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 DEADLINE = time.monotonic() + 470
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--slow", "-m", "cuda", "-p", "no:cacheprovider"]
 #: Prebuilt kernels only, since the sanitizer slows everything that it watches.
 SANITIZED = {
     "memcheck": "test_recorded or odd_element or large_flat or one_array_of_any_length",

@@ -1,6 +1,8 @@
 import os
 import shutil
+from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import settings
 from support import cuda as cuda_support
@@ -16,6 +18,8 @@ from registry.backends.native import built, native
 from registry.codegen import fingerprint
 
 TARGETS = [*toolchain_for(Place.cpu).isas, pytest.param("cuda", marks=pytest.mark.cuda)]
+_SLOW = "needs --slow: "
+_FLOAT32 = ("f4", "float32", np.float32)
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=150)
 settings.load_profile("quick")
 
@@ -59,11 +63,15 @@ def find(request):
     return lambda op, dtype="f4": registry.lookup(op, dtype=dtype, isa=request.param)
 
 
+def _is_wide(params):
+    """On a CPU that lacks AVX-512, its float32 sources run on the portable primitives."""
+    lacks = params.get("target") == "avx512" and "avx512" not in usable_isas()
+    return lacks and params.get("dtype", "float32") == "float32"
+
+
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request):
-    """On a CPU that lacks AVX-512, its float32 sources run on the portable primitives."""
-    dtype = getattr(request.node.callspec, "params", {}).get("dtype", "float32")
-    if request.param == "avx512" and "avx512" not in usable_isas() and dtype == "float32":
+    if _is_wide(request.node.callspec.params):
         return Target("wide")
     _prepare(request)
     return Target(request.param)
@@ -76,14 +84,50 @@ def place(request):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slow and exhaustive tests")
+
+
+def _why_slow(item):
+    """The reason to leave a test to `--slow`, if there is one."""
+    case = getattr(item, "callspec", None)
+    mark = item.get_closest_marker("slow")
+    if mark and not (case and case.id in mark.kwargs.get("but", ())):
+        return item.nodeid.partition("[")[0]
+    params = case.params if case else {}
+    if _is_wide(params):
+        return "each op's AVX-512 sources on portable primitives"
+    where = params.get("target", params.get("find"))
+    if where in ("cuda", *usable_isas()[:-1]) and params.get("dtype", "f4") not in _FLOAT32:
+        return "each op's dtypes other than float32, on CUDA and on all ISAs but the best"
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "cuda" in item.fixturenames:
             item.add_marker("cuda")
+        if reason := _why_slow(item):
+            item.add_marker("slow")
+            if not config.getoption("slow"):
+                item.add_marker(pytest.mark.skip(reason=_SLOW + reason))
+
+
+def pytest_report_teststatus(report):
+    """Count these apart from the tests that this machine cannot run."""
+    if report.skipped and _SLOW in str(report.longrepr):
+        return "slow and skipped", "s", "SLOW"
+    return None
 
 
 def pytest_terminal_summary(terminalreporter):
+    left_out = terminalreporter.stats.get("slow and skipped", [])
+    reasons = Counter(report.longrepr[2].partition(_SLOW)[2] for report in left_out)
+    if reasons:
+        terminalreporter.section("skipped without --slow")
+    for reason, count in sorted(reasons.items()):
+        terminalreporter.write_line(f"{count:5}  {reason}")
     where = "a host emulation, not a GPU" if cuda_support.is_emulated() else gpu_names()[0]
     terminalreporter.write_line(f"CUDA tests run on {where}")
 

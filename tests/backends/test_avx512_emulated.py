@@ -114,6 +114,7 @@ def template_op_calls():
         yield op, (sample((37, 150)), axis), {}
 
 
+@pytest.mark.slow
 def test_avx512_machine_code_of_template_ops_matches_their_portable_form(
     emulator, tmp_path, monkeypatch
 ):
@@ -138,6 +139,7 @@ def test_avx512_machine_code_of_template_ops_matches_their_portable_form(
         assert_near(np.frombuffer(got, np.float32), exact, spec.symbol)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_avx512_machine_code_matches_avx2(emulator, tmp_path):
     chosen = list(cases())

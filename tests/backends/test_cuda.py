@@ -19,12 +19,12 @@ from registry.backends.cuda.gpu import gpu_names
 from registry.backends.cuda.runtime import Runtime
 from registry.backends.interface import toolchain_for
 from registry.codegen import fingerprint
-from registry.dispatch import table
 from registry.dispatch.engine import Engine
 from registry.dispatch.op import definition_of
 from registry.store.manifest import Manifest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1], ids=["cpu first", "cuda first"])
 def test_each_place_resolves_to_its_own_code(order, nvcc, tmp_path):
     specs = select(["add"], list(Place), [DType.float32], [Isa.baseline])[::order]
@@ -47,6 +47,9 @@ def test_each_place_resolves_to_its_own_code(order, nvcc, tmp_path):
     assert (x == 2).all()
 
 
+PARTS = 6
+
+
 @cache
 def distinct_kernels():
     """Some ops' kernels differ from another's only in their names."""
@@ -54,15 +57,11 @@ def distinct_kernels():
     return list({(spec.program, spec.key.dtype): spec for spec in every}.values())
 
 
-@pytest.mark.parametrize("name", table.builtins())
-def test_nvcc_compiles_every_kernel_with_no_spills(name, nvcc, tmp_path):
-    """One file for all of an op's kernels, since most of nvcc's time goes to its own headers."""
-    specs, source = (
-        [each for each in distinct_kernels() if each.key.op == name],
-        tmp_path / "all.cu",
-    )
-    if not specs:
-        pytest.skip(f"{name}'s CUDA code is compiled under another op's name")
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_nvcc_compiles_every_kernel_with_no_spills(part, nvcc, tmp_path):
+    """Many kernels share a file, since nvcc takes most of a second over its own headers."""
+    specs, source = distinct_kernels()[part::PARTS], tmp_path / "all.cu"
     # nvcc cannot resolve an alias inside a namespace, and those hold no code.
     texts = [
         re.sub(r".*__attribute__\(\(alias.*", "", toolchain_for(spec.key.place).render(spec))
@@ -78,7 +77,7 @@ def test_nvcc_compiles_every_kernel_with_no_spills(name, nvcc, tmp_path):
         "-Xptxas=-v",
         "-fatbin",
     ]
-    report = nvcc.run(*flags, source, "-o", tmp_path / "all.fatbin", what=name)
+    report = nvcc.run(*flags, source, "-o", tmp_path / "all.fatbin", what=str(source))
     assert "warning" not in report
     assert all(spec.symbol in report for spec in specs)
     functions = re.findall(
@@ -97,6 +96,7 @@ def test_the_architectures_can_be_chosen(nvcc, monkeypatch):
         registry.lookup(registry.transform(lambda x: x * 87.5), place="cuda")
 
 
+@pytest.mark.slow
 def test_the_device_library_links_with_nvidias_runtime(nvcc, tmp_path):
     toolchain_for(Place.cuda).compile_runtime(nvcc, tmp_path / "device.so")
     with pytest.raises(MemoryError, match="cudaErrorMemoryAllocation: out of memory"):

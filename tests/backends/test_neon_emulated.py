@@ -67,6 +67,7 @@ def test_formulas_agree_with_numpy(tmp_path):
             assert_close(got, each)
 
 
+@pytest.mark.slow
 def test_template_ops_agree_with_the_same_sources_on_this_cpu(tmp_path, monkeypatch):
     data, recorded = bochs.record_launches(monkeypatch)
     x = registry.asarray(sample((1, 16, 9, 11)), layout="nChw8c")

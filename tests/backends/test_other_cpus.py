@@ -42,6 +42,7 @@ print(registry.lookup("tanh").key.isa)
 """
 
 
+@pytest.mark.slow(but=["Nehalem-baseline"])
 @pytest.mark.skipif(SANITIZED, reason="qemu cannot map ASan's shadow memory")
 @pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
 def test_the_built_kernels_run_on(cpu, isa, prebuilt):

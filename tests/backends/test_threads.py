@@ -191,6 +191,7 @@ def test_idle_workers_sleep():
     assert run(code, REGISTRY_NUM_THREADS=4) == "3 True\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed")
 @pytest.mark.parametrize("order", [("torch", "registry"), ("registry", "torch")], ids="-".join)
 def test_beside_torch_in_either_import_order(order):

@@ -43,6 +43,7 @@ def test_a_right_op_passes_on_every_isa_and_layout(tmp_path):
     assert found == {(isa, layout) for isa in usable_isas() for layout in Layout}
 
 
+@pytest.mark.slow(but=["tail", "unwritten"])
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -87,6 +88,7 @@ def test_a_wrong_shape_rule_and_a_broken_template_are_reported(tmp_path):
     refused(ValueError, "is not a case", registry.check, op, case="cpu")
 
 
+@pytest.mark.slow
 def test_steps_and_cancellation_in_a_formula_are_no_failure():
     @registry.transform(dtypes=["float32", "bfloat16"], variants=[{"y": "uint8"}])
     def awkward(x, y, *, shift, stepped=False):
@@ -99,6 +101,7 @@ def test_steps_and_cancellation_in_a_formula_are_no_failure():
         assert sum(checker.run(case) for case in cases if not case.is_gradient) > 400
 
 
+@pytest.mark.slow(but=["add", "conv2d", "softmax", "concat"])
 @pytest.mark.parametrize("name", table.builtins())
 def test_each_built_in_passes(name):
     keys = [Key(name, Place.cpu, DType.float32, each, usable_isas()[-1]) for each in Layout]
@@ -121,6 +124,7 @@ def test_cuda_is_checked_with_sentinels(cuda, tmp_path):
     assert not problems(boxnorm().box_iou, key(boxnorm().box_iou))
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_line_that_replays(tmp_path):
     folder = tmp_path / "my ops"
     folder.mkdir()
@@ -146,6 +150,7 @@ def test_the_command_prints_a_line_that_replays(tmp_path):
     assert done.stdout.startswith(again.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rms_norm", "box_iou", "swiglu"])
 def test_the_examples_pass(name):
     op = getattr(boxnorm(), name)

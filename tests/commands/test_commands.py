@@ -107,6 +107,7 @@ scale(x, by="twice")
 """
 
 
+@pytest.mark.slow
 def test_a_type_checker_sees_real_signatures(tmp_path):
     command = [sys.executable, "-m", "mypy", "--config-file=", f"--cache-dir={tmp_path}"]
     command += ["--follow-imports=silent", "-c", TYPED]

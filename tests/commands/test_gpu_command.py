@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support.processes import ROOT
 
 SANITIZER = """#!/bin/sh
@@ -22,6 +23,7 @@ def command(*options, **env):
     )
 
 
+@pytest.mark.slow
 def test_a_rehearsal_runs_every_step_and_reports_the_one_that_fails(nvcc, cxx, tmp_path):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)

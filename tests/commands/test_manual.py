@@ -15,6 +15,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
+@pytest.mark.slow(but=["README.md", "graphs.md", "tensors.md"])
 @pytest.mark.parametrize(
     "page", sorted({page for page in PAGES if blocks(page, "python")} - {"templates.md"})
 )
@@ -27,6 +28,7 @@ def test_the_python_samples(page):
     run(code, PYTHONPATH=ROOT / "tests")
 
 
+@pytest.mark.slow
 def test_the_walk_from_an_empty_folder(prebuilt, tmp_path):
     (tmp_path / "ranges.py").write_text(*blocks("templates.md", "python"))
     (tmp_path / "spread.c.j2").write_text(*blocks("templates.md", "c"))

@@ -78,6 +78,7 @@ def test_the_tag_is_auditwheels_and_covers_the_projects_other_binaries(project):
     assert narrower not in (audited, PLAIN)
 
 
+@pytest.mark.slow
 def test_a_wheel_that_needs_an_outside_library_keeps_the_plain_tag(project):
     add_library(project / "liboutside.so", "int f(void) { return 1; }")
     text = "int f(void); int g(void) { return f(); }"
@@ -87,11 +88,13 @@ def test_a_wheel_that_needs_an_outside_library_keeps_the_plain_tag(project):
     assert "it needs liboutside.so" in output
 
 
+@pytest.mark.slow
 def test_an_earlier_hook_chooses_the_pythons(project):
     tag, audited, _ = build(project, THEIRS + OURS)
     assert tag == f"{RUNNING}-{audited}"
 
 
+@pytest.mark.slow
 def test_nothing_is_promised_of_a_later_hooks_binaries(project):
     tag, _, output = build(project, OURS + THEIRS)
     assert tag.endswith(f"-{PLAIN}")

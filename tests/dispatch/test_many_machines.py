@@ -126,6 +126,7 @@ def test_xarray_keeps_its_labels_and_stays_lazy():
     xr.testing.assert_identical(applied.compute(), abs(x))
 
 
+@pytest.mark.slow
 def test_a_local_cluster():
     pytest.importorskip("distributed")
     code = """

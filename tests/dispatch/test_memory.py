@@ -43,6 +43,7 @@ def growth(code):
     return map(int, run(GROWTH + code, **env).split())
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_eager_calls():
     """A leak of the smallest allocation in any one of the rarer calls would be 64,000 bytes."""
     nbytes, files = growth("""
@@ -70,6 +71,7 @@ def test_a_hundred_thousand_eager_calls():
     assert (nbytes < 8000, files) == (True, 0), nbytes
 
 
+@pytest.mark.slow
 def test_a_thousand_plans():
     """A leak of the smallest allocation in each would be 32,000 bytes."""
     nbytes, files = growth("""

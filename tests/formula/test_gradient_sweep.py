@@ -158,6 +158,7 @@ GROUPS = [
 ]
 
 
+@pytest.mark.slow(but=["cpu-add-f4", "cpu-sqrt-f8"])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize(("arity", "names"), GROUPS, ids=[names[0] for _, names in GROUPS])
 def test_derivatives_agree_with_mpmath(arity, names, dtype, place):

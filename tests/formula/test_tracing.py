@@ -26,6 +26,7 @@ def check(formula, *args, run=None, **scalars):
         assert_same(one, other)
 
 
+@pytest.mark.slow(but=["best-f4", "best-i1", "baseline-i8", "cuda-f4"])
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u1", "i4", "i8", "?"])
 @pytest.mark.parametrize(
     "target", ["baseline", "best", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -240,6 +241,7 @@ def _grow(children):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.lists(st.recursive(_leaves, _grow, max_leaves=10), min_size=1, max_size=3),

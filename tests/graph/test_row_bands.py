@@ -105,6 +105,7 @@ def random_layer(rng, g, x):
     return g.call(*pick(rng, choices))
 
 
+@pytest.mark.slow
 def test_random_windows_in_bands_of_any_height(eager, prebuilt, monkeypatch):
     banded = 0
     for rng in map(np.random.default_rng, range(200)):
@@ -123,6 +124,7 @@ def test_random_windows_in_bands_of_any_height(eager, prebuilt, monkeypatch):
     assert banded > 120
 
 
+@pytest.mark.slow
 def test_random_graphs_with_any_other_passes(eager, prebuilt, monkeypatch):
     monkeypatch.setenv("REGISTRY_NO_COMPILE", "1")
     banded = 0

@@ -48,6 +48,7 @@ def seeded(path):
     return proto
 
 
+@pytest.mark.slow(but=["light_squeezenet", "light_shufflenet", "light_resnet50"])
 @pytest.mark.parametrize("path", LIGHT, ids=lambda path: path.stem)
 def test_onnxs_own_networks_agree_with_onnx_runtime_with_no_compiler(path, prebuilt, monkeypatch):
     onnxruntime = pytest.importorskip("onnxruntime")

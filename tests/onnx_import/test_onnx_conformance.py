@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 from registry import RegistryError
@@ -57,6 +58,7 @@ def verdict(case):
     return "right"
 
 
+@pytest.mark.slow
 def test_each_case_is_right_unless_it_is_listed_as_refused():
     verdicts = {case.name.removeprefix("test_"): verdict(case) for case in cases()}
     others = {name: text for name, text in verdicts.items() if text != "right"}

@@ -40,6 +40,7 @@ def test_the_fuzzers_seeds_are_valid_and_use_every_operator(prebuilt, monkeypatc
         assert np.isfinite(y).all()
 
 
+@pytest.mark.slow
 def test_mutated_models_give_a_result_or_an_error(prebuilt):
     counts, failures = fuzz(0, 600, REGISTRY_NO_COMPILE="1")
     assert not failures

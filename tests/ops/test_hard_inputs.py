@@ -226,6 +226,7 @@ def test_a_zero_batch(find):
         assert find("elementwise_add_grad")(x, alpha, x, axis=1)[1].tolist() == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_31_elements():
     x = np.zeros(2**31 + 77, np.uint8)
     x[-1] = 5

@@ -35,6 +35,7 @@ def test_the_product_of_two_long_vectors():
     assert_each_near(ops.matmul(a[::2], b[::-2]), np.asarray(a[::2].astype("f8") @ b[::-2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", FILLS)
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "order"),
@@ -74,6 +75,7 @@ def test_an_infinity_survives_a_long_sum(rows, target):
         assert_same(got, np.float32([[np.inf, -np.inf, np.nan, depth]] * rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", FILLS)
 @pytest.mark.parametrize(
     ("image", "weight", "groups"),

@@ -106,6 +106,7 @@ def test_an_unusable_pack_says_why(project, change, message):
     assert message in failure("two.head(x)", project)
 
 
+@pytest.mark.slow
 def test_a_rebuild_replaces_the_pack_and_a_failed_one_leaves_it(project):
     pack, flags = project / "three/__kernels__/three", ["--isas", "baseline", "--no-grad"]
     assert build(project, "./three", *flags).stdout.count("5 kernels") == 1
@@ -119,6 +120,7 @@ def test_a_rebuild_replaces_the_pack_and_a_failed_one_leaves_it(project):
     assert "declares no op" in build(project, "json").stderr
 
 
+@pytest.mark.slow
 def test_a_script_uses_its_pack(prebuilt, tmp_path):
     script = tmp_path / "tool.py"
     script.write_text(
@@ -130,6 +132,7 @@ def test_a_script_uses_its_pack(prebuilt, tmp_path):
     assert without_compiler(code, tmp_path) == "[27]\n"
 
 
+@pytest.mark.slow
 def test_a_pack_holds_cuda_in_a_library_of_its_own(nvcc, project):
     flags = ["--places", "cpu,cuda", "--isas", "baseline", "--cuda-archs", "80", "--no-grad"]
     assert build(project, "three", *flags).returncode == 0
@@ -137,6 +140,7 @@ def test_a_pack_holds_cuda_in_a_library_of_its_own(nvcc, project):
     assert without_compiler(code, project) == "cuda-\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["", "src"])
 def test_a_wheel_gets_its_pack_from_pyproject(prebuilt, tmp_path, source):
     pytest.importorskip("hatchling")
@@ -166,6 +170,7 @@ def mixed(x, weight, eps=0.25, *, low=0.0, gain=2):
 """
 
 
+@pytest.mark.slow
 def test_a_pack_serves_ints_for_floats_and_the_listed_mixes(prebuilt, tmp_path):
     (tmp_path / "mix.py").write_text(MIXED.replace(", eps=0.25", "").replace("np.sqrt(eps)", "4"))
     (tmp_path / "eps.py").write_text(MIXED.replace("variants=", "name='eps', dtypes=None) #"))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -102,8 +103,17 @@ def printed(output):
         yield bytes.fromhex(line.decode())
 
 
+def _borrow_objects(specs, folder):
+    """Start from the package's own objects. The build takes only those that are up to date."""
+    (folder / "objects").mkdir(exist_ok=True)
+    for spec in specs:
+        for path in settings.GENERATED.glob(f"objects/{spec.symbol}-*.o"):
+            shutil.copy(path, folder / "objects")
+
+
 def execute(specs, calls, data, folder):
     """The bytes of each call's outputs."""
+    _borrow_objects(specs, folder)
     aot.build(specs, folder)
     write_program(calls, data, folder)
     (folder / "bochsrc").write_text(CONFIGURATION)

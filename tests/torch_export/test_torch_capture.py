@@ -261,6 +261,7 @@ assert (result.tolist(), result.dtype) == ((edited(x) * 2).tolist(), edited(x).d
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs g++")
 def test_another_process_runs_the_same_formula_or_none(tmp_path):
     def process(code, seed):
