@@ -17,7 +17,7 @@ _FORMATS = {"kr_i64 ": "q", "double ": "d", "char *": "P"}
 
 @dataclass(frozen=True)
 class Recipe:
-    """`template` names cpu/{template}.c.j2 and cuda/{template}.cu.j2, which get `parameters`."""
+    """A kernel made by `template`, a file in each place's folder, which gets `parameters`."""
 
     template: str
     #: A NamedTuple of ints, floats, arrays and such tuples. Its C declaration is generated.
