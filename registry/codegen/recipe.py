@@ -1,7 +1,5 @@
 """A kernel that is written as a template of its own, and the struct that carries its arguments."""
 
-import struct
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, get_type_hints
@@ -70,24 +68,7 @@ def structs(kind: type | None) -> tuple[Struct, ...]:
 
 
 @cache
-def _format(kind: type) -> str:
+def struct_format(kind: type) -> str:
+    """A code of Python's `struct` for each member. All are eight bytes wide, so none is padded."""
     kinds = get_type_hints(kind).values()
-    return "".join(_FORMATS[_C_TYPES[own]] if own in _C_TYPES else _format(own) for own in kinds)
-
-
-def _leaves(arguments: tuple[Any, ...]) -> Iterator[Any]:
-    for value in arguments:
-        if isinstance(value, tuple):
-            yield from _leaves(value)
-        else:
-            yield value
-
-
-def pack(arguments: tuple[Any, ...], address: Callable[[Array], int]) -> tuple[bytes, str]:
-    """The struct's bytes and its format. Every member is eight bytes wide, so none is padded."""
-    codes = _format(type(arguments))
-    values = [
-        value if code != "P" else 0 if value is None else address(value)
-        for code, value in zip(codes, _leaves(arguments), strict=True)
-    ]
-    return struct.pack(codes, *values), codes
+    return "".join(_FORMATS[_C_TYPES[k]] if k in _C_TYPES else struct_format(k) for k in kinds)

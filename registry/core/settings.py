@@ -30,8 +30,12 @@ def may_use_winograd() -> bool:
     return not _switch("REGISTRY_NO_WINOGRAD")
 
 
+def is_verbose() -> bool:
+    return _switch("REGISTRY_VERBOSE")
+
+
 def log(message: str) -> None:
-    if _switch("REGISTRY_VERBOSE"):
+    if is_verbose():
         print(f"registry: {message}", file=sys.stderr)
 
 

@@ -25,6 +25,24 @@ def match(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> di
     return bound.arguments
 
 
+def matcher(name: str, signature: inspect.Signature) -> Callable[[Any, Any], dict[str, Any]]:
+    """`match` for one signature. It is several times faster, unless a misfit needs explaining."""
+    parameters = signature.parameters.values()
+    defaults = {each.name: each.default for each in parameters}
+    positional = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
+    required = {each.name for each in parameters if each.default is each.empty}
+    named = {each.name for each in parameters if each.kind != each.POSITIONAL_ONLY}
+
+    def quickly(args: Any, kwargs: Any) -> dict[str, Any]:
+        given = dict(zip(positional, args, strict=False), **kwargs)
+        is_whole = len(given) == len(args) + len(kwargs) and given.keys() >= required
+        if is_whole and kwargs.keys() <= named:
+            return defaults | given
+        return match(name, signature, args, kwargs)
+
+    return quickly
+
+
 def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
     """Convert a scalar argument to a Python number, unless it is an option."""
     meaning.check_numbers(value, parameter.name)
@@ -45,6 +63,8 @@ def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
 
 def broadcast(named: Sequence[tuple[str, Shape]]) -> Shape:
     shapes = [shape for _, shape in named]
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     extents = [set(axis) - {1} or {1} for axis in zip(*padded, strict=True)]

@@ -75,6 +75,7 @@ class Runner:
         #: Serves a warm call on NumPy arrays without running Python, or returns NotImplemented.
         self.fast: Callable[[Args, Kwargs], Any] = _declined
         self.layout: Layout | None = None
+        self._copies: dict[Any, Any] = {}
         self._warm: Callable[..., Any] | None = None
 
     def serve_by(self, serve: Callable[..., Any]) -> None:
@@ -149,9 +150,10 @@ class Runner:
 
     def bind_at(self, site: Site, args: Args, kwargs: Kwargs) -> BoundCall:
         """Check and plan a call on a site."""
-        own = {name: value for name, value in kwargs.items() if name not in ("out", "stream")}
-        out = kwargs.get("out")
-        site.op, site.copier = self.name, Copier(site.executor, self.isa, address=self.address)
+        own = kwargs.copy()
+        out, _ = own.pop("out", None), own.pop("stream", None)
+        site.op = self.name
+        site.copier = Copier(site.executor, self.isa, self.address, self._copies)
         result = self.emit(site, args, own, out)
         if self.elementwise:
             formula = self.elementwise.formula

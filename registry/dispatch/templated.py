@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from registry.backends.interface import HOST
 from registry.backends.native import native
-from registry.codegen.recipe import Recipe, pack
+from registry.codegen.recipe import Recipe, struct_format
 from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, NumPyType, Shape, listed, numpy_type, promote
 from registry.core.keys import Isa, Key, Layout, Place
@@ -62,12 +62,7 @@ class Job:
 
     def choose_dtype(self, *arrays: Array) -> None:
         """The kernels are those of the dtype that these promote to."""
-        planner = self._planner
-        found = listed(promote([array.dtype for array in arrays])) or DType.int32
-        check_served(planner.name, found, planner.definition.dtypes)
-        planner.check_dtype(found)
-        self.key = Key(planner.name, planner.place, found, Layout.plain, planner.isa)
-        self.dtype = numpy_type(found)
+        self.key, self.dtype = self._planner.key_for(tuple([each.dtype for each in arrays]))
 
     def inputs(self, **named: Any) -> list[LaidOutArray]:
         """Each as a LaidOutArray of the dtype that they promote to."""
@@ -95,29 +90,30 @@ class Job:
     def output(
         self, shape: Shape, layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
     ) -> LaidOutArray:
+        if self.out is None and layout == Layout.plain and not dtypes:
+            return LaidOutArray(self.site.empty(shape, self.dtype))
         return self.outputs([shape], layout, dtypes)[0]
 
     def apart(self, source: LaidOutArray, *results: LaidOutArray) -> LaidOutArray:
         """The input, or a copy if writing the results could change it."""
-        if not arguments.overlaps_any(source.array, [each.array for each in results]):
+        if self.out is None or not arguments.overlaps_any(source.array, [r.array for r in results]):
             return source
         return source.holding(self.site.copy_of(source.array, like=source.array))
 
     def move(self, to: LaidOutArray, source: LaidOutArray) -> None:
         """Launch this op's own copy kernel."""
-        for call in self.site.copier._replace(op=self.key.op).calls(to, source):
+        for call in self.site.copier.calls(to, source, self.key.op):
             self.site.launch(call)
 
     def fill(self, to: Array, source: Any) -> None:
-        self.site.launch(self.site.copier._replace(op=self.key.op).call(to, source))
+        self.site.launch(self.site.copier.call(to, source, self.key.op))
 
     def launch(self, variant: Variant, values: tuple[Any, ...], held: object = None) -> None:
         """`held` is whatever else the arguments point into."""
-        spec, module, planner = Spec(self.key, *variant), native(), self._planner
-        address, packed = planner.address(spec), pack(values, module.address)
-        call = module.bind_packed(
-            address, planner.symbol(spec), *packed, (values, held), self.site.device
-        )
+        module, codes = native(), struct_format(type(values))
+        address, symbol = self._planner.kernel(self.key, variant)
+        packed = module.pack(values, codes)
+        call = module.bind_packed(address, symbol, packed, codes, (values, held), self.site.device)
         self.site.is_reusable &= held is None  # a table of pointers cannot be relocated
         self.site.launch(call)
 
@@ -146,23 +142,44 @@ class Planner(Runner):
         self, definition: TemplateDefinition, place: Place, isa: Isa | None, dtype: DType | None
     ) -> None:
         super().__init__(definition.name, place, isa, dtype)
-        self.definition, self._signature = definition, inspect.Signature(definition.parameters)
+        self.definition, signature = definition, inspect.Signature(definition.parameters)
+        self._match = arguments.matcher(self.name, signature)
         self.check_labels, self._plans = definition.traits.check_labels, None
+        self._keys: dict[frozenset[NumPyType], tuple[Key, NumPyType]] = {}
+        self._kernels: dict[object, tuple[int, str]] = {}
         if place == HOST.place:
-            names = list(self._signature.parameters)
+            names = list(signature.parameters)
             self._plans = LaunchPlans(names, definition.traits.arrays, definition.run_time)
             self.serve_by(self._plans.replay)
+
+    def key_for(self, dtypes: tuple[NumPyType, ...]) -> tuple[Key, NumPyType]:
+        """The key for arrays of these dtypes, and the dtype that they promote to."""
+        if (known := self._keys.get(distinct := frozenset(dtypes))) is None:
+            found = listed(promote(dtypes)) or DType.int32
+            check_served(self.name, found, self.definition.dtypes)
+            self.check_dtype(found)
+            key = Key(self.name, self.place, found, Layout.plain, self.isa)
+            known = self._keys[distinct] = key, numpy_type(found)
+        return known
+
+    def kernel(self, key: Key, variant: Variant) -> tuple[int, str]:
+        """The address and the symbol of one of the op's kernels, loaded on first use."""
+        name = key.op, key.dtype, variant.recipe.digest, variant.tags
+        if (known := self._kernels.get(name)) is None:
+            spec = Spec(key, *variant)
+            known = self._kernels[name] = self.address(spec), self.symbol(spec)
+        return known
 
     def note(self, args: Args, kwargs: Kwargs) -> None:
         if self._plans:
             self._plans.note(self.bind_at, args, kwargs)
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
-        given = arguments.match(self.name, self._signature, args, kwargs)
+        given = self._match(args, kwargs)
         return self.definition.plan(Job(self, site, out), **given)
 
     def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
-        given = arguments.match(self.name, self._signature, args, kwargs)
+        given = self._match(args, kwargs)
         try:
             result = self.definition.plan(_Probe(self, Site(), None), **given)
         except _Typed as typed:

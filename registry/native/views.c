@@ -1,6 +1,8 @@
 /* Arrays as descriptions of memory, which may be a GPU's. Nothing here reads an element. */
 #include "native.h"
 
+#include <string.h>
+
 #include "dlpack.h"
 
 PyObject *kr_view_type;
@@ -27,6 +29,33 @@ static PyObject *view(PyObject *module, PyObject *args) {
 static PyObject *address(PyObject *module, PyObject *array) {
     if (!PyArray_Check(array)) return PyErr_Format(PyExc_TypeError, "expected an array");
     return PyLong_FromVoidPtr(PyArray_DATA((PyArrayObject *)array));
+}
+
+/* Writes the leaves of nested tuples as words. Returns how many are then filled, or -1. */
+static Py_ssize_t flatten(PyObject *value, const char *codes, kr_scalar *words, Py_ssize_t filled) {
+    if (PyTuple_Check(value)) {
+        for (Py_ssize_t k = 0; filled >= 0 && k < PyTuple_Size(value); k++)
+            filled = flatten(PyTuple_GetItem(value, k), codes, words, filled);
+        return filled;
+    }
+    const char code = codes[filled];
+    if (code == 'q') words[filled].i64 = PyLong_AsLongLong(value);
+    else if (code == 'd') words[filled].f64 = PyFloat_AsDouble(value);
+    else if (code == 'P' && value == Py_None) words[filled].u64 = 0;
+    else if (code == 'P' && PyArray_Check(value)) words[filled].u64 = (kr_u64)PyArray_DATA((PyArrayObject *)value);
+    else return PyErr_SetString(PyExc_TypeError, "a value does not fit the struct's format"), -1;
+    return PyErr_Occurred() ? -1 : filled + 1;
+}
+
+/* pack(nested tuples of ints, floats and arrays, their format) -> the bytes of an argument struct */
+static PyObject *pack(PyObject *module, PyObject *args) {
+    PyObject *values;
+    const char *codes;
+    if (!PyArg_ParseTuple(args, "Os", &values, &codes)) return NULL;
+    const Py_ssize_t count = strlen(codes);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, count * sizeof(kr_scalar));
+    if (bytes && flatten(values, codes, (kr_scalar *)PyBytes_AsString(bytes), 0) != count) Py_CLEAR(bytes);
+    return bytes || PyErr_Occurred() ? bytes : PyErr_Format(PyExc_TypeError, "too few values for the struct");
 }
 
 static PyObject *overlaps_itself(PyObject *module, PyObject *array) {
@@ -61,6 +90,7 @@ static PyObject *mark_copied(PyObject *module, PyObject *capsule) {
 
 PyMethodDef kr_view_functions[] = {
     {"view", view, METH_VARARGS, NULL},
+    {"pack", pack, METH_VARARGS, NULL},
     {"address", address, METH_O, NULL},
     {"overlaps_itself", overlaps_itself, METH_O, NULL},
     {"relabel", relabel, METH_VARARGS, NULL},

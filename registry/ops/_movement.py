@@ -172,7 +172,7 @@ def _margins(pads: Any, shape: Shape, axes: Any) -> list[tuple[int, int]]:
     flat = as_ints(np.transpose(pads).ravel() if rank == 2 else pads, "pads", None)
     if rank == 0:
         flat *= 2 * len(chosen)
-    if len(flat) != 2 * len(chosen) or np.shape(pads)[1:] not in ((), (2,)):
+    if len(flat) != 2 * len(chosen) or (rank > 1 and np.shape(pads)[1:] != (2,)):
         raise ArgumentError(
             f"pads has {len(flat)} values, but {len(chosen)} axes need {2 * len(chosen)}: "
             "all the beginnings and then all the ends, or a (begin, end) pair for each axis"
@@ -229,7 +229,7 @@ def pad(
     """
     [source] = job.inputs(x=x)
     mode = as_choice(mode, "mode", ("constant", "reflect", "edge", "wrap"))
-    if not isinstance(value, int | float | np.generic | np.ndarray) or np.ndim(value):
+    if not isinstance(value, (int, float, np.generic, np.ndarray)) or np.ndim(value):
         raise SignatureError(f"value must be one number, not {value!r:.40}")
     filler = as_in_numpy(np.array, value, job.dtype)[()]
     margins, kept = _margins(pads, source.shape, axes), source
@@ -237,7 +237,8 @@ def pad(
         low, high = max(-begin, 0), extent - max(-end, 0)
         if extent + begin + end < 0 or (low >= high and mode != "constant" and max(begin, end) > 0):
             raise ArgumentError(f"axis {axis} has size {extent}, too small for pads {begin, end}")
-        kept = kept.part(axis, slice(low, max(high, 0)))
+        if begin < 0 or end < 0:
+            kept = kept.part(axis, slice(low, max(high, 0)))
     shape = tuple(extent + sum(each) for extent, each in zip(source.shape, margins, strict=True))
     result = target = job.output(shape, source.layout)
     kept = job.apart(kept, result)
@@ -249,7 +250,7 @@ def pad(
         inner.append(inner[-1].part(axis, slice(max(begin, 0), max(begin, 0) + kept.shape[axis])))
     job.move(inner[-1], kept)
     for axis, (begin, end) in reversed(list(enumerate(margins))):
-        line, size = np.moveaxis(inner[axis].array, axis, 0), kept.shape[axis]
+        line, size = inner[axis].array.swapaxes(0, axis), kept.shape[axis]
         for view, before, after in (line, begin, end), (line[::-1], end, begin):
             if after > 0 and mode == "constant":
                 job.fill(view[max(len(view) - after, 0) :], filler)

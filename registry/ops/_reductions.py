@@ -86,8 +86,10 @@ def _walk(x: Array, kept: int) -> list[Run] | None:
 
 def _launch(job: Job, x: Array, y: Array, axes: Sequence[int], repeats: int) -> None:
     """Reduce x into y, which has size 1 along the reduced axes, as x has along broadcast ones."""
-    forwards: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides), ...)
-    x, y, order = x[forwards], y[forwards], memory_order(x)
+    if min(x.strides, default=0) < 0:
+        forwards = tuple([slice(None, None, -1 if stride < 0 else 1) for stride in x.strides])
+        x, y = x[forwards], y[forwards]
+    order = memory_order(x)
     order.sort(key=axes.__contains__)
     x, y, count = x.transpose(order), y.transpose(order), x.ndim - len(axes)
     if (walk := _walk(x, count)) is None:
@@ -116,7 +118,7 @@ def _reduce(job: Job, given: Any, axis: Any, keepdims: Any) -> LaidOutArray:
     # Reducing nothing to the padding would leave NaN or -inf there.
     along = axes if keeps and source.array.size else [1]
     x, y = _dense.arrays(job, job.converted(source), result, along)
-    y = y if keeps else np.expand_dims(y, axes)
+    y = y if keeps else y[(*[None if k in axes else slice(None) for k in range(len(shape))], ...)]
     _launch(job, x, y, axes, repeats)
     return result
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from operator import index
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -47,21 +47,22 @@ def as_int(value: Any, name: str, least: int | None = 0) -> int:
 
 def rank_of(value: Any, name: str) -> int:
     try:
-        return 0 if isinstance(value, type) else int(np.ndim(value))
+        return 0 if isinstance(value, (int, type)) else int(np.ndim(value))
     except ValueError:
         raise ArgumentError(f"{name} has rows of different lengths: {value!r:.60}") from None
 
 
 def as_ints(value: Any, name: str, least: int | None = 0) -> tuple[int, ...]:
     """Check one int or a sequence of them, and return a tuple."""
-    many = isinstance(value, list | tuple | range) or rank_of(value, name) > 0
-    return tuple(as_int(each, name, least) for each in (value if many else [value]))
+    if isinstance(value, (list, tuple, range)) or rank_of(value, name) > 0:
+        return tuple([as_int(each, name, least) for each in value])
+    return (as_int(value, name, least),)
 
 
 def as_axis_of(shape: Shape, axis: Any) -> int:
-    if not -len(shape) <= as_axis(axis) < len(shape):
+    if not -len(shape) <= (number := as_axis(axis)) < len(shape):
         raise ArgumentError(f"axis {axis} is out of range for x of shape {shape}")
-    return as_axis(axis) % len(shape)
+    return number % len(shape)
 
 
 def as_axes(shape: Shape, axes: Any, name: str) -> tuple[int, ...]:
@@ -80,7 +81,7 @@ def spares_axis(call: Call, axis: int) -> bool:
 def as_choice(value: Any, name: str, choices: Collection[Choice]) -> Choice:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}")
-    return next(each for each in choices if each == value)
+    return cast(Choice, str(value))
 
 
 def viewed_as(array: Array, shape: Shape) -> Array | None:

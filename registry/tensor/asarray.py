@@ -23,7 +23,7 @@ def _wrapped(x: Any, stream: Any) -> Tensor:
     executor.claim(array)  # the producer may write again before the next use
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
-    return Tensor(LaidOutArray(array), versions.torch_tensors(x))
+    return Tensor(LaidOutArray(array.view()), versions.torch_tensors(x))
 
 
 def asarray(

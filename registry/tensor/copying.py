@@ -1,8 +1,7 @@
 """The kernel that moves elements between any strides, and so between layouts."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,40 +9,45 @@ from registry.backends import launcher, loader
 from registry.backends.interface import Executor
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
-from registry.core.dtypes import Array, DType, NumPyType, listed
+from registry.core.dtypes import Array, DType, listed
 from registry.core.keys import Isa, Key, Layout
 from registry.formula.formula import Formula
 from registry.tensor.layout import LaidOutArray, pieces
 
 #: It takes a transform's arguments, so the native runtime sorts and merges its axes.
 RECIPE = Recipe("copy", None)
+_LAUNCHERS: dict[Any, Any] = {}
 _IDENTITY = Formula(lambda x: x)
 _OF_SIZE = {2: DType.float16, 4: DType.int32, 8: DType.int64}
 
 
-@cache
-def _launcher(address: int, symbol: str, dtype: NumPyType) -> Any:
-    return launcher.make_launcher(address, symbol, _IDENTITY.trace((dtype,)), 1)
+class Copier:
+    """Makes calls of copy kernels. Ops that have none of their own use transpose's."""
 
+    def __init__(
+        self,
+        executor: Executor,
+        isa: Isa | None = None,
+        address: Callable[[Spec], int] = loader.address,
+        launchers: dict[Any, Any] = _LAUNCHERS,
+    ) -> None:
+        """`launchers` keeps what `address` has loaded."""
+        self._executor, self._isa = executor, isa
+        self._address, self._launchers = address, launchers
 
-class Copier(NamedTuple):
-    """Makes calls of one op's copy kernel. Ops that have none of their own use transpose's."""
-
-    executor: Executor
-    isa: Isa | None = None
-    op: str = "transpose"
-    address: Callable[[Spec], int] = loader.address
-
-    def call(self, to: Array, source: Any) -> Any:
-        """Bind a copy from a scalar, or from an array of `to`'s dtype that broadcasts to it."""
-        backend = self.executor.device.backend
-        place, isa = backend.place, self.isa or backend.choose_isa()
-        dtype = listed(to.dtype) or _OF_SIZE[to.itemsize]
-        spec = Spec(Key(self.op, place, dtype, Layout.plain, isa), RECIPE)
-        ready = _launcher(self.address(spec), spec.symbol, to.dtype)
+    def call(self, to: Array, source: Any, op: str = "transpose") -> Any:
+        """`source` is a scalar, or an array of the same dtype that broadcasts to `to`."""
+        device = self._executor.device
+        isa = self._isa or device.backend.choose_isa()
+        if (ready := self._launchers.get(name := (op, device.place, isa, to.dtype))) is None:
+            dtype = listed(to.dtype) or _OF_SIZE[to.itemsize]
+            spec = Spec(Key(op, device.place, dtype, Layout.plain, isa), RECIPE)
+            trace = _IDENTITY.trace((to.dtype,))
+            ready = launcher.make_launcher(self._address(spec), spec.symbol, trace, 1)
+            self._launchers[name] = ready
         if isinstance(source, np.ndarray) and source.shape != to.shape:
             source = np.broadcast_to(source, to.shape, subok=True)
-        return launcher.bind(ready, [source], [to], self.executor.native_hooks())
+        return launcher.bind(ready, (source,), (to,), self._executor.native_hooks())
 
-    def calls(self, to: LaidOutArray, source: LaidOutArray) -> Iterator[Any]:
-        return (self.call(*pair) for pair in pieces(to, source) if pair[0].size)
+    def calls(self, to: LaidOutArray, source: LaidOutArray, op: str = "transpose") -> list[Any]:
+        return [self.call(*pair, op) for pair in pieces(to, source) if pair[0].size]

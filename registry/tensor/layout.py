@@ -1,8 +1,7 @@
 """How an array lies in memory, and the views that carry channels from one layout to another."""
 
+import inspect
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
 
@@ -34,20 +33,34 @@ def empty_in_order(shape: Shape, dtype: NumPyType, like: Array | None, executor:
     return executor.empty(tuple(shape[axis] for axis in order), dtype).transpose(np.argsort(order))
 
 
-@dataclass(frozen=True)
 class LaidOutArray:
     """An array with its layout: what a Tensor holds, and what ops that know layouts work on.
 
-    `array` has the logical shape, except when blocked: then it is (N, blocks, H, W, lanes).
+    `array` has the logical shape, except when blocked: then it is (N, blocks, H, W, lanes), and
+    `channels` counts the lanes in use. A range of another tensor's channels may start inside a
+    block, at `first_lane`, and may end inside one whose other lanes are that tensor's channels.
     """
 
-    array: Array
-    layout: Layout = Layout.plain
-    channels: int = 0  # when blocked
-    #: A range of another tensor's channels may start inside a block, and may end inside one whose
-    #: other lanes are that tensor's channels, not padding.
-    first_lane: int = 0
-    shares_last_block: bool = False
+    def __init__(
+        self,
+        array: Array,
+        layout: Layout = Layout.plain,
+        channels: int = 0,
+        first_lane: int = 0,
+        shares_last_block: bool = False,
+    ) -> None:
+        self.array, self.layout, self.channels = array, layout, channels
+        self.first_lane, self.shares_last_block = first_lane, shares_last_block
+        #: The number of channels in a block, or 0 when not blocked.
+        self.block = BLOCKS.get(layout, 0)
+        shape = array.shape
+        self.shape: Shape = (shape[0], channels, *shape[2:4]) if self.block else shape
+        self.dtype: NumPyType = array.dtype
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Released pickles hold only the constructor's arguments."""
+        given = {name: state[name] for name in inspect.signature(LaidOutArray).parameters}
+        vars(self).update(vars(LaidOutArray(**given)))
 
     @classmethod
     def empty(cls, shape: Shape, dtype: NumPyType, layout: Layout, executor: Executor) -> Self:
@@ -61,20 +74,6 @@ class LaidOutArray:
         return cls(executor.aligned((n, -(-c // block), h, w, block), dtype), layout, c)
 
     @property
-    def block(self) -> int:
-        """The number of channels in a block, or 0 when not blocked."""
-        return BLOCKS.get(self.layout, 0)
-
-    @property
-    def shape(self) -> Shape:
-        shape = self.array.shape
-        return (shape[0], self.channels, *shape[2:4]) if self.block else shape
-
-    @property
-    def dtype(self) -> NumPyType:
-        return self.array.dtype
-
-    @property
     def is_whole(self) -> bool:
         """Whether every lane of `array` is a channel or padding of its own."""
         return not (self.first_lane or self.shares_last_block)
@@ -86,7 +85,9 @@ class LaidOutArray:
 
     def holding(self, array: Array) -> "LaidOutArray":
         """The same layout over other memory."""
-        return replace(self, array=array)
+        return LaidOutArray(
+            array, self.layout, self.channels, self.first_lane, self.shares_last_block
+        )
 
     def part(self, axis: int, taken: slice) -> "LaidOutArray":
         """A view of a range along one axis. Blocked channels can be taken only in steps of 1."""
@@ -121,27 +122,28 @@ class LaidOutArray:
 Laid = LaidOutArray  # the name in released pickles of Tensors
 
 
-def pieces(to: LaidOutArray, source: LaidOutArray) -> Iterator[tuple[Array, Array]]:
+def pieces(to: LaidOutArray, source: LaidOutArray) -> list[tuple[Array, Array]]:
     """Pairs of strided views, which together copy one tensor to another of the same shape."""
-    blocked = sorted((each for each in (to, source) if each.block), key=lambda each: each.block)
-    if not blocked:
-        yield to.array, source.array
-        return
+    if not (to.block or source.block):
+        return [(to.array, source.array)]
+    coarse, fine = (to, source) if to.block >= source.block else (source, to)
+    fine = fine if fine.block else coarse
     # The pattern of block boundaries repeats with the larger block, between a head and a tail.
-    channels, small, period = to.shape[1], blocked[0].block, blocked[-1].block
-    head = min(channels, -blocked[-1].first_lane % period)
+    channels, small, period, pairs = to.shape[1], fine.block, coarse.block, []
+    head = min(channels, -coarse.first_lane % period)
     repeats = (channels - head) // period
     tail = head + repeats * period
     for low, high, times in (0, head, 1), (head, head + period, repeats), (tail, channels, 1):
-        cuts = [c for c in range(low + 1, high) if (blocked[0].first_lane + c) % small == 0]
-        runs: list[tuple[int, int, int]] = [(a, 1, b - a) for a, b in pairwise([low, *cuts, high])]
-        if all(lanes == small for _, _, lanes in runs):
+        if not times or low == high:
+            continue
+        cuts = range(low + 1 + -(fine.first_lane + low + 1) % small, high, small)
+        runs = [(a, 1, b - a) for a, b in pairwise([low, *cuts, high])]
+        if len(runs) * small == high - low:
             runs = [(low, len(runs), small)]
-        for start, blocks, lanes in runs if times and low < high else ():
-            first, second = (
-                each.channel_runs(start, times, period, blocks, lanes) for each in (to, source)
-            )
-            yield first, second
+        for start, blocks, lanes in runs:
+            run = start, times, period, blocks, lanes
+            pairs.append((to.channel_runs(*run), source.channel_runs(*run)))
+    return pairs
 
 
 def as_laid(value: Any) -> Any:

@@ -98,6 +98,8 @@ class Site:
 
     def laid(self, value: Any, name: str, writes: bool = False) -> LaidOutArray:
         """As `array` or `output`, for an op that can work in the value's own layout."""
+        if type(value) is np.ndarray and not (writes or self.device):
+            return LaidOutArray(intake.check_dtype(value, name))
         if not isinstance(value, (Tensor, LaidOutArray)) or value.layout == Layout.plain:
             return LaidOutArray(self.output(value, name) if writes else self.array(value, name))
         laid = laid_of(value) if isinstance(value, Tensor) else value
@@ -219,7 +221,7 @@ class Site:
             self._layouts.setdefault(value.shape, value.layout)
 
     def _log_reorder(self, name: str, laid: LaidOutArray, start: Layout, end: Layout) -> None:
-        if start != end and laid.shape[2:] != (1, 1):
+        if start != end and laid.shape[2:] != (1, 1) and settings.is_verbose():
             settings.log(f"{self.op} reorders {name} {laid.shape} from {start} to {end}")
 
     @contextlib.contextmanager

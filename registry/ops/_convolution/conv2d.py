@@ -1,7 +1,6 @@
 """conv2d and conv2d_transpose."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -220,7 +219,7 @@ def _with_prologue(
         return LaidOutArray(np.broadcast_to(site.unblocked(given, "scale"), shape))
 
     prologue = Prologue(scale and by_image(scale), shift and by_image(shift), low, high)
-    convolve.convolve(job, replace(problem, x=x, y=y, residual=residual, prologue=prologue))
+    convolve.convolve(job, problem._replace(x=x, y=y, residual=residual, prologue=prologue))
     return problem.y
 
 

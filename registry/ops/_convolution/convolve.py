@@ -1,7 +1,6 @@
 """From an op's checked arguments to convolutions: layouts, overlap, empties and the epilogue."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -76,7 +75,7 @@ def _with_some_depth(job: Job, problem: Problem) -> Problem:
     x = np.broadcast_to(zero, (n, 1, height, width), subok=True)
     weights = np.broadcast_to(zero, (1, 1, outputs, 1, 1, 1), subok=True)
     rows, columns = Axis(height, height), Axis(width, width)
-    return replace(problem, x=LaidOutArray(x), weights=weights, rows=rows, columns=columns)
+    return problem._replace(x=LaidOutArray(x), weights=weights, rows=rows, columns=columns)
 
 
 def _flattened(problem: Problem) -> Problem:
@@ -92,7 +91,7 @@ def _flattened(problem: Problem) -> Problem:
         name: each.holding(array.reshape(*array.shape[:2], 1, height * width, *array.shape[4:]))
         for (name, each), array in zip(images.items(), arrays, strict=True)
     }
-    return replace(problem, rows=Axis(1, 1), columns=Axis(height * width, height * width), **flat)
+    return problem._replace(rows=Axis(1, 1), columns=Axis(height * width, height * width), **flat)
 
 
 def convolve(
@@ -126,8 +125,8 @@ def convolve(
     fused = activation.program is not None and loader.can_compile(job.key.place)
     epilogue = activation if fused or not activation.op else Activation()
     epilogue = epilogue.for_cpu() if job.key.isa else epilogue
-    ready = replace(
-        whole, x=job.apart(x, y), y=y, residual=residual, bias=bias, activation=epilogue
+    ready = whole._replace(
+        x=job.apart(x, y), y=y, residual=residual, bias=bias, activation=epilogue
     )
     for part in parts(ready):
         problem = _flattened(_with_some_depth(job, part))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +80,7 @@ _THIN_ROWS, _MOST_THIN_ROWS = 3, 32
 THIN = kernel("thin", Thin, rows=_THIN_ROWS)
 
 
+@cache
 def direct(key: Key) -> Variant:
     return kernel("direct", Banded, "", **tile_parameters(key))
 
@@ -209,7 +210,7 @@ def _run_depthwise(job: Job, problem: Problem) -> None:
         if (flat := viewed_as(weights, shape)) is None:
             flat = job.site.copy_of(weights).reshape(shape)
         packed = pack_weights(job, flat, 1)
-    problem = replace(problem, weights=flat.swapaxes(1, 2))
+    problem = problem._replace(weights=flat.swapaxes(1, 2))
     carries = members * height * width > _MOST_TERMS
     if not carries and _has_planes_of_vectors(job, problem):
         rows, columns = _bands(problem, _DEPTHWISE_PIXELS, 512, 1)

@@ -26,7 +26,7 @@ from registry.tensor.layout import LaidOutArray
 
 def _stacked(job: Job, array: Array, shape: Shape, stack: Shape) -> Array:
     """Broadcast to `shape`, and then seen as a `stack` of matrices."""
-    whole = np.broadcast_to(array, shape, subok=True)
+    whole = array if array.shape == shape else np.broadcast_to(array, shape, subok=True)
     view = viewed_as(whole, stack)
     return job.site.copy_of(whole).reshape(stack) if view is None else view
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -34,7 +33,7 @@ def _by_phases(whole: Problem) -> Iterator[Problem]:
         y = whole.y.part(2, row).part(3, column)
         residual = whole.residual and whole.residual.part(2, row).part(3, column)
         weights = whole.weights[..., row_taps, column_taps]
-        yield replace(whole, y=y, residual=residual, weights=weights, rows=rows, columns=columns)
+        yield whole._replace(y=y, residual=residual, weights=weights, rows=rows, columns=columns)
 
 
 def _has_idle_lanes(job: Job, whole: Problem) -> bool:
@@ -72,7 +71,7 @@ def _with_phases_as_channels(job: Job, whole: Problem) -> None:
     phases = site.laid_empty(shape, job.dtype, own_layout(job))
     weights = weights.reshape(1, 1, channels, *weights.shape[3:])
     convolve.convolve(
-        job, replace(whole, weights=weights, y=phases, rows=rows, columns=columns, bias=bias)
+        job, whole._replace(weights=weights, y=phases, rows=rows, columns=columns, bias=bias)
     )
     for phase in range(down * across):
         to, source = whole.y, phases.part(1, slice(phase * outputs, (phase + 1) * outputs))

@@ -1,6 +1,7 @@
 """What conv2d, conv2d_transpose and matmul share: one description of the work, for either place."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from registry.codegen.recipe import Recipe
@@ -38,8 +39,7 @@ class Prologue(NamedTuple):
     high: float
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     x: LaidOutArray
     #: (1 or images, groups, a group's outputs, a group's inputs, height, width), of any strides.
     weights: Array
@@ -48,7 +48,7 @@ class Problem:
     columns: Axis
     bias: LaidOutArray | None = None
     residual: LaidOutArray | None = None
-    activation: Activation = field(default_factory=Activation)
+    activation: Activation = Activation()
     #: Whether the weights are packed once, rather than at each run.
     constant: bool = True
     prologue: Prologue | None = None
@@ -74,6 +74,7 @@ class Problem:
         return Conv(x, y, residual, bias, packed, per_image, *sizes, *settings)
 
 
+@cache
 def kernel(name: str, arguments: type, tag: str = "", **parameters: object) -> Variant:
     recipe = Recipe(f"conv/{name}", arguments, tuple(parameters.items()))
     return Variant(recipe, () if name == "direct" else (name + tag,))
