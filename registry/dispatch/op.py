@@ -146,13 +146,18 @@ class Dispatcher:
         self._runners: dict[Place, Runner] = {}
         #: What `lookup` has returned, by key.
         self.kernels: dict[Any, Any] = {}
+        if hasattr(self, "op"):
+            self.enter_by(self.call)
 
     def enter_by(self, function: Callable[..., Any]) -> None:
         """Make calls of the op go to this function."""
         object.__setattr__(self.op, "__call__", function)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call through Python: on first use, and whenever outer values must be checked."""
+        """Call through Python, until the host has a runner whose warm path can take over."""
+        return self._follow_and_call(args, kwargs)
+
+    def _follow_and_call(self, args: Args, kwargs: Kwargs) -> Any:
         self.current()
         runner = self._runners.get(HOST.place)
         result = native().serve(runner.fast, args, kwargs) if runner else NotImplemented
@@ -188,8 +193,12 @@ class Dispatcher:
         if runner is None:
             isa = backend_for(place).choose_isa()
             runner = self._runners[place] = self.make_runner(place, isa)
-            if place == HOST.place and self.closure is None:
-                self.enter_by(native().entrance(runner.fast, self._general_call))
+            if place == HOST.place:
+                closure = self.closure
+                general = self._follow_and_call if closure else self._general_call
+                self.enter_by(
+                    native().entrance(runner.fast, general, closure.guards if closure else [])
+                )
         return runner
 
     def make_runner(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:

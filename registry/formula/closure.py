@@ -31,6 +31,9 @@ class Closure:
         self.function = function
         #: Checks on the arrays whose elements a trace has read, by `id`.
         self._contents: dict[int, Callable[[], bool]] = {}
+        #: While nothing has changed, each function gives the very object beside it. The native
+        #: runtime holds this list and checks it at each call, so it is only changed in place.
+        self.guards: list[outer_values.Slot] = []
         self._walk()
 
     def _walk(self) -> None:
@@ -47,6 +50,8 @@ class Closure:
         #: Whether the code has any way to ask what type a value has.
         self.asks_types = volatile or self.calls_type or not found.isdisjoint(_TYPE_QUESTIONS)
         self._slots = [slot for each in holders.values() for slot in each.slots()]
+        contents = [(differs, False) for differs in self._contents.values()]
+        self.guards[:] = [(object, None)] if volatile else self._slots + contents
 
     def __bool__(self) -> bool:
         return bool(self._slots or self._arrays or self.volatile)
@@ -54,20 +59,14 @@ class Closure:
     @property
     def can_go_stale(self) -> bool:
         """Whether the traces made so far depend on anything that can change."""
-        return bool(self._slots or self._contents or self.volatile)
+        return bool(self.guards)
 
     @property
     def has_read_contents(self) -> bool:
         return bool(self._contents)
 
     def changed(self) -> bool:
-        for read, value in self._slots:  # on every call; any() takes twice as long
-            if read() is not value:
-                return True
-        for differs in tuple(self._contents.values()) if self._contents else ():
-            if differs():
-                return True
-        return self.volatile
+        return any(read() is not value for read, value in self.guards)
 
     def watch_contents(self, run: Callable[[Callable[..., Any]], object]) -> None:
         """Watch the elements of each array that `run(function)` reads, rather than the kernel.
@@ -89,6 +88,7 @@ class Closure:
         for key, use in uses.items():
             if use.read or leaks or type(self._arrays[key]) is not np.ndarray:
                 self._contents[key] = outer_values.comparison(self._arrays[key])
+                self.guards.append((self._contents[key], False))
 
     def accept_additions(self) -> None:
         """Take what a trace has added to a list, a dict or an object (a log, a memo) as given."""

@@ -12,22 +12,11 @@ static PyObject *producer_of(PyObject *value) {
     return PyArray_CheckExact(value) ? NULL : PyDict_GetItem(kr_producers, (PyObject *)Py_TYPE(value));
 }
 
-/* Each guard is a function of the tensor, and the very object that it must give. */
-static int passes(PyObject *guards, PyObject *tensor) {
-    for (Py_ssize_t k = 0; k < PyTuple_Size(guards); k++) {
-        PyObject *guard = PyTuple_GetItem(guards, k);
-        PyObject *found = PyObject_CallFunctionObjArgs(PyTuple_GetItem(guard, 0), tensor, NULL);
-        Py_XDECREF(found);
-        if (found != PyTuple_GetItem(guard, 1)) return 0;
-    }
-    return 1;
-}
-
 /* An array over the tensor's memory whose base is the tensor, or null. */
 static PyObject *view_of(PyObject *producer, PyObject *tensor) {
     const dl_exchange *table = PyCapsule_GetPointer(PyTuple_GetItem(producer, TABLE), "dlpack_exchange_api");
     dl_tensor own;
-    if (!table || table->major != 1 || !table->describe || !passes(PyTuple_GetItem(producer, GUARDS), tensor)) return NULL;
+    if (!table || table->major != 1 || !table->describe || !kr_passes(PyTuple_GetItem(producer, GUARDS), tensor)) return NULL;
     if (table->describe(tensor, &own) || own.device_type != DL_CPU || own.lanes != 1) return NULL;
     if (!own.data || own.rank > NPY_MAXDIMS) return NULL;
     PyObject *code = PyLong_FromLong(own.code * 16 + own.bits / 8);

@@ -49,6 +49,17 @@ static PyObject *set_status_error(PyObject *module, PyObject *factory) {
     Py_RETURN_NONE;
 }
 
+int kr_passes(PyObject *guards, PyObject *argument) {
+    int passes = 1;
+    for (Py_ssize_t k = 0; passes && k < PyList_Size(guards); k++) {
+        PyObject *guard = Py_NewRef(PyList_GetItem(guards, k));
+        PyObject *found = PyObject_CallFunctionObjArgs(PyTuple_GetItem(guard, 0), argument, NULL);
+        passes = found == PyTuple_GetItem(guard, 1);
+        Py_XDECREF(found), Py_DECREF(guard);
+    }
+    return passes;
+}
+
 static PyObject *serve_warm(PyObject *serve, PyObject *args, PyObject *kwargs) {
     PyObject *result = PyObject_CallFunctionObjArgs(serve, args, kwargs, NULL);
     if (result != Py_NotImplemented) return result;
@@ -62,17 +73,19 @@ static PyObject *serve(PyObject *module, PyObject *const *argv, Py_ssize_t argc)
 }
 
 static PyObject *enter(PyObject *paths, PyObject *args, PyObject *kwargs) {
-    kwargs = kwargs ? Py_NewRef(kwargs) : PyDict_New();
-    PyObject *result = kwargs ? serve_warm(PyTuple_GetItem(paths, 0), args, kwargs) : NULL;
+    if (!(kwargs = kwargs ? Py_NewRef(kwargs) : PyDict_New())) return NULL;
+    const int is_current = kr_passes(PyTuple_GetItem(paths, 2), NULL);
+    PyObject *result = is_current ? serve_warm(PyTuple_GetItem(paths, 0), args, kwargs) : kr_decline();
     if (result == Py_NotImplemented) {
         Py_DECREF(result);
         result = PyObject_CallFunctionObjArgs(PyTuple_GetItem(paths, 1), args, kwargs, NULL);
     }
-    Py_XDECREF(kwargs);
+    Py_DECREF(kwargs);
     return result;
 }
 
-/* entrance(fast, general) -> a function that gives its (args, kwargs) to one, then if need be the other. */
+/* entrance(fast, general, guards) -> a function that gives its (args, kwargs) to `fast` if the guards pass,
+ * and then if need be to `general`. */
 static PyObject *entrance(PyObject *module, PyObject *paths) {
     static PyMethodDef method = {"call", (PyCFunction)(void (*)(void))enter, METH_VARARGS | METH_KEYWORDS, NULL};
     return PyCFunction_NewEx(&method, paths, NULL);

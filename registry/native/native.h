@@ -84,6 +84,8 @@ PyObject *kr_find_launcher(const kr_table *table, PyObject *const *parameters);
 /* Both return a result or NotImplemented, and null only for a failed kernel or an interrupt. */
 PyObject *kr_serve(PyObject *launcher, PyObject *const *parameters, PyObject *out, PyObject *device);
 PyObject *kr_decline(void);
+/* Whether each (function, object) of a list gives that very object, for the argument or, if null, for none. */
+int kr_passes(PyObject *guards, PyObject *argument);
 /* As serve(args, kwargs), with arrays in place of other libraries' tensors. Declines if there are none. */
 PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs);
 

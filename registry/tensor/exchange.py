@@ -20,7 +20,7 @@ class Producer(NamedTuple):
 
     table: Any
     #: Functions of a tensor, each with the very object that it must give.
-    guards: tuple[tuple[Callable[[Any], Any], Any], ...]
+    guards: list[tuple[Callable[[Any], Any], Any]]
     #: None if C may not write to such a tensor, since the table does not say which are read-only.
     mark_written: Callable[[Sequence[Any]], None] | None
     #: Those met so far, by 16 times their DLDataTypeCode plus their size.
@@ -30,10 +30,10 @@ class Producer(NamedTuple):
 def _producer(kind: type, table: Any) -> Producer | None:
     torch = sys.modules.get("torch")
     if not torch or kind not in (torch.Tensor, torch.nn.Parameter):
-        return Producer(table, (), None, {}) if meaning.is_only_numbers(kind) else None
+        return Producer(table, [], None, {}) if meaning.is_only_numbers(kind) else None
     # The table itself refuses tensors with no strided memory. These it would export.
     level = partial(getattr, torch.autograd.forward_ad, "_current_level")
-    guards = (attrgetter("requires_grad"), False), (torch.Tensor.is_neg, False), (level, -1)
+    guards = [(attrgetter("requires_grad"), False), (torch.Tensor.is_neg, False), (level, -1)]
     return Producer(table, guards, versions.mark_written, {})
 
 

@@ -14,6 +14,7 @@ from collections import OrderedDict, defaultdict, namedtuple
 import numpy as np
 import pytest
 from support.arrays import assert_same
+from support.calls import warmed
 from support.cuda import on_device
 
 import registry
@@ -382,3 +383,14 @@ def test_a_plan_can_hold_a_formula_that_reads_an_enum():
     graph = registry.Graph()
     graph.output("y", graph.call(raised, graph.input("x", X.shape)))
     assert_same(registry.compile(graph).run({"x": X})["y"], X * 3)
+
+
+SCALE = 2.0
+
+
+def test_a_warm_call_checks_a_global_without_running_python(monkeypatch):
+    op = registry.transform(lambda x: x * SCALE)
+    for scale in 2.0, 3.0, 2.0:
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert_same(warmed(op, X), X * scale)
+        assert_same(op.grad(X, X), X * scale)
