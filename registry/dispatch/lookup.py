@@ -16,7 +16,7 @@ from registry.dispatch import table
 from registry.dispatch.definition import Definition
 from registry.dispatch.op import Op, dispatcher_of
 from registry.dispatch.runner import Args, Kwargs, Runner
-from registry.tensor.site import BoundCall, Steps
+from registry.tensor.site import BoundCall, result_of
 
 
 class _FollowingCall:
@@ -26,7 +26,7 @@ class _FollowingCall:
         self, current: Callable[[], Runner], engine: Runner, call: Any, args: Args, kwargs: Kwargs
     ) -> None:
         self._current, self._engine, self._call = current, engine, call
-        self._args, self._kwargs = args, {**kwargs, "out": Steps.result_of(call)}
+        self._args, self._kwargs = args, {**kwargs, "out": result_of(call)}
 
     @property
     def symbol(self) -> str:

@@ -64,7 +64,7 @@ class Sealed(NDArrayOperatorsMixin):
         kinds = {type(each) for each in args} - {Sealed, np.ndarray}
         if any(hasattr(kind, "__array_ufunc__") for kind in kinds):
             return NotImplemented  # a traced argument takes the call
-        opened = [each._opened() if isinstance(each, Sealed) else each for each in args]
+        opened = [Sealed._opened(each) if isinstance(each, Sealed) else each for each in args]
         return getattr(ufunc, method)(*opened, **named)
 
 

@@ -38,6 +38,7 @@ _AS_NUMBER = (
 _AS_INDEX = "an argument used as a count or index", "close over a constant instead"
 _AN_ARRAY = np.zeros((1, 1))
 transcript_of: "Callable[[Tracer], Transcript]" = attrgetter("_transcript")
+operand_of: "Callable[[Tracer], Any]" = attrgetter("_operand")
 
 
 def _refusing(what: str, instead: str, as_numpy_does: bool = False) -> Callable[..., NoReturn]:
@@ -88,7 +89,8 @@ class Tracer(NDArrayOperatorsMixin):
         if out is None:
             return transcript.call(name, partial(call_ufunc, ufunc), *args, **kwargs)
         apply = partial(call_in_place, ufunc)
-        out._operand = transcript.call(f"{name} in place", apply, out, *args, **kwargs)._operand
+        made = transcript.call(f"{name} in place", apply, out, *args, **kwargs)
+        Tracer.__init__(out, transcript, operand_of(made))
         return out
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
@@ -118,7 +120,7 @@ class ArrayTracer(Tracer):
         made = self._transcript.call("astype", FUNCTIONS[np.astype], self, traced_dtype(dtype))
         if copy or made.dtype != self.dtype:
             return made
-        self._operand = made._operand
+        self._operand = operand_of(made)
         return self
 
     def copy(self) -> Any:

@@ -10,7 +10,7 @@ from registry.core.dtypes import is_float, is_half
 from registry.core.errors import TraceError
 from registry.formula.functions import as_value
 from registry.formula.operands import Operand, Recording, Value, origin_of
-from registry.formula.tracers import Tracer, tracer_for
+from registry.formula.tracers import Tracer, operand_of, tracer_for, transcript_of
 
 #: Functions with float results that can jump when an operand moves by one rounding.
 _STEPS = """
@@ -80,7 +80,7 @@ class Transcript:
         results = [
             self.call("result", as_value, each) for each in (returned if many else [returned])
         ]
-        values = self._rounded_where_needed(parameters, [each._operand for each in results])
+        values = self._rounded_where_needed(parameters, list(map(operand_of, results)))
         return tuple(values) if many else values[0]
 
     def call(self, name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -120,9 +120,9 @@ class Transcript:
     def _untraced(self, given: Any) -> Any:
         if not issubclass(type(given), Tracer):
             return given
-        if given._transcript is not self:
+        if transcript_of(given) is not self:
             raise TraceError("the formula uses a value that was left over from another trace")
-        return given._operand
+        return operand_of(given)
 
     def _rounded_where_needed(self, parameters: Sequence[Any], results: list[Value]) -> list[Value]:
         """Make the calls again, rounding the halves that lead to a comparison or a step.

@@ -37,18 +37,18 @@ class BoundCall(Protocol):
 
 class Steps:
     def __init__(self, steps: Sequence[Step], lock: Any, symbol: str, result: Any) -> None:
-        self._steps, self._lock, self.symbol, self._result = steps, lock, symbol, result
-
-    @staticmethod
-    def result_of(call: BoundCall) -> Any:
-        """What any bound call returns, without running it."""
-        return call._result if isinstance(call, Steps) else native().result(call)
+        self._steps, self._lock, self.symbol, self.result = steps, lock, symbol, result
 
     def __call__(self) -> Any:
         with self._lock:
             for step in self._steps:
                 step()
-        return self._result
+        return self.result
+
+
+def result_of(call: BoundCall) -> Any:
+    """What a bound call returns, without running it."""
+    return call.result if isinstance(call, Steps) else native().result(call)
 
 
 class Site:
