@@ -52,25 +52,27 @@ static PyObject *with_views(PyObject *value, int writes, int depth, int *found) 
     return made;
 }
 
-/* The result with the caller's tensor in place of each view that was written. */
-static PyObject *with_tensors(PyObject *result) {
-    if (is_sequence(result)) {
-        PyObject *items = PySequence_List(result);
-        for (Py_ssize_t k = 0; items && k < PyList_Size(items); k++) {
-            PyObject *item = with_tensors(PyList_GetItem(items, k));
-            if (item) PyList_SetItem(items, k, item);
-            else Py_CLEAR(items);
-        }
-        PyObject *made = items && PyTuple_CheckExact(result) ? PyList_AsTuple(items) : Py_XNewRef(items);
-        Py_XDECREF(items);
-        return made;
+/* The result with the caller's own `out` in place of its `views`. Each tensor among them hears of the write. */
+static PyObject *with_tensors(PyObject *result, PyObject *out, PyObject *views) {
+    const int is_list = PyList_CheckExact(result), has_many = is_sequence(out);
+    if (!is_sequence(result)) {
+        Py_ssize_t k = 0;
+        while (has_many && k < PyTuple_Size(views) && PyTuple_GetItem(views, k) != result) k++;
+        if (has_many ? k == PyTuple_Size(views) : views != result) return Py_NewRef(result);
+        PyObject *own = has_many ? PySequence_GetItem(out, k) : Py_NewRef(out), *producer = own ? producer_of(own) : NULL;
+        PyObject *done = producer ? PyObject_CallFunction(PyTuple_GetItem(producer, MARK_WRITTEN), "((O))", own) : NULL;
+        if (producer && !done) Py_CLEAR(own);
+        Py_XDECREF(done);
+        return own;
     }
-    PyObject *tensor = PyArray_CheckExact(result) ? PyArray_BASE((PyArrayObject *)result) : NULL;
-    PyObject *producer = tensor ? producer_of(tensor) : NULL;
-    if (!producer) return Py_NewRef(result);
-    PyObject *done = PyObject_CallFunction(PyTuple_GetItem(producer, MARK_WRITTEN), "((O))", tensor);
-    Py_XDECREF(done);
-    return done ? Py_NewRef(tensor) : NULL;
+    const Py_ssize_t size = PySequence_Size(result);
+    PyObject *made = (is_list ? PyList_New : PyTuple_New)(size);
+    for (Py_ssize_t k = 0; made && k < size; k++) {
+        PyObject *item = with_tensors((is_list ? PyList_GetItem : PyTuple_GetItem)(result, k), out, views);
+        if (item) (is_list ? PyList_SetItem : PyTuple_SetItem)(made, k, item);
+        else Py_CLEAR(made);
+    }
+    return made;
 }
 
 PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs) {
@@ -85,9 +87,10 @@ PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs) {
     }
     PyObject *result = named && inputs + outputs ? PyObject_CallFunctionObjArgs(serve, views, named, NULL) : kr_decline();
     if (outputs && result && result != Py_NotImplemented) {
-        PyObject *written = result;
-        result = with_tensors(written);
-        Py_DECREF(written);
+        PyObject *written = result, *given = PyDict_GetItemString(named, "out");
+        given = is_sequence(given) ? PySequence_Tuple(given) : Py_NewRef(given);
+        result = given ? with_tensors(written, PyDict_GetItemString(kwargs, "out"), given) : NULL;
+        Py_DECREF(written), Py_XDECREF(given);
     }
     Py_XDECREF(views), Py_XDECREF(named);
     return result;

@@ -263,7 +263,7 @@ class Site:
         if isinstance(result, (tuple, list)):
             given = out if isinstance(out, (tuple, list)) else [out] * len(result)
             return type(result)(map(self._presented, result, given))
-        if isinstance(out, tuple):
+        if isinstance(out, tuple) or (isinstance(out, list) and out[0] is None):
             [out] = out
         if out is not None:
             return out

@@ -38,6 +38,14 @@ JUNK = [
 ]
 
 
+def thrice(op, given):
+    """The third call replays a recorded plan if it can, and must give what the first gave."""
+    first, _, third = (op(**given) for _ in range(3))
+    pairs = zip(first, third, strict=True) if isinstance(first, tuple | list) else [(first, third)]
+    for planned, replayed in pairs:
+        assert np.asarray(planned).tobytes() == np.asarray(replayed).tobytes()
+
+
 def run(count, seed=0):
     """Each of `count` valid calls is followed by one with an argument replaced by junk."""
     checkers = {name: Checker(op) for name, op in table.builtins().items()}
@@ -60,8 +68,9 @@ def run(count, seed=0):
             args, kwargs = checkers[op.name].draw(case)
             given = op.__signature__.bind(*args, **kwargs).arguments
             name, spoiler = pick(list(op.__signature__.parameters)), pick(JUNK)
+            thrice(op, given)
             try:
-                op(**given | {name: copy.copy(spoiler)})
+                thrice(op, given | {name: copy.copy(spoiler)})
                 tally["spoiled and served"] += 1
             except registry.RegistryError:
                 tally["spoiled and refused"] += 1
@@ -81,7 +90,7 @@ def sweep():
         given = op.__signature__.bind(*args, **kwargs).arguments
         for name, spoiler in itertools.product(op.__signature__.parameters, JUNK):
             try:
-                op(**given | {name: copy.copy(spoiler)})
+                thrice(op, given | {name: copy.copy(spoiler)})
             except registry.RegistryError:
                 continue
             except Exception as error:

@@ -1,5 +1,6 @@
 """torch's tensors are read in C, through DLPack's exchange table, by the usual rules."""
 
+import operator
 import sys
 
 import numpy as np
@@ -39,7 +40,14 @@ def test_out_is_returned_with_its_version_raised(torch):
         assert calls < 5
         assert op(x, out=out) is out
         torch.testing.assert_close(out, expected)
-    assert ops.add.grad(x, x, x, out=(None, out))[1] is out
+
+
+def test_outputs_of_mixed_kinds_come_back_as_they_were_given(torch):
+    x, outs = torch.arange(4.0), [torch.empty(2).numpy(), torch.empty(2)]
+    for _ in range(4):
+        assert all(map(operator.is_, ops.split(x, 2, out=outs), outs))
+        first, second = ops.add.grad(x[:2], x[:2], x[2:], out=(None, outs[1]))
+        assert (first.tolist(), second is outs[1]) == ([2, 3], True)
 
 
 def test_tensors_that_mean_more_are_still_refused(torch):
