@@ -10,7 +10,7 @@ import numpy as np
 
 import registry
 from registry import ops
-from registry.backends.cuda.stream import as_stream
+from registry.backends.interface import backend_for
 from registry.tensor import transfer
 
 OURS, COPY = "registry", "copy"
@@ -76,14 +76,15 @@ def installed() -> dict[str, Library]:
 
 
 def race(contenders: dict[str, Callable[[], Any]], calls: int) -> dict[str, float]:
-    best, stream = dict.fromkeys(contenders, float("inf")), as_stream(None, None)
+    best = dict.fromkeys(contenders, float("inf"))
+    executor = backend_for(registry.Place.cuda).executor()
     for _ in range(5):
         for name, run in contenders.items():
-            stream.synchronize()
+            executor.finish()
             started = time.perf_counter()
             for _ in range(calls):
                 run()
-            stream.synchronize()
+            executor.finish()
             best[name] = min(best[name], (time.perf_counter() - started) / calls)
     return best
 

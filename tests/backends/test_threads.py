@@ -255,6 +255,7 @@ def test_the_process_ends_cleanly_while_a_daemon_thread_is_in_a_compiled_kernel(
     assert run(code) == "True\n"
 
 
+@pytest.mark.slow(but=["upward-inside", "upward-before"])
 @pytest.mark.parametrize("started", ["before", "inside"])
 @pytest.mark.parametrize("mode", ["flush", "upward"])
 def test_every_thread_computes_in_the_callers_floating_point_mode(mode, started):

@@ -133,6 +133,7 @@ def test_a_wrong_sum_is_caught(monkeypatch, position):
     refused(AssertionError, f"gradient of {'xy'[position]} .* should be", run, op, "grad")
 
 
+@pytest.mark.slow(but=["poles-float32", "steps-bfloat16"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "formula",
@@ -177,6 +178,7 @@ def wave(x, *, w=1.0):
 """
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_fails_the_command_and_replays(tmp_path):
     planted = "from registry.formula.slopes import RULES\nRULES['sin'] = lambda g, y, x: g\n"
     (tmp_path / "mine.py").write_text(MODULE + planted)
@@ -194,6 +196,7 @@ def test_a_gradient_has_keys_of_its_own():
     assert found == {(op.grad.name, DType.float32, layout) for layout in Layout}
 
 
+@pytest.mark.slow
 def test_a_pack_with_no_gradients_passes_with_no_compiler(prebuilt, tmp_path):
     (tmp_path / "mine.py").write_text(MODULE)
     assert not command(tmp_path, "-m", "registry", "build", "mine", "--no-grad").returncode

@@ -39,6 +39,7 @@ def test_what_cannot_travel_is_named():
     refused(TypeError, "locking reads something that cannot be pickled", pickle.dumps, op)
 
 
+@pytest.mark.slow
 def test_things_made_in_main_run_elsewhere_on_that_machines_isa(tmp_path):
     (tmp_path / "k.c.j2").write_text(LOOP % "args->y[0] = args->x[0] + 1;")
     sender = """

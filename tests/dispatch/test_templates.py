@@ -41,6 +41,7 @@ def test_box_iou(find):
     assert find(box_iou)(a[:0], a).shape == (0, 3)
 
 
+@pytest.mark.slow(but=["rms_norm"])
 @pytest.mark.parametrize("op", [rms_norm, box_iou], ids=["rms_norm", "box_iou"])
 def test_the_examples_compile_with_nvcc(nvcc, op, tmp_path):
     spec = spec_for(definition_of(op), registry.Place.cuda, DType.bfloat16, None)

@@ -107,7 +107,7 @@ def test_several_inputs_of_which_some_have_the_batch(eager):
     assert (counts(plan)["conv2d"], counts(plan)["subtract"]) == (6, 1)
 
 
-@pytest.mark.slow(but=["False"])
+@pytest.mark.slow
 @pytest.mark.parametrize("compiles", [True, False])
 def test_random_graphs_cut_anywhere(compiles, prebuilt, monkeypatch):
     if not compiles:

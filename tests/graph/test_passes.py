@@ -215,7 +215,7 @@ def test_a_network_is_reordered_once_at_each_end_and_reuses_its_buffers():
     assert cache_of(plan).latest.arena_bytes <= 5 * g.feed["x"].nbytes
 
 
-@pytest.mark.slow(but=["False"])
+@pytest.mark.slow
 @pytest.mark.parametrize("compiles", [True, False])
 def test_random_graphs_give_the_same_with_any_passes(compiles, prebuilt, monkeypatch):
     if not compiles:

@@ -149,6 +149,7 @@ def test_results_do_not_depend_on_threads_or_layout(threads):
         assert len(results) == 1
 
 
+@pytest.mark.slow(but=["cpu-shape0", "cuda-shape0"])
 @pytest.mark.parametrize("shape", [(20, 24, 1, 1), (20, 24, 3, 3), (24, 1, 3, 3)])
 def test_any_transform_is_fused_and_leaves_the_padding_zero(shape, place):
     x, weight = sample((1, 24, 14, 14))[:, :, :, :13], sample(shape, seed=1) / 16

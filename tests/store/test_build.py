@@ -69,8 +69,9 @@ def test_only_what_changed_is_rebuilt(checkout):
 
 def test_a_new_formula_op_is_one_file(checkout):
     (checkout / "registry/ops/_extra.py").write_text(
-        "from registry.dispatch.declare import FLOATS, builtin\n"
-        "@builtin(FLOATS)\ndef cube(x):\n    'x ** 3.'\n    return x * x * x\n"
+        "from registry.core.dtypes import FLOATS\n"
+        "from registry.dispatch.declare import formula_op\n"
+        "@formula_op(FLOATS)\ndef cube(x):\n    'x ** 3.'\n    return x * x * x\n"
     )
     assert "4 kernels" in build(checkout, *SMALL, "--ops", "cube").stdout
     code = "print(ops.cube(np.float32([2])))"

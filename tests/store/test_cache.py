@@ -67,6 +67,7 @@ def test_an_edited_header_makes_a_new_kernel(tmp_path, prebuilt):
     assert run(code, copy) == "[-2.] [-2.]\n"
 
 
+@pytest.mark.slow
 def test_sixteen_processes_race_and_the_builder_is_killed(tmp_path, prebuilt):
     cache, first = tmp_path / "cache", tmp_path / "first"
     hang_once = f'[ "$1" != --version ] && mkdir "{first}" 2>/dev/null && sleep 600'

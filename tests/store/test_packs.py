@@ -212,6 +212,7 @@ with warnings.catch_warnings(record=True) as caught:
 print(registry.lookup(later.op).library.parent.name[:5], *(each.message for each in caught))"""
 
 
+@pytest.mark.slow
 def test_a_pack_outlives_a_change_to_the_rules(prebuilt, tmp_path):
     formula = "lambda x, *, a=1.0, b=1.0: (a + 1) * x - x * x / b"
     (tmp_path / "later.py").write_text(f"import registry\nop = registry.transform({formula})")
