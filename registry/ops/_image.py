@@ -10,7 +10,7 @@ from registry.core.keys import VECTOR_BYTES, Key, Layout
 from registry.dispatch.templated import Job
 from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Blocking, Call, Named, Rows, Window
 from registry.ops._broadcasts import on_stored
-from registry.ops._shapes import as_choice, as_ints, rank_of
+from registry.ops._shapes import as_choice, as_int, as_ints, rank_of
 from registry.tensor.layout import LaidOutArray
 
 _UNBLOCKED = 62
@@ -71,6 +71,8 @@ def check_image(laid: LaidOutArray, name: str) -> Shape:
 
 
 def as_pair(value: Any, name: str, least: int = 1) -> tuple[int, ...]:
+    if type(value) is int:
+        return (as_int(value, name, least),) * 2
     numbers = as_ints(value, name, least)
     if len(numbers) not in (1, 2):
         raise ArgumentError(f"{name} must be one int or (height, width), not {value}")
@@ -78,6 +80,8 @@ def as_pair(value: Any, name: str, least: int = 1) -> tuple[int, ...]:
 
 
 def as_margins(padding: Any) -> list[tuple[int, int]]:
+    if type(padding) is int:
+        return [(as_int(padding, "padding"),) * 2] * 2
     numbers = as_ints(np.ravel(padding) if rank_of(padding, "padding") == 2 else padding, "padding")
     if len(numbers) not in (1, 2, 4):
         raise ArgumentError(
