@@ -175,7 +175,8 @@ class _Lowering(Builder):
         return self.call(op, code, *args)
 
 
-def _cost(node: Node) -> int:
+def cost_of(node: Node) -> int:
+    """Roughly how many vector instructions an elementwise node takes."""
     if node.op in _MATH_COSTS:
         return _MATH_COSTS[node.op] * (3 if node.type == "f64" else 2) // 2
     if node.op in ("input", "scalar", "constant"):
@@ -207,5 +208,5 @@ def lower(program: Program, vectors: bool) -> Body:
         reals=tuple((_bits(code), code in with_math) for code in ("f32", "f64") if code in types),
         has_integers=any(node.op == "call" and node.type[0] in "iu" for node in nodes),
         has_rare=any(node.op == "call_rare" for node in nodes),
-        cost=sum(map(_cost, program.nodes)),
+        cost=sum(map(cost_of, program.nodes)),
     )

@@ -65,6 +65,10 @@ class SampleIndexError(RegistryError, IndexError):
     """A position past the end of a TensorList."""
 
 
+class BoundsError(RegistryError, IndexError, ValueError):
+    """An index or an axis that is out of range, in an array formula."""
+
+
 class ModelError(RegistryError, ValueError):
     """A model that is damaged or makes no sense."""
 

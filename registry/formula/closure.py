@@ -68,10 +68,10 @@ class Closure:
     def changed(self) -> bool:
         return any(read() is not value for read, value in self.guards)
 
-    def watch_contents(self, run: Callable[[Callable[..., Any]], object]) -> None:
-        """Watch the elements of each array that `run(function)` reads, rather than the kernel.
+    def watch_contents(self, run: Callable[[Callable[[Any], Any]], object]) -> None:
+        """Watch the elements of each array that the function reads, rather than the kernel.
 
-        `run` gets a copy of the function, so that what it does to outer values has no effect.
+        `run` must call a copy of the function, made with the `copy_leaf` that it is given.
         """
         uses = {key: Use() for key in self._arrays.keys() - self._contents.keys()}
         if not uses or self.volatile:
@@ -81,7 +81,7 @@ class Closure:
             return Sealed(array, uses.get(id(array), Use())) if type(array) is np.ndarray else array
 
         try:
-            run(self.copied(sealed))
+            run(sealed)
         except Exception:  # the real run will raise it again, unless a seal was the cause
             uses = {key: Use(read=True) for key in uses}
         leaks = any(each.leaks for each in self.holders.values())
@@ -114,12 +114,18 @@ class Closure:
         """
         return self._copy(None, {})
 
-    def copied(self, copy_leaf: Callable[[Any], Any], **builtins: Any) -> Callable[..., Any]:
+    def copied(
+        self,
+        copy_leaf: Callable[[Any], Any],
+        substitute: Callable[[Any], Any] | None = None,
+        **builtins: Any,
+    ) -> Callable[..., Any]:
         """The function with its own copy of all that it reads, and with other `builtins`.
 
-        `copy_leaf` gets the arrays, and whatever cannot be looked into.
+        `copy_leaf` gets the arrays, and whatever cannot be looked into. `substitute` may
+        replace a library's module or function.
         """
-        return self._copy(copy_leaf, builtins)
+        return self._copy(copy_leaf, builtins, substitute)
 
     def frozen(self) -> Callable[..., Any]:
         """The function with every outer value as it is now."""
@@ -132,17 +138,23 @@ class Closure:
         return self.copied(own_copy)
 
     def _copy(
-        self, copy_leaf: Callable[[Any], Any] | None, builtins: dict[str, Any]
+        self,
+        copy_leaf: Callable[[Any], Any] | None,
+        builtins: dict[str, Any],
+        substitute: Callable[[Any], Any] | None = None,
     ) -> Callable[..., Any]:
         """Without `copy_leaf`, only functions are copied."""
         done: dict[int, Any] = {}
 
         def copy_of(value: Any) -> Any:
+            if substitute and (other := substitute(value)) is not value:
+                return other
             if (key := id(value)) in done or outer_values.is_constant(value):
                 return done.get(key, value)
             done[key], holder = value, self.holders.get(key)
             if holder and (holder.is_code or copy_leaf):
-                done[key] = holder.copy(Copier(copy_of, partial(done.__setitem__, key), builtins))
+                announce = partial(done.__setitem__, key)
+                done[key] = holder.copy(Copier(copy_of, announce, builtins, bool(substitute)))
             elif copy_leaf:
                 done[key] = copy_leaf(value)
             return done[key]

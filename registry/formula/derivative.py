@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import NAMES, is_float, numpy_type
-from registry.core.errors import DTypeError
-from registry.formula import slopes
+from registry.core.dtypes import NAMES, Shape, is_float, numpy_type
+from registry.core.errors import ArgumentError, DTypeError
+from registry.formula import adjoints, slopes
 from registry.formula.formula import Formula
 from registry.formula.functions import as_value
 from registry.formula.operands import Recording, Value, origin_of
+from registry.formula.primitives import broadcast, summed_to
 
 #: As an operand of one of these grows without bound, the result settles and the slope goes to 0.
 _SATURATING = "divide exp exp2 expm1 power tanh expit erf ndtr arctan arctan2 logaddexp".split()
@@ -46,6 +47,12 @@ class _Flow(NamedTuple):
     def only(self, where: Any) -> "_Flow":
         return self._replace(live=where if self.live is None else self.live & where)
 
+    def summed(self, shape: Shape, to: Shape) -> "_Flow":
+        """The flow into an operand of shape `to`, which was broadcast to `shape`."""
+        if shape == to:
+            return self
+        return self._replace(value=summed_to(broadcast(self.settled(), shape), to), live=None)
+
     def joined(self, other: "_Flow") -> "_Flow":
         history = self.saturated or other.saturated, self.damped or other.damped
         if self.live is other.live:
@@ -77,7 +84,14 @@ def _backward(flow: _Flow, result: Value, name: str, args: Sequence[int]) -> Seq
         return [None] * len(operands)
     if name.rpartition(" ")[2] in _CHOICES:
         return _chosen(flow, name, *operands)
-    parts = slopes.RULES[name](flow.value, result, *operands)
+    if name in adjoints.RULES:
+        parts = adjoints.RULES[name](broadcast(flow.settled(), result.shape), result, *operands)
+        return [
+            None if each is None else flow._replace(value=each, live=None)
+            for each in ([parts] if isinstance(parts, Value) else parts)
+        ]
+    by_few = name == "divide" and recording.given is not None and operands[1].shape != result.shape
+    parts = slopes.RULES["divide by few" if by_few else name](flow.value, result, *operands)
     parts = _despite_overflow(flow, result, name, operands, parts)
     flow = flow._replace(
         saturated=flow.saturated or name in _SATURATING, damped=flow.damped or name in _DAMPING
@@ -145,22 +159,38 @@ def _gradients(inputs: list[Value], results: list[Value], douts: list[Value]) ->
         if node.type[0] == "f" and not varying.isdisjoint(node.args):
             varying.add(index)
 
-    def add(index: int, flow: _Flow | None) -> None:
+    def add(index: int, flow: _Flow | None, reader: Value | None = None) -> None:
+        """`reader` is the elementwise result that the node was broadcast for, if any."""
         if flow is not None and index in varying:
-            flow = flow._replace(value=flow.value.converted(_at(recording, index).dtype))
+            operand = _at(recording, index)
+            if recording.given is not None:
+                flow = flow.summed((reader or flow.value).shape, operand.shape)
+            flow = flow._replace(value=flow.value.converted(operand.dtype))
             flows[index] = flows[index].joined(flow) if index in flows else flow
 
     for result, dout in zip(results, douts, strict=True):
-        add(result.index, _Flow(dout))
+        add(result.index, _Flow(_spread(dout, result)), result)
     for index in sorted(varying, reverse=True):
         if index in flows and recording.nodes[index].args:
             name, args = _function_of(result := _at(recording, index))
             for arg, flow in zip(args, _backward(flows[index], result, name, args), strict=False):
-                add(arg, flow)
+                add(arg, flow, None if name in adjoints.RULES else result)
     return [
-        flows[x.index].settled().converted(x.dtype) if x.index in flows else np.zeros_like(x)
+        _spread(flows[x.index].settled().converted(x.dtype), x)
+        if x.index in flows
+        else np.zeros_like(x)
         for x in inputs
     ]
+
+
+def _spread(gradient: Value, of: Value) -> Value:
+    """A gradient in the shape of its array, if shapes are known."""
+    if of.recording.given is None:
+        return gradient
+    try:
+        return broadcast(gradient, of.shape)
+    except ValueError:
+        raise ArgumentError(f"dout has shape {gradient.shape}, but the result has {of.shape}") from None
 
 
 def gradient_signature(formula: Formula, results: int) -> inspect.Signature:
@@ -181,7 +211,7 @@ def differentiate(formula: Formula, results: int, summed: int | None = None) -> 
     def gradient(*args: Any, **scalars: Any) -> tuple[Value, ...]:
         values = [*args, *scalars.values()]
         arrays, douts = values[:count], values[count : count + results]
-        floats = {k: each.copy() for k, each in enumerate(arrays) if is_float(each.dtype)}
+        floats = {k: each.copy() for k, each in enumerate(arrays) if isinstance(each, Value) and is_float(each.dtype)}
         if not floats:
             raise DTypeError("a gradient needs a float array; convert one with .astype")
         returned = formula.call([*arrays, *values[count + results :]])

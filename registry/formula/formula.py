@@ -1,4 +1,4 @@
-"""A Python function as a formula: its parameters, and tracing it into a Program."""
+"""A Python function as a formula: its parameters, and tracing it into an expression."""
 
 import inspect
 import traceback
@@ -10,12 +10,14 @@ import numpy as np
 
 from registry.core import forks
 from registry.core.dtypes import NAMES, Kind, NumPyType, code_of, computed_as, numpy_type
-from registry.core.errors import RegistryError, SignatureError, TraceError
+from registry.core.errors import ArgumentError, BoundsError, RegistryError, SignatureError, TraceError
 from registry.core.settings import PACKAGE
+from registry.formula.array_trace import ArrayTrace
 from registry.formula.closure import Closure
 from registry.formula.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
 from registry.formula.functions import as_value
-from registry.formula.operands import Operand, Recording, Scalar, Value, origin_of
+from registry.formula.namespaces import Namespace, as_table
+from registry.formula.operands import NeedsShapes, Operand, Recording, Scalar, Value, origin_of
 from registry.formula.trace import Trace
 from registry.formula.tracers import TracingType
 from registry.formula.transcript import Transcript
@@ -29,6 +31,9 @@ class Option(NamedTuple):
 
 #: What a trace depends on, for each parameter.
 Kinds: TypeAlias = tuple[Kind | Option, ...]
+
+#: Past this many sets of shapes, an array formula's oldest trace is dropped.
+_MOST_SHAPES = 256
 
 
 def is_option(value: object) -> bool:
@@ -68,7 +73,9 @@ class Formula:
                 f"a formula takes 1 to {MAX_OPERANDS - 1} arrays by position "
                 f"and at most {MAX_SCALARS} scalars by keyword"
             )
-        self._traces: dict[str, Trace] = {}
+        #: For an array formula, in place of a trace: why its elementwise one was refused.
+        self._traces: dict[str, Trace | str] = {}
+        self._shaped: dict[object, list[ArrayTrace]] = {}
         #: The labelled arrays that the latest trace captured. Arguments must agree with them.
         self.labelled: dict[str, Any] = {}
 
@@ -76,11 +83,8 @@ class Formula:
         """Record the function's work on a Value, Scalar, number or option for every parameter."""
         if (closure := self.closure) is None:
             return self.apply(self.function, values)
-        closure.watch_contents(lambda copy: self._transcribe(copy, _in_a_new_recording(values)))
-        function = self.function
-        if closure.calls_type:
-            function = closure.copied(lambda leaf: leaf, type=TracingType)
-        results = self._transcribe(function, values)
+        closure.watch_contents(lambda seal: self._transcribe(_in_a_new_recording(values), seal))
+        results = self._transcribe(values)
         closure.accept_additions()
         return results
 
@@ -89,10 +93,18 @@ class Formula:
         named = [(each.name, value) for each, value in zip(self.parameters, values, strict=True)]
         return function(*values[: self.positional], **dict(named[self.positional :]))
 
-    def _transcribe(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
-        assert self.closure is not None
+    def _transcribe(self, values: Sequence[Any], seal: Callable[[Any], Any] | None = None) -> Any:
+        """Run the function on tracers. With `seal`, run a copy that has it around each array."""
+        closure, function = self.closure, self.function
+        assert closure is not None
         recording = next(each.recording for each in values if isinstance(each, Operand))
-        transcript = Transcript(recording, self.closure.asks_types)
+        transcript = Transcript(recording, closure.asks_types)
+        builtins = {"type": TracingType} if closure.calls_type else {}
+        if recording.given is not None:
+            substitute = Namespace(transcript).substitute
+            function = closure.copied(seal or as_table, substitute, **builtins)
+        elif seal or builtins:
+            function = closure.copied(seal or (lambda leaf: leaf), None, **builtins)
         return transcript.run(partial(self.apply, function), values)
 
     def usual_kinds(self, dtype: NumPyType, given: Mapping[str, Any]) -> Kinds:
@@ -100,6 +112,9 @@ class Formula:
         kinds: list[Kind | Option] = [
             numpy_type(given.get(each.name, dtype)) for each in self.parameters[: self.arrays]
         ]
+        for k, each in enumerate(self.parameters[: self.arrays]):
+            if each.default is None and given.get(each.name, dtype) is None:
+                kinds[k] = Option(None)
         for each in self.parameters[self.arrays :]:
             value = given.get(each.name, each.default)
             if value is each.empty:
@@ -109,14 +124,62 @@ class Formula:
         return tuple(kinds)
 
     def trace(self, kinds: Kinds) -> Trace:
+        """The trace of an elementwise formula. It raises NeedsShapes for an array formula."""
+        found = self._elementwise(kinds)
+        if isinstance(found, str):
+            raise NeedsShapes(found)
+        return found
+
+    def needs_shapes(self, kinds: Kinds) -> bool:
+        """Whether it is an array formula, for these argument types and options."""
+        return isinstance(self._elementwise(kinds), str)
+
+    def _elementwise(self, kinds: Kinds) -> Trace | str:
         key = repr(kinds)  # dtypes compare equal to strings and to Python's own types
         if key not in self._traces:
-            self._traces[key] = self._record(kinds)
+            try:
+                self._traces[key] = self._record(kinds)
+            except NeedsShapes as error:
+                self._traces[key] = str(error)
         return self._traces[key]
+
+    def trace_shaped(self, kinds: Kinds, given: Sequence[Any]) -> ArrayTrace:
+        """An array formula's trace. `given` has each array's shape, and each other argument."""
+        key = repr(kinds), *(each for each in given if type(each) is tuple)
+        known = self._shaped.get(key, [])
+        if found := next((each for each in known if each.holds_for(given)), None):
+            return found
+        self._shaped[key] = [found := self._record_shaped(kinds, given), *known[:7]]
+        if len(self._shaped) > _MOST_SHAPES:
+            self._shaped.pop(next(iter(self._shaped)), None)
+        return found
+
+    @forks.postponed()
+    def _record_shaped(self, kinds: Kinds, given: Sequence[Any]) -> ArrayTrace:
+        recording = Recording(self.arrays, len(kinds), given=given)
+        results, many = self._run(recording, kinds)
+        if recording.guards and not recording.uses_shapes:  # it is elementwise after all
+            raise TraceError(str(self._elementwise(kinds)))
+        return ArrayTrace(
+            tuple(recording.nodes),
+            tuple(recording.shapes),
+            tuple(map(_stored, results)),
+            tuple(each.dtype for each in results),
+            many,
+            tuple(recording.captured),
+            tuple(recording.scalars),
+            tuple(recording.checks),
+            tuple(recording.guards),
+            recording.reads_sizes,
+        )
 
     @forks.postponed()
     def _record(self, kinds: Kinds, released: bool = False) -> Trace:
         recording = Recording(self.arrays, len(kinds), released)
+        return self._finish(recording, kinds, *self._run(recording, kinds))
+
+    def _run(self, recording: Recording, kinds: Kinds) -> tuple[list[Value], bool]:
+        """The function's results, and whether it gives them in a sequence."""
         values: list[Any] = []
         for source, (each, kind) in enumerate(zip(self.parameters, kinds, strict=True)):
             if isinstance(kind, Option):
@@ -135,19 +198,14 @@ class Formula:
                 for each in (returned if many else [returned])
             ]
         except Exception as error:
-            raise _located(error) from error
+            raise _located(error, recording.given is not None) from error
         self.labelled = recording.labelled
-        return self._finish(recording, kinds, results, many)
+        return results, many
 
     def _finish(
         self, recording: Recording, kinds: Kinds, results: list[Value], many: bool
     ) -> Trace:
-        # A store rounds to a half anyway.
-        roots = [
-            each.node.args[0] if each.node.op == f"as_{code_of(each.dtype)}" else each.index
-            for each in results
-        ]
-        nodes, indices = recording.needed_for(roots)
+        nodes, indices = recording.needed_for(list(map(_stored, results)))
         names = [each.name for each in self.parameters] + ["captured"] * len(recording.captured)
         # An array that goes unused still shapes the result, so inputs are never dropped.
         read = sorted({node.value for node in recording.nodes if node.op == "input"})
@@ -194,9 +252,18 @@ class Formula:
         )
 
 
+def _stored(result: Value) -> int:
+    """The node to store for a result. A store rounds to a half anyway."""
+    rounds = result.node.op == f"as_{code_of(result.dtype)}"
+    return result.node.args[0] if rounds else result.index
+
+
 def _in_a_new_recording(values: Sequence[Any]) -> list[Any]:
     """Operands like these, for a run whose work is thrown away."""
-    recording = Recording(0, len(values))
+    given = next(each.recording.given for each in values if isinstance(each, Operand))
+    recording = Recording(0, len(values), given=given)
+    if given is not None:  # a gradient's numbers come after its douts
+        recording.parameters = len(given)
     return [
         recording.input(source, each.dtype)
         if isinstance(each, Value)
@@ -211,7 +278,7 @@ def _port(name: str, dtype: NumPyType) -> Port:
     return Port(name, code_of(dtype), code_of(computed_as(dtype)))
 
 
-def _located(error: Exception) -> RegistryError:
+def _located(error: Exception, has_shapes: bool) -> RegistryError:
     """The error again, with the line of the user's formula that caused it."""
     ours = isinstance(error, RegistryError)
     message = str(error) if ours else f"the formula raised {type(error).__name__}: {error}"
@@ -219,4 +286,8 @@ def _located(error: Exception) -> RegistryError:
         if not frame.filename.startswith((f"{PACKAGE}/", f"{np.__path__[0]}/")):
             message += f'\n  File "{frame.filename}", line {frame.lineno}\n    {frame.line}'
             break
-    return type(error)(message) if isinstance(error, RegistryError) else TraceError(message)
+    if isinstance(error, RegistryError):
+        return type(error)(message)
+    if has_shapes and isinstance(error, IndexError | ValueError):  # the call's fault, as in NumPy
+        return (BoundsError if isinstance(error, IndexError) else ArgumentError)(message)
+    return TraceError(message)

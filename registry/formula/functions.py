@@ -1,16 +1,22 @@
-"""The NumPy functions, other than ufuncs, that a formula may call."""
+"""The rules of the elementwise NumPy functions other than ufuncs, and what all rules share."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from registry.core.dtypes import BOOL, NumPyType, is_float, promote
+from registry.core.errors import TraceError
 from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
+from registry.formula.primitives import broadcast
+from registry.formula.sealed import Sealed
 
 
-def _traces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def traces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make the decorated function the rule of these. It takes the Recording first."""
+
     def register(rule: Callable[..., Any]) -> Callable[..., Any]:
         FUNCTIONS.update(dict.fromkeys(functions, rule))
         return rule
@@ -32,15 +38,41 @@ def as_arguments(recording: Recording, given: Sequence[Any]) -> list[Any]:
     return [as_value(recording, each) for each in operands]
 
 
-@_traces(np.where)
-def _where(recording: Recording, condition: Any, x: Any, y: Any) -> Value:
+def fixed(given: Any) -> Any:
+    """An argument that Python must know, such as an axis or a size, with no stand-in left in it."""
+    if type(given) in (tuple, list):
+        return type(given)(map(fixed, given))
+    if type(given) is slice:
+        return slice(*map(fixed, (given.start, given.stop, given.step)))
+    if isinstance(given, Value):
+        raise TraceError(
+            "an axis or a size that depends on the data cannot be traced; "
+            "pass it as a Python number"
+        )
+    if isinstance(given, Scalar):
+        return given.recording.known(given)
+    return np.asarray(given) if type(given) is Sealed else given
+
+
+def no_out(out: Any) -> None:
+    if out is not None:
+        raise TraceError("out= cannot be traced inside a formula; use the value that is returned")
+
+
+@traces(np.where)
+def _where(recording: Recording, condition: Any, x: Any = None, y: Any = None) -> Value:
+    if x is None and y is None:
+        raise TraceError(
+            "np.where(mask) cannot be traced, since the result's size depends on the data; "
+            "write np.where(mask, a, b)"
+        )
     x, y = recording.operand(x), recording.operand(y)
     dtype = promote([kind_of(x), kind_of(y)])
     mask = recording.lift(recording.operand(condition), BOOL)
     return mask.then("select", recording.lift(x, dtype), recording.lift(y, dtype), dtype=dtype)
 
 
-@_traces(np.select)
+@traces(np.select)
 def _select(recording: Recording, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     choices = [recording.operand(each) for each in (*choicelist, default)]
     dtype = promote(map(kind_of, choices))
@@ -50,7 +82,7 @@ def _select(recording: Recording, condlist: Any, choicelist: Any, default: Any =
     return result
 
 
-@_traces(np.clip)
+@traces(np.clip)
 def _clip(
     recording: Recording, a: Any, a_min: Any = None, a_max: Any = None, **named: Any
 ) -> Value:
@@ -83,7 +115,7 @@ def limits(dtype: NumPyType) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
-@_traces(np.round, np.around)
+@traces(np.round, np.around)
 def _round(recording: Recording, a: Any, decimals: int = 0) -> Any:
     x = as_value(recording, a)
     if decimals < 0:
@@ -93,13 +125,28 @@ def _round(recording: Recording, a: Any, decimals: int = 0) -> Any:
     return np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x)
 
 
-@_traces(np.full_like)
-def _full_like(recording: Recording, a: Any, fill_value: Any, dtype: Any = None) -> Value:
+@traces(np.full_like)
+def _full_like(
+    recording: Recording, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None
+) -> Value:
     target = as_value(recording, a).dtype if dtype is None else traced_dtype(dtype)
-    return recording.lift(recording.operand(fill_value), target)
+    fill = recording.lift(recording.operand(fill_value), target)
+    if shape is not None:
+        return broadcast(fill, np.broadcast_to(0, fixed(shape)).shape)
+    return fill if recording.given is None else broadcast(fill, as_value(recording, a).shape)
 
 
-@_traces(np.nan_to_num)
+def _filled_like(number: int, recording: Recording, a: Any, dtype: Any = None, **how: Any) -> Any:
+    return _full_like(recording, a, number, dtype, **how)
+
+
+def _size_of(function: Any, recording: Recording, a: Any, *args: Any, **named: Any) -> Any:
+    phantom = np.broadcast_to(False, as_value(recording, a).shape)
+    recording.reads_sizes |= function is not np.ndim
+    return function(phantom, *fixed(args), **named)
+
+
+@traces(np.nan_to_num)
 def _nan_to_num(
     recording: Recording, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
@@ -113,7 +160,7 @@ def _nan_to_num(
     return np.where(x != x, nan, y).converted(x.dtype)  # type: ignore[attr-defined]
 
 
-@_traces(np.sinc)
+@traces(np.sinc)
 def _sinc(recording: Recording, x: Any) -> Any:
     x = as_value(recording, x)
     angle = math.pi * x
@@ -121,7 +168,7 @@ def _sinc(recording: Recording, x: Any) -> Any:
     return result.differentiated_as("sinc", x)
 
 
-@_traces(np.polyval)
+@traces(np.polyval)
 def _polyval(recording: Recording, p: Any, x: Any) -> Any:
     x = as_value(recording, x)
     result = np.zeros_like(x)
@@ -130,7 +177,7 @@ def _polyval(recording: Recording, p: Any, x: Any) -> Any:
     return result
 
 
-@_traces(np.isclose)
+@traces(np.isclose)
 def _isclose(
     _: Recording, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Any:
@@ -141,8 +188,10 @@ def _isclose(
 
 FUNCTIONS.update(
     {
-        np.zeros_like: lambda recording, a, dtype=None: _full_like(recording, a, 0, dtype),
-        np.ones_like: lambda recording, a, dtype=None: _full_like(recording, a, 1, dtype),
+        **{each: partial(_size_of, each) for each in (np.shape, np.ndim, np.size)},
+        np.zeros_like: partial(_filled_like, 0),
+        np.empty_like: partial(_filled_like, 0),
+        np.ones_like: partial(_filled_like, 1),
         np.astype: lambda recording, x, dtype, copy=True: as_value(recording, x).astype(dtype),
         np.copy: as_value,
         np.real: as_value,

@@ -15,13 +15,14 @@ from registry.core.dtypes import (
     Array,
     Kind,
     NumPyType,
+    Shape,
     code_of,
     computed_as,
     is_float,
     is_half,
     numpy_type,
 )
-from registry.core.errors import DTypeError, RangeError, TraceError
+from registry.core.errors import ArgumentError, DTypeError, RangeError, TraceError
 from registry.core.meaning import axes_of, refuse_meaning
 from registry.formula.expression import Builder, Node, digest
 from registry.formula.sealed import Sealed
@@ -37,14 +38,37 @@ ROUNDING = "rounding halves before a comparison or step"
 _CHOICES = ("abs", "negative", "select", "minimum", "maximum", "at_least", "at_most", "copysign")
 
 
+class NeedsShapes(TraceError):
+    """The formula is not elementwise, so it must be traced again with a call's shapes."""
+
+
+NOT_ELEMENTWISE = "the formula uses shapes, reductions or indexing, and only elementwise ones fit here"
+
+
 class Recording(Builder):
     """One trace in progress. Its first `arrays` parameters are positional.
 
-    With `released`, every rule is at revision 1, as it was for the packs in format 1.
+    With `released`, every rule is at revision 1, as it was for the packs in format 1. For an array
+    formula, `given` has the shape of each array of one call, and the value of each number.
     """
 
-    def __init__(self, arrays: int, parameters: int, released: bool = False) -> None:
+    def __init__(
+        self,
+        arrays: int,
+        parameters: int,
+        released: bool = False,
+        given: Sequence[Any] | None = None,
+    ) -> None:
         super().__init__()
+        self.given = given
+        #: Each node's, if there is `given`.
+        self.shapes: list[Shape] = []
+        #: Whether a rule has asked for a shape, and whether the formula has been told a size.
+        self.uses_shapes = self.reads_sizes = False
+        #: The run-time numbers whose values the trace depends on.
+        self.guards: list[tuple[Host, Any]] = []
+        #: The results of the formula's own calls of `np.arange`.
+        self.ranges: list[Array] = []
         self.arrays, self.parameters, self.released = arrays, parameters, released
         self.captured: list[Array] = []
         #: Each array or list that became an input, as it was given, with that input.
@@ -77,15 +101,38 @@ class Recording(Builder):
         finally:
             self.rounds = before
 
-    def value(self, op: str, dtype: NumPyType, *args: "Value", value: Any = None) -> "Value":
+    def value(
+        self,
+        op: str,
+        dtype: NumPyType,
+        *args: "Value",
+        value: Any = None,
+        shape: Shape | None = None,
+    ) -> "Value":
+        """Add a node. Its shape is that which its operands broadcast to, unless one is given."""
         if any(arg.recording is not self for arg in args):
             raise TraceError("the formula uses a value that was left over from another trace")
         self.check_size()
         code = code_of(computed_as(dtype))
-        return Value(self, self.add(op, code, *(arg.index for arg in args), value=value), dtype)
+        if self.given is not None and shape is None:
+            shape = _broadcast({self.shapes[arg.index] for arg in args})
+        index = self.add(op, code, *(arg.index for arg in args), value=value)
+        if shape is not None and self.given is not None and index == len(self.shapes):
+            self.shapes.append(shape)
+        return Value(self, index, dtype)
+
+    def known(self, number: "Scalar") -> Any:
+        """A run-time number's value in this call. The trace then serves only that value."""
+        if self.given is None:
+            raise NeedsShapes(NOT_ELEMENTWISE)
+        self.guards.append((number.host, value := number.host(self.given)))
+        self.reads_sizes = True
+        return value
 
     def input(self, source: int, dtype: NumPyType) -> "Value":
-        made = self.value("input", dtype, value=(source, code_of(dtype)))
+        shapes = self.given and [*self.given, *(each.shape for each in self.captured)]
+        shape = shapes[source] if shapes else None
+        made = self.value("input", dtype, value=(source, code_of(dtype)), shape=shape)
         made.origin = origin_of("array", source, dtype)
         return made
 
@@ -118,7 +165,7 @@ class Recording(Builder):
             if repr(exact) != repr(number):  # repr, for NaN's sake
                 self.rules.add(ROUNDING)
             return self.value("constant", dtype, value=exact)
-        if given.source is not None and given.source < self.arrays:
+        if given.source is not None and given.source < self.arrays and self.given is None:
             return self.input(given.source, dtype)  # so add(x, 1) and add(x, y) are one kernel
         if rounds:
             self.rules.add(ROUNDING)
@@ -132,6 +179,15 @@ class Recording(Builder):
             nodes, _ = self.needed_for([index])
             inputs = [node.value[0] for node in nodes if node.op == "input"]
             yield tuple(inputs), nodes[-1].op == "input"
+
+
+def _broadcast(shapes: set[Shape]) -> Shape:
+    shapes.discard(())
+    try:
+        return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, sorted(shapes)))
+        raise ArgumentError(f"the shapes {listed} do not broadcast") from None
 
 
 def _position(items: list[Any], item: object) -> int:
@@ -219,6 +275,13 @@ class Value(Operand):
     @property
     def node(self) -> Node:
         return self.recording.nodes[self.index]
+
+    @property
+    def shape(self) -> Shape:
+        if self.recording.given is None:
+            raise NeedsShapes(NOT_ELEMENTWISE)
+        self.recording.uses_shapes = True
+        return self.recording.shapes[self.index]
 
     def then(self, op: str, *others: "Value", dtype: NumPyType | None = None) -> "Value":
         return self.recording.value(op, self.dtype if dtype is None else dtype, self, *others)

@@ -58,6 +58,8 @@ class Copier(NamedTuple):
     announce: Callable[[Any], None]
     #: What to put in the place of some of Python's built-ins.
     builtins: Mapping[str, Any]
+    #: Whether `copy_of` may replace even a constant.
+    substitutes: bool = False
 
 
 class Holder:
@@ -165,8 +167,8 @@ class _Function(Holder):
 
     def copy(self, copier: Copier) -> Any:
         function = self.value
-        needs_builtins = not self.builtins.isdisjoint(copier.builtins)
-        if not (needs_builtins or any(self.slots())) and all(map(is_constant, self.parts.values())):
+        needs_copy = copier.substitutes or not self.builtins.isdisjoint(copier.builtins)
+        if not (needs_copy or any(self.slots())) and all(map(is_constant, self.parts.values())):
             return function
         space = {**copier.builtins, **function.__globals__}
         if "globals" not in self.names:  # a copy would keep the module's other values alive

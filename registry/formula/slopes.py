@@ -50,6 +50,12 @@ def _divide(g: Any, y: Any, a: Any, b: Any) -> Any:
     return g / b, by_divisor if g.recording.released else np.where(y == 0, y, by_divisor)
 
 
+def _divide_by_few(g: Any, y: Any, a: Any, b: Any) -> Any:
+    """For a b that is broadcast, whose reciprocals are few."""
+    inverse = 1 / b
+    return g * inverse, -(g * (a * inverse)) * inverse
+
+
 def _logaddexp(g: Any, a: Any, b: Any, scale: float) -> Any:
     difference: Any = np.where(a == b, 0, a - b) * scale
     return g * difference.then("expit"), g * (-difference).then("expit")
@@ -80,6 +86,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "subtract": lambda g, y, a, b: (g, -g),
     "multiply": lambda g, y, a, b: (g * b, g * a),
     "divide": _divide,
+    "divide by few": _divide_by_few,
     "negative": lambda g, y, x: -g,
     "abs": lambda g, y, x: g * np.sign(x),
     "copysign": lambda g, y, a, b: (g * np.sign(a) * np.sign(y), None),

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from registry.core.dtypes import is_float, is_half
 from registry.core.errors import TraceError
-from registry.formula.functions import as_value
-from registry.formula.operands import Operand, Recording, Value, origin_of
+from registry.formula.functions import as_value, fixed
+from registry.formula.operands import NeedsShapes, Operand, Recording, Value, origin_of
 from registry.formula.tracers import Tracer, operand_of, tracer_for, transcript_of
 
 #: Functions with float results that can jump when an operand moves by one rounding.
@@ -46,6 +46,8 @@ def _mapped(function: Callable[[Any], Any], given: Any) -> Any:
         return made
     if type(given) is dict:
         return {name: _mapped(function, each) for name, each in given.items()}
+    if type(given) is slice:
+        return slice(*_mapped(function, (given.start, given.stop, given.step)))
     if type(given) in (tuple, list):
         items = [_mapped(function, each) for each in given]
         if any(new is not old for new, old in zip(items, given, strict=True)):
@@ -71,7 +73,12 @@ class Transcript:
 
     def run(self, function: Callable[[list[Any]], Any], parameters: Sequence[Any]) -> Any:
         """What the function returns for these operands and options, as Values."""
-        returned = function([self._traced(each) for each in parameters])
+        try:
+            returned = function([self._traced(each) for each in parameters])
+        except Exception as error:
+            if isinstance(self._refusal, NeedsShapes) and error is not self._refusal:
+                raise self._refusal from None  # a library has turned it into another error
+            raise
         if self._refusal and self.recording.corrects("asking for an argument's type"):
             raise self._refusal  # the function caught it, and went another way than on arrays
         if returned is None:
@@ -85,6 +92,10 @@ class Transcript:
 
     def call(self, name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Apply a rule to the operands behind some tracers, and give tracers for its results."""
+        return _mapped(self._traced, self.record(name, rule, *args, **kwargs))
+
+    def record(self, name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As `call`, but it gives the operands themselves."""
         recording, earlier = self.recording, len(self.recording.captures)
         args, kwargs = _mapped(self._untraced, (args, kwargs))
         try:
@@ -97,10 +108,14 @@ class Transcript:
         made = _mapped(lambda each: each.copy() if type(each) is Value else each, made)
         if results := list(_values_in(made)):
             recording.rules.add(name.removesuffix(" in place"))
-            for position, each in enumerate(results):
+            for position, each in enumerate(results if recording.given is None else ()):
                 each.origin = origin_of(name, args, kwargs, position)
             self._calls.append(_Call(name, rule, args, kwargs, results))
-        return _mapped(self._traced, made)
+        return made
+
+    def known(self, given: Any) -> Any:
+        """An argument with the present value of each run-time number in it."""
+        return self.record("known", lambda _, own: fixed(own), given)
 
     def noted(self, refusal: TraceError) -> TraceError:
         self._refusal = self._refusal or refusal

@@ -10,6 +10,7 @@ from registry.core.dtypes import BOOL, FLOAT32, NumPyType, is_float, promote, st
 from registry.core.errors import DTypeError, TraceError
 from registry.formula.functions import as_value
 from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
+from registry.formula.primitives import broadcast
 from registry.formula.rules import RULES
 
 _COMPARISONS = {
@@ -25,6 +26,8 @@ _SPECIAL = ("erf", "expit")
 
 
 def call_ufunc(ufunc: np.ufunc, recording: Recording, *args: Any, dtype: Any = None) -> Any:
+    if ufunc in FUNCTIONS:  # a product
+        return FUNCTIONS[ufunc](recording, *args, dtype=dtype)
     name, operands = ufunc.__name__, [recording.operand(arg) for arg in args]
     if ufunc.nout == 1 and not any(isinstance(each, Value) for each in operands):
         scalar = next(each for each in operands if isinstance(each, Scalar))
@@ -53,7 +56,8 @@ def call_in_place(ufunc: np.ufunc, recording: Recording, out: Value, *args: Any,
     (found, wanted), _ = stand_ins([result.dtype, out.dtype])
     if not np.can_cast(found, wanted, "same_kind"):
         raise DTypeError(f"an in-place {ufunc.__name__} cannot put {result.dtype} into {out.dtype}")
-    return result.converted(out.dtype)
+    result = result.converted(out.dtype)
+    return result if recording.given is None else broadcast(result, out.shape)
 
 
 def _apply(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> Any:

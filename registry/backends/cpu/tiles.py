@@ -1,0 +1,203 @@
+"""Chooses how the CPU walks a group of sweeps: which axis has the lanes, and the size of a tile.
+
+Nothing here depends on the number of threads, so neither does the order of any sum.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from registry.codegen.lowering import cost_of
+from registry.codegen.stages import Buffer
+from registry.codegen.sweeps import Axis, Sweep, merged
+
+#: The elements of a block that several stages pass over, and of one that only one does.
+_SHARED_BLOCK, _LONE_BLOCK = 4096, 8192
+#: The widest tile, and the most rows that are added into one vector of accumulators at a time.
+_WIDEST, _TALLEST = 2048, 64
+#: A group with fewer tasks than this is taken apart, unless it is too small for threads anyway.
+_ENOUGH_TASKS, _SMALL = 16, 2**17
+#: The most elements that a thread keeps between the stages of a block.
+_MOST_KEPT = 2**21
+_LANES = 8
+
+
+class Tiling(NamedTuple):
+    """Sweeps with the same outer axes, and at least one axis of each kind."""
+
+    sweeps: list[Sweep]
+    #: The temporaries that live in each thread's scratch memory, a block at a time.
+    local: Collection[Buffer]
+    #: A task has `block` positions of this outer axis.
+    blocked: int
+    block: int
+    #: Whether lanes lie along the blocked axis, rather than the last inner one.
+    across: bool
+    #: A tile has at most this much of the last inner axis.
+    chunk: int
+
+    @property
+    def tasks(self) -> int:
+        sizes = [each.size for each in self.sweeps[0].outer]
+        return math.prod(sizes) // sizes[self.blocked] * -(-sizes[self.blocked] // self.block)
+
+    @property
+    def elements(self) -> int:
+        rows = math.prod(each.size for each in self.sweeps[0].outer)
+        return rows * max(each.length for each in self.sweeps)
+
+    @property
+    def work(self) -> int:
+        """Roughly, in vector instructions times their lanes."""
+        rows = math.prod(each.size for each in self.sweeps[0].outer)
+        return rows * sum(each.length * _cost(each) for each in self.sweeps)
+
+
+def tilings(group: list[Sweep], private: Collection[Buffer]) -> Iterator[Tiling]:
+    """The launches for a group. `private` has the temporaries that nothing outside it uses."""
+    if len(group) > 1:
+        whole = _tiled([_with_local_strides(each, private) for each in group], private)
+        is_shared_out = whole.tasks >= _ENOUGH_TASKS or whole.elements <= _SMALL
+        if is_shared_out and whole.block * max(each.length for each in group) <= _MOST_KEPT:
+            yield whole
+            return
+    for sweep in map(Sweep.by_rows, group):
+        usual = _tiled([sweep if sweep.folds else _parted(sweep)], ())
+        if sweep.folds and usual.tasks < _ENOUGH_TASKS and usual.elements > _SMALL // 2:
+            # Few long rows: threads take stretches of them, as if those were the rows.
+            turned = _tiled([replace(sweep, outer=sweep.inner, inner=sweep.outer)], ())
+            usual = max(usual, turned, key=lambda each: each.tasks)
+        yield usual
+
+
+def _cost(sweep: Sweep) -> int:
+    return sum(map(cost_of, sweep.stage.program.nodes)) + 2 * len(sweep.operands)
+
+
+def _with_local_strides(sweep: Sweep, local: Collection[Buffer]) -> Sweep:
+    """Give local operands no outer strides, and number their elements within a row from 0."""
+
+    def strides(axis: Axis, is_inner: bool) -> Iterator[int]:
+        for k, (operand, own) in enumerate(zip(sweep.operands, axis.strides, strict=True)):
+            finer = (each.size for each in sweep.inner if 0 < each.strides[k] < own)
+            number = math.prod(finer) if own and is_inner else 0
+            yield number * operand.size if operand.buffer in local else own
+
+    outer, inner = (
+        tuple(Axis(each.size, tuple(strides(each, is_inner))) for each in axes)
+        for is_inner, axes in ((False, sweep.outer), (True, sweep.inner))
+    )
+    return replace(sweep, outer=outer, inner=inner)
+
+
+def _in_memory_order(axes: Sequence[Axis]) -> list[Axis]:
+    return merged(sorted(axes, key=lambda axis: -sum(map(abs, axis.strides))))
+
+
+def _staged(sweep: Sweep, axis: Axis) -> dict[object, float]:
+    """The cycles an element that it takes to make each operand contiguous along an axis."""
+    pairs = zip(sweep.operands[: sweep.outputs.stop], axis.strides, strict=False)
+    return {
+        own: 0.4 if abs(stride) <= 4 * own.size else 0.8
+        for k, (own, stride) in enumerate(pairs)
+        if stride not in (0, own.size) and k not in sweep.folds
+    }
+
+
+def _overhead(sweep: Sweep, size: int) -> float:
+    """The cycles an element that go on starting and ending vector loops of this length."""
+    operands = len(sweep.operands)
+    start = 4 + 2 * operands + 4 * len(sweep.folds) + 12 * operands * (size < _LANES)
+    return (start + -size % _LANES * _cost(sweep) / (2 * _LANES)) / size
+
+
+def _best_for_lanes(sweep: Sweep, axes: Sequence[Axis]) -> tuple[float, int]:
+    """The cycles an element with lanes along the best of these axes, and its position."""
+    cycles = [sum(_staged(sweep, each).values()) + _overhead(sweep, each.size) for each in axes]
+    return min(cycles), len(cycles) - 1 - cycles[::-1].index(min(cycles))
+
+
+def _parted(sweep: Sweep) -> Sweep:
+    """Choose the inner axes of a sweep with no reduction, which may have any."""
+    axes = _in_memory_order(sweep.outer)
+    if len(axes) < 2:
+        return replace(sweep, outer=tuple(axes))
+    lanes = _best_for_lanes(sweep, axes)[1]
+    finer = axes[lanes + 1 :]
+    if math.prod(each.size for each in finer) > _TALLEST:
+        inner = [axes[lanes]]
+    else:
+        is_short = axes[lanes].size <= _LONE_BLOCK and lanes
+        inner = finer or [axes[lanes]] * bool(is_short)
+    outer = [each for each in axes if not any(each is other for other in inner)]
+    return replace(sweep, outer=tuple(outer), inner=tuple(inner))
+
+
+def _shared_outer(sweeps: Sequence[Sweep]) -> list[tuple[Axis, ...]]:
+    """Each sweep's outer axes, sorted and merged alike."""
+    columns = zip(*(each.outer for each in sweeps), strict=True)
+    whole = _in_memory_order([Axis(own[0].size, sum((k.strides for k in own), ())) for own in columns])
+    made, start = [], 0
+    for sweep in sweeps:
+        own = slice(start, start := start + len(sweep.operands))
+        made.append(tuple(Axis(each.size, each.strides[own]) for each in whole))
+    return made
+
+
+def _even(size: int, most: int, multiple: int = 1) -> int:
+    """The length of the fewest equal pieces that are about as short as `most`."""
+    length = -(-size // -(-size // max(most, 1)))
+    return min(size, length + -length % multiple)
+
+
+def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
+    def or_one(axes: Sequence[Axis], sweep: Sweep) -> tuple[Axis, ...]:
+        return tuple(axes) or (Axis(1, (0,) * len(sweep.operands)),)
+
+    sweeps = [
+        replace(each, outer=or_one(outer, each), inner=or_one(_in_memory_order(each.inner), each))
+        for each, outer in zip(sweeps, _shared_outer(sweeps), strict=True)
+    ]
+    length, outer = max(each.length for each in sweeps), sweeps[0].outer
+    passes = [each for each in sweeps if each.length > 1]
+    along = sum(each.length * _best_for_lanes(each, each.inner)[0] for each in passes)
+
+    def cycles_across(k: int) -> float:
+        staged = [
+            {(key, length > _TALLEST and at): c * own.length for key, c in costs.items()}
+            for at, own in enumerate(sweeps, 1)
+            for costs in [_staged(own, own.outer[k])]
+        ]
+        once = {key: cycles for each in staged for key, cycles in each.items()}
+        return sum(once.values()) + sum(k_.length * _overhead(k_, outer[k].size) for k_ in sweeps)
+
+    elements = _SHARED_BLOCK if len(sweeps) > 1 or sweeps[0].folds else _LONE_BLOCK
+    blocked = min(reversed(range(len(outer))), key=cycles_across)
+    if not passes or cycles_across(blocked) < along:
+        is_staged = any(_staged(each, each.outer[blocked]) for each in passes)
+        width = max(elements // length, 64 if is_staged else 512)
+        return Tiling(sweeps, local, blocked, _even(outer[blocked].size, width, 32), True, _TALLEST)
+
+    sweeps = list(map(_with_lanes_last, sweeps))
+    main = max(sweeps, key=lambda each: each.length)
+    far = [k for k, own in enumerate(main.operands) if _staged(main, main.inner[-1]).get(own, 0) > 0.5]
+    for k in far:  # a transposed operand wants square tiles, along its own contiguous axis
+        for blocked, axis in enumerate(main.outer):
+            if axis.strides[k] == main.operands[k].size:
+                return Tiling(sweeps, local, blocked, _even(axis.size, 32, 16), False, 128)
+    rows = max(elements // length, 1)
+    rows = min(rows, 2 * _TALLEST) if any(each.folds for each in sweeps) else rows
+    blocked = max(reversed(range(len(outer))), key=lambda k: min(outer[k].size, rows // 4))
+    return Tiling(sweeps, local, blocked, _even(outer[blocked].size, rows), False, _WIDEST)
+
+
+def _with_lanes_last(sweep: Sweep) -> Sweep:
+    axes = list(sweep.inner)
+    axes.append(axes.pop(_best_for_lanes(sweep, axes)[1]))
+    return replace(sweep, inner=tuple(axes))
+
+
+def chunk_of(tiling: Tiling, sweep: Sweep) -> int:
+    """How much of a sweep's last inner axis a tile has."""
+    return _even(sweep.inner[-1].size, tiling.chunk, 1 if tiling.across else 32)

@@ -1,0 +1,234 @@
+"""Writes the arguments with which templates/cpu/walker.c.j2 runs a group of stages."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from registry.backends.cpu.tiles import Tiling, chunk_of, tilings
+from registry.codegen.recipe import Recipe
+from registry.codegen.spec import Spec
+from registry.codegen.stages import Buffer, Stage
+from registry.codegen.sweeps import Operand, Sweep, dense_strides
+from registry.core.dtypes import ELEMENTS, NAMES, DType, numpy_type
+from registry.core.keys import Isa, Key, Layout, Place
+from registry.formula.operands import Scalar, fitted
+
+_TYPES = tuple(ELEMENTS)
+_RECIPE = Recipe("walker", None, (("types", _TYPES),))
+_FOLDS = ("", "add", "multiply", "maximum", "minimum", "scatter")
+_MEMORY, _SCRATCH, _CONSTANT, _COUNTER = range(4)
+#: Rows in scratch are padded to this many elements, which no vector exceeds.
+_PADDING = 64
+_WORK_PER_THREAD = 200_000
+#: Totals for columns are kept for at most this many parts, and for no fewer rows than this each.
+_MOST_PARTS, _ROWS_PER_PART = 64, 32
+
+
+def walker(isa: Isa | None) -> Spec:
+    """The kernel that runs every array formula's stages."""
+    return Spec(Key("walker", Place.cpu, DType.float32, Layout.plain, isa), _RECIPE)
+
+
+def word_of(number: Any, code: str) -> int:
+    """The eight bytes of a kr_scalar that holds a number."""
+    dtype = numpy_type(NAMES[code])
+    return int.from_bytes(np.array(fitted(number, dtype), dtype).tobytes(), "little", signed=True)
+
+
+class Walk(NamedTuple):
+    """A launch of the walker, but for the words that each call fills in."""
+
+    words: list[int]
+    #: Each word that holds an offset into a buffer. None stands for the totals.
+    pointers: list[tuple[int, Buffer | None]]
+    scalars: list[tuple[int, Scalar, str]]
+    totals_bytes: int
+    last: Stage
+
+
+def walks(
+    group: list[Sweep], private: Collection[Buffer], address_of: Callable[[Stage], int]
+) -> Iterator[Walk]:
+    """The launches for a group. `private` has the temporaries that nothing outside it uses."""
+    return (_Writer(each, address_of).walk() for each in tilings(group, private))
+
+
+class _Operand(NamedTuple):
+    """The walker's `operand`."""
+
+    data: int
+    home: int
+    type: int
+    size: int
+    staging: int = 0
+    pitch: int = 0
+    is_staged: int = 0
+    first_index: int = 0
+    indices: int = 0
+    extent: int = 0
+    jump: int = 0
+    fold: int = 0
+    result: int = 0
+    columns: int = 0
+    totals: int = 0
+    strides: tuple[int, ...] = ()
+
+
+def _padded(count: int) -> int:
+    """With one more cache line than whole pages, so that a tile's rows share no cache set."""
+    count += -count % _PADDING
+    return count + 16 * (count % 256 == 0)
+
+
+class _Writer:
+    def __init__(self, tiling: Tiling, address_of: Callable[[Stage], int]) -> None:
+        self._tiling, self._address_of = tiling, address_of
+        self._words: list[int] = []
+        self._pointers: list[tuple[int, Buffer | None]] = []
+        self._scalars: list[tuple[int, Scalar, str]] = []
+        self._scratch_bytes = self._part_bytes = 0
+        self._locals: dict[Buffer, int] = {}
+        self._staged: dict[object, int] = {}
+        self._prefetched = _prefetches(tiling)
+
+    def walk(self) -> Walk:
+        tiling = self._tiling
+        sizes = [each.size for each in tiling.sweeps[0].outer]
+        self._words = [0] * (header := 10 + len(sizes))
+        for number, sweep in enumerate(tiling.sweeps):
+            self._add_stage(sweep, self._prefetched.get(number, -1))
+        parts = tiling.tasks
+        if self._part_bytes:
+            parts = max(min(parts, _MOST_PARTS, math.prod(sizes) // _ROWS_PER_PART), min(parts, 2))
+            self._pointers.append((7, None))
+        # A scatter adds in one order, on one thread.
+        threads = 1 if tiling.sweeps[0].stage.scatters else tiling.work // _WORK_PER_THREAD
+        self._words[:header] = (
+            *(len(tiling.sweeps), tiling.blocked, tiling.block, tiling.tasks, parts, threads),
+            *(self._scratch_bytes, 0, self._part_bytes, len(sizes), *sizes),
+        )
+        last = tiling.sweeps[-1].stage
+        return Walk(self._words, self._pointers, self._scalars, parts * self._part_bytes, last)
+
+    def _allocate(self, size: int) -> int:
+        offset = self._scratch_bytes
+        self._scratch_bytes += size + -size % 64
+        return offset
+
+    def _is_across(self, sweep: Sweep) -> bool:
+        return self._tiling.across or sweep.length == 1
+
+    def _add_stage(self, sweep: Sweep, prefetched: int) -> None:
+        words, start, program = self._words, len(self._words), sweep.stage.program
+        operands = [self._operand(sweep, k) for k in range(len(sweep.operands))]
+        buffers = [each.buffer for each in sweep.operands]
+        for k in sweep.folds:
+            operands.append(operands[k])
+            buffers.append(buffers[k])
+            operands[k] = self._accumulators(sweep, k, operands[k], len(operands) - 1)
+        words += self._address_of(sweep.stage), 0, len(program.inputs), len(program.outputs)
+        words += len(operands), len(program.scalars), int(self._is_across(sweep))
+        words += chunk_of(self._tiling, sweep), prefetched, len(sweep.inner)
+        words += (each.size for each in sweep.inner)
+        for port, given in zip(program.scalars, sweep.box.scalars, strict=True):
+            if isinstance(given, Scalar):
+                self._scalars.append((len(words), given, port.type))
+            words.append(0 if isinstance(given, Scalar) else word_of(given, port.type))
+        for operand, buffer in zip(operands, buffers, strict=True):
+            if operand.home == _MEMORY:
+                self._pointers.append((len(words), buffer))
+            words += *operand[:-1], *operand.strides
+        words[start + 1] = len(words) - start
+
+    def _operand(self, sweep: Sweep, k: int) -> _Operand:
+        own, tiling = sweep.operands[k], self._tiling
+        strides = tuple(each.strides[k] for each in (*sweep.outer, *sweep.inner))
+        home = _MEMORY if own.buffer else _COUNTER if own.constant is None else _CONSTANT
+        data = word_of(own.constant, own.type) if home == _CONSTANT else own.offset
+        made = _Operand(data, home, _TYPES.index(own.type), own.size, strides=strides)._replace(
+            first_index=own.indices.start,
+            indices=len(own.indices),
+            extent=own.extent,
+            jump=own.jump,
+            fold=_FOLDS.index("scatter") * (sweep.stage.scatters and k in sweep.outputs),
+        )
+        if own.buffer in tiling.local:
+            made = self._in_scratch(sweep, own, made)
+            if self._is_across(sweep):  # its rows are padded already
+                return made
+        return made if k >= sweep.outputs.stop or k in sweep.folds else self._staging(sweep, k, made)
+
+    def _in_scratch(self, sweep: Sweep, own: Operand, made: _Operand) -> _Operand:
+        """A local temporary: a block's rows one after another, or side by side if lanes cross them."""
+        assert own.buffer is not None
+        tiling, inner = self._tiling, made.strides[len(sweep.outer) :]
+        length = math.prod(axis.size for axis, n in zip(sweep.inner, inner, strict=True) if n)
+        if tiling.across or length == 1:
+            by_row, elements = own.size, length * _padded(tiling.block)
+            inner = tuple(each * _padded(tiling.block) for each in inner)
+        else:
+            by_row, elements = own.size * _padded(length), tiling.block * _padded(length)
+        if own.buffer not in self._locals:
+            self._locals[own.buffer] = self._allocate(elements * own.size)
+        strides = (*self._by_block(sweep, by_row), *inner)
+        return made._replace(data=self._locals[own.buffer], home=_SCRATCH, strides=strides)
+
+    def _by_block(self, sweep: Sweep, stride: int) -> list[int]:
+        return [stride * (k == self._tiling.blocked) for k in range(len(sweep.outer))]
+
+    def _staging(self, sweep: Sweep, k: int, made: _Operand) -> _Operand:
+        """Give an operand dense rows. One that is contiguous needs them only for a narrow tile."""
+        tiling, chunk = self._tiling, chunk_of(self._tiling, sweep)
+        across = self._is_across(sweep)
+        height, width = (chunk, tiling.block) if across else (tiling.block, chunk)
+        step = made.strides[tiling.blocked if across else -1]
+        is_plain = not made.indices and made.home != _COUNTER and not made.fold
+        is_direct = is_plain and (step == made.size or (not step and k not in sweep.outputs))
+        pitch = made.size * (_PADDING if is_direct else _padded(width))
+        stays = is_plain and not is_direct and k not in sweep.outputs and sweep.length == chunk
+        key = (sweep.operands[k].buffer, made.data, made.strides, across, chunk) if stays else object()
+        is_staged = key in self._staged
+        if not is_staged:
+            self._staged[key] = self._allocate(height * pitch)
+        return made._replace(staging=self._staged[key], pitch=pitch, is_staged=int(is_staged))
+
+    def _accumulators(self, sweep: Sweep, k: int, result: _Operand, position: int) -> _Operand:
+        made = _Operand(0, _SCRATCH, result.type, result.size)
+        made = made._replace(fold=_FOLDS.index(sweep.folds[k]), result=position)
+        is_local, block = result.home == _SCRATCH, self._tiling.block
+        spans_rows = all(each.strides[k] or each.size == 1 for each in sweep.outer)
+        if is_local or (spans_rows and not any(each.strides[k] for each in sweep.inner)):
+            return made._replace(
+                data=result.data if is_local else self._allocate(_padded(block) * result.size),
+                totals=self._allocate(8 * block),
+                strides=(*self._by_block(sweep, result.size), *[0] * len(sweep.inner)),
+            )
+        inner = dense_strides(tuple(each.size for each in sweep.inner), sweep.operands[k].type)
+        totals, self._part_bytes = self._part_bytes, self._part_bytes + 8 * _padded(sweep.length)
+        return made._replace(
+            data=self._allocate((sweep.length + _PADDING) * result.size),
+            columns=sweep.length,
+            totals=totals,
+            strides=(*[0] * len(sweep.outer), *inner),
+        )
+
+
+def _prefetches(tiling: Tiling) -> dict[int, int]:
+    """For some stages, an input whose next block to fetch while they work on one that is cached."""
+    seen: set[Buffer | None] = set()
+    chosen: dict[Buffer | None, tuple[int, int]] = {}
+    for number, sweep in enumerate(tiling.sweeps):
+        streams = {
+            own.buffer: k
+            for k, own in enumerate(sweep.operands[: sweep.outputs.start])
+            if not tiling.across
+            and own.buffer not in tiling.local
+            and sweep.outer[tiling.blocked].strides[k] == sweep.length * own.size > own.size
+        }
+        waiting = [each for each in streams if each in seen and each not in chosen]
+        if waiting:
+            chosen[waiting[0]] = number, streams[waiting[0]]
+        seen.update(streams)
+    return dict(chosen.values())

@@ -1,0 +1,97 @@
+"""What scheduling makes of an array formula: stages, each an elementwise program over a domain.
+
+A stage reads and writes buffers at positions that are affine in the domain's. Its program, which is
+all that a kernel is compiled from, holds no size, stride or offset.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from registry.core.dtypes import Shape
+from registry.formula.expression import Program
+from registry.formula.operands import Scalar
+
+
+class Buffer(NamedTuple):
+    """An array in memory. `kind` is input, output or temporary, and `number` says which."""
+
+    kind: str
+    number: int
+    type: str
+
+
+class Lookup(NamedTuple):
+    """A term of a position: `step` times an index that is read from memory, and is below `extent`."""
+
+    step: int
+    extent: int
+    index: "Access"
+
+
+class Position(NamedTuple):
+    """A position along one axis: `offset + steps · p` at the domain's point p, plus any lookups."""
+
+    offset: int
+    steps: Shape
+    lookups: tuple[Lookup, ...] = ()
+
+
+class Access(NamedTuple):
+    """The element of a buffer that each point of a domain reads or writes.
+
+    The buffer is seen with `shape`, in C order. With no buffer, the value is the position itself.
+    """
+
+    buffer: Buffer | None
+    shape: Shape
+    index: tuple[Position, ...]
+    type: str
+
+
+class Constant(NamedTuple):
+    """What an input reads throughout a box that lies in padding."""
+
+    value: Any
+    type: str
+
+
+class Box(NamedTuple):
+    """A part of a stage's domain in which every access is affine."""
+
+    shape: Shape
+    #: One for each input and output of the program. A reduced output stays put along its axes.
+    inputs: tuple[Access | Constant, ...]
+    outputs: tuple[Access, ...]
+    #: For each output, the axes that it is reduced along.
+    reduced: tuple[Shape, ...]
+    #: For each scalar of the program: a number, or the Scalar that gives it at each call.
+    scalars: tuple[Scalar | Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One pass over a domain."""
+
+    program: Program
+    #: For each output: "" to store it, or add, multiply, maximum or minimum to reduce it.
+    folds: tuple[str, ...]
+    boxes: tuple[Box, ...]
+    #: Whether its one output is added to what is there, where several points may meet.
+    scatters: bool = False
+
+
+class Product(NamedTuple):
+    """`result = a @ b`, for the matmul op. Each comes with the shape of its own domain."""
+
+    a: tuple[Shape, Access]
+    b: tuple[Shape, Access]
+    result: tuple[Shape, Access]
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """The steps that compute an array formula's results, in order."""
+
+    steps: tuple[Stage | Product, ...]
+    #: The shape of each temporary.
+    temporaries: dict[Buffer, Shape]

@@ -1,0 +1,99 @@
+"""The derivative of each of an array formula's own operations. See primitives.py."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from registry.formula.operands import Value
+from registry.formula.primitives import (
+    IndexMap,
+    along,
+    broadcast,
+    filled,
+    pasted,
+    positions,
+    product,
+    reduced,
+    reshaped,
+    scattered,
+    summed_to,
+    view,
+    views_by,
+    written,
+)
+
+
+def _view(g: Any, y: Value, x: Value, *indices: Any) -> Any:
+    how: IndexMap = y.node.value
+    zeros = filled(x.recording, x.shape, 0, g.dtype)
+    if 0 in how.shape:
+        return zeros
+    if how.is_slicing:
+        g = reduced(g, "add", how.repeated_axes)
+        return written(zeros, how._replace(shape=g.shape), g)
+    axes = _lines(how, x)
+    if axes is None:
+        return scattered(g, how, x.shape, *indices)
+    # Each line of x is read once, so a comparison finds the place, and fuses with what follows.
+    back = along(axes, x.shape)
+    g = view(g, back)
+    for axis, index in zip(how.lookups, indices, strict=True):
+        numbers: Any = positions(x.recording, x.shape, [axis])
+        wanted = _checked(view(broadcast(index, how.shape), back), numbers)
+        g = np.where(numbers == wanted, g, 0)
+    return broadcast(g, x.shape)
+
+
+def _lines(how: IndexMap, x: Value) -> list[int | None] | None:
+    """For a lookup of one element in each line of x: x's axis along each axis of the result."""
+    if not how._replace(lookups=()).is_slicing or how.repeated_axes or any(how.offsets):
+        return None
+    axes = [
+        next((k for k, row in enumerate(how.steps) if row[own] == 1), None)
+        for own in range(len(how.shape))
+    ]
+    lines = math.prod(size for k, size in enumerate(x.shape) if k not in how.lookups)
+    return axes if lines == math.prod(how.shape) else None
+
+
+def _checked(index: Value, numbers: Value) -> Value:
+    """The index counted from the start. Looking it up raises if it is out of range."""
+    line = reshaped(numbers, (math.prod(numbers.shape),))
+    return view(line, along([None], index.shape)._replace(lookups=(0,)), index)
+
+
+def _paste(g: Any, y: Value, x: Value, piece: Value) -> Any:
+    region = y.node.value
+    slices = tuple(slice(each.start, each.stop, each.step) for each in region)
+    inside = views_by(lambda probe: probe[slices], g)
+    return pasted(g, region, g.recording.lift(0, g.dtype)), inside
+
+
+def _reduce(g: Any, y: Any, x: Any) -> Any:
+    kind, axes, detached = y.node.value
+    if kind == "add" or detached:
+        return [None if detached else broadcast(g, x.shape)]
+    if kind != "multiply":  # ties share it equally
+        chosen = x == y
+        return np.where(chosen, g / reduced(chosen.converted(x.dtype), "add", axes), 0)
+    is_zero = x == 0
+    others: Any = np.where(is_zero, 1, x)
+    zeros: Any = reduced(is_zero.converted(x.dtype), "add", axes)
+    return np.where(zeros == is_zero, g * reduced(others, kind, axes) / others, 0)
+
+
+def _matmul(g: Any, y: Value, a: Any, b: Any) -> Any:
+    by_a, by_b = product(g, np.matrix_transpose(b)), product(np.matrix_transpose(a), g)  # type: ignore[arg-type]
+    return summed_to(by_a, a.shape), summed_to(by_b, b.shape)
+
+
+#: From the gradient g of a result y, which has y's shape, and the operands, to their gradients.
+RULES: dict[str, Callable[..., Any]] = {
+    "view": _view,
+    "reshape": lambda g, y, x: reshaped(g, x.shape),
+    "paste": _paste,
+    "reduce": _reduce,
+    "matmul": _matmul,
+}

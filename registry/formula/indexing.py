@@ -1,0 +1,171 @@
+"""The rules for `x[...]`, for assignment to it, and for lookups by arrays of integers."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from registry.core.dtypes import BOOL, Shape
+from registry.core.errors import TraceError
+from registry.formula.functions import as_value, fixed, no_out, traces
+from registry.formula.operands import Recording, Scalar, Value
+from registry.formula.primitives import (
+    IndexMap,
+    along,
+    broadcast,
+    maps_of,
+    reshaped,
+    view,
+    written,
+)
+
+
+def items_of(key: Any) -> tuple[Any, ...]:
+    """A subscript as a tuple, with the present values of any run-time numbers in it."""
+    items = key if type(key) is tuple else (key,)
+    return tuple(fixed(each) if isinstance(each, Scalar | slice) else each for each in items)
+
+
+def _is_basic(item: Any) -> bool:
+    is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
+    return is_integer or item is None or item is ... or isinstance(item, slice)
+
+
+def basic_map(shape: Shape, items: Sequence[Any]) -> IndexMap | None:
+    """The map of a subscript that has no arrays in it. None for any other."""
+    if not all(map(_is_basic, items)):
+        return None
+    whole = (*items, *[...] * (not any(each is ... for each in items)))  # never an element
+    how: IndexMap = maps_of(lambda probe: probe[whole], shape)
+    return how
+
+
+def subscripted(recording: Recording, a: Any, key: Any) -> Value:
+    """`a[key]`."""
+    x, items = as_value(recording, a), items_of(key)
+    if how := basic_map(x.shape, items):
+        return view(x, how)
+    items = tuple(part for each in items for part in _without_mask(each, x.shape, items))
+    # Beside an array, an integer counts as one too.
+    is_index = [not _is_basic(each) or isinstance(each, int | np.integer) for each in items]
+    slices = [slice(None) if own else each for each, own in zip(items, is_index, strict=True)]
+    x = subscripted(recording, x, tuple(slices))
+    spare = len(x.shape) - sum(each is not ... for each in items)
+    ellipsis = next((k for k, each in enumerate(items) if each is ...), len(items))
+    places = [k for k, own in enumerate(is_index) if own]
+    indices = {k + (spare - 1) * (k > ellipsis): items[k] for k in places}
+    together = places[-1] - places[0] < len(places)
+    return _looked_up(x, indices, min(indices) if together else 0)
+
+
+def _without_mask(item: Any, shape: Shape, items: Sequence[Any]) -> Sequence[Any]:
+    """A list of bools is a constant, so it can become the positions that it picks."""
+    if isinstance(item, Value) or _is_basic(item):
+        return [item]
+    if not isinstance(item, list) or np.asarray(item).dtype != BOOL:
+        return [np.zeros(0, int) if isinstance(item, list) and not item else item]
+    np.broadcast_to(False, shape)[tuple(_phantom_index(each) for each in items)]  # checks lengths
+    return np.nonzero(item)
+
+
+def _phantom_index(item: Any) -> Any:
+    return np.broadcast_to(0, item.shape) if isinstance(item, Value) else item
+
+
+def _as_index(recording: Recording, given: Any) -> Value:
+    index: Value = as_value(recording, given)
+    if index.dtype == BOOL:
+        raise TraceError(
+            "indexing by a mask cannot be traced, since the result's size depends on the data; "
+            "use np.where(mask, x, 0), or the `where=` of a reduction"
+        )
+    if index.dtype.kind not in "iu":
+        raise IndexError("arrays used as indices must be of integer type")
+    return index
+
+
+def _counted_axis(recording: Recording, given: Any, size: int) -> int | None:
+    """If an index is a local `np.arange` within the size: its axis, counted from the end."""
+    owner = given.base if isinstance(given, np.ndarray) and given.base is not None else given
+    if not any(owner is each for each in recording.ranges) or given.dtype.kind not in "iu":
+        return None
+    if not given.ndim or given.size > size or given.size not in given.shape:
+        return None
+    is_count = np.array_equal(given.ravel(), np.arange(given.size))
+    return given.shape.index(given.size) - given.ndim if is_count else None
+
+
+def _looked_up(x: Value, given: dict[int, Any], first: int) -> Value:
+    """x with some axes indexed by arrays. Their common shape goes in at axis `first`."""
+    recording = x.recording
+    counted = {axis: _counted_axis(recording, each, x.shape[axis]) for axis, each in given.items()}
+    indices = {k: _as_index(recording, each) for k, each in given.items() if counted[k] is None}
+    shapes = [indices[k].shape if k in indices else each.shape for k, each in given.items()]
+    try:
+        common = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise IndexError(f"the indices' shapes {shapes} do not broadcast") from None
+    others = [k for k in range(len(x.shape)) if k not in given]
+    sizes = [x.shape[k] for k in others]
+    shape, end = (*sizes[:first], *common, *sizes[first:]), first + len(common)
+    axes: dict[int, int | None] = {k: at + len(common) * (at >= first) for at, k in enumerate(others)}
+    for k, back in counted.items():
+        axes[k] = None if back is None or given[k].size == 1 else end + back
+    padding = (1,) * (len(shape) - end)
+    padded = {k: reshaped(each, each.shape + padding) for k, each in indices.items()}
+    return _gathered(x, along([axes[k] for k in range(len(x.shape))], shape), padded)
+
+
+def _gathered(x: Value, how: IndexMap, indices: dict[int, Value]) -> Value:
+    for axis in indices:
+        if not x.shape[axis] and 0 not in how.shape:
+            raise IndexError(f"an index is out of bounds for axis {axis} with size 0")
+    return view(x, how._replace(lookups=tuple(indices)), *indices.values())
+
+
+def _in_mode(index: Any, size: int, mode: str) -> Any:
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    if mode == "raise":
+        return index
+    index.recording.reads_sizes = True
+    index = index.converted(np.dtype("int64"))
+    return index % size if mode == "wrap" else np.clip(index, 0, size - 1)
+
+
+@traces(np.take)
+def take(
+    recording: Recording, a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise"
+) -> Value:
+    no_out(out)
+    x = as_value(recording, a)
+    if axis is None:
+        x, axis = np.ravel(x), 0
+    axis, index = normalize_axis_index(fixed(axis), len(x.shape)), as_value(recording, indices)
+    index = _as_index(recording, index.astype("uint8") if index.dtype == BOOL else index)
+    return _looked_up(x, {axis: _in_mode(index, x.shape[axis], mode)}, axis)
+
+
+@traces(np.take_along_axis)
+def _take_along_axis(recording: Recording, arr: Any, indices: Any, axis: Any = -1) -> Value:
+    x, index = as_value(recording, arr), _as_index(recording, indices)
+    if axis is None:
+        x, axis = np.ravel(x), 0
+    axis = normalize_axis_index(fixed(axis), rank := len(x.shape))
+    if len(index.shape) != rank:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    shape = np.broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), index.shape)
+    return _gathered(x, along([None if k == axis else k for k in range(rank)], shape), {axis: index})
+
+
+def assigned(recording: Recording, x: Value, how: IndexMap, given: Any) -> Value:
+    """x after `given` has been assigned to its view `how`."""
+    if not how.is_slicing or (how.repeated_axes and 0 not in how.shape):
+        raise ValueError("assignment destination is read-only")
+    piece = recording.lift(recording.operand(given), x.dtype)
+    extra = max(len(piece.shape) - len(how.shape), 0)
+    if all(map(operator.eq, piece.shape[:extra], [1] * extra)):
+        piece = reshaped(piece, piece.shape[extra:])
+    return written(x, how, broadcast(piece, how.shape))

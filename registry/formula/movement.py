@@ -1,0 +1,299 @@
+"""The rules of the NumPy functions that move elements about. None of them copies anything."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
+
+from registry.core.dtypes import BOOL, Shape, promote
+from registry.formula.functions import as_value, fixed, no_out, traces
+from registry.formula.indexing import take
+from registry.formula.operands import Recording, Value, traced_dtype
+from registry.formula.primitives import (
+    IndexMap,
+    along,
+    broadcast,
+    filled,
+    joined,
+    maps_of,
+    pasted,
+    positions,
+    reshaped,
+    sliced,
+    view,
+    views_by,
+)
+
+#: These give views of their first argument, whose maps NumPy itself works out.
+VIEWS = {
+    *(np.transpose, np.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.squeeze),
+    *(np.flip, np.fliplr, np.flipud, np.rot90, np.broadcast_to, np.diagonal, sliding_window_view),
+    *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack),
+    *(np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d),
+}
+#: These give a view or a copy, as the array's layout allows.
+RESHAPES = {np.reshape, np.ravel}
+#: A border that takes more slices than this is looked up instead.
+_MOST_SLICES = 4
+
+
+def view_function(function: Any, *args: Any, **named: Any) -> Callable[[Any], Any]:
+    """One of VIEWS, with all its arguments but the array."""
+    args, named = fixed(args), {name: fixed(each) for name, each in named.items()}
+
+    def of_array(x: Any) -> Any:
+        made = function(x, *args, **named)
+        if isinstance(made, np.generic):  # NumPy gives an element where a 0-d view would do
+            raise TypeError(f"np.{function.__name__} of a scalar cannot be traced")
+        return tuple(x[k, ...] for k in range(len(x))) if _are_elements(made) else made
+
+    return of_array
+
+
+def _are_elements(made: Any) -> bool:
+    return isinstance(made, tuple) and any(isinstance(each, np.generic) for each in made)
+
+
+def _viewed(function: Any, recording: Recording, a: Any, *args: Any, **named: Any) -> Any:
+    return views_by(view_function(function, *args, **named), as_value(recording, a))
+
+
+for _function in VIEWS:
+    traces(_function)(partial(_viewed, _function))
+
+
+def _phantom(x: Value) -> Any:
+    """An array of x's shape that takes no memory, on which NumPy can check arguments."""
+    return np.broadcast_to(False, x.shape)
+
+
+@traces(np.reshape)
+def _reshape(
+    recording: Recording, a: Any, shape: Any, order: str = "C", *, copy: Any = None
+) -> Any:
+    x = as_value(recording, a)
+    shape = _phantom(x).reshape(fixed(shape)).shape
+    if order not in ("C", "F"):
+        raise ValueError(f"order={order!r} depends on the layout; give 'C' or 'F'")
+    if order == "F":
+        return np.transpose(reshaped(np.transpose(x), shape[::-1]))  # type: ignore[call-overload]
+    return reshaped(x, shape)
+
+
+@traces(np.ravel)
+def _ravel(recording: Recording, a: Any, order: str = "C") -> Any:
+    return _reshape(recording, a, -1, order)
+
+
+@traces(np.broadcast_arrays)
+def _broadcast_arrays(recording: Recording, *args: Any) -> Any:
+    arrays = [as_value(recording, each) for each in args]
+    shape = np.broadcast_shapes(*(each.shape for each in arrays))
+    return tuple(broadcast(each, shape) for each in arrays)
+
+
+def _each(recording: Recording, arrays: Any) -> list[Any]:
+    """A sequence of arrays, or the rows of one."""
+    given = np.unstack(arrays) if isinstance(arrays, Value) else arrays  # type: ignore[call-overload]
+    if not len(given):
+        raise ValueError("need at least one array to join")
+    return [as_value(recording, each) for each in given]
+
+
+@traces(np.concatenate)
+def _concatenate(
+    recording: Recording, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None
+) -> Value:
+    no_out(out)
+    pieces = _each(recording, arrays)
+    if axis is None:
+        pieces, axis = list(map(np.ravel, pieces)), 0
+    axis = normalize_axis_index(fixed(axis), len(pieces[0].shape))
+    if len({(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in pieces}) > 1:
+        shapes = ", ".join(str(each.shape) for each in pieces)
+        raise ValueError(f"the shapes {shapes} must match but for axis {axis}")
+    dtype = promote(each.dtype for each in pieces) if dtype is None else traced_dtype(dtype)
+    return joined([each.converted(dtype) for each in pieces], axis)
+
+
+@traces(np.stack)
+def _stack(
+    recording: Recording, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None
+) -> Any:
+    pieces = [np.expand_dims(each, axis) for each in _each(recording, arrays)]
+    return _concatenate(recording, pieces, axis, out, dtype=dtype)
+
+
+def _stacking(lift: Any, axis: int, recording: Recording, tup: Any, *, dtype: Any = None) -> Any:
+    pieces = list(map(lift, _each(recording, tup)))
+    return _concatenate(recording, pieces, min(axis, len(pieces[0].shape) - 1), dtype=dtype)
+
+
+def _as_column(x: Any) -> Any:
+    return x if len(x.shape) > 1 else np.reshape(x, (-1, 1))
+
+
+traces(np.vstack)(partial(_stacking, np.atleast_2d, 0))
+traces(np.hstack)(partial(_stacking, np.atleast_1d, 1))
+traces(np.dstack)(partial(_stacking, np.atleast_3d, 2))
+traces(np.column_stack)(partial(_stacking, _as_column, 1))
+
+
+@traces(np.append)
+def _append(recording: Recording, arr: Any, values: Any, axis: Any = None) -> Any:
+    return _concatenate(recording, [arr, values], axis)
+
+
+@traces(np.roll)
+def _roll(recording: Recording, a: Any, shift: Any, axis: Any = None) -> Value:
+    x: Value = as_value(recording, a)
+    if axis is None:
+        return reshaped(_roll(recording, _ravel(recording, x), shift, 0), x.shape)
+    shifts = [0] * len(x.shape)
+    axes = normalize_axis_tuple(fixed(axis), len(x.shape), allow_duplicate=True)
+    for amount, k in np.broadcast(fixed(shift), axes):
+        shifts[k] += int(amount)
+    for k, amount in enumerate(shifts):
+        if cut := -amount % (x.shape[k] or 1):
+            x = joined([sliced(x, k, slice(cut, None)), sliced(x, k, slice(cut))], k)
+    return x
+
+
+@traces(np.repeat)
+def _repeat(recording: Recording, a: Any, repeats: Any, axis: Any = None) -> Any:
+    x, repeats = as_value(recording, a), fixed(repeats)
+    if axis is None:
+        x, axis = _ravel(recording, x), 0
+    axis = normalize_axis_index(fixed(axis), len(x.shape))
+    if np.size(repeats) != 1:
+        return take(recording, x, np.repeat(np.arange(x.shape[axis]), repeats), axis)
+    count, before, after = int(np.ravel(repeats)[0]), x.shape[: axis + 1], x.shape[axis + 1 :]
+    spread = broadcast(reshaped(x, (*before, 1, *after)), (*before, count, *after))
+    return reshaped(spread, (*before[:-1], before[-1] * count, *after))
+
+
+@traces(np.tile)
+def _tile(recording: Recording, A: Any, reps: Any) -> Value:
+    x, counts = as_value(recording, A), tuple(np.ravel(fixed(reps)).tolist())
+    rank = max(len(x.shape), len(counts))
+    padded = ((1,) * (rank - len(each)) + each for each in (counts, x.shape))
+    pairs = list(zip(*padded, strict=True))
+    axes = range(2 * (rank - len(x.shape)) + 1, 2 * rank, 2)
+    spread = view(x, along(axes, tuple(size for pair in pairs for size in pair)))
+    return reshaped(spread, _phantom(spread).reshape(list(map(math.prod, pairs))).shape)
+
+
+@traces(np.diff)
+def _diff(
+    recording: Recording,
+    a: Any,
+    n: Any = 1,
+    axis: Any = -1,
+    prepend: Any = None,
+    append: Any = None,
+) -> Any:
+    x, n = as_value(recording, a), fixed(n)
+    if n < 0:
+        raise ValueError(f"the order must not be negative, but it is {n}")
+    axis = normalize_axis_index(fixed(axis), len(x.shape))
+    edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    pieces = [as_value(recording, each) for each in (prepend, x, append) if each is not None]
+    if n and len(pieces) > 1:
+        x = _concatenate(recording, [p if p.shape else broadcast(p, edge) for p in pieces], axis)
+    for _ in range(n):
+        later, earlier = sliced(x, axis, slice(1, None)), sliced(x, axis, slice(-1))
+        x = later != earlier if x.dtype == BOOL else later - earlier
+    return x
+
+
+@traces(np.trace)
+def _trace(
+    _: Recording, a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None
+) -> Any:
+    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+def _triangle(keeps: Any, recording: Recording, m: Any, k: Any = 0) -> Any:
+    x = as_value(recording, m)
+    shape = (x.shape * 2)[-2:]
+    row, column = (positions(recording, shape, [axis]) for axis in (0, 1))
+    return np.where(keeps(column - row, k), x, recording.lift(0, x.dtype))
+
+
+traces(np.tril)(partial(_triangle, np.less_equal))
+traces(np.triu)(partial(_triangle, np.greater_equal))
+
+#: For each mode of padding: from positions outside an axis, and its size, to those that they copy.
+_BORDERS: dict[str, Callable[[Any, int], Any]] = {
+    "edge": lambda at, size: np.clip(at, 0, size - 1),
+    "wrap": lambda at, size: at % size,
+    "reflect": lambda at, size: size - 1 - abs(at % max(2 * size - 2, 1) - (size - 1)),
+    "symmetric": lambda at, size: np.minimum(at % (2 * size), (-1 - at) % (2 * size)),
+}
+
+
+def _runs(sources: list[int]) -> Iterator[tuple[int, int, int]]:
+    """The start, step and length of each stretch of evenly spaced positions."""
+    start = 0
+    while start < len(sources):
+        end = start + 1
+        step = sources[end] - sources[start] if end < len(sources) else 0
+        while end < len(sources) and sources[end] - sources[end - 1] == step:
+            end += 1
+        yield sources[start], step, end - start
+        start = end
+
+
+def _border(x: Value, axis: int, sources: Any) -> list[Value]:
+    runs, whole, pieces = list(_runs(sources.tolist())), maps_of(lambda a: a, x.shape), []
+    if len(runs) > _MOST_SLICES:
+        return [take(x.recording, x, sources, axis)]
+
+    def at_axis(values: Shape, own: Any) -> Any:
+        return (*values[:axis], own, *values[axis + 1 :])
+
+    for start, step, length in runs:
+        steps = at_axis(whole.steps, at_axis(whole.steps[axis], step))
+        how = IndexMap(at_axis(x.shape, length), at_axis(whole.offsets, start), steps)
+        pieces.append(view(x, how))
+    return pieces
+
+
+@traces(np.pad)
+def _pad(recording: Recording, array: Any, pad_width: Any, mode: Any = "constant", **how: Any) -> Any:
+    x = as_value(recording, array)
+    rank, widths = len(x.shape), np.asarray(fixed(pad_width))
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise ValueError("pad_width must hold integers that are not negative")
+    fills = how.pop("constant_values", 0) if mode == "constant" else 0
+    if mode not in ("constant", *_BORDERS) or how not in ({}, {"reflect_type": "even"}):
+        modes = ", ".join(["constant", *_BORDERS])
+        raise TypeError(f"np.pad in mode {mode!r} with {[*how]} cannot be traced; use {modes}")
+    pairs = np.broadcast_to(widths, (rank, 2)).tolist()
+    if mode == "constant" and not isinstance(fills, list | tuple | np.ndarray):
+        shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
+        region = tuple(range(b, b + size) for size, (b, _) in zip(x.shape, pairs, strict=True))
+        return pasted(filled(recording, shape, _fill(recording, fills, x), x.dtype), region, x)
+    for axis, (before, after) in enumerate(pairs):
+        size, sides = x.shape[axis], []
+        if mode != "constant" and not size and before + after:
+            raise ValueError(f"the empty axis {axis} can be padded only with constants")
+        for side, outside in enumerate((range(-before, 0), range(size, size + after))):
+            if mode == "constant":
+                fill = _fill(recording, np.broadcast_to(fixed(fills), (rank, 2))[axis, side], x)
+                shape = (*x.shape[:axis], len(outside), *x.shape[axis + 1 :])
+                sides.append([filled(recording, shape, fill, x.dtype)])
+            else:
+                sources = _BORDERS[mode](np.array(outside, int), size or 1)
+                sides.append(_border(x, axis, sources))
+        x = joined([*sides[0], x, *sides[1]], axis)
+    return x
+
+
+def _fill(recording: Recording, given: Any, x: Value) -> Value:
+    with recording.rounding(True):
+        return recording.lift(recording.operand(given), x.dtype)

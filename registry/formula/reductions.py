@@ -1,0 +1,388 @@
+"""The rules of NumPy's and SciPy's reductions, with their arguments and dtypes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from registry.core.dtypes import BOOL, NumPyType, Shape, is_float
+from registry.formula.functions import as_value, fixed, limits, no_out, traces
+from registry.formula.operands import Recording, Value, traced_dtype
+from registry.formula.primitives import (
+    broadcast,
+    positions,
+    reduced,
+    reshaped,
+    run_time_size,
+)
+
+_INT32, _INT64, _FLOAT64 = np.dtype("int32"), np.dtype("int64"), np.dtype("float64")
+
+
+class Terms:
+    """An array, the axes to reduce, and which elements take part. Each result keeps those axes."""
+
+    def __init__(self, x: Any, axis: Any, where: Any = True) -> None:
+        self.x, self.recording, rank = x, x.recording, len(x.shape)
+        axis = None if not rank and fixed(axis) in (0, -1) else fixed(axis)
+        self.axes: Shape = (*range(rank),) if axis is None else normalize_axis_tuple(axis, rank)
+        self.length = math.prod(x.shape[k] for k in self.axes)
+        self.mask: Any = None
+        if where is not True:
+            self.mask = broadcast(self.recording.lift(self.recording.operand(where), BOOL), x.shape)
+
+    def without_nan(self) -> "Terms":
+        if is_float(self.x.dtype):
+            self.mask = self.x == self.x if self.mask is None else self.mask & (self.x == self.x)
+        return self
+
+    def fold(self, kind: str, x: Any, detached: bool = False) -> Any:
+        """Reduce an array of the terms' shape, in its own dtype."""
+        dtype = x.dtype
+        if self.mask is not None:
+            low, high = (False, True) if dtype == BOOL else limits(dtype)
+            identity = {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[kind]
+            x = np.where(self.mask, x, self.recording.lift(identity, dtype))
+        if dtype.kind in "biu" and dtype.itemsize < 4:
+            x = x.converted(_INT32)
+        return reduced(x, kind, self.axes, detached).converted(dtype)
+
+    def extreme(self, kind: str, x: Any, detached: bool = False) -> Any:
+        if not self.length:
+            raise ValueError(f"zero-size array to reduction operation {kind} which has no identity")
+        return self.fold(kind, x, detached)
+
+    def count(self, dtype: NumPyType, less: Any = 0) -> Any:
+        """How many elements take part, less a number, and at least 0."""
+        if self.mask is None:
+            label = tuple(k - len(self.x.shape) for k in self.axes), less
+            return run_time_size(self.recording, max(self.length - less, 0), dtype, label)
+        count = reduced(self.mask.converted(self.counter(1)), "add", self.axes).converted(dtype)
+        return np.maximum(count - less, 0) if less else count
+
+    def counter(self, largest: int) -> NumPyType:
+        """The narrowest type for an exact sum of integers of this size. It has the most lanes."""
+        return _INT32 if largest * self.length < 2**31 else _INT64
+
+    def total(self, dtype: NumPyType) -> Any:
+        x = self.x
+        if x.dtype.kind in "biu" and x.dtype.itemsize == 1 and dtype.itemsize == 8:
+            return self.fold("add", x.converted(self.counter(255))).converted(dtype)
+        return self.fold("add", x.converted(dtype))
+
+    def mean(self, dtype: NumPyType) -> Any:
+        if not is_float(dtype):
+            return (self.total(dtype) / self.count(_FLOAT64)).converted(dtype)
+        return self.total(dtype) / self.count(dtype)
+
+    def ended(self, result: Value, keepdims: Any) -> Value:
+        kept = tuple(size for k, size in enumerate(self.x.shape) if k not in self.axes)
+        return result if fixed(keepdims) else reshaped(result, kept)
+
+
+def _terms(recording: Recording, a: Any, axis: Any, where: Any, out: Any, skips_nan: bool) -> Terms:
+    no_out(out)
+    terms = Terms(as_value(recording, a), axis, where)
+    return terms.without_nan() if skips_nan else terms
+
+
+def _real(dtype: NumPyType) -> NumPyType:
+    return dtype if is_float(dtype) else _FLOAT64
+
+
+def _with_nan_form(usual: Any, skipping: Any, **named: Any) -> Callable[[Any], Any]:
+    """Register a rule whose first parameter says whether NaN is skipped."""
+
+    def register(rule: Any) -> Any:
+        traces(usual)(partial(rule, False, **named))
+        traces(skipping)(partial(rule, True, **named))
+        return rule
+
+    return register
+
+
+@_with_nan_form(np.sum, np.nansum, kind="add")
+@_with_nan_form(np.prod, np.nanprod, kind="multiply")
+def _accumulated(
+    skips_nan: bool,
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+    *,
+    kind: str,
+) -> Value:
+    terms = _terms(recording, a, axis, where, out, skips_nan)
+    own = terms.x.dtype
+    widened = own if is_float(own) else np.dtype("uint64" if own.kind == "u" else "int64")
+    dtype = widened if dtype is None else traced_dtype(dtype)
+    result = terms.total(dtype) if kind == "add" else terms.fold(kind, terms.x.converted(dtype))
+    if initial is not None:
+        result = getattr(np, kind)(result, recording.lift(recording.operand(initial), dtype))
+    return terms.ended(result, keepdims)
+
+
+@_with_nan_form(np.amax, np.nanmax, kind="maximum")
+@_with_nan_form(np.max, np.nanmax, kind="maximum")
+@_with_nan_form(np.amin, np.nanmin, kind="minimum")
+@_with_nan_form(np.min, np.nanmin, kind="minimum")
+def _extreme(
+    skips_nan: bool,
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+    *,
+    kind: str,
+) -> Value:
+    if where is not True and initial is None:
+        raise ValueError(f"{kind} has no identity, so to use a where mask, give `initial`")
+    terms = _terms(recording, a, axis, where, out, skips_nan)
+    if initial is None:
+        result = terms.extreme(kind, terms.x)
+        if terms.mask is not None:
+            result = np.where(terms.fold("maximum", terms.mask), result, math.nan)
+        return terms.ended(result, keepdims)
+    start = recording.lift(recording.operand(initial), terms.x.dtype)
+    result = terms.fold(kind, terms.x)
+    result = getattr(np, kind)(result, start) if terms.length else broadcast(start, result.shape)
+    return terms.ended(result, keepdims)
+
+
+def _truth(
+    kind: str,
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+) -> Value:
+    terms = _terms(recording, a, axis, where, out, False)
+    kind = kind if terms.length else {"maximum": "add", "minimum": "multiply"}[kind]
+    return terms.ended(terms.fold(kind, terms.x.converted(BOOL)), keepdims)
+
+
+traces(np.any)(partial(_truth, "maximum"))
+traces(np.all)(partial(_truth, "minimum"))
+
+
+@traces(np.count_nonzero)
+def _count_nonzero(recording: Recording, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return np.sum(as_value(recording, a).converted(BOOL), axis, keepdims=keepdims)
+
+
+@traces(np.ptp)
+def _ptp(_: Recording, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
+    return np.max(a, axis, out, keepdims) - np.min(a, axis, out, keepdims)
+
+
+@_with_nan_form(np.mean, np.nanmean)
+def _mean(
+    skips_nan: bool,
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+) -> Value:
+    terms = _terms(recording, a, axis, where, out, skips_nan)
+    dtype = _real(terms.x.dtype) if dtype is None else traced_dtype(dtype)
+    return terms.ended(terms.mean(dtype), keepdims)
+
+
+@_with_nan_form(np.var, np.nanvar, root=False)
+@_with_nan_form(np.std, np.nanstd, root=True)
+def _spread(
+    skips_nan: bool,
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = None,
+    root: bool,
+) -> Value:
+    """In two passes, since the mean of the squares would cancel."""
+    terms = _terms(recording, a, axis, where, out, skips_nan)
+    dtype = _real(terms.x.dtype) if dtype is None else traced_dtype(dtype)
+    if not is_float(dtype):
+        raise TypeError(f"a variance in {dtype} cannot be traced; use a float dtype")
+    ddof = fixed(ddof if correction is None else correction)
+    deviations = terms.x - (terms.mean(dtype) if mean is None else mean)
+    count = terms.count(dtype, ddof)
+    result = terms.fold("add", (deviations * deviations).converted(dtype)) / count
+    if skips_nan and ddof and is_float(terms.x.dtype):
+        result = np.where(count > 0, result, math.nan)
+    return terms.ended(np.sqrt(result) if root else result, keepdims)
+
+
+def _position(
+    kind: str,
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    *,
+    keepdims: Any = False,
+    skips_nan: bool = False,
+) -> Value:
+    """The first position that holds the extreme value, or that holds NaN."""
+    x = as_value(recording, a)
+    if axis is not None and x.shape:
+        axis = normalize_axis_index(fixed(axis), len(x.shape))
+    terms = _terms(recording, x, axis, True, out, False)
+    is_real, known = is_float(x.dtype), x == x
+    if skips_nan and is_real:
+        x = np.where(known, x, -math.inf if kind == "maximum" else math.inf)
+    found = x == terms.extreme(kind, x)
+    numbers: Any = positions(recording, x.shape, sorted(terms.axes))
+    found = found | (x != x) if is_real and not skips_nan else found
+    result = terms.fold("minimum", np.where(found, numbers, limits(numbers.dtype)[1]))
+    if skips_nan and is_real:  # NumPy raises for a slice that is all NaN, and a kernel cannot
+        result = np.where(terms.fold("maximum", known), result, -1)
+    return terms.ended(result.converted(_INT64), keepdims)
+
+
+traces(np.argmax)(partial(_position, "maximum"))
+traces(np.argmin)(partial(_position, "minimum"))
+traces(np.nanargmax)(partial(_position, "maximum", skips_nan=True))
+traces(np.nanargmin)(partial(_position, "minimum", skips_nan=True))
+
+
+@traces(np.average)
+def _average(
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    weights: Any = None,
+    returned: Any = False,
+    *,
+    keepdims: Any = False,
+) -> Any:
+    terms = Terms(x := as_value(recording, a), axis)
+    if weights is None:
+        scale, result = terms.count(_real(x.dtype)), terms.mean(_real(x.dtype))
+    else:
+        w = as_value(recording, weights)
+        if w.shape != x.shape:
+            if axis is None or w.shape != tuple(x.shape[k] for k in terms.axes):
+                raise ValueError("the weights must have the array's shape, or that of its `axis`")
+            shape = tuple(size if k in terms.axes else 1 for k, size in enumerate(x.shape))
+            w = reshaped(np.transpose(w, np.argsort(terms.axes).tolist()), shape)  # type: ignore[arg-type]
+        w = w.converted(np.result_type(_real(x.dtype), w))
+        scale = reduced(w, "add", terms.axes)
+        result = terms.fold("add", x * w) / scale
+    both = [terms.ended(each, keepdims) for each in (result, broadcast(scale, result.shape))]
+    return tuple(both) if fixed(returned) else both[0]
+
+
+@traces(np.linalg.vector_norm)
+def _vector_norm(
+    recording: Recording, x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
+) -> Value:
+    x, ord = as_value(recording, x), fixed(ord)
+    terms = Terms(x := x.converted(_real(x.dtype)), axis)
+    if ord == math.inf:
+        result = terms.fold("maximum", abs(x))
+    elif ord == -math.inf:
+        result = terms.extreme("minimum", abs(x))
+    elif ord in (0, 1):
+        result = terms.fold("add", abs(x) if ord else (x != 0).converted(x.dtype))
+    else:
+        total = terms.fold("add", x * x if ord == 2 else abs(x) ** ord)
+        result = total ** (1 / ord)
+        if ord > 0:  # so that the gradient at 0 is 0
+            result = np.where(total == 0, 0, result)
+    return terms.ended(result, keepdims)
+
+
+@traces(np.linalg.norm)
+def _norm(
+    recording: Recording, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False
+) -> Value:
+    terms, ord = Terms(x := as_value(recording, x), axis), fixed(ord)
+    if (ord is None and axis is None) or (ord in (None, "fro", "f") and len(terms.axes) == 2):
+        return _vector_norm(recording, x, axis=axis, keepdims=keepdims)  # type: ignore[no-any-return]
+    if len(terms.axes) == 1 and not isinstance(ord, str):
+        ord = 2 if ord is None else ord
+        return _vector_norm(recording, x, axis=axis, keepdims=keepdims, ord=ord)  # type: ignore[no-any-return]
+    if len(terms.axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
+        raise ValueError(f"a norm of order {ord!r} over {len(terms.axes)} axes cannot be traced")
+    summed, compared = terms.axes if abs(ord) == 1 else terms.axes[::-1]
+    sums = np.sum(abs(x.converted(_real(x.dtype))), summed, keepdims=True)
+    return terms.ended((np.max if ord > 0 else np.min)(sums, compared, keepdims=True), keepdims)
+
+
+def _shifted(recording: Recording, a: Any, axis: Any) -> tuple[Terms, Any]:
+    """The terms as floats, and their maximum, which keeps `exp` from overflowing."""
+    x = as_value(recording, a)
+    terms = Terms(x.converted(_real(x.dtype)), axis)
+    return terms, terms.fold("maximum", terms.x, detached=True)
+
+
+def softmax(recording: Recording, x: Any, axis: Any = None) -> Any:
+    terms, top = _shifted(recording, x, axis)
+    powers = np.exp(terms.x - top)
+    return powers * (1 / terms.fold("add", powers))
+
+
+def log_softmax(recording: Recording, x: Any, axis: Any = None) -> Any:
+    terms, top = _shifted(recording, x, axis)
+    shifted = terms.x - np.where(np.isfinite(top), top, 0)
+    return shifted - np.log(terms.fold("add", np.exp(shifted)))
+
+
+def logsumexp(
+    recording: Recording,
+    a: Any,
+    axis: Any = None,
+    b: Any = None,
+    keepdims: Any = False,
+    return_sign: Any = False,
+) -> Any:
+    a = as_value(recording, a)
+    if b is not None:
+        b = recording.operand(b)
+        a = np.where(b == 0, -math.inf, a.converted(_real(np.result_type(a, b))))
+    terms, top = _shifted(recording, a, axis)
+    top = np.where(np.isfinite(top), top, 0)
+    powers = np.exp(terms.x - top)
+    total = terms.fold("add", powers if b is None else powers * b)
+    if not fixed(return_sign):
+        return terms.ended(np.log(total) + top, keepdims)
+    return tuple(terms.ended(each, keepdims) for each in (np.log(abs(total)) + top, np.sign(total)))
+
+
+#: The functions of scipy.special that have rules, by name.
+SCIPY = {each.__name__: each for each in (softmax, log_softmax, logsumexp)}
+#: For a ufunc's name, the function that its `reduce` amounts to.
+OF_UFUNCS: dict[str, Any] = {
+    "add": np.sum,
+    "multiply": np.prod,
+    "maximum": np.max,
+    "minimum": np.min,
+    "fmax": np.nanmax,
+    "fmin": np.nanmin,
+    "logical_and": np.all,
+    "logical_or": np.any,
+}

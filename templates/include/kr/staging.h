@@ -1,0 +1,89 @@
+/* Copies between a strided tile and dense rows, for the walker of array formulas.
+ * The loops with constant strides are ones that the compiler turns into shuffles. */
+#ifndef KR_STAGING_H
+#define KR_STAGING_H
+
+#include "kr/abi.h"
+
+/* Element (r, c) is at data + r * row + c * column. */
+typedef struct {
+    char *data;
+    kr_i64 row, column;
+} kr_grid;
+
+typedef kr_u32 kr_four __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* Makes `height` dense rows from `width` dense rows of 4-byte elements. Both are at least 4. */
+static void kr_transpose(char *to, kr_i64 to_row, const char *from, kr_i64 from_row, kr_i64 height, kr_i64 width) {
+    for (kr_i64 c = 0; c < width; c += 4) {
+        c = c + 4 > width ? width - 4 : c;
+        for (kr_i64 r = 0; r < height; r += 4) {
+            r = r + 4 > height ? height - 4 : r;
+            const char *in = from + c * from_row + r * 4;
+            char *out = to + r * to_row + c * 4;
+            const kr_four a = *(const kr_four *)in, b = *(const kr_four *)(in + from_row);
+            const kr_four x = *(const kr_four *)(in + 2 * from_row), y = *(const kr_four *)(in + 3 * from_row);
+            const kr_four low = __builtin_shufflevector(a, b, 0, 4, 1, 5), high = __builtin_shufflevector(a, b, 2, 6, 3, 7);
+            const kr_four next_low = __builtin_shufflevector(x, y, 0, 4, 1, 5), next_high = __builtin_shufflevector(x, y, 2, 6, 3, 7);
+            *(kr_four *)out = __builtin_shufflevector(low, next_low, 0, 1, 4, 5);
+            *(kr_four *)(out + to_row) = __builtin_shufflevector(low, next_low, 2, 3, 6, 7);
+            *(kr_four *)(out + 2 * to_row) = __builtin_shufflevector(high, next_high, 0, 1, 4, 5);
+            *(kr_four *)(out + 3 * to_row) = __builtin_shufflevector(high, next_high, 2, 3, 6, 7);
+        }
+    }
+}
+
+#define KR_INDEPENDENT _Pragma("GCC ivdep")
+#define KR_DENSE(T, grid, r) ((T *)(grid.data + (r) * grid.row))
+
+/* A tile of N rows whose columns lie one after another, as the channels of pixels do. */
+#define KR_PARTED(T, N)                                                                          \
+    if (height == N && from.row == sizeof(T) && from.column == N * sizeof(T) && to.column == sizeof(T)) { \
+        KR_INDEPENDENT for (kr_i64 c = 0; c < width; c++)                                        \
+            _Pragma("GCC unroll 4") for (int r = 0; r < N; r++) KR_DENSE(T, to, r)[c] = ((const T *)from.data)[c * N + r]; \
+        return;                                                                                  \
+    }                                                                                            \
+    if (height == N && to.row == sizeof(T) && to.column == N * sizeof(T) && from.column == sizeof(T)) { \
+        KR_INDEPENDENT for (kr_i64 c = 0; c < width; c++)                                        \
+            _Pragma("GCC unroll 4") for (int r = 0; r < N; r++) ((T *)to.data)[c * N + r] = KR_DENSE(T, from, r)[c]; \
+        return;                                                                                  \
+    }
+
+#define KR_EVERY_NTH(T, N)                                                       \
+    if (from.column == N * (kr_i64)sizeof(T) && to.column == sizeof(T)) {        \
+        KR_INDEPENDENT for (kr_i64 c = 0; c < width; c++) out[c] = in[c * N];    \
+        continue;                                                                \
+    }
+
+#define KR_COPY_TILE(BITS, T)                                                                    \
+    typedef kr_u##BITS T __attribute__((aligned(1), may_alias));                                 \
+    static void kr_copy_##BITS(kr_grid to, kr_grid from, kr_i64 height, kr_i64 width) {          \
+        if (width >= 8) {                                                                        \
+            KR_PARTED(T, 2) KR_PARTED(T, 3) KR_PARTED(T, 4)                                      \
+        }                                                                                        \
+        if (BITS == 32 && height >= 4 && width >= 4) {                                           \
+            if (from.row == 4 && to.column == 4) return kr_transpose(to.data, to.row, from.data, from.column, height, width); \
+            if (to.row == 4 && from.column == 4) return kr_transpose(to.data, to.column, from.data, from.row, width, height); \
+        }                                                                                        \
+        for (kr_i64 r = 0; r < height; r++) {                                                    \
+            T *out = KR_DENSE(T, to, r);                                                         \
+            const T *in = KR_DENSE(T, from, r);                                                  \
+            if (width >= 8) {                                                                    \
+                KR_EVERY_NTH(T, 1) KR_EVERY_NTH(T, -1) KR_EVERY_NTH(T, 2) KR_EVERY_NTH(T, 3) KR_EVERY_NTH(T, 4) \
+            }                                                                                    \
+            _Pragma("GCC unroll 4") for (kr_i64 c = 0; c < width; c++)                           \
+                *(T *)((char *)out + c * to.column) = *(const T *)((const char *)in + c * from.column); \
+        }                                                                                        \
+    }
+
+KR_COPY_TILE(8, kr_bits8)
+KR_COPY_TILE(16, kr_bits16)
+KR_COPY_TILE(32, kr_bits32)
+KR_COPY_TILE(64, kr_bits64)
+
+/* The tiles do not overlap. `size` is an element's, in bytes. */
+static inline void kr_copy_tile(kr_grid to, kr_grid from, kr_i64 height, kr_i64 width, kr_i64 size) {
+    (size == 4 ? kr_copy_32 : size == 8 ? kr_copy_64 : size == 2 ? kr_copy_16 : kr_copy_8)(to, from, height, width);
+}
+
+#endif
