@@ -13,6 +13,7 @@ from registry._commands import describe
 from registry.backends import aot
 from registry.backends.interface import HOST, backend_for, toolchain_for
 from registry.codegen import fingerprint
+from registry.backends.cpu import walks
 from registry.codegen.spec import Spec
 from registry.core import settings
 from registry.core.dtypes import DType
@@ -69,7 +70,8 @@ def select(
     ]
     if not specs:
         raise MissError("none of those ops has any of those dtypes; see `registry list`")
-    return specs
+    staged = (each.key.isa for each in specs if getattr(each.program, "template", "") == "stage")
+    return specs + [walks.walker(isa) for isa in dict.fromkeys(staged) if isa]
 
 
 def chosen(words: list[str], parse: Callable[[str], Any]) -> list[Any]:

@@ -1,5 +1,7 @@
 """Finds a kernel's machine code: in the build, else in the cache, else by compiling it."""
 
+import os
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -60,6 +62,17 @@ def load(spec: Spec) -> Code:
         return code
     with forks.postponed():
         return _kept(spec, Code(*_on_demand().from_cache(spec)))
+
+
+def load_together(specs: Iterable[Spec]) -> None:
+    """Load several kernels. Those that must be compiled are compiled side by side."""
+    missing = {each.symbol: each for each in specs if not _without_compiling(each)}
+    if len(missing) > 1:
+        with forks.postponed():
+            from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(load, missing.values()))
 
 
 def trace_for(spec: Spec) -> Trace:

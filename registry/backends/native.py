@@ -9,11 +9,17 @@ from typing import Any
 from registry.backends.interface import HOST, toolchain_for
 from registry.codegen import fingerprint
 from registry.core import forks, settings
-from registry.core.errors import BuildError, LaunchError, OutOfMemoryError, RegistryError
+from registry.core.errors import (
+    BoundsError,
+    BuildError,
+    LaunchError,
+    OutOfMemoryError,
+    RegistryError,
+)
 from registry.core.keys import Place
 from registry.store.manifest import RUNTIME_MODULE, Manifest
 
-_NO_MEMORY = -1  # KR_NO_MEMORY
+_NO_MEMORY, _OUT_OF_BOUNDS = -1, -2  # as in kr/abi.h
 
 
 def import_extension(name: str, path: Path) -> Any:
@@ -33,6 +39,8 @@ def built() -> Manifest | None:
 def _status_error(symbol: str, status: int) -> RegistryError:
     if status == _NO_MEMORY:
         return OutOfMemoryError(f"{symbol} could not allocate its scratch memory")
+    if status == _OUT_OF_BOUNDS:
+        return BoundsError(f"an index is out of bounds for the axis that it looks up, in {symbol}")
     return LaunchError(f"{symbol} failed with status {status}")
 
 

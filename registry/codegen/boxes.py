@@ -149,9 +149,12 @@ class Reader:
             try:
                 node, index = own.args[0], self._through(node, index)
             except MustStore:
-                if own.op != "reshape" or own.args[0] not in self._buffers:
+                source = own.args[0]
+                if own.op != "reshape" or not (
+                    source in self._buffers or self._nodes[source].op == "iota"
+                ):
                     raise
-                return Access(self._buffers[own.args[0]], shape, index, code)
+                return Access(self._buffers.get(source), shape, index, code)
         return Constant(0, code)
 
     def mapped(self, how: IndexMap, source: Shape, indices: Sequence[int], index: Index) -> Index:
@@ -238,7 +241,11 @@ class Reader:
         for k, (least, most) in bounds.items():
             span, own = region[k], index[k]
             in_step = not any(step % span.step for step in own.steps)
-            if most < span[0] or least > span[-1] or (in_step and (own.offset - span[0]) % span.step):
+            if (
+                most < span[0]
+                or least > span[-1]
+                or (in_step and (own.offset - span[0]) % span.step)
+            ):
                 return None
         made = list(index)
         for k, (least, most) in bounds.items():

@@ -73,11 +73,11 @@ class _Scheduler:
 
     def run(self) -> Schedule:
         nodes, stored, trace = self._nodes, self._fusion.stored, self._trace
+        results = tuple(Buffer("output", k, code_of(own)) for k, own in enumerate(trace.dtypes))
         outputs = []
-        for number, (node, dtype) in enumerate(zip(trace.results, trace.dtypes, strict=True)):
+        for node, buffer in zip(trace.results, results, strict=True):
             while nodes[node].op == "reshape" and node not in stored:
                 node = nodes[node].args[0]
-            buffer = Buffer("output", number, code_of(dtype))
             is_own = node in stored and nodes[node].op != "input" and node not in self._buffers
             if is_own and buffer.type == nodes[node].type:
                 self._buffers[node] = buffer
@@ -98,9 +98,10 @@ class _Scheduler:
         for target in reversed(self._targets):
             for earlier in target.after:
                 earlier.height = max(earlier.height, target.height + 1)
-        steps = tuple(map(self._step, batches := self._batches(), [batches] * len(batches)))
-        shapes = {own: self._shapes[k] for k, own in self._buffers.items()}
-        return Schedule(steps, {own: shapes[own] for own in shapes if own.kind == "temporary"})
+        shapes = {
+            own: self._shapes[k] for k, own in self._buffers.items() if own.kind == "temporary"
+        }
+        return Schedule(tuple(map(self._step, self._batches())), shapes, results)
 
     def _add_targets(self, node: int, buffer: Buffer) -> list[_Target]:
         """Those that together put a node's value in a buffer."""
@@ -153,12 +154,12 @@ class _Scheduler:
             batches.append(batch)
         return batches
 
-    def _step(self, batch: list[_Target], batches: list[list[_Target]]) -> Stage | Product:
+    def _step(self, batch: list[_Target]) -> Stage | Product:
         if (first := batch[0]).through and first.op == "matmul":
             result = Access(first.buffer, first.shape, Domain.whole(first.shape).index, "")
             a, b = map(self._matrix, first.through.args)
             return Product(a, b, (first.shape, result._replace(type=first.buffer.type)))
-        others = [each for own in batches if own is not batch for each in own]
+        others = [each for each in self._targets if each not in batch]
         written = [
             each
             for each in batch
@@ -184,16 +185,13 @@ class _Scheduler:
         return shape, access
 
     def _box(self, body: "_Body", targets: list[_Target], domain: Domain) -> Box:
-        reader = Reader(self._trace, self._buffers, domain)
+        buffers = {k: each for k, each in self._buffers.items() if k not in body.own}
+        reader = Reader(self._trace, buffers, domain)
         return Box(
             domain.shape,
             tuple(reader.access(k, reader.index_at(path), code) for k, path, code in body.inputs),
             tuple(
                 Access(each.buffer, each.shape, self._place(each, reader, domain), each.buffer.type)
-                for each in targets
-            ),
-            tuple(
-                tuple(k for k, origin in enumerate(domain.origins) if origin in each.reduced)
                 for each in targets
             ),
             tuple(
@@ -211,7 +209,9 @@ class _Scheduler:
         return tuple(
             Position(0, (0,) * len(domain.shape))
             if axis in target.reduced
-            else Position(span.start + span.step * at.offset, tuple(span.step * k for k in at.steps))
+            else Position(
+                span.start + span.step * at.offset, tuple(span.step * k for k in at.steps)
+            )
             for axis, (span, at) in enumerate(zip(region, domain.index, strict=True))
         )
 
@@ -233,7 +233,7 @@ class _Body(Builder):
 
     def __init__(self, trace: ArrayTrace, fusion: Fusion, own: set[int | None]) -> None:
         super().__init__()
-        self._trace, self._fusion, self._own = trace, fusion, own
+        self._trace, self._fusion, self.own = trace, fusion, own
         #: For each input: its node, the path to it, and its type in memory.
         self.inputs: list[tuple[int, Path, str]] = []
         #: For each scalar: a number, a Scalar, or a path that says whether a box is in a paste.
@@ -278,11 +278,17 @@ class _Body(Builder):
                 self._made[key] = self._translated(node, path, operands)
         return self._made[root, ()]
 
+    def _storage(self, node: int) -> str | None:
+        op, code, args, _ = self._trace.nodes[node]
+        if node not in self.own:
+            return self._fusion.storage(node)
+        return code if op == "iota" else self._fusion.storage(args[0]) if op in MOVES else None
+
     def _operands(self, node: int, path: Path) -> list[tuple[int, Path]] | None:
         """Each with the path to it. None for a node that is read from memory."""
         op, _, args, _ = self._trace.nodes[node]
-        storage = self._fusion.storage(node)
-        if (storage or (storage == "" and op == "paste")) and (path or node not in self._own):
+        storage = self._storage(node)
+        if storage or (storage == "" and op == "paste"):
             return None
         if op in MOVES:
             sources = enumerate(args[: 1 + (op == "paste")])
@@ -294,7 +300,7 @@ class _Body(Builder):
     def _translated(self, node: int, path: Path, operands: list[tuple[int, Path]] | None) -> int:
         op, code, _, value = self._trace.nodes[node]
         if operands is None:
-            self.inputs.append((node, path, stored := self._fusion.storage(node) or code))
+            self.inputs.append((node, path, stored := self._storage(node) or code))
             return self._leaf("input", stored, code)
         if op in NUMBERS and (op != "constant" or self._may_be_a_size(value, code)):
             given = self._trace.scalars[value] if op == "scalar" else value

@@ -7,7 +7,10 @@ all that a kernel is compiled from, holds no size, stride or offset.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from registry.codegen.recipe import Recipe
+from registry.codegen.spec import Spec
 from registry.core.dtypes import Shape
+from registry.core.keys import Key
 from registry.formula.expression import Program
 from registry.formula.operands import Scalar
 
@@ -62,8 +65,6 @@ class Box(NamedTuple):
     #: One for each input and output of the program. A reduced output stays put along its axes.
     inputs: tuple[Access | Constant, ...]
     outputs: tuple[Access, ...]
-    #: For each output, the axes that it is reduced along.
-    reduced: tuple[Shape, ...]
     #: For each scalar of the program: a number, or the Scalar that gives it at each call.
     scalars: tuple[Scalar | Any, ...]
 
@@ -78,6 +79,10 @@ class Stage:
     boxes: tuple[Box, ...]
     #: Whether its one output is added to what is there, where several points may meet.
     scatters: bool = False
+
+    def spec(self, key: Key) -> Spec:
+        recipe = Recipe("stage", None, (("folds", self.folds),), self.program)
+        return Spec(key, recipe, (recipe.digest[:8],))
 
 
 class Product(NamedTuple):
@@ -95,3 +100,8 @@ class Schedule:
     steps: tuple[Stage | Product, ...]
     #: The shape of each temporary.
     temporaries: dict[Buffer, Shape]
+    outputs: tuple[Buffer, ...]
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [each for each in self.steps if isinstance(each, Stage)]

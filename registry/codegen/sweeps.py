@@ -86,7 +86,9 @@ class Sweep:
             pending += [(k.index, k.extent, k.step * n) for at, n in pairs for k in at.lookups]
             offset = sum(at.offset * stride for at, stride in pairs)
             indices = range(first, len(pending))
-            operands.append(Operand(access.buffer, access.type, offset, None, indices, extent, jump))
+            operands.append(
+                Operand(access.buffer, access.type, offset, None, indices, extent, jump)
+            )
             strides.append(
                 tuple(sum(at.steps[k] * n for at, n in pairs) for k in range(len(box.shape)))
             )
@@ -150,11 +152,19 @@ def groups(sweeps: Iterable[Sweep]) -> Iterator[list[Sweep]]:
 
 def _joined(group: list[Sweep], sweep: Sweep) -> list[Sweep] | None:
     """The group with the sweep added, if that reads a result of the group's, and only by rows."""
-    if not group[0].folds or sweep.stage.scatters or len(sweep.stage.boxes + group[0].stage.boxes) > 2:
+    if (
+        not group[0].folds
+        or sweep.stage.scatters
+        or len(sweep.stage.boxes + group[0].stage.boxes) > 2
+    ):
         return None
     writers = {own.operands[k].buffer: (at, k) for at, own in enumerate(group) for k in own.outputs}
     reads = [k for k, each in enumerate(sweep.operands) if each.buffer in writers]
-    if not reads or reads[-1] >= sweep.outputs.start or any(sweep.operands[k].indices for k in reads):
+    if (
+        not reads
+        or reads[-1] >= sweep.outputs.start
+        or any(sweep.operands[k].indices for k in reads)
+    ):
         return None
     at, written = writers[sweep.operands[reads[0]].buffer]
     rest = [*sweep.outer, *sweep.inner]
@@ -181,7 +191,9 @@ def _take(axes: list[Axis], k: int, size: int, stride: int) -> list[Axis]:
     while size > 1:
         for axis in axes:
             own = axis.strides[k]
-            if 0 < own <= stride < own * axis.size and not (stride % own or own * axis.size % stride):
+            if 0 < own <= stride < own * axis.size and not (
+                stride % own or own * axis.size % stride
+            ):
                 break
         else:
             return []

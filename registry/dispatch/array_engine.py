@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from registry.backends import loader
 from registry.backends.cpu import walks
 from registry.backends.interface import HOST
 from registry.backends.launcher import as_in_numpy
@@ -21,19 +22,19 @@ from registry.backends.native import native
 from registry.codegen.schedule import schedule
 from registry.codegen.stages import Access, Buffer, Product, Schedule, Stage
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
-from registry.core import forks
+from registry.core.cached import cached_property
 from registry.core.dtypes import NAMES, Array, Shape, numpy_type
 from registry.core.errors import MissError
-from registry.core.keys import Key, Layout
+from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import FormulaDefinition
-from registry.dispatch.runner import Inferred, Runner
+from registry.dispatch.runner import Runner
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds
 from registry.tensor.site import Site
 
-#: From a place, the runner of the matmul op. That op sets it, since it lies in a higher layer.
-matmul_runner: list[Callable[[Any], Runner]] = []
+#: By name, the built-ins that array formulas call. They put themselves here, from a higher layer.
+BUILT_INS: dict[str, Callable[[Place, Isa | None], Runner]] = {}
 _MOST_LAYOUTS = 16
 
 
@@ -63,17 +64,17 @@ class ArrayEngine:
         self._runner, self._definition = runner, definition
         self._plans: WeakKeyDictionary[ArrayTrace, dict[object, _Plan]] = WeakKeyDictionary()
 
-    def infer(self, kinds: Kinds, values: Sequence[Any]) -> Inferred:
-        trace = self._trace(kinds, values)
-        return Inferred(trace.types, trace.returns_tuple)
+    @cached_property
+    def _matmul(self) -> Runner:
+        return BUILT_INS["matmul"](self._runner.place, self._runner.isa)
 
-    def _trace(self, kinds: Kinds, values: Sequence[Any]) -> ArrayTrace:
-        self._runner.check_dtype(self._definition.key_dtype(kinds))
+    def trace(self, kinds: Kinds, values: Sequence[Any]) -> ArrayTrace:
+        self._runner.check_dtype(self._definition.array_dtype(kinds))
         return self._definition.formula.trace_shaped(kinds, shapes_of(values))
 
     def emit(self, site: Site, kinds: Kinds, values: list[Any], out: Any) -> Any:
         """As `Runner.emit`, for arguments that have been read."""
-        trace = self._trace(kinds, values)
+        trace = self.trace(kinds, values)
         if site.place != HOST.place:
             raise MissError(
                 f"{self._definition.name} has reductions or indexing, which run only on the CPU; "
@@ -94,45 +95,47 @@ class ArrayEngine:
             for own, (shape, dtype) in zip(given, trace.types, strict=True)
         ]
         outputs = dict(zip(schedule(trace).outputs, results, strict=True))
-        self._launch(site, trace, values, inputs | outputs)
+        self._launch(site, kinds, trace, values, inputs | outputs)
         return tuple(results) if trace.returns_tuple else results[0]
 
     def _launch(
-        self, site: Site, trace: ArrayTrace, values: list[Any], given: dict[Buffer, Array]
+        self,
+        site: Site,
+        kinds: Kinds,
+        trace: ArrayTrace,
+        values: list[Any],
+        given: dict[Buffer, Array],
     ) -> None:
         known = self._plans.setdefault(trace, {})
         layout = tuple([(each.strides, each.flags.aligned) for each in given.values()])
         if (plan := known.get(layout)) is None:
             if len(known) >= _MOST_LAYOUTS:
                 known.clear()
-            key = self._key(trace, values)
+            runner, dtype = self._runner, self._definition.array_dtype(kinds)
+            key = Key(runner.name, runner.place, dtype, Layout.plain, runner.isa)
             plan = known[layout] = self._plan(key, schedule(trace), given)
         arrays = dict(given)
         for each in plan.dense:
             own = given[each]
-            arrays[each] = site.copy_of(own) if each.kind == "input" else site.empty(own.shape, own.dtype)
+            arrays[each] = (
+                site.copy_of(own) if each.kind == "input" else site.empty(own.shape, own.dtype)
+            )
         for each, shape in plan.temporaries.items():
             arrays[each] = site.empty(shape, numpy_type(NAMES[each.type]))
         for step in plan.steps:
             if isinstance(step, Product):
                 a, b, result = (_viewed(arrays, *each) for each in step)
-                matmul_runner[0](site.place).emit(site, (a, b), {}, result)
+                self._matmul.emit(site, (a, b), {}, result)
             else:
                 self._walk(site, step, values, arrays)
         for each in plan.dense:
             if each.kind == "output":
                 site.copy(given[each], arrays[each])
 
-    def _key(self, trace: ArrayTrace, values: Sequence[Any]) -> Key:
-        runner, definition = self._runner, self._definition
-        dtype = definition.key_dtype(arguments.kinds_of(values))
-        return Key(definition.name, runner.place, dtype, Layout.plain, runner.isa)
-
     def _plan(self, key: Key, steps: Schedule, given: dict[Buffer, Array]) -> _Plan:
-        stages = [each for each in steps.steps if isinstance(each, Stage)]
-        specs = {each: each.spec(key) for each in stages}
-        addresses = dict(zip(specs, _at_once(self._runner.address, [*specs.values()]), strict=True))
-        kernels = {each: (addresses[each], self._runner.symbol(specs[each])) for each in specs}
+        runner, specs = self._runner, {each: each.spec(key) for each in steps.stages}
+        loader.load_together([walks.walker(runner.isa), *specs.values()])
+        kernels = {each: (runner.address(own), runner.symbol(own)) for each, own in specs.items()}
         dense = {own for own, x in given.items() if own.kind == "output" and not x.flags.aligned}
         while True:
             try:
@@ -148,27 +151,21 @@ class ArrayEngine:
         self, site: Site, walk: walks.Walk, values: list[Any], arrays: dict[Buffer, Array]
     ) -> None:
         module, words, codes = native(), walk.words.copy(), ["q"] * len(walk.words)
-        totals = site.empty((walk.totals_bytes // 8,), np.dtype("i8")) if walk.totals_bytes else None
+        totals = (
+            site.empty((walk.totals_bytes // 8,), np.dtype("i8")) if walk.totals_bytes else None
+        )
         for at, buffer in walk.pointers:
             words[at] += module.address(totals if buffer is None else arrays[buffer])
             codes[at] = "P"
         for at, scalar, code in walk.scalars:
             words[at] = walks.word_of(as_in_numpy(scalar.host, values), code)
-        packed, entry = struct.pack(f"{len(words)}q", *words), self._walker()
+        packed, entry = struct.pack(f"{len(words)}q", *words), self._walker
         held = totals, arrays
         site.launch(module.bind_packed(entry, walk.symbol, packed, "".join(codes), held, None))
 
+    @cached_property
     def _walker(self) -> int:
         return self._runner.address(walks.walker(self._runner.isa))
-
-
-def _at_once(load: Callable[[Any], int], specs: list[Any]) -> list[int]:
-    """The kernels' addresses. Those that must be compiled are compiled side by side."""
-    from registry.backends import loader
-
-    with forks.postponed():
-        loader.compile_together(specs)
-    return list(map(load, specs))
 
 
 def _readable(site: Site, array: Any, outputs: Sequence[Any]) -> Array:
@@ -188,7 +185,9 @@ def _strides(given: dict[Buffer, Array], dense: set[Buffer], buffer: Buffer, sha
     if buffer in dense or buffer not in given or given[buffer].flags.c_contiguous:
         return dense_strides(shape, buffer.type)
     array = given[buffer]
-    own = [(size, stride) for size, stride in zip(array.shape, array.strides, strict=True) if size != 1]
+    own = [
+        (size, stride) for size, stride in zip(array.shape, array.strides, strict=True) if size != 1
+    ]
     if [size for size, _ in own] != [size for size in shape if size != 1]:
         raise _NotDense(buffer)
     return tuple(0 if size == 1 else own.pop(0)[1] for size in shape)
@@ -211,7 +210,7 @@ def _launches(
             continue
         written = Counter(each.operands[k].buffer for each in run for k in each.outputs)
         private = {k for k, n in written.items() if k.kind == "temporary" and n == users[k] == 1}
-        yield from walks.walks(run, private, kernels.__getitem__)
+        yield from walks.walks(run, private, kernels)
 
 
 def _buffers_in(step: Sweep | walks.Walk | Product) -> list[Buffer | None]:
@@ -226,7 +225,9 @@ def _viewed(arrays: dict[Buffer, Array], shape: Shape, access: Access) -> Array:
     """The NumPy view that an access with no lookups amounts to."""
     assert access.buffer is not None
     array = arrays[access.buffer]
-    pairs = list(zip(access.index, _strides(arrays, set(), access.buffer, access.shape), strict=True))
+    pairs = list(
+        zip(access.index, _strides(arrays, set(), access.buffer, access.shape), strict=True)
+    )
     address = native().address(array) + sum(at.offset * stride for at, stride in pairs)
     strides = [sum(at.steps[k] * stride for at, stride in pairs) for k in range(len(shape))]
     view: Array = native().view(type(array), array, address, shape, strides, array.dtype)

@@ -9,7 +9,16 @@ from typing import Any, ParamSpec, overload
 
 import numpy as np
 
-from registry.core.dtypes import FLOAT16, FLOATS, AnyDType, DType, as_dtype, is_float, promote
+from registry.core.dtypes import (
+    FLOAT16,
+    FLOATS,
+    AnyDType,
+    DType,
+    Shape,
+    as_dtype,
+    is_float,
+    promote,
+)
 from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Key
 from registry.dispatch import pickling, table
@@ -17,8 +26,9 @@ from registry.dispatch.arranged import Arrangement, ArrangingEngine
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.op import Dispatcher, Op, Transform, user_transform
 from registry.dispatch.reference import Reference
+from registry.dispatch.samples import Shaped
 from registry.dispatch.templated import Planner, TemplateDefinition, Variant
-from registry.dispatch.traits import ELEMENTWISE, Role, Traits
+from registry.dispatch.traits import ELEMENTWISE, ON_WHOLE_ARRAYS, Role, Traits
 from registry.formula.formula import Formula, Option
 
 P = ParamSpec("P")
@@ -50,14 +60,16 @@ def transform(
 def transform(
     function: Any = None, /, *, name: Any = None, dtypes: Any = None, variants: Any = ()
 ) -> Any:
-    """Make a NumPy formula an op that runs as one fused, vectorized, threaded pass.
+    """Make a NumPy formula an op that runs as fused, vectorized, threaded passes.
 
-    Positional parameters are arrays, which broadcast. Keyword-only parameters are run-time scalars.
+    Positional parameters are arrays, and keyword-only ones are run-time scalars. The formula may
+    also reduce, slice, join, index and multiply its arrays.
     The op is named `module.function` unless `name` is given. `dtypes` limits it to arguments that
     promote to one of those. Nothing is traced or compiled until the op is called or looked up.
 
     Each of `variants` gives some arrays' dtypes and some options, as in `{"x": "uint8"}`, for
-    `registry build` and `registry.check` to cover beside the usual ones.
+    `registry build` and `registry.check` to cover beside the usual ones. In the place of a dtype
+    it may give a shape or an example array, for a formula that needs shapes of its own.
     """
     if function is None:
         return functools.partial(transform, name=name, dtypes=dtypes, variants=variants)
@@ -78,7 +90,7 @@ def _variants(formula: Formula, given: Any) -> list[dict[str, Any]]:
             raise SignatureError(
                 f"a variant maps some of {', '.join(names)} to values, not {each!r}"
             )
-        arrays = {name: as_dtype(each[name]) for name in names[: formula.arrays] if name in each}
+        arrays = {name: _array_in(each[name]) for name in names[: formula.arrays] if name in each}
         listed.append({**each, **arrays})
     usual = formula.usual_kinds(FLOAT16, {})
     bools = {
@@ -88,6 +100,15 @@ def _variants(formula: Formula, given: Any) -> list[dict[str, Any]]:
     }
     settings = itertools.product(*list(bools.values())[:4])
     return [dict(zip(bools, own, strict=False)) | each for own in settings for each in listed]
+
+
+def _array_in(given: Any) -> Any:
+    """A variant's entry for an array: a dtype, a shape, an example, or None for none."""
+    if isinstance(given, np.ndarray):
+        return Shaped(given.shape, as_dtype(given.dtype))
+    if isinstance(given, tuple):
+        return given if isinstance(given, Shaped) else Shaped(given)
+    return given if given is None else as_dtype(given)
 
 
 def name_of(function: Any, chosen: Any) -> str:
@@ -138,6 +159,27 @@ def formula_op(
             builtin=True,
             promotes=promotes,
             **details,
+        )
+        op: Transform[P] = Transform(definition)
+        table.register(op)
+        return op
+
+    return declare
+
+
+def array_formula_op(
+    arrays: int, shapes: Iterable[Mapping[str, Shape]]
+) -> Callable[[Callable[P, Any]], Transform[P]]:
+    """Declare a built-in array formula on floats, with the shapes of the calls to prebuild."""
+
+    def declare(function: Callable[P, Any]) -> Transform[P]:
+        definition = FormulaDefinition(
+            function.__name__,
+            FLOATS,
+            Formula(function, arrays),
+            traits=ON_WHOLE_ARRAYS._replace(results=1),
+            builtin=True,
+            variants=[{name: Shaped(own) for name, own in each.items()} for each in shapes],
         )
         op: Transform[P] = Transform(definition)
         table.register(op)

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import numpy as np
+
+from registry.codegen.schedule import schedule
 from registry.codegen.spec import Spec
 from registry.core.dtypes import (
     FLOAT16,
@@ -21,11 +24,12 @@ from registry.core.dtypes import (
 from registry.core.errors import DTypeError, RangeError, RegistryError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch.reference import Reference
+from registry.dispatch.samples import Sample, Shaped, dtypes_in, samples
 from registry.dispatch.traits import ELEMENTWISE, Traits
 from registry.formula.expression import identifier
 from registry.formula.formula import Formula, Kinds, Option
 from registry.formula.functions import as_arguments
-from registry.formula.operands import Recording
+from registry.formula.operands import NeedsShapes, Recording
 from registry.formula.trace import Trace
 
 #: With up to this many numbers, a build covers every mix of ints and floats among them.
@@ -83,6 +87,11 @@ def _ints_and_floats(kinds: Kinds, dtype: DType) -> Iterator[Kinds]:
             )
 
 
+def _copying(dtype: DType) -> Sample:
+    kinds = (numpy_type(dtype),)
+    return Sample(kinds, [(2,)], Formula(lambda x: x).trace_shaped(kinds, [(2,)]))
+
+
 @dataclass(frozen=True, eq=False)
 class FormulaDefinition(Definition):
     """An op whose kernels are generated from a NumPy function."""
@@ -130,6 +139,18 @@ class FormulaDefinition(Definition):
         check_served(self.name, dtype, self.dtypes)
         return dtype
 
+    def array_dtype(self, kinds: Kinds) -> DType:
+        """As `key_dtype` for an array formula, where integers beside floats are indices."""
+        arrays = [kind for kind in kinds[: self.formula.arrays] if isinstance(kind, np.dtype)]
+        return self.key_dtype(tuple(filter(is_float, arrays)) or kinds)
+
+    def takes_indices(self, kinds: Kinds) -> bool:
+        """Whether it is an array formula for these types, so that `array_dtype` is their key's."""
+        try:
+            return self.formula.needs_shapes(kinds)
+        except RegistryError:
+            return False
+
     def plan(self, kinds: Kinds, place: Place, isa: Isa | None) -> tuple[Spec, Trace]:
         """The kernel for these argument types, and the trace that it is generated from."""
         key = Key(self.name, place, self.key_dtype(kinds), Layout.plain, isa)
@@ -150,11 +171,47 @@ class FormulaDefinition(Definition):
             each for each in self.special if is_float(dtype) or (type(each) is int and each > 0)
         ]
 
+    def usual_kinds(self, dtype: DType, variant: Mapping[str, Any]) -> Kinds:
+        return self.formula.usual_kinds(numpy_type(dtype), dtypes_in(variant))
+
+    def samples(self, dtype: DType) -> Iterator[Sample]:
+        """For the variants that make it an array formula: calls with shapes that suit it."""
+        given = [own for own in self.variants if any(isinstance(k, Shaped) for k in own.values())]
+        found, first_error = False, None
+        for variant in given or self.variants:
+            try:
+                if self.formula.needs_shapes(kinds := self.usual_kinds(dtype, variant)):
+                    for sample in samples(self.formula, kinds, variant):
+                        found = True
+                        yield sample
+            except RegistryError as error:
+                first_error = first_error or error
+        if first_error and not found and self.is_array_formula(dtype):
+            raise first_error
+
+    def is_array_formula(self, dtype: DType) -> bool:
+        """Whether the call that a key names needs shapes."""
+        return self.formula.needs_shapes(self.usual_kinds(dtype, self.variants[0]))
+
+    def stage_specs(
+        self, calls: Iterable[Sample], dtype: DType, place: Place, isa: Isa | None
+    ) -> Iterator[Spec]:
+        """The kernels of these calls of an array formula, starting with the first one's last."""
+        seen: set[str] = set()
+        for kinds, _, trace in calls:
+            key = Key(self.name, place, self.array_dtype(kinds), Layout.plain, isa)
+            for spec in (each.spec(key) for each in reversed(schedule(trace).stages)):
+                if spec.symbol not in seen:
+                    seen.add(spec.symbol)
+                    yield spec
+        if not seen and self.is_array_formula(dtype):  # no shapes suit it, so a call must say
+            yield from self.stage_specs([_copying(dtype)], dtype, place, isa)
+
     def calls(self, dtype: DType) -> Iterator[Kinds]:
         """The argument types that a build covers. The first are those that a key names."""
         for options in self.variants:
-            yield (kinds := self.formula.usual_kinds(numpy_type(dtype), options))
-            if not self.builtin:
+            yield (kinds := self.usual_kinds(dtype, options))
+            if not self.builtin and not self.formula.needs_shapes(kinds):
                 starts = kinds, self._with_default_numbers(kinds, options)
                 others = (each for start in starts for each in _ints_and_floats(start, dtype))
                 yield from filter(self._can_trace, others)
@@ -178,7 +235,11 @@ class FormulaDefinition(Definition):
         return True
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
-        return self.specs_for(self.calls(dtype), place, isa)
+        elementwise = self.specs_for(self.calls(dtype), place, isa)
+        stages = self.stage_specs(self.samples(dtype), dtype, place, isa)
+        if self.is_array_formula(dtype):
+            return itertools.chain(stages, elementwise)
+        return itertools.chain(elementwise, () if self.builtin else stages)
 
     def specs_for(self, calls: Iterable[Kinds], place: Place, isa: Isa | None) -> Iterator[Spec]:
         """The kernels of these calls. Any but the first is skipped if its dtypes are refused."""
@@ -187,6 +248,8 @@ class FormulaDefinition(Definition):
             try:
                 if repr(kinds) not in seen:
                     yield self.plan(kinds, place, isa)[0]
+            except NeedsShapes:
+                pass
             except (DTypeError, RangeError):
                 if not seen:
                     raise

@@ -1,7 +1,8 @@
 """Runs a formula on one place and ISA.
 
 A warm, well-formed call is served in C. Everything else comes through `emit`, which converts,
-checks and explains, and then teaches the native table that combination of types.
+checks and explains, and then teaches the native table that combination of types. A call that turns
+out to need shapes goes to an ArrayEngine.
 """
 
 import operator
@@ -14,15 +15,21 @@ import numpy as np
 
 from registry.backends import launcher, loader
 from registry.backends.device_views import DeviceView
+from registry.backends.interface import HOST
 from registry.backends.native import native
 from registry.codegen.spec import Spec
+from registry.core.cached import cached_property
 from registry.core.dtypes import FLOATS, Array, DType, Shape, listed, numpy_type, promote
-from registry.core.keys import Isa, Place
+from registry.core.errors import DTypeError
+from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import arguments, blocked
+from registry.dispatch.array_engine import ArrayEngine
 from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
+from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds, Option, is_option
-from registry.formula.operands import fitted
+from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, fitted
 from registry.formula.trace import Trace
 from registry.tensor import transfer
 from registry.tensor.site import Site
@@ -55,7 +62,41 @@ class Engine(Runner):
         self.definition, formula = definition, definition.formula
         self.elementwise = definition
         self._table = native_table(formula.parameters, formula.arrays, definition.special)
+        self._has_learned = False
         self.serve_by(self._table.call)
+        #: Set by the first call that needs shapes.
+        self._plans: LaunchPlans | None = None
+
+    @cached_property
+    def _arrays(self) -> ArrayEngine:
+        if self.place == HOST.place:
+            names = list(self.definition.formula.signature.parameters)
+            self._plans = LaunchPlans(names, self.definition.traits.arrays, {})
+        return ArrayEngine(self, self.definition)
+
+    def note(self, args: Args, kwargs: Kwargs) -> None:
+        if self._plans and self.needs_shapes(args, _own(kwargs)):
+            self._plans.note(self.bind_at, args, kwargs)
+        if self._plans and self.layout in (None, Layout.plain):
+            self.serve_by(self._serve_either if self._has_learned else self._plans.replay)
+
+    def _serve_either(self, args: Args, kwargs: Kwargs) -> Any:
+        """The warm path of a formula that is elementwise with only some of its options."""
+        assert self._plans is not None
+        result = self._table.call(args, kwargs)
+        return self._plans.replay(args, kwargs) if result is NotImplemented else result
+
+    def needs_shapes(self, args: Sequence[Any], kwargs: Kwargs) -> bool:
+        """Whether this call's formula is not elementwise."""
+        try:
+            self.trace_of(args, kwargs)
+        except NeedsShapes:
+            return True
+        return False
+
+    def shaped_trace_of(self, args: Sequence[Any], kwargs: Kwargs) -> ArrayTrace:
+        values = self._matched(args, kwargs)
+        return self._arrays.trace(self._kinds(values), values)
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         formula = self.definition.formula
@@ -67,7 +108,10 @@ class Engine(Runner):
             zip(names, map(site.laid_operand, given[: formula.arrays], names), strict=False)
         )
         physical = [getattr(each, "array", each) for each in operands.values()]
-        trace = self._plan(self._read(site, physical + rest))[1]
+        try:
+            trace = self._plan(self._read(site, physical + rest))[1]
+        except NeedsShapes:
+            return self._emit_arrays(site, given, out)
         dtypes = [port.dtype for port in trace.program.outputs]
 
         def on_arrays(inputs: list[Any], outs: Any) -> Any:
@@ -80,7 +124,11 @@ class Engine(Runner):
 
     def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
         values = self._matched(args, kwargs)
-        trace = self._plan(values)[1]
+        try:
+            trace = self._plan(values)[1]
+        except NeedsShapes:
+            shaped = self._arrays.trace(self._kinds(values), values)
+            return Inferred(shaped.types, shaped.returns_tuple)
         shape = self._broadcast([*values, *trace.captured], trace)
         return Inferred(
             [(shape, port.dtype) for port in trace.program.outputs], trace.returns_tuple
@@ -101,7 +149,10 @@ class Engine(Runner):
     def _emit_arrays(self, site: Site, given: list[Any], out: Any) -> Any:
         formula = self.definition.formula
         values = self._read(site, given)
-        spec, trace = self._plan(values)
+        try:
+            spec, trace = self._plan(values)
+        except NeedsShapes:
+            return self._arrays.emit(site, self._kinds(values), values, out)
         if not self.definition.builtin and spec.key.dtype in FLOATS:
             numbers = [k for k in range(formula.arrays) if type(values[k]) in (int, float)]
             if numbers and not loader.is_available(spec):  # a pack has the kernel for arrays
@@ -138,6 +189,7 @@ class Engine(Runner):
         if in_place and not converts and not (trace.captured and site.device):
             warm_check = partial(_check_warm_call, trace) if trace.questioned else check
             self._table.learn(tuple(values[:count]), make(trace.captured, warm_check))
+            self._has_learned = True
 
         if formula.summed and 0 in shape and isinstance(outs[-1], np.ndarray):
             site.copy(outs[-1], outs[-1].dtype.type(0))
@@ -148,20 +200,16 @@ class Engine(Runner):
         formula = self.definition.formula
         named = list(zip(given, formula.parameters, strict=True))
         arrays, scalars = named[: formula.arrays], named[formula.arrays :]
-        values = [site.operand(value, parameter.name) for value, parameter in arrays]
+        values = [
+            None if value is None is parameter.default else site.operand(value, parameter.name)
+            for value, parameter in arrays
+        ]
         if not any(isinstance(value, np.ndarray) for value in values):
             values = [site.array(value, parameter.name) for value, parameter in arrays]
         return values + [arguments.as_scalar(value, parameter) for value, parameter in scalars]
 
     def _kinds(self, values: Sequence[Any]) -> Kinds:
-        kinds = [
-            _native_order(value)
-            if isinstance(value, np.ndarray | np.generic)
-            else Option(value)
-            if is_option(value)
-            else type(value)
-            for value in values
-        ]
+        kinds = list(kinds_of(values))
         if self.definition.special and type(values[-1]) in (int, float):
             dtype = _native_order(values[0])
             keeps_dtype = promote([dtype, type(values[-1])]) == dtype
@@ -171,9 +219,14 @@ class Engine(Runner):
 
     def _plan(self, values: Sequence[Any]) -> tuple[Spec, Trace]:
         kinds = self._kinds(values)
-        if self.dtype:
-            self.check_dtype(self.definition.key_dtype(kinds))
-        return self.definition.plan(kinds, self.place, self.isa)
+        try:
+            if self.dtype:
+                self.check_dtype(self.definition.key_dtype(kinds))
+            return self.definition.plan(kinds, self.place, self.isa)
+        except DTypeError:
+            if self.definition.takes_indices(kinds):
+                raise NeedsShapes(NOT_ELEMENTWISE) from None
+            raise
 
     def _stage(self, site: Site, values: list[Any], outs: list[Any], dtype: Any) -> list[Any]:
         """The inputs, with a copy for each that cannot be read in place."""
@@ -193,6 +246,24 @@ class Engine(Runner):
             return value
 
         return list(map(staged, values))
+
+
+def kinds_of(values: Sequence[Any]) -> Kinds:
+    """What a trace depends on, for arguments that have been read."""
+    return tuple(
+        [
+            _native_order(value)
+            if isinstance(value, np.ndarray | np.generic)
+            else Option(value)
+            if is_option(value)
+            else type(value)
+            for value in values
+        ]
+    )
+
+
+def _own(kwargs: Kwargs) -> Kwargs:
+    return {name: each for name, each in kwargs.items() if name not in ("out", "stream")}
 
 
 def _native_order(array: Any) -> Any:

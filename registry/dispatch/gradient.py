@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any, Self
 
 import numpy as np
@@ -12,13 +13,17 @@ from registry.backends.interface import HOST
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, promote
 from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RangeError
-from registry.core.keys import Isa, Place
+from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import arguments
+from registry.dispatch.array_gradient import ArrayGradient
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.engine import Engine
+from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
+from registry.dispatch.samples import Sample
 from registry.dispatch.traits import Traits
 from registry.formula.derivative import differentiate
+from registry.formula.expression import MAX_OPERANDS
 from registry.formula.formula import Kinds
 from registry.formula.operands import fitted
 from registry.tensor.site import Site
@@ -38,8 +43,11 @@ class GradientDefinition(FormulaDefinition):
         dtypes = tuple(each for each in FLOATS if each in forward.dtypes)
         if not dtypes:
             raise DTypeError(f"{forward.name} takes no floats, so it has no gradient")
-        kinds = formula.usual_kinds(numpy_type(dtypes[0]), forward.variants[0])
-        results = len(formula.trace(kinds).program.outputs)
+        if forward.is_array_formula(dtypes[0]):  # with no sample, each call must say
+            results = next((len(each.trace.results) for each in forward.samples(dtypes[0])), 1)
+        else:
+            kinds = forward.usual_kinds(dtypes[0], forward.variants[0])
+            results = len(formula.trace(kinds).program.outputs)
         name, variants = f"{forward.name}.grad", forward.variants
         derivative = differentiate(formula, results)
         summing = tuple(
@@ -49,17 +57,30 @@ class GradientDefinition(FormulaDefinition):
         return cls(name, dtypes, derivative, forward, summing, traits=Traits(), variants=variants)
 
     def specs(self, dtype: DType, place: Place, isa: Isa | None) -> Iterator[Spec]:
+        yield from self.stage_specs(self.samples(dtype), dtype, place, isa)
         calls = list(self._calls(dtype))
         yield from self.specs_for(calls, place, isa)
         for k, each in enumerate(self.summing):
             own = [kinds for kinds in calls if is_float(numpy_type(kinds[k]))]
             yield from each.specs_for(own, place, isa)
 
+    def is_array_formula(self, dtype: DType) -> bool:
+        return self.forward.is_array_formula(dtype)
+
+    def samples(self, dtype: DType) -> Iterator[Sample]:
+        count = self.forward.formula.arrays
+        for kinds, given, trace in self.forward.samples(dtype):
+            if len(trace.results) == self.formula.arrays - count:
+                douts = [each if is_float(each) else numpy_type(dtype) for each in trace.dtypes]
+                own = (*kinds[:count], *douts, *kinds[count:])
+                shapes = [*given[:count], *(shape for shape, _ in trace.types), *given[count:]]
+                yield Sample(own, shapes, self.formula.trace_shaped(own, shapes))
+
     def _calls(self, dtype: DType) -> Iterator[Kinds]:
         """The argument types to prebuild: `dout` in this dtype, and in that of the result."""
         formula, usual = self.forward.formula, numpy_type(dtype)
         results = self.formula.arrays - formula.arrays
-        for kinds in self.forward.calls(dtype):
+        for kinds in filterfalse(self.forward.takes_indices, self.forward.calls(dtype)):
             arrays = [k if isinstance(k, np.dtype) else usual for k in kinds[: formula.arrays]]
             yield (*arrays, *[usual] * results, *kinds[formula.arrays :])
             with suppress(DTypeError, RangeError):
@@ -84,6 +105,14 @@ class GradientRunner(Runner):
         self._seen: Any = lru_cache(maxsize=256)(lambda kinds: [])
         if place == HOST.place:
             self.fast = self._serve
+        self._arrays = ArrayGradient(derived.forward, self._forward, derived, self)
+        #: Set by the first call that needs shapes, or that leaves parameters out.
+        self._plans: LaunchPlans | None = None
+
+    def note(self, args: Args, kwargs: Kwargs) -> None:
+        if self._plans and self.layout in (None, Layout.plain):
+            self._plans.note(self.bind_at, args, kwargs)
+            self.serve_by(self._plans.replay)
 
     def _serve(self, args: Args, kwargs: Kwargs) -> Any:
         if not all(type(each) is np.ndarray for each in args):
@@ -155,12 +184,22 @@ class GradientRunner(Runner):
         return arrays, given, shape
 
     def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
+        if call := self._arrays.call_of(Site(), args, kwargs):
+            inputs = call.inputs
+            if not all(isinstance(each, np.ndarray) and is_float(each.dtype) for each in inputs):
+                raise DTypeError(f"in a graph, {self.name} takes only float arrays")
+            return Inferred([(each.shape, each.dtype) for each in inputs], len(inputs) > 1)
         inputs = self._read(Site(), args, kwargs)[0][: self._count]
         if not all(is_float(each.dtype) for each in inputs):
             raise DTypeError(f"in a graph, {self.name} takes only float arrays")
         return Inferred([(each.shape, each.dtype) for each in inputs], self._count > 1)
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
+        if call := self._arrays.call_of(site, args, kwargs):
+            if self.place == HOST.place and not self._plans:
+                names = [*self._formula.signature.parameters, *map(str, range(MAX_OPERANDS))]
+                self._plans = LaunchPlans(names, names, {})
+            return self._arrays.emit(site, call, out)
         arrays, scalars, shape = self._read(site, args, kwargs)
         inputs = arrays[: self._count]
         floats = [k for k, each in enumerate(inputs) if is_float(each.dtype)]

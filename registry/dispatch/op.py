@@ -18,7 +18,7 @@ from registry.dispatch.definition import Definition, FormulaDefinition
 from registry.dispatch.engine import Engine
 from registry.dispatch.gradient import GradientDefinition, GradientRunner
 from registry.dispatch.runner import Args, Kwargs, Runner
-from registry.dispatch.traits import Traits
+from registry.dispatch.traits import ON_WHOLE_ARRAYS, Traits
 from registry.formula.closure import Closure
 from registry.formula.formula import Formula
 from registry.formula.functions import as_arguments
@@ -76,7 +76,7 @@ class Op:
 
 
 class Transform(Op, Generic[P]):
-    """A formula applied to broadcast arrays in one pass. `__wrapped__` is the formula itself."""
+    """A NumPy formula as fused kernels. `__wrapped__` is the formula itself."""
 
     def __init__(self, definition: FormulaDefinition) -> None:
         super().__init__(Dispatcher(definition, Engine, definition.formula.closure))
@@ -169,10 +169,15 @@ class Dispatcher:
         for each in values:
             if issubclass(type(each), Tracer):
                 return self._call_in_formula(each, args, kwargs)
-        if self.definition.traits.elementwise and (library := lazy.library_of(values)):
+        is_formula = self.definition.traits.elementwise or isinstance(self.op, Transform)
+        if is_formula and (library := lazy.library_of(values)):
             return lazy.apply(library, self, args, kwargs)
         site = locate(args, kwargs)
-        return self.runner(site.place).call_at(site, args, kwargs)
+        runner = self.runner(site.place)
+        fast, result = runner.fast, runner.call_at(site, args, kwargs)
+        if runner.fast is not fast and runner is self._runners.get(HOST.place):
+            self._enter_warm(runner)
+        return result
 
     def _call_in_formula(self, tracer: Tracer, args: Args, kwargs: Kwargs) -> Any:
         """Record a call on tracers: a built-in as one call, a user's op as those that it makes."""
@@ -194,12 +199,21 @@ class Dispatcher:
             isa = backend_for(place).choose_isa()
             runner = self._runners[place] = self.make_runner(place, isa)
             if place == HOST.place:
-                closure = self.closure
-                general = self._follow_and_call if closure else self._general_call
-                self.enter_by(
-                    native().entrance(runner.fast, general, closure.guards if closure else [])
-                )
+                self._enter_warm(runner)
         return runner
+
+    def _enter_warm(self, runner: Runner) -> None:
+        closure = self.closure
+        general = self._follow_and_call if closure else self._general_call
+        self.enter_by(native().entrance(runner.fast, general, closure.guards if closure else []))
+
+    def for_call(self, args: Args, kwargs: Kwargs) -> Op:
+        """The op with the traits that hold for this call, which only tracing it can tell."""
+        runner = self.runner(HOST.place)
+        is_unsure = self.definition.traits.elementwise and not self.definition.builtin
+        if is_unsure and isinstance(runner, Engine) and runner.needs_shapes(args, kwargs):
+            return Transform(replace(self.definition, traits=ON_WHOLE_ARRAYS))
+        return self.op
 
     def make_runner(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:
         """A runner that no one else shares. With a `dtype`, it refuses all others."""

@@ -196,3 +196,5 @@ ELEMENTWISE = Traits(
     ),
     rows=same_rows,
 )
+#: An array formula's, but for the names of its arrays.
+ON_WHOLE_ARRAYS = Traits(takes_numbers=True)

@@ -190,7 +190,9 @@ def _spread(gradient: Value, of: Value) -> Value:
     try:
         return broadcast(gradient, of.shape)
     except ValueError:
-        raise ArgumentError(f"dout has shape {gradient.shape}, but the result has {of.shape}") from None
+        raise ArgumentError(
+            f"dout has shape {gradient.shape}, but the result has {of.shape}"
+        ) from None
 
 
 def gradient_signature(formula: Formula, results: int) -> inspect.Signature:
@@ -211,7 +213,11 @@ def differentiate(formula: Formula, results: int, summed: int | None = None) -> 
     def gradient(*args: Any, **scalars: Any) -> tuple[Value, ...]:
         values = [*args, *scalars.values()]
         arrays, douts = values[:count], values[count : count + results]
-        floats = {k: each.copy() for k, each in enumerate(arrays) if isinstance(each, Value) and is_float(each.dtype)}
+        floats = {
+            k: each.copy()
+            for k, each in enumerate(arrays)
+            if isinstance(each, Value) and is_float(each.dtype)
+        }
         if not floats:
             raise DTypeError("a gradient needs a float array; convert one with .astype")
         returned = formula.call([*arrays, *values[count + results :]])

@@ -10,7 +10,13 @@ import numpy as np
 
 from registry.core import forks
 from registry.core.dtypes import NAMES, Kind, NumPyType, code_of, computed_as, numpy_type
-from registry.core.errors import ArgumentError, BoundsError, RegistryError, SignatureError, TraceError
+from registry.core.errors import (
+    ArgumentError,
+    BoundsError,
+    RegistryError,
+    SignatureError,
+    TraceError,
+)
 from registry.core.settings import PACKAGE
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.closure import Closure
@@ -109,12 +115,8 @@ class Formula:
 
     def usual_kinds(self, dtype: NumPyType, given: Mapping[str, Any]) -> Kinds:
         """Every array in `dtype` and the other parameters like their defaults, unless `given`."""
-        kinds: list[Kind | Option] = [
-            numpy_type(given.get(each.name, dtype)) for each in self.parameters[: self.arrays]
-        ]
-        for k, each in enumerate(self.parameters[: self.arrays]):
-            if each.default is None and given.get(each.name, dtype) is None:
-                kinds[k] = Option(None)
+        arrays = [given.get(each.name, dtype) for each in self.parameters[: self.arrays]]
+        kinds: list[Kind | Option] = [Option(k) if k is None else numpy_type(k) for k in arrays]
         for each in self.parameters[self.arrays :]:
             value = given.get(each.name, each.default)
             if value is each.empty:
@@ -135,6 +137,11 @@ class Formula:
         return isinstance(self._elementwise(kinds), str)
 
     def _elementwise(self, kinds: Kinds) -> Trace | str:
+        if (
+            any(isinstance(each, Option) for each in kinds[: self.arrays])
+            and self.closure is not None
+        ):
+            return "an array is None, which only an array formula allows"
         key = repr(kinds)  # dtypes compare equal to strings and to Python's own types
         if key not in self._traces:
             try:

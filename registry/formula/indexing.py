@@ -110,7 +110,9 @@ def _looked_up(x: Value, given: dict[int, Any], first: int) -> Value:
     others = [k for k in range(len(x.shape)) if k not in given]
     sizes = [x.shape[k] for k in others]
     shape, end = (*sizes[:first], *common, *sizes[first:]), first + len(common)
-    axes: dict[int, int | None] = {k: at + len(common) * (at >= first) for at, k in enumerate(others)}
+    axes: dict[int, int | None] = {
+        k: at + len(common) * (at >= first) for at, k in enumerate(others)
+    }
     for k, back in counted.items():
         axes[k] = None if back is None or given[k].size == 1 else end + back
     padding = (1,) * (len(shape) - end)
@@ -137,7 +139,12 @@ def _in_mode(index: Any, size: int, mode: str) -> Any:
 
 @traces(np.take)
 def take(
-    recording: Recording, a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise"
+    recording: Recording,
+    a: Any,
+    indices: Any,
+    axis: Any = None,
+    out: Any = None,
+    mode: str = "raise",
 ) -> Value:
     no_out(out)
     x = as_value(recording, a)
@@ -157,7 +164,9 @@ def _take_along_axis(recording: Recording, arr: Any, indices: Any, axis: Any = -
     if len(index.shape) != rank:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
     shape = np.broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), index.shape)
-    return _gathered(x, along([None if k == axis else k for k in range(rank)], shape), {axis: index})
+    return _gathered(
+        x, along([None if k == axis else k for k in range(rank)], shape), {axis: index}
+    )
 
 
 def assigned(recording: Recording, x: Value, how: IndexMap, given: Any) -> Value:

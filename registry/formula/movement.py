@@ -264,7 +264,9 @@ def _border(x: Value, axis: int, sources: Any) -> list[Value]:
 
 
 @traces(np.pad)
-def _pad(recording: Recording, array: Any, pad_width: Any, mode: Any = "constant", **how: Any) -> Any:
+def _pad(
+    recording: Recording, array: Any, pad_width: Any, mode: Any = "constant", **how: Any
+) -> Any:
     x = as_value(recording, array)
     rank, widths = len(x.shape), np.asarray(fixed(pad_width))
     if widths.dtype.kind not in "iu" or (widths < 0).any():

@@ -42,7 +42,9 @@ class NeedsShapes(TraceError):
     """The formula is not elementwise, so it must be traced again with a call's shapes."""
 
 
-NOT_ELEMENTWISE = "the formula uses shapes, reductions or indexing, and only elementwise ones fit here"
+NOT_ELEMENTWISE = (
+    "the formula uses shapes, reductions or indexing, and only elementwise ones fit here"
+)
 
 
 class Recording(Builder):

@@ -115,6 +115,8 @@ def broadcast(x: Value, shape: Shape) -> Value:
 def reshaped(x: Value, shape: Shape) -> Value:
     if x.shape == shape:
         return x.copy()
+    if x.node.op == "reshape":
+        return reshaped(Value(x.recording, x.node.args[0], x.dtype), shape)
     return x.recording.value("reshape", x.dtype, x, value=shape, shape=shape)
 
 

@@ -98,7 +98,10 @@ def _batched(recording: Recording, a: Any, b: Any, first: str, second: str, dtyp
     if min(spare) < 0:
         raise ValueError(f"the shapes {a.shape} and {b.shape} have too few axes for this product")
     _matched(a, b, [spare[0] + first.index("k")], [spare[1] + second.index("k")])
-    factors = [_Labelled(a, [*_batch(spare[0]), *first]), _Labelled(b, [*_batch(spare[1]), *second])]
+    factors = [
+        _Labelled(a, [*_batch(spare[0]), *first]),
+        _Labelled(b, [*_batch(spare[1]), *second]),
+    ]
     return _contracted(factors, [*_batch(max(spare)), *(first + second).replace("k", "")], dtype)
 
 

@@ -94,7 +94,7 @@ class Assembler:
             return self.call(traits.as_elementwise, *self._arranged(op, list(named.values())))
         probe = OpNode(op, named, [], "")
         types, many = dispatcher_of(op).runner(HOST.place).infer(*probe.arguments(phantom))
-        node = self._add(op, named, types)
+        node = self._add(dispatcher_of(op).for_call(*probe.arguments(phantom)), named, types)
         if node.is_elementwise:
             self.net.change(node, op, with_numbers(node))
         return node.outputs if many else node.outputs[0]

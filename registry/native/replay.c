@@ -156,8 +156,9 @@ static int can_write_outputs(const reading *call) {
     return 1;
 }
 
-/* A result is recorded as its index among the call's arrays, or as a dtype and the bytes of a shape and strides. */
+/* A result is recorded as None, as its index among the call's arrays, or as a dtype and the bytes of a shape and strides. */
 static PyObject *make_result(reading *call, PyObject *recorded) {
+    if (recorded == Py_None) return Py_NewRef(Py_None);
     if (PyLong_CheckExact(recorded)) return Py_NewRef(array_at(call, PyLong_AsSsize_t(recorded)));
     PyObject *dtype = PyTuple_GetItem(recorded, 0), *geometry = PyTuple_GetItem(recorded, 1);
     const int rank = (int)(PyBytes_Size(geometry) / (2 * sizeof(npy_intp)));

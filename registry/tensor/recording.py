@@ -122,6 +122,9 @@ class RecordingSite(Site):
         self._regions.append(_Region(*byte_bounds(array), 0, None))
         return array
 
+    def mirrored(self, array: Array) -> Array:
+        return self.constant(array)
+
     def copy(self, to: Array, source: Any) -> None:
         if to.dtype == source.dtype:
             super().copy(to, source)
@@ -157,8 +160,10 @@ class RecordingSite(Site):
         nbytes = sum(len(each[2]) for each in launches) + sum(c.nbytes for c in self._constants)
         return Recorded(plan, arena_bytes, container, results, nbytes)
 
-    def _result(self, array: Array) -> Any:
+    def _result(self, array: Array | None) -> Any:
         """How a run gets one result. A new one takes a slot, and has no part in the arena."""
+        if array is None:  # the gradient of an array of integers
+            return None
         given = next((k for k, each in enumerate(self._arguments) if each is array), None)
         if given is not None:
             return given

@@ -137,7 +137,9 @@ def _parted(sweep: Sweep) -> Sweep:
 def _shared_outer(sweeps: Sequence[Sweep]) -> list[tuple[Axis, ...]]:
     """Each sweep's outer axes, sorted and merged alike."""
     columns = zip(*(each.outer for each in sweeps), strict=True)
-    whole = _in_memory_order([Axis(own[0].size, sum((k.strides for k in own), ())) for own in columns])
+    whole = _in_memory_order(
+        [Axis(own[0].size, sum((k.strides for k in own), ())) for own in columns]
+    )
     made, start = [], 0
     for sweep in sweeps:
         own = slice(start, start := start + len(sweep.operands))
@@ -181,7 +183,9 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
 
     sweeps = list(map(_with_lanes_last, sweeps))
     main = max(sweeps, key=lambda each: each.length)
-    far = [k for k, own in enumerate(main.operands) if _staged(main, main.inner[-1]).get(own, 0) > 0.5]
+    far = [
+        k for k, own in enumerate(main.operands) if _staged(main, main.inner[-1]).get(own, 0) > 0.5
+    ]
     for k in far:  # a transposed operand wants square tiles, along its own contiguous axis
         for blocked, axis in enumerate(main.outer):
             if axis.strides[k] == main.operands[k].size:

@@ -1,8 +1,8 @@
 """Writes the arguments with which templates/cpu/walker.c.j2 runs a group of stages."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from registry.codegen.sweeps import Operand, Sweep, dense_strides
 from registry.core.dtypes import ELEMENTS, NAMES, DType, numpy_type
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.formula.operands import Scalar, fitted
+
+#: The address and the symbol of each stage.
+Kernels: TypeAlias = Mapping[Stage, tuple[int, str]]
 
 _TYPES = tuple(ELEMENTS)
 _RECIPE = Recipe("walker", None, (("types", _TYPES),))
@@ -45,14 +48,13 @@ class Walk(NamedTuple):
     pointers: list[tuple[int, Buffer | None]]
     scalars: list[tuple[int, Scalar, str]]
     totals_bytes: int
-    last: Stage
+    #: That of its last stage.
+    symbol: str
 
 
-def walks(
-    group: list[Sweep], private: Collection[Buffer], address_of: Callable[[Stage], int]
-) -> Iterator[Walk]:
+def walks(group: list[Sweep], private: Collection[Buffer], kernels: Kernels) -> Iterator[Walk]:
     """The launches for a group. `private` has the temporaries that nothing outside it uses."""
-    return (_Writer(each, address_of).walk() for each in tilings(group, private))
+    return (_Writer(each, kernels).walk() for each in tilings(group, private))
 
 
 class _Operand(NamedTuple):
@@ -83,8 +85,8 @@ def _padded(count: int) -> int:
 
 
 class _Writer:
-    def __init__(self, tiling: Tiling, address_of: Callable[[Stage], int]) -> None:
-        self._tiling, self._address_of = tiling, address_of
+    def __init__(self, tiling: Tiling, kernels: Kernels) -> None:
+        self._tiling, self._kernels = tiling, kernels
         self._words: list[int] = []
         self._pointers: list[tuple[int, Buffer | None]] = []
         self._scalars: list[tuple[int, Scalar, str]] = []
@@ -109,8 +111,8 @@ class _Writer:
             *(len(tiling.sweeps), tiling.blocked, tiling.block, tiling.tasks, parts, threads),
             *(self._scratch_bytes, 0, self._part_bytes, len(sizes), *sizes),
         )
-        last = tiling.sweeps[-1].stage
-        return Walk(self._words, self._pointers, self._scalars, parts * self._part_bytes, last)
+        symbol = self._kernels[tiling.sweeps[-1].stage][1]
+        return Walk(self._words, self._pointers, self._scalars, parts * self._part_bytes, symbol)
 
     def _allocate(self, size: int) -> int:
         offset = self._scratch_bytes
@@ -128,7 +130,7 @@ class _Writer:
             operands.append(operands[k])
             buffers.append(buffers[k])
             operands[k] = self._accumulators(sweep, k, operands[k], len(operands) - 1)
-        words += self._address_of(sweep.stage), 0, len(program.inputs), len(program.outputs)
+        words += self._kernels[sweep.stage][0], 0, len(program.inputs), len(program.outputs)
         words += len(operands), len(program.scalars), int(self._is_across(sweep))
         words += chunk_of(self._tiling, sweep), prefetched, len(sweep.inner)
         words += (each.size for each in sweep.inner)
@@ -158,7 +160,9 @@ class _Writer:
             made = self._in_scratch(sweep, own, made)
             if self._is_across(sweep):  # its rows are padded already
                 return made
-        return made if k >= sweep.outputs.stop or k in sweep.folds else self._staging(sweep, k, made)
+        return (
+            made if k >= sweep.outputs.stop or k in sweep.folds else self._staging(sweep, k, made)
+        )
 
     def _in_scratch(self, sweep: Sweep, own: Operand, made: _Operand) -> _Operand:
         """A local temporary: a block's rows one after another, or side by side if lanes cross them."""
@@ -188,7 +192,11 @@ class _Writer:
         is_direct = is_plain and (step == made.size or (not step and k not in sweep.outputs))
         pitch = made.size * (_PADDING if is_direct else _padded(width))
         stays = is_plain and not is_direct and k not in sweep.outputs and sweep.length == chunk
-        key = (sweep.operands[k].buffer, made.data, made.strides, across, chunk) if stays else object()
+        key = (
+            (sweep.operands[k].buffer, made.data, made.strides, across, chunk)
+            if stays
+            else object()
+        )
         is_staged = key in self._staged
         if not is_staged:
             self._staged[key] = self._allocate(height * pitch)

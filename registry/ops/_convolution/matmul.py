@@ -11,7 +11,9 @@ from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout
 from registry.dispatch import arguments
+from registry.dispatch.array_engine import BUILT_INS
 from registry.dispatch.declare import template_op
+from registry.dispatch.op import dispatcher_of
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job
 from registry.dispatch.traits import Call, Layer, Traits, layer_separates_images
@@ -109,3 +111,6 @@ def matmul(
     )
     convolve.convolve(job, problem)
     return result
+
+
+BUILT_INS["matmul"] = dispatcher_of(matmul).make_runner

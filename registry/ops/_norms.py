@@ -1,0 +1,32 @@
+"""layer_norm, rms_norm and log_softmax, which are array formulas."""
+
+from typing import Any
+
+import numpy as np
+
+from registry.dispatch.declare import array_formula_op
+from registry.formula import reductions
+
+_ROWS, _ROW = (10, 96), (96,)
+#: One row alone broadcasts nothing, so its gradient has other stages.
+_CALLS = [{"x": shape, "weight": _ROW, "bias": _ROW} for shape in (_ROWS, (1, 96), _ROW)]
+
+
+@array_formula_op(3, _CALLS)
+def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Any:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, along the last axis."""
+    centred = x - np.mean(x, -1, keepdims=True)
+    variance = np.mean(centred * centred, -1, keepdims=True)
+    return centred * (1 / np.sqrt(variance + eps)) * weight + bias
+
+
+@array_formula_op(2, _CALLS)
+def rms_norm(x: Any, weight: Any, eps: float = 1e-6) -> Any:
+    """x / sqrt(mean(x * x) + eps) * weight, along the last axis."""
+    return x * (1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps)) * weight
+
+
+@array_formula_op(1, _CALLS)
+def log_softmax(x: Any, axis: int = -1) -> Any:
+    """The logarithm of softmax along one axis, without its underflow."""
+    return reductions.log_softmax(x.recording, x, axis)
