@@ -21,6 +21,7 @@ class KernelBuild(BuildHookInterface):
             root / "templates",
             root / "generated/manifest.json",
             *root.glob("generated/*.so"),
+            *root.glob("generated/*.zip"),
         ]
         for path in products:
             build_data["force_include"][str(path)] = f"registry/{path.relative_to(root)}"

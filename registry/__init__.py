@@ -16,7 +16,7 @@ from registry.tensor.batch import TensorList
 from registry.tensor.tensor import Tensor
 
 if TYPE_CHECKING:
-    from registry.backends.cuda.stream import Stream
+    from registry.backends.cuda.stream import Stream, empty_cache
     from registry.checking.check import check
     from registry.dispatch.declare_template import template
     from registry.graph.plan import Plan, compile
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 else:
     _LATER = {
         **dict.fromkeys(("Graph", "Plan", "compile"), "graph.plan"),
-        "Stream": "backends.cuda.stream",
+        **dict.fromkeys(("Stream", "empty_cache"), "backends.cuda.stream"),
         "check": "checking.check",
         "template": "dispatch.declare_template",
     }
@@ -53,6 +53,7 @@ __all__ = [
     "asarray",
     "check",
     "compile",
+    "empty_cache",
     "kernels",
     "lookup",
     "ops",

@@ -13,6 +13,7 @@ import registry
 from registry import Place
 from registry.backends.cpu.features import usable_isas
 from registry.backends.cuda.gpu import gpu_names
+from registry.backends.cuda.toolchain import NVCC
 from registry.backends.interface import toolchain_for
 from registry.backends.native import built, native
 from registry.codegen import fingerprint
@@ -44,6 +45,8 @@ def isa(request):
 @pytest.fixture
 def cuda(cxx, monkeypatch):
     """The GPU, or with none, the host emulation. `-m cuda` selects the tests that use it."""
+    if cuda_support.is_emulated() and not cuda_support.header_folder():
+        _missing("the stand-in driver needs cuda.h, from the package nvidia-cuda-runtime")
     cuda_support.install(monkeypatch.setattr)
 
 
@@ -149,9 +152,19 @@ def nvcc():
     if SANITIZED:
         pytest.skip("nvcc crashes under ASan, and its output is not run")
     try:
-        return toolchain_for(Place.cuda).find_compiler()
+        return NVCC.find_compiler()
     except registry.RegistryError:
         _missing("nvcc is not installed")
+
+
+@pytest.fixture
+def nvrtc():
+    if SANITIZED:
+        pytest.skip("NVRTC's output is not run")
+    try:
+        return toolchain_for(Place.cuda).find_compiler()
+    except registry.RegistryError:
+        _missing("NVRTC is not installed")
 
 
 @pytest.fixture

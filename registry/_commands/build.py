@@ -85,7 +85,9 @@ def _build(options: argparse.Namespace) -> tuple[int, int]:
         chosen(options.dtypes, DType),
         chosen(options.isas, Isa),
     )
-    compilers = [toolchain_for(each).find_compiler().identity for each in (HOST.place, *places)]
+    compilers = [
+        toolchain_for(each).find_compiler(portable=True).identity for each in (HOST.place, *places)
+    ]
     stamp = digest(fingerprint.of_package(), repr(choice), *compilers)
     folder = options.output.absolute()
     if manifest := aot.current_build(folder, stamp):
@@ -112,7 +114,7 @@ def add_options(parser: argparse.ArgumentParser, **lists: str) -> None:
         nargs="+",
         action="extend",
         metavar="ARCH",
-        help="GPUs to compile for, plus PTX (default: REGISTRY_CUDA_ARCHS, else sm_80 sm_90)",
+        help="GPUs to compile for (default: REGISTRY_CUDA_ARCHS, else sm_80, sm_90 and yours)",
     )
     parser.add_argument("--jobs", "-j", type=_jobs, help="compilers at once (default: one a core)")
 
@@ -124,7 +126,7 @@ def apply_options(options: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="build.py", description=__doc__)
-    places, isas = "cpu, and cuda if there is a GPU and nvcc", host_isas()
+    places, isas = "cpu, and cuda if there is a GPU and NVRTC", host_isas()
     add_options(parser, ops="all", places=places, dtypes="all", isas=isas)
     parser.add_argument(
         "--output", type=Path, default=settings.GENERATED, help="the folder (default: generated/)"

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from registry._commands import cache, models, modules
 from registry.backends.cpu.features import hardware_isas, usable_isas
 from registry.backends.cuda.gpu import gpu_names
+from registry.backends.cuda.toolchain import NVCC
 from registry.backends.interface import backend_for, toolchain_for
 from registry.backends.native import built, native
 from registry.codegen import fingerprint
+from registry.codegen.toolchain import Toolchain
 from registry.core import settings
 from registry.core.dtypes import DType
 from registry.core.errors import MissError, NoCompilerError, RegistryError
@@ -49,9 +51,9 @@ def _show(options: argparse.Namespace) -> None:
     print(f"// symbol: {spec.symbol}\n{toolchain_for(place).render(spec)}", end="")
 
 
-def _compiler(place: Place) -> str:
+def _compiler(tools: Toolchain) -> str:
     try:
-        compiler = toolchain_for(place).find_compiler()
+        compiler = tools.find_compiler()
     except NoCompilerError as error:
         return f"none: {error}"
     lines = compiler.version.splitlines() or [""]
@@ -70,14 +72,15 @@ def _prebuilt() -> str:
 
 
 def _info(_: argparse.Namespace) -> None:
-    cached = list(settings.cache_dir().glob("*/*.so"))
+    cached = [path for kind in ("so", "zip") for path in settings.cache_dir().glob(f"*/*.{kind}")]
     megabytes = sum(path.stat().st_size for path in cached) / 1e6
     _columns(
         [
             ("ISA", f"{usable_isas()[-1]} (the CPU has {', '.join(hardware_isas())})"),
             ("threads", str(native().threads())),
-            ("C compiler", _compiler(Place.cpu)),
-            ("nvcc", _compiler(Place.cuda)),
+            ("C compiler", _compiler(toolchain_for(Place.cpu))),
+            ("NVRTC", _compiler(toolchain_for(Place.cuda))),
+            ("nvcc", _compiler(NVCC)),
             (
                 "compiling",
                 "on first use" if settings.may_compile() else "off (REGISTRY_NO_COMPILE)",

@@ -2,9 +2,10 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from registry.core import forks
@@ -13,6 +14,7 @@ from registry.core.errors import MissError
 from registry.core.keys import Isa, Place
 
 if TYPE_CHECKING:
+    from registry.codegen.recipe import Recipe
     from registry.codegen.toolchain import Toolchain
 
 
@@ -44,6 +46,8 @@ class Executor(ABC):
     device: Device
     #: Held across a call's copies and launches.
     lock: AbstractContextManager[Any]
+    #: The kr_device of registry/native/device.h. It is None for the host.
+    native_device: Any = None
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: NumPyType) -> Array:
@@ -70,9 +74,17 @@ class Executor(ABC):
     def finish(self) -> None:  # noqa: B027
         """Wait until the device has done all the work given so far."""
 
-    def native_hooks(self, allocate: Callable[..., Array] | None = None) -> Any:
-        """The `device` of registry/native/native.h. With None, that runtime does the launching."""
-        return None
+    def is_capturing(self) -> bool:
+        """Whether work given now is only recorded, for the device to run later."""
+        return False
+
+    def for_launch(self, recipe: "Recipe", values: Any, *packed: Any) -> tuple[Any, ...]:
+        """The bytes and format that a kernel is launched from, given those of its arguments."""
+        return packed
+
+    def run(self, replay: Callable[[], object]) -> None:
+        """Run a Site's `replay` here. It may have been bound on another executor of the device."""
+        replay()
 
 
 class DeviceExecutor(Executor):
@@ -86,20 +98,9 @@ class DeviceExecutor(Executor):
     def copy(self, to: Array, source: Array) -> None:
         """Copy dense memory from any device of this place into an array of the same strides."""
 
-    @abstractmethod
-    def launch(self, symbol: str, entry: int, arguments: int) -> None:
-        """Launch a kernel, given its address and that of its argument struct."""
-
-    @abstractmethod
-    def sequence(self, launches: Sequence[tuple[int, int]], held: object) -> Callable[[], None]:
-        """One function that makes all these launches. `held` keeps their arguments valid."""
-
     def buffer(self, slot: int, shape: Shape, dtype: NumPyType) -> Array:
         """An array that is valid only while `lock` is held: calls may share a slot's memory."""
         return self.empty(shape, dtype)
-
-    def native_hooks(self, allocate: Callable[..., Array] | None = None) -> Any:
-        return allocate, self.launch
 
 
 class Backend(ABC):
@@ -131,6 +132,10 @@ class Backend(ABC):
     def executor(self, stream: Any = None, number: int | None = None) -> Executor:
         """The executor for a user's `stream=` on a device. Either may be None, for the default."""
 
+    def executor_for(self, arrays: Iterable[Any], number: int | None) -> Executor:
+        """The executor for a call with no `stream=`, from its views and other libraries' arrays."""
+        return self.executor(None, number)
+
     def executor_near(self, stream: Any, number: int | None) -> Executor:
         """As `executor`, but a stream of another device stands for this one's default."""
         return self.executor(None, number)
@@ -142,6 +147,21 @@ class Backend(ABC):
     def last_writer(self, array: Array) -> Executor:
         """The executor that wrote one of this place's arrays last."""
         return self.executor()
+
+    def kernel_in(self, library: Path, symbol: str) -> int:
+        """Load a compiled kernel, and return the address that the native runtime launches it by."""
+        from registry.backends.libraries import open_library
+
+        ffi, opened = open_library(library, f"int {symbol}(const void *, const void *);")
+        return int(ffi.cast("uintptr_t", getattr(opened, symbol)))
+
+    def native_place(self) -> Any:
+        """The capsule of its kr_place (registry/native/device.h). The host has none."""
+        return None
+
+    def as_producer(self, value: Any) -> Any:
+        """A DLPack producer for an object with this place's own `__{place}_array_interface__`."""
+        raise NotImplementedError
 
     def device_of_torch(self, tensor: Any) -> Device | None:
         """The device of a torch tensor that is not on the host, if it is one of this place's."""

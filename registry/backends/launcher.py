@@ -39,7 +39,7 @@ def make_launcher(
 
 
 def bind(launcher: Any, parameters: Sequence[Any], outs: Sequence[Any], device: Any) -> Any:
-    """Bind a launcher to its arrays. `device` is an Executor's `native_hooks`."""
+    """Bind a launcher to its arrays. `device` is an Executor's `native_device`."""
     call = as_in_numpy(launcher.bind, tuple(parameters), tuple(outs), device)
     if call is NotImplemented:
         raise ArgumentError("the result is too large, or has over 32 unmergeable axes")

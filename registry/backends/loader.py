@@ -5,6 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from registry.backends.interface import backend_for
 from registry.backends.native import built, import_extension
 from registry.codegen import fingerprint
 from registry.codegen.spec import Spec
@@ -94,6 +95,9 @@ def _extension(path: Path) -> Any:
 def _from_build(spec: Spec) -> Code:
     manifest = built()
     assert manifest is not None
+    if name := manifest.device_files.get(spec.key.place):
+        path = settings.GENERATED / name
+        return Code(backend_for(spec.key.place).kernel_in(path, spec.symbol), path)
     path = settings.GENERATED / manifest.library_file
     module = _extension(path)
     function = module.lib.kr_entry_at(manifest.kernels[spec.symbol]["index"])

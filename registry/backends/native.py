@@ -10,7 +10,6 @@ from registry.backends.interface import HOST, toolchain_for
 from registry.codegen import fingerprint
 from registry.core import forks, settings
 from registry.core.errors import BuildError, LaunchError, OutOfMemoryError, RegistryError
-from registry.core.keys import Place
 from registry.store.manifest import RUNTIME_MODULE, Manifest
 
 _NO_MEMORY = -1  # KR_NO_MEMORY
@@ -36,22 +35,22 @@ def _status_error(symbol: str, status: int) -> RegistryError:
     return LaunchError(f"{symbol} failed with status {status}")
 
 
-def runtime_library(place: Place, manifest: Manifest | None) -> Path:
-    """A place's prebuilt library, or where the build lacks it or is stale, one from the cache."""
-    wanted = fingerprint.of_runtime()
-    if manifest and manifest.runtime == wanted and place in manifest.runtime_files:
-        return settings.GENERATED / manifest.runtime_files[place]
+def _library() -> Path:
+    """The prebuilt runtime, or where there is none or it is stale, one from the cache."""
+    manifest, wanted = built(), fingerprint.of_runtime()
+    if manifest and manifest.runtime == wanted:
+        return settings.GENERATED / manifest.runtime_file
+    from registry.codegen.compiler import compile_runtime
     from registry.store.cache import fetch
 
-    tools = toolchain_for(place)
-    return fetch(tools.runtime_name, wanted, tools.find_compiler, tools.compile_runtime)
+    return fetch(RUNTIME_MODULE, wanted, toolchain_for(HOST.place).find_compiler, compile_runtime)
 
 
 @cache
 @forks.postponed()
 def native() -> Any:
     """The extension module, loaded on first use."""
-    module = import_extension(RUNTIME_MODULE, runtime_library(HOST.place, built()))
+    module = import_extension(RUNTIME_MODULE, _library())
     module.set_status_error(_status_error)
     cores = module.cores_before_openmp() or len(os.sched_getaffinity(0))
     module.set_threads(settings.default_threads(cores))

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
+from registry.codegen import fingerprint
 from registry.core import forks
 from registry.core.errors import BuildError
 from registry.core.settings import NATIVE
@@ -94,3 +97,11 @@ def compile_extension(
         raise BuildError(f"there is no Python.h in {headers}; install Python's development headers")
     python = ("-I", headers, "-include", NATIVE / "stable_abi.h")
     compiler.run(*C_FLAGS, *python, *sources, *flags, "-o", target, what=str(sources[0].parent))
+
+
+def compile_runtime(compiler: Compiler, target: Path) -> None:
+    """Build the native runtime, with each place's part of it."""
+    sources = [path for path in fingerprint.runtime_files() if path.suffix == ".c"]
+    folders = [f"-I{each}" for each in (NATIVE, fingerprint.INCLUDE, np.get_include())]
+    flags = "-O3", "-shared", "-pthread", *folders, "-lm", "-ldl"
+    compile_extension(compiler, sources, target, *flags)

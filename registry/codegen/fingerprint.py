@@ -17,11 +17,10 @@ def _of(paths: Iterable[Path]) -> str:
     return digest(os.uname().machine, *(path.read_bytes() for path in sorted(paths)))
 
 
-def _of_places(*suffixes: str) -> list[Path]:
-    """The toolchains, which hold flags and tilings, and the places' files with these suffixes."""
-    folders = [PACKAGE / "backends" / place for place in Place]
-    sources = [path for each in folders for path in each.iterdir() if path.suffix in suffixes]
-    return [*sources, *(each / "toolchain.py" for each in folders)]
+def runtime_files() -> list[Path]:
+    """The sources and headers of the native runtime, and of each place's part of it."""
+    folders = [NATIVE, *(PACKAGE / "backends" / place / "native" for place in Place)]
+    return [path for each in folders for path in sorted(each.glob("*.[ch]"))]
 
 
 @cache
@@ -29,16 +28,14 @@ def of_generator() -> str:
     """With a program and a key, this determines a kernel's source, headers and flags."""
     templates = [path for path in TEMPLATES.rglob("*") if path.suffix in (".j2", ".h", ".cuh")]
     python = [*PACKAGE.glob("codegen/*.py"), PACKAGE / "formula/expression.py"]
-    return _of([*templates, *python, *_of_places()])
+    toolchains = [PACKAGE / "backends" / place / "toolchain.py" for place in Place]
+    return _of([*templates, *python, *toolchains])
 
 
 @cache
 def of_runtime() -> str:
-    """The sources and flags of the native runtime, and of each place's own library."""
-    suffixes = ".c", ".h", ".cu"
-    sources = [path for path in NATIVE.iterdir() if path.suffix in suffixes]
-    shared = INCLUDE / "kr/abi.h", PACKAGE / "codegen/compiler.py"
-    return _of([*sources, *shared, *_of_places(*suffixes)])
+    """The sources and flags of the native runtime."""
+    return _of([*runtime_files(), INCLUDE / "kr/abi.h", PACKAGE / "codegen/compiler.py"])
 
 
 def of_package() -> str:

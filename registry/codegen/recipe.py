@@ -1,6 +1,7 @@
 """A kernel that is written as a template of its own, and the struct that carries its arguments."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
@@ -28,6 +29,8 @@ class Recipe:
     files: tuple[TemplateFile, ...] = ()
     #: The parts of the vocabulary with a revision of their own that the user's template relies on.
     rules: frozenset[str] = frozenset()
+    #: For a place whose kernels do not launch themselves: from the arguments to their launches.
+    grid: Callable[[Any], Any] | None = field(default=None, compare=False)
 
     @cached_property
     def digest(self) -> str:

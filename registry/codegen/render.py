@@ -78,5 +78,7 @@ def render(spec: Spec, toolchain: "Toolchain", marked: bool = False) -> str:
         text = user_templates.render(environment(), program.files, template, values, marked)
     else:
         text = environment().get_template(template).render(values)
+    if not toolchain.has_host_code:
+        return text
     ending = environment().get_template("aliases.j2")
     return text + ending.render(symbol=spec.symbol, aliases=spec.aliases)

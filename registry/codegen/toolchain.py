@@ -1,6 +1,7 @@
 """What a place provides to turn a Spec into code that can be called."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,27 +24,34 @@ class Toolchain(ABC):
     suffix: str
     #: The ISAs that kernels can be compiled for on this machine, best last.
     isas: tuple[Isa | None, ...] = (None,)
-    #: The library that the place's Backend calls: its name, and the end of its file's name.
-    runtime_name: str
-    runtime_suffix = ".so"
+    #: Of a file of compiled kernels.
+    library_suffix = ".so"
+    #: Whether a source exports its symbol as a function for the host to call.
+    has_host_code = True
     #: The C type of a bool, in a user's kernel that also writes uint8.
     flag_type = "bool"
 
     @abstractmethod
-    def find_compiler(self) -> Compiler:
-        """Raises NoCompilerError, with advice, if there is none."""
+    def find_compiler(self, portable: bool = False) -> Compiler:
+        """Raises NoCompilerError, with advice, if there is none. `portable` is for a build."""
 
     @abstractmethod
     def flags(self, compiler: Compiler, isa: Isa | None) -> tuple[str, ...]:
         """The options that a kernel is compiled with."""
 
     @abstractmethod
-    def compile_runtime(self, compiler: Compiler, target: Path) -> None:
-        """Build the library that `runtime_name` names."""
-
-    @abstractmethod
     def tiling(self, program: Program, body: "Body", key: Key) -> dict[str, Any]:
         """The parameters with which the place's `transform` template loops over a formula."""
+
+    def for_spec(self, spec: Spec) -> "Toolchain":
+        """The toolchain that compiles this kernel, for a place that has several."""
+        return self
+
+    def check_symbols(self, objects: Mapping[Path, Sequence[str]]) -> None:
+        """Refuse objects that define more than their own names, and so could clash when linked."""
+        from registry.codegen.symbols import check_symbols
+
+        check_symbols(objects)
 
     def half_types(self, own: str) -> dict[str, str]:
         """Distinct C types, by dtype code, for a user's kernel of dtype `own` with both halves."""
@@ -59,7 +67,7 @@ class Toolchain(ABC):
     def render(self, spec: Spec, marked: bool = False) -> str:
         from registry.codegen.render import render  # a stored kernel needs no Jinja
 
-        return render(spec, self, marked)
+        return render(spec, self.for_spec(spec), marked)
 
     def write(self, spec: Spec, folder: Path) -> Path:
         """Render a kernel into a file of the folder."""

@@ -119,7 +119,11 @@ def _check_attributes(value: Any, name: str) -> None:
 
 def _check_producer(value: Any, name: str) -> None:
     """An array on a GPU overrides NumPy's protocols just because NumPy cannot read its memory."""
-    if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] == _DLPACK_CPU:
+    if hasattr(value, "__dlpack_device__"):
+        is_on_host = value.__dlpack_device__()[0] == _DLPACK_CPU
+    else:
+        is_on_host = not hasattr(value, "__cuda_array_interface__")
+    if is_on_host:
         _check_overriding(value, name)
 
 
@@ -214,7 +218,7 @@ def _classify(kind: type) -> _Kind:
         if bases := [each for each in classes if each and issubclass(kind, each)]:
             return _container_kind(kind, library, bases, check)
     own = _overrides(kind, [object], _PROTOCOLS)
-    exports = hasattr(kind, "__dlpack__")
+    exports = hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
     if exports and any(getattr(kind, name) for name in own):  # None only opts out of NumPy
         return _Kind(_check_producer)
     defers = hasattr(kind, "__array_priority__") and not hasattr(kind, "__array__")

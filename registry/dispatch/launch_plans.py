@@ -1,7 +1,8 @@
 """The launch plans of a template op's eager calls, by the signature of their arguments.
 
 A signature is all that planning can depend on: each array's dtype, shape and strides, every other
-argument's value, and the thread count. registry/native/replay.c reads it and runs the plan.
+argument's value, and the thread count or the device. registry/native/replay.c reads it, and runs
+the plan.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.interface import Executor
 from registry.backends.native import native
 from registry.core import forks
 from registry.core.errors import RegistryError
@@ -40,10 +42,10 @@ class LaunchPlans:
         self._lock = forks.lock()
         self.replay = partial(native().replay, self._plans, self._run_time)
 
-    def note(self, bind: Bind, args: Args, kwargs: Kwargs) -> None:
+    def note(self, bind: Bind, executor: Executor, args: Args, kwargs: Kwargs) -> None:
         """Take note of a call that has succeeded. `bind` plans it on a site."""
-        signature = native().signature(self._run_time, args, kwargs)
-        if signature is NotImplemented or signature in self._plans:
+        signature = native().signature(self._run_time, args, kwargs, executor.native_device)
+        if signature is NotImplemented or signature in self._plans or executor.is_capturing():
             return
         if hash(signature) not in self._seen:
             if len(self._seen) >= 4 * _MOST_PLANS:
@@ -51,12 +53,15 @@ class LaunchPlans:
             self._seen.add(hash(signature))
         elif len(signature) <= _LONGEST_SIGNATURE and self._lock.acquire(blocking=False):
             try:
-                self._keep(signature, self._record(signature, bind, args, kwargs))
+                self._keep(
+                    signature, self._record(signature, bind, RecordingSite(executor), args, kwargs)
+                )
             finally:
                 self._lock.release()
 
-    def _record(self, signature: bytes, bind: Bind, args: Args, kwargs: Kwargs) -> Recorded | None:
-        site = RecordingSite()
+    def _record(
+        self, signature: bytes, bind: Bind, site: RecordingSite, args: Args, kwargs: Kwargs
+    ) -> Recorded | None:
         try:
             own = tuple(map(partial(self._placeholders, site), self._names, args))
             named = {name: self._placeholders(site, name, each) for name, each in kwargs.items()}
@@ -64,7 +69,7 @@ class LaunchPlans:
         except (NotReusable, RegistryError):  # a kernel for a copy may need a missing compiler
             return None
         # Another thread may have changed a list, or the thread count.
-        is_same = native().signature(self._run_time, own, named) == signature
+        is_same = native().signature(self._run_time, own, named, site.device) == signature
         return recorded if is_same else None
 
     def _placeholders(self, site: RecordingSite, name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
-from registry.backends.interface import HOST, backend_for
+from registry.backends.interface import backend_for
 from registry.backends.native import native
 from registry.core import forks
 from registry.core.cached import cached_property
@@ -144,6 +144,7 @@ class Dispatcher:
     def _define(self, definition: Definition) -> None:
         self.definition: Any = definition
         self._runners: dict[Place, Runner] = {}
+        self._warm_paths: tuple[Any, ...] = ()
         #: What `lookup` has returned, by key.
         self.kernels: dict[Any, Any] = {}
         if hasattr(self, "op"):
@@ -154,13 +155,12 @@ class Dispatcher:
         object.__setattr__(self.op, "__call__", function)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call through Python, until the host has a runner whose warm path can take over."""
+        """Call through Python, until there is a runner whose warm path can take over."""
         return self._follow_and_call(args, kwargs)
 
     def _follow_and_call(self, args: Args, kwargs: Kwargs) -> Any:
         self.current()
-        runner = self._runners.get(HOST.place)
-        result = native().serve(runner.fast, args, kwargs) if runner else NotImplemented
+        result = native().serve(self._warm_paths, args, kwargs)
         return self._general_call(args, kwargs) if result is NotImplemented else result
 
     def _general_call(self, args: Args, kwargs: Kwargs) -> Any:
@@ -193,12 +193,10 @@ class Dispatcher:
         if runner is None:
             isa = backend_for(place).choose_isa()
             runner = self._runners[place] = self.make_runner(place, isa)
-            if place == HOST.place:
-                closure = self.closure
-                general = self._follow_and_call if closure else self._general_call
-                self.enter_by(
-                    native().entrance(runner.fast, general, closure.guards if closure else [])
-                )
+            paths = tuple([self._runners[each].fast for each in Place if each in self._runners])
+            closure, self._warm_paths = self.closure, paths
+            general = self._follow_and_call if closure else self._general_call
+            self.enter_by(native().entrance(paths, general, closure.guards if closure else []))
         return runner
 
     def make_runner(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:

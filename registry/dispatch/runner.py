@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.backends import loader
-from registry.backends.interface import HOST
+from registry.backends.device_views import DeviceView
+from registry.backends.interface import Executor, backend_for
 from registry.backends.native import native
 from registry.codegen.spec import Spec
 from registry.core import agreement, meaning
@@ -22,7 +23,7 @@ from registry.tensor.tensor import Tensor
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_USUAL = frozenset([np.ndarray, Tensor, int, float, bool, str, tuple, list, type(None)])
+_USUAL = frozenset([np.ndarray, DeviceView, Tensor, int, float, bool, str, tuple, list, type(None)])
 
 
 class Inferred(NamedTuple):
@@ -72,7 +73,7 @@ class Runner:
 
     def __init__(self, name: str, place: Place, isa: Isa | None, dtype: DType | None) -> None:
         self.name, self.place, self.isa, self.dtype = name, place, isa, dtype
-        #: Serves a warm call on NumPy arrays without running Python, or returns NotImplemented.
+        #: Serves a warm call without running Python, or returns NotImplemented.
         self.fast: Callable[[Args, Kwargs], Any] = _declined
         self.layout: Layout | None = None
         self._copies: dict[Any, Any] = {}
@@ -81,8 +82,8 @@ class Runner:
     def serve_by(self, serve: Callable[..., Any]) -> None:
         """Name the native function for warm calls. Off the host, it also gets the site's device."""
         self._warm = serve
-        if self.place == HOST.place:
-            self.fast = serve
+        place = backend_for(self.place).native_place()
+        self.fast = native().on_device(place, Tensor, serve) if place else serve
 
     def require_layout(self, layout: Layout) -> None:
         self.layout = layout
@@ -106,14 +107,15 @@ class Runner:
                 return site.present(result, kwargs.get("out"))
         site.wraps = bool(site.device)
         result = self.bind_at(site, args, kwargs)()
-        self.note(*(views or (args, kwargs)))
+        self.note(site.executor, *(views or (args, kwargs)))
         return result
 
-    def note(self, args: Args, kwargs: Kwargs) -> None:
+    def note(self, executor: Executor, args: Args, kwargs: Kwargs) -> None:
         """Learn from a call that Python has planned and run."""
 
     def bind(self, args: Args, kwargs: Kwargs) -> BoundCall:
         site = self._site(args, kwargs)
+        site.check_lasting()
         call = self.bind_at(site, args, kwargs)
         site.claim()  # uses up the DLPack handshakes just made, so that the first run repeats them
         return call

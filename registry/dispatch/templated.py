@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from registry.backends.interface import HOST
+from registry.backends.interface import Executor
 from registry.backends.native import native
 from registry.codegen.recipe import Recipe, struct_format
 from registry.codegen.spec import Spec
@@ -112,8 +112,10 @@ class Job:
         """`held` is whatever else the arguments point into."""
         module, codes = native(), struct_format(type(values))
         address, symbol = self._planner.kernel(self.key, variant)
-        packed = module.pack(values, codes)
-        call = module.bind_packed(address, symbol, packed, codes, (values, held), self.site.device)
+        packed = self.site.executor.for_launch(
+            variant.recipe, values, module.pack(values, codes), codes
+        )
+        call = module.bind_packed(address, symbol, *packed, (values, held), self.site.device)
         self.site.is_reusable &= held is None  # a table of pointers cannot be relocated
         self.site.launch(call)
 
@@ -144,13 +146,12 @@ class Planner(Runner):
         super().__init__(definition.name, place, isa, dtype)
         self.definition, signature = definition, inspect.Signature(definition.parameters)
         self._match = arguments.matcher(self.name, signature)
-        self.check_labels, self._plans = definition.traits.check_labels, None
+        self.check_labels = definition.traits.check_labels
         self._keys: dict[frozenset[NumPyType], tuple[Key, NumPyType]] = {}
         self._kernels: dict[object, tuple[int, str]] = {}
-        if place == HOST.place:
-            names = list(signature.parameters)
-            self._plans = LaunchPlans(names, definition.traits.arrays, definition.run_time)
-            self.serve_by(self._plans.replay)
+        names = list(signature.parameters)
+        self._plans = LaunchPlans(names, definition.traits.arrays, definition.run_time)
+        self.serve_by(self._plans.replay)
 
     def key_for(self, dtypes: tuple[NumPyType, ...]) -> tuple[Key, NumPyType]:
         """The key for arrays of these dtypes, and the dtype that they promote to."""
@@ -170,9 +171,8 @@ class Planner(Runner):
             known = self._kernels[name] = self.address(spec), self.symbol(spec)
         return known
 
-    def note(self, args: Args, kwargs: Kwargs) -> None:
-        if self._plans:
-            self._plans.note(self.bind_at, args, kwargs)
+    def note(self, executor: Executor, args: Args, kwargs: Kwargs) -> None:
+        self._plans.note(self.bind_at, executor, args, kwargs)
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         given = self._match(args, kwargs)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from registry.backends.interface import HOST, Device
+from registry.backends.interface import HOST, Device, Executor
 from registry.backends.launcher import as_in_numpy
 from registry.core import forks
 from registry.core.dtypes import Array
@@ -185,21 +185,27 @@ class Executable:
                 return False
         return True
 
-    def run(self, inputs: Mapping[str, Array], on_host: bool) -> dict[str, Array]:
+    def run(
+        self, inputs: Mapping[str, Array], on_host: bool, executor: Executor | None = None
+    ) -> dict[str, Array]:
         """Copy the inputs in, replay the launches, and return copies of the outputs."""
-        by_image = self.net.by_image
+        by_image, executor = self.net.by_image, executor or self.executor
         with self.lock:
+            executor.claim(self._arena, writes=True)
             for name, array in inputs.items():
                 if name not in by_image:
-                    transfer.assign(self._inputs[name], array, self.executor)
+                    transfer.assign(self._inputs[name], array, executor)
             for image, replay in enumerate(self._by_image):
                 for name in by_image:
                     np.copyto(self._inputs[name], inputs[name][image : image + 1])
                 replay()
-            self._replay()
-            return {name: self._copy_out(each, on_host) for name, each in self._outputs.items()}
+            executor.run(self._replay)
+            return {
+                name: _copy_out(each, on_host, executor) for name, each in self._outputs.items()
+            }
 
-    def _copy_out(self, array: Array, on_host: bool) -> Array:
-        if on_host and self.executor.device is not HOST:
-            return transfer.to_host(array)
-        return as_in_numpy(transfer.duplicate, array)  # type: ignore[no-any-return]
+
+def _copy_out(array: Array, on_host: bool, executor: Executor) -> Array:
+    if executor.device is HOST:
+        return as_in_numpy(array.copy)  # type: ignore[no-any-return]
+    return transfer.to_host(array) if on_host else transfer.copied(array, executor)

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from registry.backends.interface import HOST, backend_for
+from registry.backends.interface import HOST, Executor, backend_for
 from registry.backends.launcher import as_in_numpy
 from registry.core import agreement, forks, meaning
 from registry.core.dtypes import Array, Shape
@@ -25,6 +25,7 @@ from registry.graph.passes import apply_passes, chosen_passes
 from registry.graph.source import Graph, InputType, Source, source_of
 from registry.tensor import intake, transfer
 from registry.tensor.asarray import asarray
+from registry.tensor.device_site import site_for
 from registry.tensor.layout import LaidOutArray
 from registry.tensor.tensor import Tensor
 
@@ -77,8 +78,13 @@ class ExecutableCache:
         self.static |= assembler.static
         return net
 
-    def prepare(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Executable:
-        """Find or make the Executable for these inputs."""
+    def prepare(
+        self,
+        shapes: Mapping[str, Shape],
+        arrays: Mapping[str, Array],
+        executor: Executor | None = None,
+    ) -> Executable:
+        """Find or make the Executable for these inputs, which `executor` is about to run."""
 
         def key() -> object:
             values = [transfer.to_host(arrays[name]).tobytes() for name in sorted(self.static)]
@@ -87,6 +93,7 @@ class ExecutableCache:
         with self._lock:
             executable = self.executables.pop(key(), None)
             if executable is None:
+                site_for(executor or self.device.executor()).check_lasting()
                 net = self.assembled(shapes, arrays)
                 stored = [value.constant for node in net for value in node.inputs]
                 apply_passes(net, self.passes)
@@ -132,11 +139,16 @@ class Plan:
             return "The steps depend on the inputs. Run the plan once, and ask again.\n"
         return explaining.text(self._cache.latest)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name: new NumPy arrays, or Tensors if an input is one or is on a GPU."""
+    def run(self, inputs: Mapping[str, Any], *, stream: Any = None) -> dict[str, Any]:
+        """The outputs by name: new NumPy arrays, or Tensors if an input is one or is on a GPU.
+
+        On a GPU, the stream is chosen as for an op.
+        """
         declared, latest = self._cache.source.inputs, self._cache.latest
         if latest and not self._cache.static and type(inputs) is dict and latest.fits(inputs):
-            return latest.run(inputs, on_host=True)
+            return latest.run(
+                inputs, True, None if stream is None else self._cache.device.executor(stream)
+            )
         if not isinstance(inputs, Mapping):
             raise SignatureError(f"give the inputs as a dict with the keys {list(declared)}")
         if inputs.keys() != declared.keys():
@@ -149,10 +161,13 @@ class Plan:
         if devices - {self._cache.device}:
             raise ArgumentError(f"an input is on {devices.pop()}, where this plan does not run")
         wraps = bool(devices) or any(isinstance(each, Tensor) for each in inputs.values())
-        executable = self._cache.prepare(
-            {name: each.shape for name, each in arrays.items()}, arrays
+        executor = intake.executor_for(
+            self._cache.device, inputs.values() if devices else (), stream
         )
-        results = executable.run(arrays, on_host=not devices)
+        executable = self._cache.prepare(
+            {name: each.shape for name, each in arrays.items()}, arrays, executor
+        )
+        results = executable.run(arrays, not devices, executor)
         if not wraps:
             return results
         return {name: Tensor(LaidOutArray(each)) for name, each in results.items()}

@@ -25,11 +25,12 @@ typedef struct {
     dl_tensor tensor;
 } dl_versioned;
 
-/* The start of DLPackExchangeAPI. `describe` is its dltensor_from_py_object_no_sync, and may be null. */
+/* DLPackExchangeAPI. `describe` is its dltensor_from_py_object_no_sync, and may be null. */
 typedef struct {
     kr_u32 major, minor;
     void *previous, *allocate, *export_managed, *import_managed;
     int (*describe)(void *object, dl_tensor *tensor);
+    int (*current_stream)(int device_type, kr_i32 device_id, void **stream);
 } dl_exchange;
 
 #endif

@@ -1,23 +1,27 @@
-/* Serves calls on other libraries' host tensors, which it reads through DLPack's C exchange table.
- * registry/tensor/exchange.py says which types may be read so. */
-#include "native.h"
+/* Reads other libraries' arrays, through DLPack's C exchange table or else their attributes, and serves
+ * calls on those that are on the host. */
+#include "exchange.h"
 
 #include "dlpack.h"
 
-enum { TABLE, GUARDS, MARK_WRITTEN, DTYPES }; /* the fields of a Producer */
+enum { TABLE, GUARDS, MARK_WRITTEN, DTYPES, ATTRIBUTES }; /* the fields of a Producer */
+enum { DEVICE_TYPE, READ, CURRENT_STREAM };               /* and of its Attributes */
 
 PyObject *kr_producers;
 
-static PyObject *producer_of(PyObject *value) {
+PyObject *kr_producer_of(PyObject *value) {
     return PyArray_CheckExact(value) ? NULL : PyDict_GetItem(kr_producers, (PyObject *)Py_TYPE(value));
 }
 
-/* An array over the tensor's memory whose base is the tensor, or null. */
-static PyObject *view_of(PyObject *producer, PyObject *tensor) {
+static const dl_exchange *table_of(PyObject *producer) {
     const dl_exchange *table = PyCapsule_GetPointer(PyTuple_GetItem(producer, TABLE), "dlpack_exchange_api");
+    return table && table->major == 1 ? table : NULL;
+}
+
+static PyObject *view_by_table(PyObject *producer, PyObject *tensor, int device_type, int *number) {
+    const dl_exchange *table = table_of(producer);
     dl_tensor own;
-    if (!table || table->major != 1 || !table->describe || !kr_passes(PyTuple_GetItem(producer, GUARDS), tensor)) return NULL;
-    if (table->describe(tensor, &own) || own.device_type != DL_CPU || own.lanes != 1) return NULL;
+    if (!table || !table->describe || table->describe(tensor, &own) || own.device_type != device_type || own.lanes != 1) return NULL;
     if (!own.data || own.rank > NPY_MAXDIMS) return NULL;
     PyObject *code = PyLong_FromLong(own.code * 16 + own.bits / 8);
     PyArray_Descr *dtype = code && own.bits % 8 == 0 && own.bits <= 64 ? (PyArray_Descr *)PyDict_GetItem(PyTuple_GetItem(producer, DTYPES), code) : NULL;
@@ -25,19 +29,70 @@ static PyObject *view_of(PyObject *producer, PyObject *tensor) {
     if (!dtype) return NULL;
     npy_intp strides[NPY_MAXDIMS];
     for (int axis = 0; own.strides && axis < own.rank; axis++) strides[axis] = own.strides[axis] * (own.bits / 8);
-    Py_INCREF(dtype);
-    PyObject *view = PyArray_NewFromDescr(&PyArray_Type, dtype, own.rank, own.shape, own.strides ? strides : NULL,
-                                          (char *)own.data + own.byte_offset, NPY_ARRAY_WRITEABLE, NULL);
-    if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(tensor)) < 0) Py_CLEAR(view);
+    *number = own.device_id;
+    return kr_view(device_type == DL_CPU ? (PyObject *)&PyArray_Type : kr_view_type, tensor, (char *)own.data + own.byte_offset, dtype,
+                   own.rank, own.shape, own.strides ? strides : NULL);
+}
+
+static PyObject *view_by_attributes(PyObject *attributes, PyObject *tensor, int device_type, int *number) {
+    if (PyLong_AsLong(PyTuple_GetItem(attributes, DEVICE_TYPE)) != device_type) return NULL;
+    PyObject *fields = PyObject_CallFunctionObjArgs(PyTuple_GetItem(attributes, READ), tensor, NULL), *shape, *strides, *view = NULL;
+    unsigned long long address;
+    PyArray_Descr *dtype;
+    if (fields && PyArg_ParseTuple(fields, "KO!O!O!i", &address, &PyTuple_Type, &shape, &PyTuple_Type, &strides, &PyArrayDescr_Type, &dtype, number)) {
+        const Py_ssize_t rank = PyTuple_Size(shape);
+        npy_intp extents[NPY_MAXDIMS], steps[NPY_MAXDIMS];
+        for (int axis = 0; axis < rank && axis < NPY_MAXDIMS; axis++) {
+            extents[axis] = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
+            steps[axis] = PyLong_AsSsize_t(PyTuple_GetItem(strides, axis));
+        }
+        if (address && rank <= NPY_MAXDIMS && !PyErr_Occurred()) view = kr_view(kr_view_type, tensor, (char *)address, dtype, rank, extents, steps);
+    }
+    Py_XDECREF(fields);
     return view;
+}
+
+PyObject *kr_foreign_view(PyObject *producer, PyObject *tensor, int writes, int device_type, int *number) {
+    if ((writes && PyTuple_GetItem(producer, MARK_WRITTEN) == Py_None) || !kr_passes(PyTuple_GetItem(producer, GUARDS), tensor)) return NULL;
+    PyObject *attributes = PyTuple_GetItem(producer, ATTRIBUTES);
+    PyObject *view = attributes == Py_None ? view_by_table(producer, tensor, device_type, number)
+                                           : view_by_attributes(attributes, tensor, device_type, number);
+    if (view && device_type != DL_CPU && !PyArray_ISALIGNED((PyArrayObject *)view)) Py_CLEAR(view);
+    return view;
+}
+
+int kr_current_stream(PyObject *tensor, int device_type, int number, void **handle) {
+    PyObject *producer = kr_producer_of(tensor), *attributes = PyTuple_GetItem(producer, ATTRIBUTES);
+    if (attributes == Py_None) {
+        const dl_exchange *table = table_of(producer);
+        return table && table->current_stream && !table->current_stream(device_type, number, handle);
+    }
+    PyObject *stream = PyObject_CallFunction(PyTuple_GetItem(attributes, CURRENT_STREAM), "i", number);
+    PyObject *address = stream ? PyObject_GetAttrString(stream, "ptr") : NULL;
+    if (address) *handle = PyLong_AsVoidPtr(address);
+    Py_XDECREF(stream), Py_XDECREF(address);
+    return !PyErr_Occurred();
+}
+
+int kr_share_streams(PyObject *producer, PyObject *other) {
+    PyObject *table = PyTuple_GetItem(producer, TABLE);
+    return table != Py_None && table == PyTuple_GetItem(other, TABLE);
+}
+
+int kr_mark_written(PyObject *tensor) {
+    PyObject *producer = kr_producer_of(tensor);
+    PyObject *done = producer ? PyObject_CallFunction(PyTuple_GetItem(producer, MARK_WRITTEN), "((O))", tensor) : Py_NewRef(Py_None);
+    Py_XDECREF(done);
+    return done ? 0 : -1;
 }
 
 static int is_sequence(PyObject *value) { return PyList_CheckExact(value) || PyTuple_CheckExact(value); }
 
 /* The value with a view in place of each tensor, or null if one cannot be read. Counts them in `found`. */
 static PyObject *with_views(PyObject *value, int writes, int depth, int *found) {
-    PyObject *producer = producer_of(value);
-    if (producer) return ++*found, writes && PyTuple_GetItem(producer, MARK_WRITTEN) == Py_None ? NULL : view_of(producer, value);
+    PyObject *producer = kr_producer_of(value);
+    int number;
+    if (producer) return ++*found, kr_foreign_view(producer, value, writes, DL_CPU, &number);
     if (!depth || !is_sequence(value)) return Py_NewRef(value);
     const int is_list = PyList_CheckExact(value);
     const Py_ssize_t size = PySequence_Size(value);
@@ -59,10 +114,8 @@ static PyObject *with_tensors(PyObject *result, PyObject *out, PyObject *views) 
         Py_ssize_t k = 0;
         while (has_many && k < PyTuple_Size(views) && PyTuple_GetItem(views, k) != result) k++;
         if (has_many ? k == PyTuple_Size(views) : views != result) return Py_NewRef(result);
-        PyObject *own = has_many ? PySequence_GetItem(out, k) : Py_NewRef(out), *producer = own ? producer_of(own) : NULL;
-        PyObject *done = producer ? PyObject_CallFunction(PyTuple_GetItem(producer, MARK_WRITTEN), "((O))", own) : NULL;
-        if (producer && !done) Py_CLEAR(own);
-        Py_XDECREF(done);
+        PyObject *own = has_many ? PySequence_GetItem(out, k) : Py_NewRef(out);
+        if (own && kr_mark_written(own) < 0) Py_CLEAR(own);
         return own;
     }
     const Py_ssize_t size = PySequence_Size(result);

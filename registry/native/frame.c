@@ -1,5 +1,5 @@
 /* From arrays to a kernel's argument struct: broadcasting, outputs, overlap and the order of axes. */
-#include "native.h"
+#include "device.h"
 
 #include <stdlib.h>
 
@@ -81,10 +81,23 @@ static int accepts_output(const operands *all, const kr_launcher *launcher, int 
     return checked || !kr_overlaps_itself(out);
 }
 
+/* Dense strides with the axes in the model's order. */
+static void strides_like(PyArrayObject *model, npy_intp size, npy_intp *strides) {
+    const npy_intp *own = PyArray_STRIDES(model);
+    for (int axis = 0; axis < PyArray_NDIM(model); axis++) {
+        strides[axis] = size;
+        for (int other = 0; other < PyArray_NDIM(model); other++)
+            if (labs(own[other]) < labs(own[axis]) || (labs(own[other]) == labs(own[axis]) && other > axis))
+                strides[axis] *= PyArray_DIM(model, other);
+    }
+}
+
 PyObject *kr_allocate(PyObject *device, int rank, const npy_intp *shape, PyArray_Descr *dtype, PyArrayObject *model) {
-    if (device)
-        return PyObject_CallFunction(PyTuple_GetItem(device, KR_ALLOCATE), "NOO", PyArray_IntTupleFromIntp(rank, shape),
-                                     dtype, model ? (PyObject *)model : Py_None);
+    if (device) {
+        npy_intp strides[NPY_MAXDIMS];
+        if (model) strides_like(model, PyDataType_ELSIZE(dtype), strides);
+        return kr_device_array(device, dtype, rank, shape, model ? strides : NULL);
+    }
     Py_INCREF((PyObject *)dtype);
     if (model) return PyArray_NewLikeArray(model, NPY_KEEPORDER, dtype, 0);
     return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, NULL, NULL, 0, NULL);

@@ -1,6 +1,6 @@
 /* The extension's types and its few plain functions. */
 #define KR_IMPORTS_NUMPY
-#include "native.h"
+#include "device.h"
 
 #include "openmp.h"
 #include "pool.h"
@@ -49,6 +49,8 @@ static PyObject *set_status_error(PyObject *module, PyObject *factory) {
     Py_RETURN_NONE;
 }
 
+static PyObject *is_plan(PyObject *module, PyObject *value) { return PyBool_FromLong((PyObject *)Py_TYPE(value) == kr_plan_type); }
+
 int kr_passes(PyObject *guards, PyObject *argument) {
     int passes = 1;
     for (Py_ssize_t k = 0; passes && k < PyList_Size(guards); k++) {
@@ -60,14 +62,25 @@ int kr_passes(PyObject *guards, PyObject *argument) {
     return passes;
 }
 
-static PyObject *serve_warm(PyObject *serve, PyObject *args, PyObject *kwargs) {
+static PyObject *serve_by(PyObject *serve, PyObject *args, PyObject *kwargs) {
     PyObject *result = PyObject_CallFunctionObjArgs(serve, args, kwargs, NULL);
     if (result != Py_NotImplemented) return result;
     Py_DECREF(result);
     return kr_serve_foreign(serve, args, kwargs);
 }
 
-/* serve(fast, args, kwargs) -> fast(args, kwargs), on other libraries' tensors too. */
+static PyObject *serve_warm(PyObject *paths, PyObject *args, PyObject *kwargs) {
+    if (!PyTuple_CheckExact(paths)) return serve_by(paths, args, kwargs);
+    for (Py_ssize_t k = 0; k < PyTuple_Size(paths); k++) {
+        PyObject *result = serve_by(PyTuple_GetItem(paths, k), args, kwargs);
+        if (result != Py_NotImplemented) return result;
+        Py_DECREF(result);
+    }
+    Py_RETURN_NOTIMPLEMENTED;
+}
+
+/* serve(fast, args, kwargs) -> fast(args, kwargs), on other libraries' tensors too. `fast` may be a tuple of
+ * such functions, to try in turn. */
 static PyObject *serve(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
     return argc == 3 ? serve_warm(argv[0], argv[1], argv[2]) : kr_decline();
 }
@@ -104,6 +117,9 @@ static PyMethodDef functions[] = {
     {"set_status_error", set_status_error, METH_O, NULL},
     {"sequence", kr_sequence, METH_VARARGS, NULL},
     {"bind_packed", kr_bind_packed, METH_VARARGS, NULL},
+    {"is_plan", is_plan, METH_O, NULL},
+    {"run_on", kr_run_on, METH_VARARGS, NULL},
+    {"on_device", kr_on_device, METH_VARARGS, NULL},
     {"launches", kr_launches, METH_O, NULL},
     {"result", kr_result, METH_O, NULL},
     {"make_relocatable", kr_make_relocatable, METH_VARARGS, NULL},
@@ -118,7 +134,7 @@ PyMODINIT_FUNC PyInit_kr_runtime(void) {
     if (!module || !(kr_launcher_type = PyType_FromSpec(&kr_launcher_spec)) ||
         !(kr_plan_type = PyType_FromSpec(&kr_plan_spec)) || !(kr_table_type = PyType_FromSpec(&kr_table_spec)) ||
         !(kr_producers = PyDict_New()) || PyModule_AddObjectRef(module, "producers", kr_producers) < 0 ||
-        PyModule_AddFunctions(module, kr_view_functions) < 0 ||
+        PyModule_AddFunctions(module, kr_view_functions) < 0 || kr_add_cuda(module) < 0 ||
         PyModule_AddObjectRef(module, "Launcher", kr_launcher_type) < 0 ||
         PyModule_AddObjectRef(module, "Table", kr_table_type) < 0)
         Py_CLEAR(module);

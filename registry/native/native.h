@@ -63,9 +63,11 @@ static inline int kr_is_array(PyObject *value) {
     return PyArray_CheckExact(value) || (PyObject *)Py_TYPE(value) == kr_view_type;
 }
 
-/* A `device` is null for the CPU, and otherwise a pair of Python functions:
- * allocate(shape, dtype, model or None) -> array, and launch(symbol, entry, address of the arguments). */
-enum { KR_ALLOCATE, KR_LAUNCH };
+/* An array of this type over memory that `owner` keeps valid. Null `strides` mean C order. */
+PyObject *kr_view(PyObject *type, PyObject *owner, char *address, PyArray_Descr *dtype, int rank, const npy_intp *shape,
+                  const npy_intp *strides);
+
+/* A `device` is null for the CPU, and otherwise a kr_device (device.h). */
 PyObject *kr_allocate(PyObject *device, int rank, const npy_intp *shape, PyArray_Descr *dtype, PyArrayObject *model);
 
 /* Fills the frame, allocating the outputs that `out` leaves as None; Ellipsis drops an output.
@@ -92,6 +94,7 @@ PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs);
 PyObject *kr_call_arranged(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
 PyObject *kr_bind_packed(PyObject *module, PyObject *args);
 PyObject *kr_sequence(PyObject *module, PyObject *args);
+PyObject *kr_run_on(PyObject *module, PyObject *args);
 PyObject *kr_launches(PyObject *module, PyObject *plan);
 PyObject *kr_result(PyObject *module, PyObject *plan);
 PyObject *kr_make_relocatable(PyObject *module, PyObject *args);

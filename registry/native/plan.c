@@ -22,7 +22,8 @@ static void plan_free(kr_plan *self) {
     for (kr_step *step = self->steps; self->count--; step++)
         Py_DECREF(step->symbol), Py_DECREF(step->storage), Py_XDECREF(step->format);
     PyMem_Free(self->steps);
-    Py_XDECREF(self->symbol), Py_XDECREF(self->held), Py_XDECREF(self->on_device), Py_XDECREF(self->result);
+    Py_XDECREF(self->symbol), Py_XDECREF(self->held), Py_XDECREF(self->device), Py_XDECREF(self->claims);
+    Py_XDECREF(self->result);
     kr_free_object((PyObject *)self);
 }
 
@@ -31,7 +32,7 @@ kr_plan *kr_plan_of(kr_step step, PyObject *held, PyObject *device) {
     if (!plan) return NULL;
     if (step.arguments) append(plan, &step);
     plan->length = step.length;
-    plan->on_device = device ? Py_NewRef(PyTuple_GetItem(device, KR_LAUNCH)) : NULL;
+    plan->device = Py_XNewRef(device);
     return plan;
 }
 
@@ -47,19 +48,20 @@ PyObject *kr_bind_packed(PyObject *module, PyObject *args) {
     return (PyObject *)kr_plan_of(step, held, device == Py_None ? NULL : device);
 }
 
-/* sequence(plans, symbol, result) -> one plan with all their steps, or NotImplemented unless each is the CPU's. */
+/* sequence(plans, symbol, result[, device, claims]) -> one plan with all their steps, or NotImplemented
+ * unless each is a plan. */
 PyObject *kr_sequence(PyObject *module, PyObject *args) {
-    PyObject *parts, *symbol, *result;
-    if (!PyArg_ParseTuple(args, "O!UO", &PyTuple_Type, &parts, &symbol, &result)) return NULL;
+    PyObject *parts, *symbol, *result, *device = NULL, *claims = NULL;
+    if (!PyArg_ParseTuple(args, "O!UO|OO!", &PyTuple_Type, &parts, &symbol, &result, &device, &PyTuple_Type, &claims)) return NULL;
     Py_ssize_t steps = 0;
     for (Py_ssize_t k = 0; k < PyTuple_Size(parts); k++) {
         const kr_plan *part = (kr_plan *)PyTuple_GetItem(parts, k);
-        if ((PyObject *)Py_TYPE((PyObject *)part) != kr_plan_type || part->on_device) Py_RETURN_NOTIMPLEMENTED;
+        if ((PyObject *)Py_TYPE((PyObject *)part) != kr_plan_type || !part->device != !device) Py_RETURN_NOTIMPLEMENTED;
         steps += part->count;
     }
     kr_plan *whole = new_plan(symbol, parts, steps);
     if (!whole) return NULL;
-    whole->result = Py_NewRef(result);
+    whole->result = Py_NewRef(result), whole->device = Py_XNewRef(device), whole->claims = Py_XNewRef(claims);
     for (Py_ssize_t k = 0; k < PyTuple_Size(parts); k++) {
         const kr_plan *part = (kr_plan *)PyTuple_GetItem(parts, k);
         for (Py_ssize_t j = 0; j < part->count; j++) append(whole, &part->steps[j]);
@@ -114,10 +116,18 @@ PyObject *kr_make_relocatable(PyObject *module, PyObject *args) {
     return plan->held ? Py_NewRef(Py_None) : NULL;
 }
 
+/* run_on(plan, device): runs a device's plan on another of the same number. */
+PyObject *kr_run_on(PyObject *module, PyObject *args) {
+    kr_plan *plan;
+    PyObject *device;
+    if (!PyArg_ParseTuple(args, "O!O", kr_plan_type, &plan, &device)) return NULL;
+    return kr_run_plan(plan, NULL, device) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *plan_call(kr_plan *self, PyObject *args, PyObject *kwargs) {
     if (PyTuple_Size(args) || (kwargs && PyDict_Size(kwargs)))
         return PyErr_Format(PyExc_TypeError, "a bound call takes no arguments");
-    return kr_run_plan(self, NULL) < 0 ? NULL : Py_NewRef(self->result ? self->result : Py_None);
+    return kr_run_plan(self, NULL, NULL) < 0 ? NULL : Py_NewRef(self->result ? self->result : Py_None);
 }
 
 static PyMemberDef plan_members[] = {

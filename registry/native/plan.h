@@ -5,7 +5,7 @@
 #ifndef KR_PLAN_H
 #define KR_PLAN_H
 
-#include "native.h"
+#include "device.h"
 
 /* How long a launch may take. A tiny one is over sooner than another thread could use the GIL, and keeps
  * it. Only a long one is watched for signals, which costs about 0.1 us. A formula is judged by its size,
@@ -33,7 +33,8 @@ typedef struct {
     PyObject_HEAD
     PyObject *symbol;
     PyObject *held;      /* everything that the steps point into */
-    PyObject *on_device; /* null, or the function that launches the only step */
+    PyObject *device;    /* null for the CPU, or where it runs unless told otherwise */
+    PyObject *claims;    /* null, or a tuple of a (storage, whether it is written) for the device to claim */
     PyObject *result;
     kr_step *steps;
     Py_ssize_t count;
@@ -43,8 +44,9 @@ typedef struct {
 
 /* A plan of one step, whose references it takes anew, or with a null `arguments`, of none. */
 kr_plan *kr_plan_of(kr_step step, PyObject *held, PyObject *device);
-/* `slots` is null unless the plan is relocatable. Returns -1 with an exception set if a kernel fails. */
-int kr_run_plan(kr_plan *plan, const kr_i64 *slots);
+/* `slots` is null unless the plan is relocatable, and `device` is null for the plan's own. Returns -1 with
+ * an exception set if a kernel fails. */
+int kr_run_plan(kr_plan *plan, const kr_i64 *slots, PyObject *device);
 enum kr_length kr_length_of(const kr_frame *frame);
 
 #endif

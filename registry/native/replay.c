@@ -53,6 +53,7 @@ typedef struct {
     words arrays;
     size_t first_out, end_out; /* the arrays of `out` */
     int numbers;
+    PyObject *device;
 } reading;
 
 static PyArrayObject *array_at(const reading *call, size_t k) { return (PyArrayObject *)call->arrays.at[k]; }
@@ -99,7 +100,7 @@ static kr_i64 read_number(PyObject *value, kr_scalar *bits) {
 
 /* Returns 0 for a value that only Python knows what to do with. */
 static int read_value(reading *call, PyObject *value, int depth) {
-    if (PyArray_CheckExact(value)) return read_array(call, (PyArrayObject *)value);
+    if ((PyObject *)Py_TYPE(value) == (call->device ? kr_view_type : (PyObject *)&PyArray_Type)) return read_array(call, (PyArrayObject *)value);
     if (PyUnicode_CheckExact(value)) return read_string(call, value);
     const int is_list = PyList_CheckExact(value);
     if (!is_list && !PyTuple_CheckExact(value)) {
@@ -132,10 +133,11 @@ static void finish(reading *call) {
 }
 
 /* Returns the signature, or null. Either way, `finish` must follow. */
-static PyObject *read_call(reading *call, PyObject *run_time, PyObject *args, PyObject *kwargs) {
+static PyObject *read_call(reading *call, PyObject *run_time, PyObject *args, PyObject *kwargs, PyObject *device) {
     start(&call->signature), start(&call->slots), start(&call->arrays);
     call->first_out = call->end_out = call->numbers = 0;
-    int known = push(&call->signature, kr_threads()) && read_value(call, args, -1);
+    call->device = device == Py_None ? NULL : device;
+    int known = push(&call->signature, call->device ? ((kr_device *)device)->number : kr_threads()) && read_value(call, args, -1);
     PyObject *name, *value;
     for (Py_ssize_t position = 0; known && PyDict_Next(kwargs, &position, &name, &value);) {
         const size_t first = call->arrays.count;
@@ -162,7 +164,8 @@ static PyObject *make_result(reading *call, PyObject *recorded) {
     PyObject *dtype = PyTuple_GetItem(recorded, 0), *geometry = PyTuple_GetItem(recorded, 1);
     const int rank = (int)(PyBytes_Size(geometry) / (2 * sizeof(npy_intp)));
     const npy_intp *shape = (npy_intp *)PyBytes_AsString(geometry);
-    PyObject *made = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), rank, shape, shape + rank, NULL, 0, NULL);
+    PyObject *made = call->device ? kr_device_array(call->device, (PyArray_Descr *)dtype, rank, shape, shape + rank)
+                                  : PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), rank, shape, shape + rank, NULL, 0, NULL);
     if (made && !hold(call, made)) Py_CLEAR(made);
     return made;
 }
@@ -184,32 +187,34 @@ static PyObject *allocate(reading *call, PyObject *recorded) {
     npy_intp bytes = PyLong_AsSsize_t(PyTuple_GetItem(recorded, ARENA_BYTES));
     if (!result || !bytes) return result;
     bytes += ARENA_ALIGNMENT;
-    PyObject *arena = PyArray_SimpleNew(1, &bytes, NPY_UINT8);
+    PyArray_Descr *byte = PyArray_DescrFromType(NPY_UINT8);
+    PyObject *arena = kr_allocate(call->device, 1, &bytes, byte, NULL);
+    Py_DECREF(byte);
     if (arena && hold(call, arena)) call->slots.at[call->slots.count - 1] += -(kr_u64)PyArray_DATA((PyArrayObject *)arena) % ARENA_ALIGNMENT;
     else Py_CLEAR(result);
     Py_XDECREF(arena);
     return result;
 }
 
-/* replay(plans by signature, kinds of the run-time scalars by name, args, kwargs) -> as Table.call */
+/* replay(plans by signature, kinds of the run-time scalars by name, args, kwargs[, device]) -> as Table.call */
 PyObject *kr_replay(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
-    if (argc != 4) return kr_decline();
+    if (argc < 4) return kr_decline();
     reading call;
-    PyObject *signature = read_call(&call, argv[1], argv[2], argv[3]);
+    PyObject *signature = read_call(&call, argv[1], argv[2], argv[3], argc > 4 ? argv[4] : NULL);
     PyObject *recorded = signature ? Py_XNewRef(PyDict_GetItemWithError(argv[0], signature)) : NULL;
     PyObject *result = recorded && recorded != Py_None && can_write_outputs(&call) ? allocate(&call, recorded) : NULL;
     if (!result) result = kr_decline();
-    else if (kr_run_plan((kr_plan *)PyTuple_GetItem(recorded, PLAN), call.slots.at) < 0) Py_CLEAR(result);
+    else if (kr_run_plan((kr_plan *)PyTuple_GetItem(recorded, PLAN), call.slots.at, call.device) < 0) Py_CLEAR(result);
     Py_XDECREF(recorded), Py_XDECREF(signature);
     finish(&call);
     return result;
 }
 
-/* signature(kinds of the run-time scalars by name, args, kwargs) -> bytes, or NotImplemented if it has none. */
+/* signature(kinds of the run-time scalars by name, args, kwargs[, device]) -> bytes, or NotImplemented if it has none. */
 PyObject *kr_signature(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
-    if (argc != 3) return kr_decline();
+    if (argc < 3) return kr_decline();
     reading call;
-    PyObject *signature = read_call(&call, argv[0], argv[1], argv[2]);
+    PyObject *signature = read_call(&call, argv[0], argv[1], argv[2], argc > 3 ? argv[3] : NULL);
     finish(&call);
     return signature ? signature : kr_decline();
 }

@@ -51,10 +51,8 @@ static inline int run_on_cpu(kr_entry entry, PyObject *const *symbol, const void
     return raised ? -1 : checked(status, *symbol);
 }
 
-static int run_on_device(PyObject *launch, kr_entry entry, PyObject *symbol, const void *arguments) {
-    PyObject *done = PyObject_CallFunction(launch, "OKK", symbol, (kr_u64)entry, (kr_u64)arguments);
-    Py_XDECREF(done);
-    return done ? 0 : -1;
+static int launch_on(PyObject *device, kr_entry entry, const void *arguments, PyObject *symbol) {
+    return ((kr_device *)device)->place->launch((kr_device *)device, entry, arguments, symbol);
 }
 
 enum kr_length kr_length_of(const kr_frame *frame) {
@@ -63,7 +61,7 @@ enum kr_length kr_length_of(const kr_frame *frame) {
 
 int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device) {
     if (!frame->elements) return 0;
-    if (device) return run_on_device(PyTuple_GetItem(device, KR_LAUNCH), launcher->entry, launcher->symbol, &frame->space);
+    if (device) return launch_on(device, launcher->entry, &frame->space, launcher->symbol);
     return run_on_cpu(launcher->entry, &launcher->symbol, &frame->space, frame->fresh, kr_length_of(frame));
 }
 
@@ -74,14 +72,19 @@ typedef struct {
     PyObject *symbol;
 } progress;
 
+/* A copy of the step's struct for this run, because other threads may be running the same plan. */
+static const kr_i64 *relocated(const kr_step *step, const kr_i64 *slots, kr_i64 *words) {
+    memcpy(words, step->arguments, step->words * sizeof *words);
+    for (const kr_patch *each = step->patches; each < step->patches + step->patch_count; each++)
+        words[each->word] = slots[each->slot] + each->offset;
+    return words;
+}
+
 static int run_step(progress *run, const kr_step *step, const kr_context *context) {
     run->symbol = step->symbol;
     if (!step->patch_count) return step->entry(step->arguments, context);
-    kr_i64 words[step->words]; /* a copy, because other threads may be running the same plan */
-    memcpy(words, step->arguments, sizeof words);
-    for (const kr_patch *each = step->patches; each < step->patches + step->patch_count; each++)
-        words[each->word] = run->slots[each->slot] + each->offset;
-    return step->entry(words, context);
+    kr_i64 words[step->words];
+    return step->entry(relocated(step, run->slots, words), context);
 }
 
 static int enter_unwatched(const void *state, const kr_context *context) {
@@ -116,10 +119,29 @@ static int enter_watched(const void *state, const kr_context *context) {
     return status;
 }
 
-int kr_run_plan(kr_plan *plan, const kr_i64 *slots) {
+static int run_on_device(const kr_plan *plan, const kr_i64 *slots, kr_device *device) {
+    for (Py_ssize_t k = 0; plan->claims && k < PyTuple_Size(plan->claims); k++) {
+        PyObject *claim = PyTuple_GetItem(plan->claims, k);
+        if (device->place->claim(device, PyTuple_GetItem(claim, 0), PyTuple_GetItem(claim, 1) == Py_True) < 0) return -1;
+    }
+    for (const kr_step *step = plan->steps; step < plan->steps + plan->count; step++) {
+        kr_i64 words[step->patch_count ? step->words : 1];
+        const kr_i64 *arguments = step->patch_count ? relocated(step, slots, words) : step->arguments;
+        /* An operand is known for a number by its pointing at itself. */
+        const kr_operand *before = (const kr_operand *)((const kr_space *)step->arguments + 1);
+        for (int k = 0; step->patch_count && k < step->operands; k++) {
+            kr_operand *after = (kr_operand *)((kr_space *)words + 1) + k;
+            if (before[k].data == (const char *)&before[k].number) after->data = (char *)&after->number;
+        }
+        if (launch_on((PyObject *)device, step->entry, arguments, step->symbol) < 0) return -1;
+    }
+    return 0;
+}
+
+int kr_run_plan(kr_plan *plan, const kr_i64 *slots, PyObject *device) {
     const kr_step *first = plan->steps;
+    if (plan->device) return run_on_device(plan, slots, (kr_device *)(device ? device : plan->device));
     if (!plan->count) return 0;
-    if (plan->on_device) return run_on_device(plan->on_device, first->entry, first->symbol, first->arguments);
     const enum kr_length length = plan->length;
     if (length != KR_LONG && plan->count == 1 && !slots)
         return run_on_cpu(first->entry, &first->symbol, first->arguments, plan->fresh, length);

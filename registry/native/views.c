@@ -7,6 +7,16 @@
 
 PyObject *kr_view_type;
 
+PyObject *kr_view(PyObject *type, PyObject *owner, char *address, PyArray_Descr *dtype, int rank, const npy_intp *shape,
+                  const npy_intp *strides) {
+    Py_INCREF((PyObject *)dtype);
+    /* Given a null address, as an empty array has, NumPy would allocate. */
+    PyObject *made = PyArray_NewFromDescr((PyTypeObject *)type, dtype, rank, shape, strides, address ? address : (char *)256,
+                                          NPY_ARRAY_WRITEABLE, NULL);
+    if (made && PyArray_SetBaseObject((PyArrayObject *)made, Py_NewRef(owner)) < 0) Py_CLEAR(made);
+    return made;
+}
+
 /* view(type, owner, address, shape, strides or None, dtype) -> an instance of `type` */
 static PyObject *view(PyObject *module, PyObject *args) {
     PyObject *type, *owner, *shape, *strides;
@@ -18,12 +28,7 @@ static PyObject *view(PyObject *module, PyObject *args) {
     const int rank = PyArray_IntpFromSequence(shape, extents, NPY_MAXDIMS);
     if (rank < 0 || (strides != Py_None && PyArray_IntpFromSequence(strides, steps, NPY_MAXDIMS) < 0)) return NULL;
     if (!kr_view_type && type != (PyObject *)&PyArray_Type) kr_view_type = Py_NewRef(type);
-    Py_INCREF((PyObject *)dtype);
-    /* Given a null address, as an empty array has, NumPy would allocate. */
-    PyObject *made = PyArray_NewFromDescr((PyTypeObject *)type, dtype, rank, extents, strides == Py_None ? NULL : steps,
-                                          (void *)(address ? address : 256), NPY_ARRAY_WRITEABLE, NULL);
-    if (made && PyArray_SetBaseObject((PyArrayObject *)made, Py_NewRef(owner)) < 0) Py_CLEAR(made);
-    return made;
+    return kr_view(type, owner, (char *)address, dtype, rank, extents, strides == Py_None ? NULL : steps);
 }
 
 static PyObject *address(PyObject *module, PyObject *array) {

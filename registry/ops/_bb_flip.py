@@ -13,6 +13,7 @@ from registry.dispatch.declare import template_op
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Traits
+from registry.ops import _grids
 from registry.ops._shapes import as_flag
 from registry.tensor.arg_value import ArgValue
 from registry.tensor.batch import TensorList, batch_of
@@ -29,7 +30,7 @@ class Arguments(NamedTuple):
     vertical: ArgValue
 
 
-_KERNEL = Variant(Recipe("bb_flip", Arguments))
+_KERNEL = Variant(Recipe("bb_flip", Arguments, grid=_grids.bb_flip))
 
 
 def _check_shape(shape: Shape, name: str) -> None:

@@ -11,6 +11,7 @@ from registry.dispatch.declare import template_op
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Blocking, Call, Rows, Traits
+from registry.ops import _grids
 from registry.ops._broadcasts import on_stored
 from registry.ops._dense import sole_input
 from registry.ops._image import (
@@ -37,7 +38,9 @@ class Pool(NamedTuple):
     counts_padding: int
 
 
-_MAX, _MEAN = (Variant(Recipe("pool", Pool, (("averages", each),))) for each in (False, True))
+_MAX, _MEAN = (
+    Variant(Recipe("pool", Pool, (("averages", each),), grid=_grids.pool)) for each in (False, True)
+)
 
 
 def _axes(

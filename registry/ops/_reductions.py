@@ -13,7 +13,7 @@ from registry.dispatch.op import Op
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Traits
-from registry.ops import _dense
+from registry.ops import _dense, _grids
 from registry.ops._broadcasts import stored
 from registry.ops._shapes import as_axes, as_axis_of, as_flag, spares_axis
 from registry.tensor.layout import LaidOutArray, is_dense, memory_order
@@ -49,9 +49,10 @@ class Softmax(NamedTuple):
 
 
 _REDUCE = {
-    kind: Variant(Recipe("reduce", Reduction, (("kind", kind),))) for kind in ("sum", "mean", "max")
+    kind: Variant(Recipe("reduce", Reduction, (("kind", kind),), grid=_grids.reduce))
+    for kind in ("sum", "mean", "max")
 }
-_SOFTMAX = Variant(Recipe("softmax", Softmax))
+_SOFTMAX = Variant(Recipe("softmax", Softmax, grid=_grids.softmax))
 _ALONG_AXES = Traits(
     arrays=("x",),
     blocking=lambda call: EITHER_LAYOUT if spares_axis(call, 1) else PLAIN,

@@ -15,7 +15,7 @@ from registry.dispatch.declare import template_op
 from registry.dispatch.reference import Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Call, Named, Rows, Traits, Window
-from registry.ops import _dense
+from registry.ops import _dense, _grids
 from registry.ops._image import blocks_if_same_channels
 from registry.ops._shapes import MAX_EXTENT, as_axes, as_choice, as_ints
 
@@ -33,7 +33,7 @@ class Resize(NamedTuple):
     new_width: int
 
 
-_KERNEL = Variant(Recipe("resize", Resize))
+_KERNEL = Variant(Recipe("resize", Resize, grid=_grids.resize))
 #: Below this, a float32 holds every half of a whole number.
 _EXACT_SINGLES = 2**23
 #: As in ONNX Runtime, a position so near the middle of two inputs is a tie.

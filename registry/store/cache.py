@@ -61,7 +61,7 @@ def find(name: str, source_digest: str, compiler: Compiler | None) -> Path | Non
         with suppress(OSError):  # a read-only cache still serves
             cache_locks.use(folder)
             os.utime(folder, follow_symlinks=False)
-        for path in sorted(folder.glob(f"{compiler.identity if compiler else '*'}-*.so")):
+        for path in sorted(folder.glob(f"{compiler.identity if compiler else '*'}-*.*")):
             if not (_is_private(folder.lstat()) and _is_private(path.lstat())):
                 settings.log(f"passed over {path}, which another user could have written")
             elif path.is_file() and path.stem.endswith(digest(path.read_bytes())):
@@ -77,6 +77,7 @@ def fetch(
     source_digest: str,
     find_compiler: Callable[[], Compiler],
     build: Callable[[Compiler, Path], None],
+    suffix: str = ".so",
 ) -> Path:
     """The cached library, after calling `build(compiler, target)` if there was none."""
     try:
@@ -89,7 +90,7 @@ def fetch(
         return path
 
     with entry(name, source_digest) as folder:
-        return find(name, source_digest, compiler) or _publish(folder, compiler, build)
+        return find(name, source_digest, compiler) or _publish(folder, compiler, build, suffix)
 
 
 @contextmanager
@@ -131,7 +132,9 @@ def _make_private(folder: Path) -> None:
     os.utime(folder)
 
 
-def _publish(folder: Path, compiler: Compiler, build: Callable[[Compiler, Path], None]) -> Path:
+def _publish(
+    folder: Path, compiler: Compiler, build: Callable[[Compiler, Path], None], suffix: str
+) -> Path:
     started = time.perf_counter()
     # A killed builder's compiler may still be writing, so each builder has a name of its own.
     for abandoned in folder.glob("*.partial"):
@@ -144,7 +147,7 @@ def _publish(folder: Path, compiler: Compiler, build: Callable[[Compiler, Path],
         if not (content := partial.read_bytes()):
             raise BuildError(f"{compiler.command[0]} wrote nothing; set CC to a C compiler")
         partial.chmod(0o755)  # whatever the umask; the folder keeps others out
-        library = partial.replace(folder / f"{compiler.identity}-{digest(content)}.so")
+        library = partial.replace(folder / f"{compiler.identity}-{digest(content)}{suffix}")
     finally:
         partial.unlink(missing_ok=True)
     settings.log(f"compiled {library} in {time.perf_counter() - started:.2f} s")

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 FILE_NAME = "manifest.json"
 #: The module names of the two extensions.
 KERNELS_MODULE, RUNTIME_MODULE = "kr_kernels", "kr_runtime"
@@ -16,10 +16,12 @@ class Manifest:
     generator: str  # fingerprint.of_generator()
     runtime: str  # fingerprint.of_runtime()
     stamp: str  # everything that the build depended on
+    #: The extension that holds the host's kernels.
     library_file: str
-    #: place -> the library that its backend calls
-    runtime_files: dict[str, str]
-    #: symbol -> its key's fields, its program's digest and its index in the library's table
+    runtime_file: str
+    #: For each other place that was built, the file that holds its kernels.
+    device_files: dict[str, str]
+    #: symbol -> its key's fields, its program's digest and on the host its index in the table
     kernels: dict[str, dict[str, Any]]
 
     def write(self, folder: Path) -> None:
@@ -35,7 +37,7 @@ class Manifest:
             if fields.pop("format") != FORMAT:
                 return None
             manifest = cls(**fields)
-            files = manifest.library_file, *manifest.runtime_files.values()
+            files = manifest.library_file, manifest.runtime_file, *manifest.device_files.values()
             return manifest if all((folder / name).is_file() for name in files) else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None

@@ -89,7 +89,7 @@ def write(folder: Path, libraries: dict[Path, list[Spec]], served: Iterable[Spec
     partial = folder / f"{INDEX}.partial"
     partial.write_text(json.dumps(index) + "\n")
     partial.replace(folder / INDEX)
-    for path in set(folder.glob("*.so")) - set(libraries):
+    for path in {*folder.glob("*.so"), *folder.glob("*.zip")} - set(libraries):
         path.unlink()
 
 
@@ -99,7 +99,7 @@ def _is_whole(path: Path, library: dict[str, Any]) -> bool:
         return True
     from registry.codegen.symbols import code_digest
 
-    return "code" in library and code_digest(path) == library["code"]
+    return bool(library.get("code")) and code_digest(path) == library["code"]
 
 
 def _parsed(fields: dict[str, Any]) -> Stored:

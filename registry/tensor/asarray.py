@@ -14,6 +14,8 @@ from registry.tensor.tensor import Tensor, array_of
 def _executor_for(x: Any, stream: Any) -> Executor:
     """The stream's executor, unless the stream is of another device than x."""
     here = intake.device_of(x, "x")
+    if stream is None:
+        return intake.executor_for(here, [x])
     return here.backend.executor_near(stream, here.number)
 
 

@@ -47,7 +47,7 @@ class Copier:
             self._launchers[name] = ready
         if isinstance(source, np.ndarray) and source.shape != to.shape:
             source = np.broadcast_to(source, to.shape, subok=True)
-        return launcher.bind(ready, (source,), (to,), self._executor.native_hooks())
+        return launcher.bind(ready, (source,), (to,), self._executor.native_device)
 
     def calls(self, to: LaidOutArray, source: LaidOutArray, op: str = "transpose") -> list[Any]:
         return [self.call(*pair, op) for pair in pieces(to, source) if pair[0].size]

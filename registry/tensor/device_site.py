@@ -15,13 +15,9 @@ from registry.backends.interface import (
 )
 from registry.backends.native import native
 from registry.core.dtypes import Array, NumPyType, Shape
+from registry.core.errors import LaunchError
 from registry.tensor import intake, transfer
-from registry.tensor.site import BoundCall, Site, Step, Steps
-
-
-def _claim(executor: Executor, used: dict[object, tuple[Array, bool]]) -> None:
-    for array, writes in used.values():
-        executor.claim(array, writes)
+from registry.tensor.site import BoundCall, Site, Step, Steps, result_of
 
 
 class DeviceSite(Site):
@@ -33,17 +29,14 @@ class DeviceSite(Site):
         self.executor, self.place = executor, executor.device.place
         super().__init__()
         self.lock, self.wraps = executor.lock, True
-        #: For each allocation that the call uses: a view of it, and whether it is written.
-        self._used: dict[object, tuple[Array, bool]] = {}
-
-    @property
-    def device(self) -> Any:
-        return self.executor.native_hooks(self.empty)
+        self.device = executor.native_device
+        #: Each allocation that the call uses, and whether it is written.
+        self._used: dict[Any, bool] = {}
 
     def use(self, array: Array, name: str, writes: bool = False) -> None:
         super().use(array, name)
-        if writes or storage_of(array) not in self._used:
-            self._used[storage_of(array)] = array, writes
+        storage = storage_of(array)
+        self._used[storage] = writes or self._used.get(storage, False)
 
     def operand(self, value: Any, name: str) -> Any:
         if isinstance(value, bool | np.generic):  # it travels with the launch
@@ -64,12 +57,13 @@ class DeviceSite(Site):
         if device_of(array) != HOST:
             return super().reachable(array, name, slot)
         placed = self.executor.buffer(slot, array.shape, array.dtype)
+        self.use(placed, name, writes=True)
         self.steps.append(partial(self.executor.upload, placed, array))
         return placed
 
     def empty(self, shape: Shape, dtype: NumPyType, like: Array | None = None) -> Array:
         array = super().empty(shape, dtype, like)
-        self._used[storage_of(array)] = array, True
+        self._used[storage_of(array)] = True
         return array
 
     def copy(self, to: Array, source: Any) -> None:
@@ -79,20 +73,35 @@ class DeviceSite(Site):
         with self.now():
             self.steps.append(self.copier.call(array, array.dtype.type(0)))
 
-    def claim(self) -> None:
-        _claim(self.executor, self._used)
+    def launch(self, call: Any) -> None:
+        """The native runtime may have allocated the call's results."""
+        super().launch(call)
+        result = result_of(call)
+        for each in result if isinstance(result, tuple) else [result]:
+            if isinstance(each, np.ndarray):
+                self.use(each, "", writes=True)
 
-    def replay(self) -> Step:
-        self.claim()
-        plans: list[Any] = list(map(native().launches, self.steps))
-        if NotImplemented in plans:
-            return Steps(self.steps, self.lock, self.symbol, None)
-        return self.executor.sequence([each[:2] for plan in plans for each in plan], self.steps)
+    def claim(self) -> None:
+        self._joined(())()
+
+    def check_lasting(self) -> None:
+        if self.executor.is_capturing():
+            raise LaunchError(
+                "a call cannot be bound, nor a graph made ready for new shapes, while its stream "
+                "is being captured; do that first, as a warm-up"
+            )
 
     def bound(self, result: Any) -> BoundCall:
         self.settle()
-        steps: list[Step] = [partial(_claim, self.executor, self._used), *self.steps]
-        return Steps(steps, self.lock, self.symbol, result)
+        whole: BoundCall = self._joined(self.steps, result)
+        if whole is NotImplemented:
+            return Steps([self._joined(()), *self.steps], self.lock, self.symbol, result)
+        return whole
+
+    def _joined(self, steps: Sequence[Step], result: Any = None) -> Any:
+        """One plan that claims the call's memory and runs the steps, if each of them is a plan."""
+        claims = tuple(self._used.items())
+        return native().sequence(tuple(steps), self.symbol, result, self.device, claims)
 
 
 def _first_device(values: Iterable[Any], nested: bool = True) -> Device:
@@ -113,5 +122,8 @@ def site_for(executor: Executor) -> Site:
 
 def locate(args: Sequence[Any], kwargs: dict[str, Any]) -> Site:
     """The site of a call: on the first device that holds an argument, or else on the host."""
-    device, stream = _first_device((*args, *kwargs.values())), kwargs.get("stream")
-    return Site() if device is HOST and stream is None else site_for(device.executor(stream))
+    values = *args, *kwargs.values()
+    device, stream = _first_device(values), kwargs.get("stream")
+    if device is HOST and stream is None:
+        return Site()
+    return site_for(intake.executor_for(device, values, stream))

@@ -1,11 +1,13 @@
-"""Lets the native runtime read a library's host tensors through DLPack's C exchange table."""
+"""Lets the native runtime read another library's arrays, as through DLPack's C exchange table."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from registry.backends.interface import Device
 from registry.backends.native import native
 from registry.core import meaning
 from registry.core.dtypes import Array, NumPyType
@@ -15,8 +17,18 @@ from registry.tensor import versions
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "c": 5, "b": 6}
 
 
+class Attributes(NamedTuple):
+    """How to read a type of array that lacks the table."""
+
+    dlpack_type: int
+    #: From an array to its address, shape, strides, dtype and device's number.
+    read: Callable[[Any], Any]
+    #: From that number to the library's current stream there, whose `ptr` is its handle.
+    current_stream: Callable[[int], Any]
+
+
 class Producer(NamedTuple):
-    """A type of tensor that offers the table. registry/native/exchange.c reads this."""
+    """A type of array that C can read. registry/native/exchange.c reads this."""
 
     table: Any
     #: Functions of a tensor, each with the very object that it must give.
@@ -25,6 +37,7 @@ class Producer(NamedTuple):
     mark_written: Callable[[Sequence[Any]], None] | None
     #: Those met so far, by 16 times their DLDataTypeCode plus their size.
     dtypes: dict[int, NumPyType]
+    attributes: Attributes | None = None
 
 
 def _producer(kind: type, table: Any) -> Producer | None:
@@ -37,9 +50,13 @@ def _producer(kind: type, table: Any) -> Producer | None:
     return Producer(table, guards, versions.mark_written, {})
 
 
-def admit(tensor: Any, view: Array) -> None:
+def admit(tensor: Any, view: Array, device: Device) -> None:
     """Have C read the tensors of this one's type and dtype, now that Python has read one."""
     kind, producers, dtype = type(tensor), native().producers, view.dtype
+    if (cupy := sys.modules.get("cupy")) and kind is cupy.ndarray and kind not in producers:
+        read = attrgetter("data.ptr", "shape", "strides", "dtype", "data.device_id")
+        own = Attributes(device.backend.dlpack_types[0], read, cupy.cuda.get_current_stream)
+        producers[kind] = Producer(None, [], deque(maxlen=0).extend, {}, own)  # it has no versions
     table = getattr(kind, "__dlpack_c_exchange_api__", None)
     if table is not None and (producer := producers.get(kind) or _producer(kind, table)):
         producer.dtypes[16 * _TYPE_CODES[dtype.kind] + dtype.itemsize] = dtype

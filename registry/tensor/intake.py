@@ -1,6 +1,7 @@
 """Turns what users pass into arrays, without a copy wherever it has memory of its own."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from registry.core.keys import Place
 from registry.tensor import dlpack, exchange
 from registry.tensor.tensor import Placed, Tensor, array_of, laid_of
 
+_INTERFACES = {f"__{place}_array_interface__": place for place in Place if place != HOST.place}
+
 
 def device_of(value: Any, name: str = "an argument") -> Device:
     """The device that holds a value. Anything that is no array is on the host."""
@@ -26,7 +29,28 @@ def device_of(value: Any, name: str = "an argument") -> Device:
         return device_views.device_of(value)
     if isinstance(value, Placed):
         return device_views.device_of(array_of(value))
-    return _device_of_producer(value, name) if hasattr(value, "__dlpack__") else HOST
+    producer = as_producer(value)
+    return HOST if producer is None else _device_of_producer(producer, name)
+
+
+def as_producer(value: Any) -> Any:
+    """The value if it offers DLPack, or else what offers that for it, if it is a device's array."""
+    if hasattr(value, "__dlpack__"):
+        return value
+    for interface, place in _INTERFACES.items():
+        if hasattr(value, interface):
+            meaning.check_numbers(value, "an argument")
+            return backend_for(place).as_producer(value)
+    return None
+
+
+def executor_for(device: Device, values: Iterable[Any], stream: Any = None) -> Executor:
+    """The executor of a call's `stream=`, or with none, the one that its arguments suggest."""
+    if stream is not None or device is HOST:
+        return device.executor(stream)
+    flat = (item for each in values for item in (each if type(each) in (list, tuple) else [each]))
+    arrays = (array_of(each) if isinstance(each, Placed) else each for each in flat)
+    return device.backend.executor_for(arrays, device.number)
 
 
 def _device_of_producer(value: Any, name: str) -> Device:
@@ -59,7 +83,7 @@ def view(
         return np.asarray(value) if writes or not meaning.has_own_operators(value) else None
     if isinstance(value, Placed):
         raise DTypeError(f"{name} is a TensorList, but one array is needed; pass a sample of it")
-    if not hasattr(value, "__dlpack__"):
+    if (value := as_producer(value)) is None:
         return None
     meaning.check_numbers(value, name)
     if hasattr(value, "resolve_neg") and value.is_neg():  # torch exports these without their sign
@@ -67,9 +91,9 @@ def view(
             raise ArgumentError(f"{name} is a negated view, which cannot be written through DLPack")
         value = value.resolve_neg()
     device = _device_of_producer(value, name)
-    nearby = executor if executor and executor.device == device else device.executor()
+    nearby = executor if executor and executor.device == device else executor_for(device, [value])
     array = dlpack.view(value, name, nearby, writes)
-    exchange.admit(value, array)
+    exchange.admit(value, array, device)
     return array
 
 

@@ -1,4 +1,4 @@
-"""Records a host call as a relocatable launch plan, which can then run on any arrays like its own.
+"""Records a call as a relocatable launch plan, which can then run on any arrays like its own.
 
 The call is planned on placeholders: arrays whose memory is a read-only mapping that nothing
 touches. Each pointer in the launches then shows which argument, result or temporary it is inside.
@@ -9,13 +9,14 @@ import math
 import mmap
 import struct
 from bisect import bisect_right
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from registry.backends.cpu.backend import CpuExecutor
+from registry.backends.device_views import device_view, storage_of
+from registry.backends.interface import HOST, Device, Executor
 from registry.backends.native import native
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.tensor import transfer
@@ -52,8 +53,18 @@ class _Region(NamedTuple):
     slot: int | None  # None for a constant, which does not move
 
 
+class _Mapping:
+    """The Allocation behind a placeholder for a device's array."""
+
+    def __init__(self, home: Device, memory: Array) -> None:
+        self.home, self._memory = home, memory
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotReusable  # planning would read its elements
+
+
 def _placeholder(
-    shape: Shape, dtype: NumPyType, strides: Shape | None, before: int, size: int
+    device: Device, shape: Shape, dtype: NumPyType, strides: Shape | None, before: int, size: int
 ) -> tuple[Array, _Region]:
     """An array that starts `before` bytes into a new mapping of `size` bytes."""
     try:
@@ -61,21 +72,36 @@ def _placeholder(
     except OSError as error:
         raise NotReusable from error
     start = native().address(memory)
-    array = native().view(np.ndarray, memory, start + before, shape, strides, dtype)
+    if device == HOST:
+        array = native().view(np.ndarray, memory, start + before, shape, strides, dtype)
+    else:
+        array = device_view(_Mapping(device, memory), start + before, shape, dtype, strides)
     return array, _Region(start, start + size, start + before, None)
 
 
-class _PlaceholderExecutor(CpuExecutor):
-    def __init__(self) -> None:
+class _PlaceholderExecutor(Executor):
+    """Binds launches as another executor does, but has no memory."""
+
+    def __init__(self, real: Executor) -> None:
+        self.real, self.device, self.native_device = real, real.device, real.native_device
         #: Each allocation by its address. Holding the arrays keeps those addresses distinct.
         self.buffers: dict[int, tuple[Array, _Region]] = {}
 
     def empty(self, shape: Shape, dtype: NumPyType) -> Array:
-        array, region = _placeholder(shape, dtype, None, 0, math.prod(shape) * dtype.itemsize)
+        array, region = _placeholder(
+            self.device, shape, dtype, None, 0, math.prod(shape) * dtype.itemsize
+        )
         self.buffers[region.start] = array, region
         return array
 
-    aligned = empty
+    def upload(self, to: Array, source: Array) -> None:
+        raise NotReusable
+
+    def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
+        raise NotReusable
+
+    def for_launch(self, *launch: Any) -> tuple[Any, ...]:
+        return self.real.for_launch(*launch)
 
 
 class RecordingSite(Site):
@@ -84,8 +110,9 @@ class RecordingSite(Site):
     plans = True
     executor: _PlaceholderExecutor
 
-    def __init__(self) -> None:
-        self.executor = _PlaceholderExecutor()
+    def __init__(self, executor: Executor) -> None:
+        self.executor = _PlaceholderExecutor(executor)
+        self.place, self.device = executor.device.place, executor.native_device
         super().__init__()
         self._arguments: list[Array] = []
         self._constants: list[Array] = []
@@ -97,7 +124,9 @@ class RecordingSite(Site):
         """A placeholder for the call's next array."""
         low, high = byte_bounds(like) if like.size else [native().address(like)] * 2
         before = native().address(like) - low
-        array, region = _placeholder(like.shape, like.dtype, like.strides, before, high - low)
+        array, region = _placeholder(
+            self.executor.device, like.shape, like.dtype, like.strides, before, high - low
+        )
         self._arguments.append(array)
         self._regions.append(region._replace(slot=self._next_slot()))
         return array
@@ -118,6 +147,8 @@ class RecordingSite(Site):
         return super().array(value, name)
 
     def constant(self, array: Array) -> Array:
+        if self.device:
+            array = transfer.copied(array, self.executor.real)
         self._constants.append(array)
         self._regions.append(_Region(*byte_bounds(array), 0, None))
         return array
@@ -134,6 +165,13 @@ class RecordingSite(Site):
     @contextlib.contextmanager
     def now(self) -> Iterator[None]:
         yield
+
+    def bound(self, result: Any) -> Any:
+        if not self.device:
+            return super().bound(result)
+        self.settle()
+        claims = tuple([(storage_of(each), False) for each in self._constants])
+        return native().sequence(tuple(self.steps), self.symbol, result, self.device, claims)
 
     def recorded(self, plan: Any) -> Recorded:
         """Make the plan that was bound here relocatable."""

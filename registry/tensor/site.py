@@ -246,6 +246,9 @@ class Site:
     def claim(self) -> None:
         """Order this call's work after whatever else has used its arrays."""
 
+    def check_lasting(self) -> None:
+        """Refuse to bind a call for later runs if the work that prepares it would not be done."""
+
     def present(self, result: Any, out: Any) -> Any:
         """End a call that has run, and return its result as users get it."""
         if out is not None:
@@ -281,7 +284,7 @@ class Site:
             self.move(*self._owed.pop())
 
     def replay(self) -> Step:
-        """The steps alone, for a caller that orders the use of their arrays itself."""
+        """The steps alone, for an Executor to `run`."""
         return self.bound(None)
 
     def bound(self, result: Any) -> BoundCall:

@@ -60,15 +60,24 @@ class Placed:
 class Tensor(Placed):
     """An array on the CPU or a GPU. `registry.asarray` makes one, and ops return them."""
 
-    __slots__ = ("_laid", "_torch_tensors")
-    _laid: LaidOutArray
-    #: The torch tensor whose memory this is, if any, which must hear of each write.
-    _torch_tensors: Sequence[Any]
+    __slots__ = ("_details",)
+    #: None if the array says it all, and registry/native/device.c can then read and make Tensors.
+    _details: tuple[LaidOutArray, Sequence[Any]] | None
 
     def __init__(self, laid: object = None, torch_tensors: Sequence[Any] = (), /) -> None:
         if not isinstance(laid, LaidOutArray):  # which only the package has
             raise SignatureError("make a Tensor with registry.asarray")
-        self._laid, self._array, self._torch_tensors = laid, laid.array, torch_tensors
+        is_bare = laid.layout == Layout.plain and not torch_tensors
+        self._array, self._details = laid.array, None if is_bare else (laid, torch_tensors)
+
+    @property
+    def _laid(self) -> LaidOutArray:
+        return self._details[0] if self._details else LaidOutArray(self._array)
+
+    @property
+    def _torch_tensors(self) -> Sequence[Any]:
+        """The torch tensor whose memory this is, if any, which must hear of each write."""
+        return self._details[1] if self._details else ()
 
     def _holding(self, array: Array, stream: Any) -> Self:
         return type(self)(self._laid.holding(array))
@@ -76,11 +85,11 @@ class Tensor(Placed):
     @property
     def shape(self) -> Shape:
         """The logical shape, which is NCHW in every layout."""
-        return self._laid.shape
+        return (self._details[0] if self._details else self._array).shape
 
     @property
     def layout(self) -> Layout:
-        return self._laid.layout
+        return self._details[0].layout if self._details else Layout.plain
 
     def __getitem__(self, key: slice | tuple[slice, ...]) -> Self:
         """A view in the same layout, such as `t[:, 16:48]` to use as an `out`."""

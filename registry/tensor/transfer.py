@@ -32,7 +32,7 @@ def converting_call(to: Array, source: Any, executor: Executor) -> Any:
     key = Key("cast", backend.place, dtype, Layout.plain, backend.choose_isa())
     spec = Spec(key, trace.program)
     ready = launcher.make_launcher(loader.load(spec).address, spec.symbol, trace, 2)
-    return launcher.bind(ready, (source, None), (to,), executor.native_hooks())
+    return launcher.bind(ready, (source, None), (to,), executor.native_device)
 
 
 def assign(to: Array, source: Array, executor: Executor) -> None:

@@ -124,7 +124,7 @@ def test_that_test_fails_when_a_copy_is_moved_to_the_default_stream(nbytes, monk
     with contextlib.suppress(LaunchError):  # the copy may come after its buffer was freed
         passed = flips_queued_behind_slow_work()
     with contextlib.suppress(LaunchError):
-        runtime.runtime().do("finish_device", 0)
+        runtime.gpu_at(0).finish()
     assert not passed
 
 
@@ -161,11 +161,11 @@ def test_foreign_memory_is_written_in_place_on_a_foreign_stream():
 def test_foreign_memory_is_held_until_our_work_is_done_and_no_longer():
     array, stream = ForeignArray(X, ForeignStream()), busy()
     freed = weakref.ref(array.memory)
-    array.stream.queue.do("finish_stream")
+    array.stream.call("cuStreamSynchronize")
     y = ops.negative(array, stream=stream)
     del array
     assert_same(y.numpy(), -X)
-    runtime.runtime().do("finish_device", 0)
+    runtime.gpu_at(0).finish()
     stream.synchronize()
     assert freed() is None
 
@@ -180,7 +180,7 @@ def test_a_consumers_stream_waits_for_our_work_and_our_free_for_it(default):
     del y
     assert_same(theirs.read(taken.address, X), -X)
     copied = ForeignArray(X, busy(theirs))
-    theirs.queue.do("copy", copied.memory.address, taken.address, X.nbytes, 0)
+    theirs.call("cuMemcpyDtoDAsync_v2", copied.memory.address, taken.address, X.nbytes)
     del taken
     assert_same(theirs.read(copied.memory.address, X), -X)
 
@@ -218,7 +218,7 @@ def test_a_forked_child_is_refused_whatever_locks_were_held_and_frees_nothing():
         held, done = threading.Event(), threading.Event()
 
         def hold():
-            with stream._executor.lock, staging._ring(0, *staging._SMALL)._lock:
+            with stream._executor.lock, staging._ring(stream._queue.gpu, *staging._SMALL)._lock:
                 held.set(), done.wait()
 
         threading.Thread(target=hold).start()

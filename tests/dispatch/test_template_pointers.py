@@ -7,8 +7,8 @@ from support.errors import refused
 from support.example import LOOP, declare
 
 import registry
-from registry import DType, Place
-from registry.backends.interface import toolchain_for
+from registry import DType
+from registry.backends.cuda.toolchain import NVCC
 from registry.core.dtypes import computed_as, is_float, numpy_type
 from registry.dispatch.lookup import spec_for
 from registry.dispatch.op import definition_of
@@ -89,8 +89,8 @@ def test_every_pair_of_dtypes_converts(find, tmp_path, dtype):
 def test_the_distinct_types_compile_with_nvcc(nvcc, tmp_path):
     op = converter(tmp_path, DType.float16)[0]
     spec = spec_for(definition_of(op), registry.Place.cuda, DType.float16, None)
-    source = toolchain_for(Place.cuda).write(spec, tmp_path)
-    toolchain_for(Place.cuda).compile_source(nvcc, None, source, tmp_path / "kernel.o")
+    source = NVCC.write(spec, tmp_path)
+    NVCC.compile_source(nvcc, None, source, tmp_path / "kernel.o")
     assert spec.symbol.encode() in (tmp_path / "kernel.o").read_bytes()
 
 

@@ -12,8 +12,8 @@ from support.example import boxnorm, declare
 from support.targets import assert_near
 
 import registry
-from registry import DType, Place
-from registry.backends.interface import toolchain_for
+from registry import DType
+from registry.backends.cuda.toolchain import NVCC
 from registry.dispatch.lookup import spec_for
 from registry.dispatch.op import definition_of
 
@@ -45,8 +45,8 @@ def test_box_iou(find):
 @pytest.mark.parametrize("op", [rms_norm, box_iou], ids=["rms_norm", "box_iou"])
 def test_the_examples_compile_with_nvcc(nvcc, op, tmp_path):
     spec = spec_for(definition_of(op), registry.Place.cuda, DType.bfloat16, None)
-    source = toolchain_for(Place.cuda).write(spec, tmp_path)
-    toolchain_for(Place.cuda).compile_source(nvcc, None, source, tmp_path / "kernel.o")
+    source = NVCC.write(spec, tmp_path)
+    NVCC.compile_source(nvcc, None, source, tmp_path / "kernel.o")
     assert spec.symbol in subprocess.check_output(["nm", tmp_path / "kernel.o"], text=True)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import windows
 from support.arrays import assert_same, sample, scattered
-from support.cuda import Counted, put
+from support.cuda import driver_calls, put
 from support.errors import refused
 from support.graphs import Builder, counts
 from support.processes import run
@@ -125,7 +125,7 @@ def test_users_transforms_weights_that_vary_and_outputs_of_every_kind(place):
         assert (got["c"].tolist(), np.shares_memory(got["y"], got["again"])) == ([1], False)
 
 
-def test_a_conv_concat_graph_on_cuda(cuda, monkeypatch):
+def test_a_conv_concat_graph_on_cuda(cuda):
     g = Builder()
     joined = g.call("concat", [g.conv(g.x, 5), g.conv(g.x, 16, window=1)], 1)
     y = g.call("max_pool2d", g.call("sigmoid", joined), 2)
@@ -134,10 +134,12 @@ def test_a_conv_concat_graph_on_cuda(cuda, monkeypatch):
     assert counts(plan) == {"conv2d": 2, "max_pool2d": 1, "matmul": 1, "softmax": 1}
     assert all("__cuda_" in step.symbol for step in plan.steps)
     on_device = plan.run({"x": put(g.feed["x"], stream=registry.Stream())})["y0"]
-    counted = Counted(monkeypatch)
-    on_host = plan.run(g.feed)["y0"]
-    assert counted.calls == ["upload", "launch", "download"]
-    assert_same(on_device.numpy(), on_host)
+    assert_same(on_device.numpy(), plan.run(g.feed)["y0"])
+    with driver_calls() as calls:
+        plan.run(g.feed)
+    upload = "cuEventSynchronize", "cuMemcpyHtoDAsync_v2", "cuEventRecord"
+    launches = ["cuLaunchKernel"] * len(plan.steps)
+    assert calls == [*upload, *launches, "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize"]
 
 
 def test_graphs_need_no_onnx():

@@ -1,8 +1,10 @@
+import contextlib
+
 import numpy as np
 import pytest
 from support.allocations import counted_array_buffers
 from support.arrays import assert_same, fenced, scattered
-from support.cuda import Counted, put
+from support.cuda import driver_calls, is_emulated, put
 
 import registry
 from registry import RegistryError, Stream, TensorList, ops
@@ -103,7 +105,7 @@ def test_a_bound_batch_reads_its_flags_afresh(where):
         check(call(), samples, True, 0, values)
 
 
-def test_a_thousand_warm_calls_allocate_and_free_no_buffer(where, monkeypatch):
+def test_a_thousand_warm_calls_allocate_and_free_no_buffer(where):
     samples = [boxes((k % 3, 4), seed=k) for k in range(64)]
     batch, out = (TensorList(samples).to(**where) for _ in range(2))
     flags = np.random.default_rng(0).integers(0, 2, (1001, 2, 64), "i4")
@@ -112,15 +114,17 @@ def test_a_thousand_warm_calls_allocate_and_free_no_buffer(where, monkeypatch):
         ops.bb_flip(batch, False, *flags[k], out=out, stream=where["stream"])
 
     flip(0)
-    counted = Counted(monkeypatch) if where["stream"] else None
-    with counted_array_buffers() as buffers:
+    is_logged = where["stream"] and is_emulated()
+    logged = driver_calls() if is_logged else contextlib.nullcontext()
+    with logged as calls, counted_array_buffers() as buffers:
         for k in range(1, 1001):
             flip(k)
         assert buffers() == 0
         np.empty(64)
         assert buffers() == 2
-    if counted:
-        assert counted.calls == ["upload", "upload", "launch"] * 1000
+    if is_logged:
+        upload = ["cuEventSynchronize", "cuMemcpyHtoDAsync_v2", "cuEventRecord"]
+        assert calls == [*upload, *upload, "cuLaunchKernel"] * 1000
     check(out, samples, False, *flags[-1])
 
 

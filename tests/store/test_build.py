@@ -10,7 +10,7 @@ import pytest
 from support.processes import ROOT, run
 
 from registry import DType, Isa, Place, RegistryError
-from registry._commands.build import default_places, select
+from registry._commands.build import default_places, main, select
 from registry.backends import aot
 from registry.backends.interface import toolchain_for
 from registry.codegen.compiler import compile_extension
@@ -110,14 +110,15 @@ def test_a_wrong_choice_is_one_line(checkout, flags, message):
     assert message in done.stderr
 
 
-def test_a_missing_nvcc_matters_only_when_cuda_is_asked_for(checkout, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", str(checkout))
+def test_a_missing_nvrtc_matters_only_when_cuda_is_asked_for(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("registry.backends.cuda.nvrtc._folders", list)
+    monkeypatch.setattr("registry.backends.cuda.gpu.gpu_names", lambda: ["a GPU"])
     assert default_places() == [Place.cpu]
-    assert build(checkout, *SMALL[:-2]).returncode == 0
-    assert "no nvcc under CUDA_HOME" in build(checkout, *SMALL, "--places", "cuda").stderr
+    assert main([*SMALL, "--places", "cuda", "--output", str(tmp_path)]) == 1
+    assert "no NVRTC" in capsys.readouterr().err
 
 
-def test_cuda_is_the_default_with_a_gpu_and_nvcc(nvcc, monkeypatch):
+def test_cuda_is_the_default_with_a_gpu_and_nvrtc(nvrtc, monkeypatch):
     monkeypatch.setattr("registry.backends.cuda.gpu.gpu_names", lambda: ["a GPU"])
     assert default_places() == [Place.cpu, Place.cuda]
 

@@ -133,7 +133,7 @@ def test_a_script_uses_its_pack(prebuilt, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_pack_holds_cuda_in_a_library_of_its_own(nvcc, project):
+def test_a_pack_holds_cuda_in_a_library_of_its_own(nvrtc, nvcc, project):
     flags = ["--places", "cpu,cuda", "--isas", "baseline", "--cuda-archs", "80", "--no-grad"]
     assert build(project, "three", *flags).returncode == 0
     code = "import three\nprint(registry.lookup(three.scale, 'cuda').library.name[:5])"

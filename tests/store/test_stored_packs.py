@@ -82,7 +82,8 @@ def test_with_a_compiler_only_corrected_kernels_are_passed_over(wide):
 def test_its_cuda_kernels_run(cuda, wide):
     if cuda_support.is_emulated():
         pytest.skip("stored CUDA code needs a GPU")
-    assert without_compiler(CALLS.format(place="cuda"), wide).startswith("0\n0.0 The pack ")
+    output = without_compiler(CALLS.format(place="cuda"), wide, REGISTRY_NO_COMPILE=1)
+    assert output.startswith("0\n0.0 The pack ")
 
 
 @pytest.mark.parametrize("name", ["pack_format_1", "pack_format_1_wide"])
@@ -106,7 +107,7 @@ for op in [*ops, *(op.grad for op in ops if hasattr(op, "grad"))]:
                     print(match.entry.symbol)"""
     libraries = json.loads(index.read_text())["libraries"].values()
     stored = {symbol for each in libraries for symbol in each["kernels"]}
-    assert set(without_compiler(code, folder).split()) == stored
+    assert set(without_compiler(code, folder, REGISTRY_NO_COMPILE=1).split()) == stored
 
 
 def test_formulas_keep_the_digests_that_packs_know_them_by():

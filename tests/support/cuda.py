@@ -1,27 +1,32 @@
 """The CUDA place for tests: the machine's GPU, or else a host emulation, which is no GPU run."""
 
-import atexit
+import contextlib
 import ctypes
 import gc
+import os
+import re
 import shutil
-import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.lib.array_utils import byte_bounds
 
 import registry
 from registry import Place, ops
 from registry.backends import loader
-from registry.backends.cuda import gpu, runtime
+from registry.backends.cuda import gpu, nvrtc, runtime, toolchain
+from registry.backends.cuda.stream import as_executor
 from registry.backends.device_views import device_view, storage_of
-from registry.backends.interface import toolchain_for
 from registry.backends.native import native
 from registry.codegen import fingerprint
 from registry.codegen.compiler import Compiler
+from registry.formula.expression import digest
+from registry.store.cache import fetch
 from registry.tensor.layout import as_laid
 
 EMULATOR = Path(__file__).with_name("emulated_cuda")
@@ -37,17 +42,32 @@ def is_emulated():
 
 
 @cache
-def _emulated_runtime():
-    folder = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, folder)
-    library, sources = Path(folder, "libemulated.so"), sorted(EMULATOR.glob("*.cpp"))
-    subprocess.run(["c++", *_FLAGS, "-O0", *_INCLUDES, *sources, "-o", library], check=True)
-    ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
-    return _HostCompiler(("c++",))
+def header_folder():
+    """Where NVIDIA's cuda.h is: in its wheel, or in a toolkit. None if it is in neither."""
+    roots = [*(Path(each, "nvidia/cu13") for each in sys.path), Path("/usr/local/cuda")]
+    return next((each / "include" for each in roots if (each / "include/cuda.h").exists()), None)
+
+
+@cache
+def stand_in_driver():
+    """Build and load it, without starting it. Returns the library."""
+    sources = sorted(EMULATOR.glob("*.cpp"))
+
+    def build(compiler, target):
+        whole = target.with_name("driver.cpp")  # so that the headers are parsed once
+        whole.write_text("".join(f'#include "{each}"\n' for each in sources))
+        folders = *_INCLUDES, "-idirafter", header_folder()
+        compiler.run(*_FLAGS, "-O0", *folders, whole, "-ldl", "-o", target, what="the stand-in")
+
+    stamp = digest(*(each.read_bytes() for each in sorted(EMULATOR.iterdir())))
+    path = fetch("kr_stand_in_driver", stamp, lambda: Compiler(("c++",)), build)
+    return ctypes.CDLL(os.fspath(path), ctypes.RTLD_GLOBAL)
 
 
 @dataclass(frozen=True)
 class _HostCompiler(Compiler):
+    """In the place of nvcc."""
+
     def run(self, *arguments, what):
         files = [each for each in arguments if str(each).endswith(".cu")]
         own = [*_FLAGS, *_STRICT, *_INCLUDES, "-x", "c++", *files, "-o", arguments[-1]]
@@ -55,18 +75,37 @@ class _HostCompiler(Compiler):
         return super().run(*own, what=what)
 
 
+@dataclass(frozen=True)
+class _HostNvrtc(nvrtc.Nvrtc):
+    """In the place of NVRTC. Its cubins are libraries that the stand-in driver can load."""
+
+    def compile(self, source, arch, flags):
+        names = re.findall(r"__global__ .*?(\w+)\(const", source.read_text())
+        lines = [f'#include "{source}"', f'extern "C" const int emulated_architecture = {arch};']
+        lines += [f'extern "C" const emulated_kernel emulated_{n} = emulated({n});' for n in names]
+        with tempfile.TemporaryDirectory() as folder:
+            (whole := Path(folder, "whole.cu")).write_text("\n".join(lines))
+            _HostCompiler(("c++",)).run(whole, library := Path(folder, "cubin"), what=str(source))
+            return nvrtc.Compiled(library.read_bytes(), f".target sm_{arch}".encode(), "")
+
+
+def _host_nvrtc(_, portable=False):
+    return _HostNvrtc((shutil.which("c++"), os.environ.get("EMULATED_ARCHITECTURE", "sm_90")))
+
+
 def install(set_attribute=setattr):
-    """With no GPU, put the emulation in the place of the driver, nvcc and any prebuilt CUDA."""
+    """With no GPU, stand in for the driver and the compilers, and hide any prebuilt CUDA."""
     if is_emulated():
-        compiler, is_prebuilt = _emulated_runtime(), loader.is_prebuilt
-        set_attribute(gpu, "require_gpus", lambda: ["host emulation"] * 2)
-        set_attribute(type(toolchain_for(Place.cuda)), "find_compiler", lambda _: compiler)
-        set_attribute(runtime, "built", lambda: None)
+        is_prebuilt = loader.is_prebuilt
+        set_attribute(gpu, "DRIVER", stand_in_driver()._name)
+        set_attribute(toolchain.CudaToolchain, "find_compiler", _host_nvrtc)
+        hosted = _HostCompiler(("c++",))
+        set_attribute(toolchain.NvccToolchain, "find_compiler", lambda *_, **__: hosted)
         set_attribute(loader, "is_prebuilt", lambda spec: spec.key.isa and is_prebuilt(spec))
 
 
 def devices():
-    return runtime.runtime().get("count_devices", kind="int *")
+    return runtime.device_count()
 
 
 def put(array, **where):
@@ -149,14 +188,46 @@ def on_device(function):
     return partial(_call_on_device, function)
 
 
-class Counted:
-    """Counts the package's calls into CUDA's runtime, on a GPU and in the emulation alike."""
+@contextlib.contextmanager
+def driver_calls():
+    """A list that gets the driver's functions that the block calls, but for queries."""
+    if not is_emulated():
+        pytest.skip("only the stand-in driver logs its calls")
+    gc.collect()  # or an earlier test's tensors could be freed during the count
+    native().cuda_sweep()
+    log, calls = stand_in_driver().emulated_log, []
+    log.restype = ctypes.c_char_p
+    log(True)
+    try:
+        yield calls
+    finally:
+        names = log(False).decode().split()
+        calls += [name for name in names if not re.search("Get|Current|CaptureMode", name)]
 
-    def __init__(self, monkeypatch):
-        gc.collect()  # or an earlier test's tensors could be freed during the count
-        self.calls, self._lib = [], runtime.runtime().lib
-        monkeypatch.setattr(runtime.runtime(), "lib", self)
 
-    def __getattr__(self, name):
-        self.calls.append(name.removeprefix("kr_"))
-        return getattr(self._lib, name)
+class CudaGraph:
+    """Captures a stream in the strictest mode, as torch does, and replays it on any."""
+
+    def __init__(self, stream):
+        self._queue, self._executable = as_executor(stream, None).queue, 0
+
+    def _call(self, name, *args):
+        with self._queue.gpu.current():  # and not by the Gpu's own call, which relaxes the mode
+            status, *results = native().cuda_call(0, name, *args)
+        runtime.check(status, name)
+        return results
+
+    def __enter__(self):
+        self._call("cuStreamBeginCapture_v2", self._queue.handle, 0)
+        return self
+
+    def __exit__(self, *error):
+        [graph] = self._call("cuStreamEndCapture", self._queue.handle, ...)
+        [self._executable] = self._call("cuGraphInstantiateWithFlags", ..., graph, 0)
+        self._call("cuGraphDestroy", graph)
+
+    def replay(self, stream=None):
+        self._call("cuGraphLaunch", self._executable, as_executor(stream, None).queue.handle)
+
+    def destroy(self):
+        self._call("cuGraphExecDestroy", self._executable)

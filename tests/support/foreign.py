@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from registry.backends.cuda import runtime, staging
-from registry.backends.cuda.memory import Pooled
+from registry.backends.cuda import memory, runtime, staging
 from registry.backends.device_views import device_view
 from registry.backends.native import native
 
@@ -17,16 +16,32 @@ class Disguised:
 
 class ForeignStream:
     def __init__(self, device=0):
-        self.queue, self.device_index = runtime.Queue(device), device
+        self.queue, self.device_index = runtime.gpu_at(device).new_queue(), device
 
     def __cuda_stream__(self):
         return 0, self.queue.handle
 
+    @property
+    def ptr(self):
+        return self.queue.handle
+
     def read(self, address, like):
         """Waits for this stream alone."""
         result = np.empty_like(like)
-        self.queue.do("download", result.ctypes.data, address, result.nbytes)
+        self.call("cuMemcpyDtoHAsync_v2", result.ctypes.data, address, result.nbytes)
+        self.call("cuStreamSynchronize")
         return result
+
+    def call(self, name, *args):
+        self.queue.gpu.call(name, *args, self.queue.handle)
+
+
+class _Memory:
+    """A block that the package knows nothing of."""
+
+    def __init__(self, queue, nbytes):
+        self._storage, self.device = memory.allocate(queue, nbytes), queue.gpu.number
+        self.address = self._storage.address
 
 
 class ForeignArray:
@@ -34,7 +49,7 @@ class ForeignArray:
 
     def __init__(self, values, stream):
         self.stream, self.like, self.asked = stream, values, []
-        self.memory = Pooled(stream.queue, values.nbytes)
+        self.memory = _Memory(self.stream.queue, values.nbytes)
         self.fill(values)
 
     def fill(self, values):
@@ -47,7 +62,7 @@ class ForeignArray:
         assert stream != 0
         assert runtime.current_device() == self.memory.device
         self.asked.append(stream)
-        consumer = runtime.Queue(self.memory.device, 0 if stream in (None, 1) else stream)
+        consumer = self.stream.queue.gpu.queue(0 if stream in (None, 1) else stream)
         consumer.wait_for(self.stream.queue)
         view = device_view(self.memory, self.memory.address, self.like.shape, self.like.dtype)
         capsule = view.__dlpack__(max_version=max_version)

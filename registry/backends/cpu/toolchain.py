@@ -3,20 +3,14 @@
 import os
 import shlex
 import shutil
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from registry.codegen.compiler import C_FLAGS, Compiler, compile_extension
-from registry.codegen.fingerprint import INCLUDE
+from registry.codegen.compiler import C_FLAGS, Compiler
 from registry.codegen.spec import Spec
 from registry.codegen.toolchain import Toolchain
 from registry.core.errors import NoCompilerError
 from registry.core.keys import Isa, Key
-from registry.core.settings import NATIVE
 from registry.formula.expression import Program
-from registry.store.manifest import RUNTIME_MODULE
 
 if TYPE_CHECKING:
     from registry.codegen.lowering import Body
@@ -44,13 +38,12 @@ def _vectors_in_flight(body: "Body", tuned: bool) -> int:
 
 class CpuToolchain(Toolchain):
     suffix, flag_type = ".c", "kr_flag"
-    runtime_name, runtime_suffix = RUNTIME_MODULE, ".abi3.so"
     isas = {
         "x86_64": (Isa.baseline, Isa.avx2, Isa.avx512),
         "aarch64": (Isa.baseline, Isa.neon),
     }.get(os.uname().machine, (Isa.baseline,))
 
-    def find_compiler(self) -> Compiler:
+    def find_compiler(self, portable: bool = False) -> Compiler:
         chosen = os.environ.get("CC", "").strip()
         if not chosen:
             for path in filter(None, map(shutil.which, ("cc", "gcc", "clang"))):
@@ -64,10 +57,6 @@ class CpuToolchain(Toolchain):
     def flags(self, compiler: Compiler, isa: Isa | None) -> tuple[str, ...]:
         is_gcc = "Free Software Foundation" in compiler.version
         return (*C_FLAGS, *_KERNEL, *_ISA_FLAGS[isa], *(_INTERLEAVE if is_gcc else ()))
-
-    def compile_runtime(self, compiler: Compiler, target: Path) -> None:
-        flags = ("-O3", "-shared", "-pthread", "-I", INCLUDE, "-I", np.get_include(), "-lm", "-ldl")
-        compile_extension(compiler, sorted(NATIVE.glob("*.c")), target, *flags)
 
     def tiling(self, program: Program, body: "Body", key: Key) -> dict[str, Any]:
         tuned = key.isa != Isa.baseline

@@ -1,18 +1,30 @@
 """Running on NVIDIA's GPUs: which stream serves a call, and lending memory to other libraries."""
 
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from registry.backends.cuda import gpu
-from registry.backends.cuda.executor import CudaExecutor, known
-from registry.backends.cuda.runtime import Queue, as_device
+from registry.backends.cuda import bundle, gpu
+from registry.backends.cuda.array_interface import AsProducer
+from registry.backends.cuda.executor import CudaExecutor, executor_of, known
+from registry.backends.cuda.runtime import as_device
 from registry.backends.cuda.stream import as_executor, device_of_stream
-from registry.backends.device_views import storage_of
+from registry.backends.device_views import DeviceView, storage_of
 from registry.backends.interface import Backend, Device
+from registry.backends.native import native
 from registry.core.dtypes import Array
 from registry.core.keys import Place
 
 _UNORDERED = -1  # a DLPack consumer's stream, if it will see to the order itself
+
+
+def _current_stream(array: Any, number: int | None) -> Any:
+    """The stream that the array's library would use on a GPU now, if it is torch or CuPy."""
+    for library, kind, getter in ("torch", "Tensor", "current"), ("cupy", "ndarray", "get_current"):
+        if isinstance(array, getattr(sys.modules.get(library), kind, ())):
+            return getattr(sys.modules[library].cuda, f"{getter}_stream")(number)
+    return None
 
 
 class CudaBackend(Backend):
@@ -24,6 +36,18 @@ class CudaBackend(Backend):
 
     def executor(self, stream: Any = None, number: int | None = None) -> CudaExecutor:
         return as_executor(stream, number)
+
+    def executor_for(self, arrays: Iterable[Any], number: int | None) -> CudaExecutor:
+        """The current stream of torch or CuPy, else a capture's, else the default."""
+        capturing = None
+        for each in arrays:
+            if isinstance(each, DeviceView):
+                storage = storage_of(each)
+                if storage.home.number == number:
+                    capturing = capturing or storage.capturing_queue
+            elif (stream := _current_stream(each, number)) is not None:
+                return as_executor(stream, number)
+        return executor_of(capturing) if capturing else as_executor(None, number)
 
     def executor_near(self, stream: Any, number: int | None) -> CudaExecutor:
         return as_executor(stream if device_of_stream(stream) in (None, number) else None, number)
@@ -37,8 +61,18 @@ class CudaBackend(Backend):
         return as_executor(stream, number)
 
     def last_writer(self, array: Array) -> CudaExecutor:
-        queue = storage_of(array).writer
-        return known(queue.device, queue.handle) or CudaExecutor(queue)  # which may be gone
+        return executor_of(storage_of(array).writer)
+
+    def kernel_in(self, library: Path, symbol: str) -> int:
+        if library.suffix == bundle.SUFFIX:
+            return bundle.open_kernel(library, symbol)
+        return int(native().cuda_hosted_kernel(super().kernel_in(library, symbol)))
+
+    def native_place(self) -> Any:
+        return native().cuda_place
+
+    def as_producer(self, value: Any) -> Any:
+        return AsProducer(value)
 
     def device_of_torch(self, tensor: Any) -> Device | None:
         is_ours = tensor.is_cuda and not sys.modules["torch"].version.hip
@@ -50,11 +84,11 @@ class CudaBackend(Backend):
         storage = storage_of(array)
         device = storage.home.number
         if stream == _UNORDERED:
-            storage.lend(None, lasting=False)
+            storage.lend(None, False)
         elif held := known(device, stream or 0):
-            storage.lend(held.queue, lasting=True)
+            storage.lend(held.queue, True)
         else:
-            storage.lend(Queue(device, stream), lasting=False)
+            storage.lend(storage.writer.gpu.queue(stream), False)
         return True
 
 

@@ -1,24 +1,23 @@
-"""The Executor of one CUDA stream: its allocations, copies and launches."""
+"""The Executor of one CUDA stream: its allocations and copies."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from registry.backends.cuda import staging
-from registry.backends.cuda.memory import Borrowed, Pooled
-from registry.backends.cuda.runtime import Queue, on_device, runtime
-from registry.backends.device_views import device_of, device_view, storage_of
+from registry.backends.cuda import memory, staging
+from registry.backends.cuda.runtime import Gpu, Queue, gpu_at
+from registry.backends.device_views import device_view, storage_of
 from registry.backends.interface import DeviceExecutor
 from registry.backends.native import native
+from registry.codegen.recipe import Recipe
 from registry.core import forks
 from registry.core.dtypes import Array, NumPyType, Shape
+from registry.core.errors import LaunchError
 
-#: The order of a sum's additions depends on this, so it is the same for every stream.
-_SCRATCH_BYTES = 2**20
 #: 0 and 1 name the default stream, and it is ordered with 2, which is a different one a thread.
 _DEFAULT_HANDLES = (0, 1, 2)
 
@@ -26,20 +25,26 @@ _known: WeakValueDictionary[tuple[int, int], "CudaExecutor"] = WeakValueDictiona
 
 
 class CudaExecutor(DeviceExecutor):
+    """Runs work on one stream of one GPU."""
+
     def __init__(self, queue: Queue) -> None:
-        self.queue, self.device, self.lock = queue, queue.home, forks.reentrant_lock()
-        self._buffers: dict[int, Pooled] = {}
-        self._scratch: Pooled | None = None
-        _known[queue.device, queue.handle] = self
+        self.queue = self.native_device = queue
+        self.device, self.lock = queue.gpu.home, forks.reentrant_lock()
+        self._buffers: dict[int, memory.Storage] = {}
+        _known[queue.gpu.number, queue.handle] = self
+        queue.publish()
 
     def empty(self, shape: Shape, dtype: NumPyType) -> Array:
-        storage = Pooled(self.queue, math.prod(shape) * dtype.itemsize)
+        storage = memory.allocate(self.queue, math.prod(shape) * dtype.itemsize)
         return device_view(storage, storage.address, shape, dtype)
 
     def buffer(self, slot: int, shape: Shape, dtype: NumPyType) -> Array:
+        if self.is_capturing():
+            return self.empty(shape, dtype)
         nbytes, storage = math.prod(shape) * dtype.itemsize, self._buffers.get(slot)
-        if storage is None or storage.nbytes < nbytes:
-            storage = self._buffers[slot] = Pooled(self.queue, max(2**16, 1 << nbytes.bit_length()))
+        if storage is None or storage.nbytes < nbytes or storage.in_graph:
+            size = max(2**16, 1 << nbytes.bit_length())
+            storage = self._buffers[slot] = memory.allocate(self.queue, size)
         return device_view(storage, storage.address, shape, dtype)
 
     def upload(self, to: Array, source: Array) -> None:
@@ -50,16 +55,31 @@ class CudaExecutor(DeviceExecutor):
         staging.upload(self.queue, native().address(to), native().address(source), to.nbytes)
 
     def download(self, to: Array, source: Array) -> None:
-        self.queue.do("download", native().address(to), native().address(source), to.nbytes)
+        gpu, handle = self.queue.gpu, self.queue.handle
+        if self.is_capturing() or storage_of(source).capturing_queue:
+            raise LaunchError(
+                "an array that a CUDA graph is being captured on cannot be read by the host; "
+                "read it after the graph has run"
+            )
+        if storage_of(source).in_graph:
+            gpu.finish()
+        addresses = native().address(to), native().address(source)
+        gpu.call("cuMemcpyDtoHAsync_v2", *addresses, to.nbytes, handle)
+        gpu.call("cuStreamSynchronize", handle)
 
     def copy(self, to: Array, source: Array) -> None:
-        addresses = native().address(to), native().address(source)
-        self.queue.do("copy", *addresses, to.nbytes, device_of(source).number)
+        gpu, other = self.queue.gpu, storage_of(source).writer.gpu
+        start, origin = native().address(to), native().address(source)
+        rest = to.nbytes, self.queue.handle
+        if other is gpu:
+            gpu.call("cuMemcpyDtoDAsync_v2", start, origin, *rest)
+        else:  # pooled memory is not mapped on other devices, so only the peer form can cross
+            gpu.call("cuMemcpyPeerAsync", start, gpu.context, origin, other.context, *rest)
 
     def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
         queue = self.queue
         array = _read_on(queue, read, writes)
-        storage = Borrowed(queue, storage_of(array), partial(_handshake, read, queue.device))
+        storage = memory.borrow(queue, storage_of(array), partial(_handshake, read, queue.gpu))
         address = native().address(array)
         view = device_view(storage, address, array.shape, array.dtype, array.strides)
         if not array.flags.writeable:
@@ -70,32 +90,26 @@ class CudaExecutor(DeviceExecutor):
         storage_of(array).claim(self.queue, writes)
 
     def finish(self) -> None:
-        runtime().do("finish_device", self.queue.device)
+        self.queue.gpu.finish()
 
-    def launch(self, symbol: str, entry: int, arguments: int) -> None:
-        self._launch_all(symbol, [entry, arguments], 1)
+    def is_capturing(self) -> bool:
+        return self.queue.is_capturing()
 
-    def _launch_all(self, what: str, pairs: Any, count: int) -> None:
-        queue, library = self.queue, runtime()
-        scratch = self._scratch = self._scratch or Pooled(queue, _SCRATCH_BYTES)
-        status = library.lib.kr_launch(
-            queue.device, queue.handle, pairs, count, scratch.address, _SCRATCH_BYTES
-        )
-        library.check(status, what)
+    def run(self, replay: Callable[[], object]) -> None:
+        if native().is_plan(replay):
+            native().run_on(replay, self.queue)
+        elif self.is_capturing():
+            raise LaunchError("this graph needs the host between launches, and cannot be captured")
+        else:
+            replay()
 
-    def sequence(self, launches: Sequence[tuple[int, int]], held: object) -> Callable[[], None]:
-        pairs = runtime().ffi.new("uintptr_t[]", [each for pair in launches for each in pair])
-
-        def replay(held: object = held) -> None:
-            with self.lock:
-                self._launch_all("a step of the plan", pairs, len(launches))
-
-        return replay
+    def for_launch(self, recipe: Recipe, values: Any, *packed: Any) -> tuple[Any, ...]:
+        return recipe.grid(values).around(*packed) if recipe.grid else packed
 
 
 @cache
 def default_executor(device: int) -> CudaExecutor:
-    return CudaExecutor(Queue(device, 0))
+    return CudaExecutor(gpu_at(device).queue(0))
 
 
 def known(device: int, handle: int) -> CudaExecutor | None:
@@ -103,14 +117,19 @@ def known(device: int, handle: int) -> CudaExecutor | None:
     return default_executor(device) if handle in _DEFAULT_HANDLES else _known.get((device, handle))
 
 
+def executor_of(queue: Queue) -> CudaExecutor:
+    """The queue's executor, made again if only its memory has kept the queue."""
+    return known(queue.gpu.number, queue.handle) or CudaExecutor(queue)
+
+
 def _read_on(queue: Queue, read: Callable[..., Array], writes: bool) -> Array:
     """A producer can order only a stream of its own GPU, which must be the current one."""
-    with on_device(queue.device):
+    with queue.gpu.current():
         return read(writes, stream=queue.handle or 1)  # the protocol forbids 0
 
 
-def _handshake(read: Callable[..., Array], device: int, queue: Queue) -> None:
-    """Have the producer, whose memory is on `device`, order `queue` after its work."""
-    nearby = queue if queue.device == device else default_executor(device).queue
+def _handshake(read: Callable[..., Array], gpu: Gpu, queue: Queue) -> None:
+    """Have the producer, whose memory is on `gpu`, order `queue` after its work."""
+    nearby = queue if queue.gpu is gpu else default_executor(gpu.number).queue
     _read_on(nearby, read, writes=False)
     queue.wait_for(nearby)

@@ -1,151 +1,62 @@
-"""Device memory that knows which streams have used it, so that work on it is ordered for you."""
+"""Device memory, ours and other libraries'. native/memory.c orders the work on it."""
 
-import threading
-from collections import deque
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
-from registry.backends.cuda.runtime import Event, Queue, must_release, runtime
-from registry.core.errors import OutOfMemoryError
+from registry.backends.cuda.runtime import Queue, must_release
+from registry.backends.interface import Device
+from registry.backends.native import native
 
 
-class Storage:
+class Storage(Protocol):
     """A block of device memory. Reads may overlap; all else happens in the order of asking."""
 
-    __slots__ = (
-        "__weakref__",
-        "_consumers",
-        "_readers",
-        "_unseen_consumer",
-        "device",
-        "home",
-        "writer",
-    )
+    home: Device
+    address: int
+    nbytes: int
+    writer: Queue
+    #: Whether a CUDA graph has captured work on it, which may then run on any stream.
+    in_graph: bool
+    #: The queue of the capture that is using it now.
+    capturing_queue: Queue | None
 
-    def __init__(self, queue: Queue) -> None:
-        self.device, self.home, self.writer = queue.device, queue.home, queue
-        self._readers: frozenset[Queue] = frozenset()
-        self._consumers: frozenset[Queue] = frozenset()
-        self._unseen_consumer = False
-
-    def claim(self, queue: Queue, writes: bool = False) -> None:
+    def claim(self, queue: Queue, writes: bool) -> None:
         """Call before giving `queue` work on this memory."""
-        for consumer in self._consumers:
-            queue.wait_for(consumer)
-        if queue is not self.writer and queue not in self._readers:
-            queue.wait_for(self.writer)
-            self._readers |= {queue}
-        if writes and self._readers:
-            for reader in self._readers:
-                queue.wait_for(reader)
-            self.writer, self._readers = queue, frozenset()
 
     def lend(self, queue: Queue | None, lasting: bool) -> None:
-        """Another library will use this memory on `queue`, at times that we are not told of.
-
-        A queue that is not `lasting` may be destroyed, so it cannot be waited for later.
-        """
-        if queue:
-            for user in self._users():
-                queue.wait_for(user)
-        if queue and lasting:
-            self._consumers |= {queue}
-        else:
-            self._unseen_consumer = True
-
-    def _users(self) -> set[Queue]:
-        return {self.writer, *self._readers, *self._consumers}
+        """Another library will use it on `queue`, which may be destroyed unless it is `lasting`."""
 
 
-@cache
-def _pool(device: int) -> int:
-    return runtime().get("create_pool", device)
-
-
-class Pooled(Storage):
+def allocate(queue: Queue, nbytes: int) -> Storage:
     """Our own memory, which is allocated and freed in stream order."""
-
-    __slots__ = ("address", "nbytes")
-
-    def __init__(self, queue: Queue, nbytes: int) -> None:
-        super().__init__(queue)
-        self.address, self.nbytes = 0, nbytes
-        if nbytes:
-            try:
-                self.address = self._allocate()
-            except OutOfMemoryError:
-                self.address = self._allocate_when_idle()
-
-    def _allocate(self) -> int:
-        pool, size = _pool(self.device), min(self.nbytes, 2**60)
-        return runtime().get("allocate", self.device, self.writer.handle, pool, size)
-
-    def _allocate_when_idle(self) -> int:
-        """Try again after waiting for the frees that other streams still have queued."""
-        cuda = runtime()
-        cuda.do("finish_device", self.device)
-        return_borrowed()
-        try:
-            return self._allocate()
-        except OutOfMemoryError:
-            available = cuda.ffi.new("size_t *")
-            total = cuda.get("measure_memory", self.device, available, kind="size_t *")
-            raise OutOfMemoryError(
-                f"GPU {self.device} is out of memory: {self.nbytes:,} bytes were asked for, and "
-                f"{available[0]:,} of its {total:,} are free"
-            ) from None
-
-    def __del__(self, must_release: Any = must_release) -> None:
-        if self.address and must_release():
-            if self._unseen_consumer:
-                runtime().do("finish_device", self.device)
-            for user in self._readers | self._consumers:
-                self.writer.wait_for(user)
-            self.writer.do("free", self.address)
+    storage: Storage = native().CudaStorage(queue, min(nbytes, 2**60))
+    return storage
 
 
-#: Other libraries' memory that our queued work still needs, oldest first.
-_in_use: deque[tuple[list[Event], object]] = deque()
-_returning = threading.Lock()
-
-
-def return_borrowed() -> None:
-    if _in_use and _returning.acquire(blocking=False):
-        try:
-            while _in_use and all(event.is_done() for event in _in_use[0][0]):
-                _in_use.popleft()
-        finally:
-            _returning.release()
-
-
-class Borrowed(Storage):
+def borrow(queue: Queue, owner: object, handshake: Callable[[Queue], object]) -> Storage:
     """Another library's memory, which stays valid while `owner` lives.
 
     `handshake(queue)` has that library order the queue after its own work. It was just done for the
     first queue, and is repeated for each later use, since the library may have written again.
     """
+    storage: Storage = native().CudaStorage(queue, 0, _Lender(queue, owner, handshake))
+    return storage
 
-    __slots__ = ("_greeted", "_handshake", "_owner")
+
+class _Lender:
+    """What native/memory.c calls for borrowed memory."""
 
     def __init__(self, queue: Queue, owner: object, handshake: Callable[[Queue], object]) -> None:
-        super().__init__(queue)
-        self._owner, self._handshake, self._greeted = owner, handshake, True
+        self._greeted: Queue | None = queue
+        self._owner, self.handshake = owner, handshake
 
-    def claim(self, queue: Queue, writes: bool = False) -> None:
-        if not (self._greeted and queue is self.writer):
-            self._handshake(queue)
-        self._greeted = False
-        super().claim(queue, writes)
+    def before_use(self, queue: Queue) -> None:
+        if queue is not self._greeted:
+            self.handshake(queue)
+        self._greeted = None
 
-    def lend(self, queue: Queue | None, lasting: bool) -> None:
-        if queue:
-            self._handshake(queue)
-        super().lend(queue, lasting)
-
-    def __del__(self, must_release: Any = must_release) -> None:
+    def after_use(
+        self, writer: Queue, *others: list[Queue] | None, must_release: Any = must_release
+    ) -> None:
         if must_release():
-            if self._unseen_consumer:
-                runtime().do("finish_device", self.device)
-            _in_use.append(([Event.after(user) for user in self._users()], self._owner))
-            return_borrowed()
+            writer.gpu.hold(self._owner, [writer, *(q for each in others for q in each or ())])

@@ -7,8 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from registry.backends.cuda.executor import CudaExecutor, default_executor, known
-from registry.backends.cuda.memory import return_borrowed
-from registry.backends.cuda.runtime import Queue, as_device, current_device
+from registry.backends.cuda.runtime import as_device, current_device, gpu_at, gpus
 from registry.core.errors import ArgumentError, SignatureError
 
 _recently_adopted: deque[CudaExecutor] = deque(maxlen=64)
@@ -21,18 +20,18 @@ class Stream:
     """
 
     def __init__(self, device: int | None = None) -> None:
-        self._queue = Queue(as_device(device))
+        self._queue = gpu_at(as_device(device)).new_queue()
         self._executor = CudaExecutor(self._queue)
 
     @property
     def device(self) -> int:
         """The GPU's index."""
-        return self._queue.device
+        return self._queue.gpu.number
 
     def synchronize(self) -> None:
         """Wait until all the work given so far is done."""
-        self._queue.do("finish_stream")
-        return_borrowed()
+        self._queue.gpu.call("cuStreamSynchronize", self._queue.handle)
+        self._queue.gpu.return_borrowed()
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._queue.handle
@@ -42,6 +41,12 @@ class Stream:
 
     def __reduce__(self) -> Any:
         raise SignatureError("a Stream belongs to its process, and cannot be pickled or copied")
+
+
+def empty_cache() -> None:
+    """Wait for each GPU that has been used, and give back the memory that no Tensor holds."""
+    for each in list(gpus.values()):
+        each.release_memory()
 
 
 _executor_of: Callable[[Stream], CudaExecutor] = attrgetter("_executor")
@@ -86,6 +91,6 @@ def as_executor(stream: Any, device: int | None) -> CudaExecutor:
         device = current_device() if own is None else own
     if adopted := known(device, handle):
         return adopted
-    adopted = CudaExecutor(Queue(device, handle, owner=stream))
+    adopted = CudaExecutor(gpu_at(device).queue(handle, owner=stream))
     _recently_adopted.append(adopted)
     return adopted

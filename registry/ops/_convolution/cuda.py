@@ -1,10 +1,22 @@
 """Plans a convolution on a GPU, whose kernels address every layout as it is."""
 
-from registry.dispatch.templated import Job
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from registry.backends.cuda.grid import Grid
+from registry.dispatch.templated import Job, Variant
+from registry.ops import _grids
 from registry.ops._convolution.problem import Conv, Problem, kernel, launch
 from registry.tensor.layout import LaidOutArray
 
-DIRECT, DEPTHWISE = kernel("direct", Conv), kernel("depthwise", Conv)
+
+def _kernel(name: str, grid: Callable[[Any], Grid]) -> Variant:
+    recipe, tags = kernel(name, Conv)
+    return Variant(replace(recipe, grid=grid), tags)
+
+
+DIRECT, DEPTHWISE = _kernel("direct", _grids.direct), _kernel("depthwise", _grids.depthwise)
 
 
 def run(job: Job, problem: Problem) -> None:

@@ -16,30 +16,22 @@
 #define __shared__ static
 
 typedef int cudaError_t;
-enum {
-    cudaSuccess = 0,
-    cudaErrorInvalidValue = 1,
-    cudaErrorMemoryAllocation = 2,
-    cudaErrorInvalidConfiguration = 9,
-    cudaErrorInvalidDevice = 101,
-    cudaErrorInvalidResourceHandle = 400,
-    cudaErrorNotReady = 600,
-    cudaErrorIllegalAddress = 700,
-    cudaErrorMisalignedAddress = 716,
-    cudaErrorLaunchFailure = 719,
+typedef struct CUstream_st *cudaStream_t;
+
+/* A `__global__` function, as the stand-in driver calls it. */
+struct emulated_kernel {
+    void (*call)(void *function, const void *job, void *scratch);
+    void *function;
+    size_t job_bytes;
+    bool takes_scratch;
 };
-enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2, cudaHostAllocDefault = 0 };
-enum { cudaMemAllocationTypePinned = 1, cudaMemLocationTypeDevice = 1, cudaMemPoolAttrReleaseThreshold = 4 };
-enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
-typedef struct emulated_stream *cudaStream_t;
-typedef struct emulated_event *cudaEvent_t;
-typedef struct emulated_pool *cudaMemPool_t;
-struct cudaMemPoolProps {
-    int allocType;
-    struct {
-        int type, id;
-    } location;
-};
+
+template <typename Job, typename... Scratch> static emulated_kernel emulated(void (*kernel)(Job, Scratch *...)) {
+    const auto call = [](void *function, const void *job, void *scratch) {
+        ((void (*)(Job, Scratch *...))function)(*(const Job *)job, (Scratch *)scratch...);
+    };
+    return {call, (void *)kernel, sizeof(Job), sizeof...(Scratch) > 0};
+}
 
 struct dim3 {
     unsigned x;
@@ -51,32 +43,7 @@ extern "C" {
 extern dim3 threadIdx, blockIdx, gridDim;
 void __syncthreads();
 kr_u64 emulated_shuffle_xor(kr_u64 value, int mask);
-cudaError_t emulated_launch(void (*call)(void *kernel, void *job), void *kernel, unsigned blocks, unsigned threads,
-                            const void *job, size_t size, cudaStream_t);
-
-const char *cudaGetErrorName(cudaError_t);
-const char *cudaGetErrorString(cudaError_t);
-cudaError_t cudaGetDeviceCount(int *);
-cudaError_t cudaGetDevice(int *);
-cudaError_t cudaSetDevice(int);
-cudaError_t cudaDeviceSynchronize();
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *, unsigned);
-cudaError_t cudaStreamDestroy(cudaStream_t);
-cudaError_t cudaStreamSynchronize(cudaStream_t);
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned);
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *, unsigned);
-cudaError_t cudaEventDestroy(cudaEvent_t);
-cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t);
-cudaError_t cudaEventQuery(cudaEvent_t);
-cudaError_t cudaEventSynchronize(cudaEvent_t);
-cudaError_t cudaMemPoolCreate(cudaMemPool_t *, const cudaMemPoolProps *);
-cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, int, void *);
-cudaError_t cudaMallocFromPoolAsync(void **, size_t, cudaMemPool_t, cudaStream_t);
-cudaError_t cudaFreeAsync(void *, cudaStream_t);
-cudaError_t cudaMemGetInfo(size_t *, size_t *);
-cudaError_t cudaHostAlloc(void **, size_t, unsigned);
-cudaError_t cudaMemcpyAsync(void *, const void *, size_t, cudaMemcpyKind, cudaStream_t);
-cudaError_t cudaMemcpyPeerAsync(void *, int, const void *, int, size_t, cudaStream_t);
+cudaError_t emulated_launch(emulated_kernel, unsigned blocks, unsigned threads, void **parameters, cudaStream_t);
 
 /* The C library's, since C++'s <math.h> takes longer to parse than a kernel to compile. */
 #define UNARY(name) double name(double) noexcept; float name##f(float) noexcept;
@@ -115,6 +82,5 @@ template <typename T> static T __shfl_xor_sync(unsigned, T value, int mask) {
 
 template <typename Job>
 static cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 grid, dim3 block, void **parameters, size_t, cudaStream_t stream) {
-    const auto call = [](void *function, void *job) { ((void (*)(Job))function)(*(Job *)job); };
-    return emulated_launch(call, (void *)kernel, grid.x, block.x, parameters[0], sizeof(Job), stream);
+    return emulated_launch(emulated(kernel), grid.x, block.x, parameters, stream);
 }

@@ -63,7 +63,7 @@ static bool run_warp(unsigned first, bool backwards) {
 }
 
 /* Large grids are cut to three blocks, which a grid-stride loop must not notice. */
-cudaError_t run_grid(unsigned blocks, unsigned threads, const std::function<void()> &thread) {
+CUresult run_grid(unsigned blocks, unsigned threads, const std::function<void()> &thread) {
     static bool backwards;
     body = &thread;
     gridDim = blocks < 3 ? blocks : 3;
@@ -74,10 +74,10 @@ cudaError_t run_grid(unsigned blocks, unsigned threads, const std::function<void
         for (unsigned done = 0; !done;) {
             for (unsigned t = 0; t < threads; t++) fibers[t].now = READY;
             for (unsigned first = 0; first < threads; first += WARP)
-                if (!run_warp(backwards ? threads - WARP - first : first, backwards)) return cudaErrorLaunchFailure;
+                if (!run_warp(backwards ? threads - WARP - first : first, backwards)) return CUDA_ERROR_LAUNCH_FAILED;
             for (unsigned t = 0; t < threads; t++) done += fibers[t].now == DONE;
-            if (done && done != threads) return cudaErrorLaunchFailure; /* a barrier that some skipped */
+            if (done && done != threads) return CUDA_ERROR_LAUNCH_FAILED; /* a barrier that some skipped */
         }
     }
-    return cudaSuccess;
+    return CUDA_SUCCESS;
 }

@@ -32,34 +32,12 @@ template <typename T, typename Combine> KR_INLINE T kr_join(const T *partials, k
     return kr_reduce_threads(value, 1, KR_WARP, combine);
 }
 
-/* The smallest power of two that covers `count`, up to `limit`. */
-static inline int kr_covering(kr_i64 count, int limit) {
-    int size = 1;
-    while (size < count && size < limit) size *= 2;
-    return size;
-}
-
 /* A block as `across` teams of `along` threads, each team making one result. Neighbouring threads
- * read neighbouring memory, so they are in different teams if the results are `side_by_side`. */
+ * read neighbouring memory, so they are in different teams if the results are `side_by_side`.
+ * When results are few, each one's terms are dealt into `parts`, for as many blocks. */
 struct kr_teams {
-    int across, along, side_by_side;
-
-    __forceinline__ void set(kr_i64 results, kr_i64 terms, bool adjacent) {
-        side_by_side = adjacent;
-        along = kr_covering(terms, KR_BLOCK / (adjacent ? kr_covering(results, KR_WARP) : 1));
-        across = KR_BLOCK / along;
-    }
-
-    /* Into how many parts to deal each result's terms so that the GPU fills, with room for 8 bytes
-     * of each part of `totals` values in the scratch memory. */
-    __forceinline__ kr_i64 count_parts(kr_i64 results, kr_i64 terms, kr_i64 totals, const kr_context *context) const {
-        constexpr kr_i64 ENOUGH_BLOCKS = 1024, TERMS_PER_THREAD = 4;
-        kr_i64 parts = 1;
-        while (kr_pieces(results, across) * parts < ENOUGH_BLOCKS && 2 * parts * along * TERMS_PER_THREAD <= terms &&
-               2 * parts * totals * 8 <= context->scratch_bytes)
-            parts *= 2;
-        return parts;
-    }
+    alignas(8) int across, along, side_by_side;
+    kr_i64 parts;
 
     __device__ __forceinline__ int team() const { return side_by_side ? threadIdx.x % across : threadIdx.x / along; }
     __device__ __forceinline__ int rank() const { return side_by_side ? threadIdx.x / across : threadIdx.x % along; }

@@ -3,15 +3,32 @@
 #ifndef KR_CUDA_SCALAR_CUH
 #define KR_CUDA_SCALAR_CUH
 
+#ifdef __CUDACC_RTC__ /* NVRTC does not predefine these */
+#define __INT8_TYPE__ signed char
+#define __UINT8_TYPE__ unsigned char
+#define __INT16_TYPE__ short
+#define __UINT16_TYPE__ unsigned short
+#define __INT32_TYPE__ int
+#define __UINT32_TYPE__ unsigned
+#define __INT64_TYPE__ long
+#define __UINT64_TYPE__ unsigned long
+#else
 #include <cuda_runtime.h>
+#endif
 
 #include "kr/abi.h"
 
+#ifdef __CUDACC_RTC__
+#define KR_INLINE static __device__ __forceinline__
+#define KR_INFINITY __int_as_float(0x7f800000)
+#define KR_NAN __int_as_float(0x7fc00000)
+#else
 #define KR_INLINE static __device__ __forceinline__ __attribute__((unused))
-#define KR_LANE_BYTES 8
-#define KR_X86 0
 #define KR_INFINITY __builtin_huge_valf()
 #define KR_NAN __builtin_nanf("")
+#endif
+#define KR_LANE_BYTES 8
+#define KR_X86 0
 #define KR_ANY(M, mask) (mask)
 #define kr_not(mask) (!(mask))
 
@@ -58,8 +75,14 @@ KR_INLINE kr_f16 kr_stored_f16(vf32 x) {
 KR_INLINE vf32 kr_widen_bf16(kr_bf16 half) { return __uint_as_float((kr_u32)half << 16); }
 
 KR_INLINE kr_bf16 kr_stored_bf16(vf32 x) {
+#if __CUDA_ARCH__ >= 800
+    kr_bf16 half;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+#else
     const kr_u32 bits = __float_as_uint(x);
     return (kr_bf16)((x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+#endif
 }
 
 KR_INLINE vf32 kr_as_f16_f32(vf32 x) { return kr_widen_f16(kr_stored_f16(x)); }

@@ -1,4 +1,5 @@
-/* How a CUDA thread finds its elements and moves them: axes, packs and launches. */
+/* How a CUDA thread finds its elements and moves them: axes and packs.
+ * The host fills these structs a word of 8 bytes at a time; see registry/backends/cuda/native/schedules.c. */
 #ifndef KR_CUDA_WALK_CUH
 #define KR_CUDA_WALK_CUH
 
@@ -21,12 +22,6 @@ struct kr_divisor {
     kr_i64 value;
     kr_u32 multiplier, shift;
 
-    __forceinline__ void set(kr_i64 divisor) {
-        value = divisor;
-        for (shift = 0; shift < 31 && ((kr_i64)1 << shift) < divisor;) shift++;
-        multiplier = divisor >> 31 ? 0 : (kr_u32)(((((kr_u64)1 << shift) - divisor) << 32) / divisor + 1);
-    }
-
     __device__ __forceinline__ kr_i64 into(kr_i64 n) const {
         return (n | value) >> 31 ? n / value : (__umulhi((kr_u32)n, multiplier) + (kr_u32)n) >> shift;
     }
@@ -40,27 +35,13 @@ struct kr_divisor {
 
 /* The axes of a space, innermost first, with the strides of N operands. */
 template <int N> struct kr_axes {
-    int rank;
+    alignas(8) int rank;
     char *data[N]; /* null for an input that is a number, or an output that is dropped */
     kr_scalar number[N];
     struct {
         kr_divisor extent;
         kr_i64 stride[N];
     } axis[KR_MAX_RANK];
-
-    __forceinline__ void start(const kr_operand *const *operands) {
-        rank = 0;
-        for (int k = 0; k < N; k++) {
-            data[k] = operands[k]->data == (const char *)&operands[k]->number ? nullptr : operands[k]->data;
-            number[k] = operands[k]->number;
-        }
-    }
-
-    __forceinline__ void add(const kr_operand *const *operands, int from, kr_i64 extent, kr_i64 step = 1) {
-        axis[rank].extent.set(extent);
-        for (int k = 0; k < N; k++) axis[rank].stride[k] = operands[k]->stride[from] * step;
-        rank++;
-    }
 
     /* Adds the offsets of position `index`, counted over the axes in [first, end). */
     __device__ __forceinline__ void move(kr_i64 index, int first, int end, kr_i64 (&offset)[N]) const {
@@ -117,12 +98,5 @@ template <typename T, int COUNT> struct alignas(kr_least(sizeof(T) * COUNT, 16))
             if (i < count) *(T *)(to + i * stride) = value[i];
     }
 };
-
-template <typename Job> static int kr_launch(void (*kernel)(Job), kr_i64 blocks, const Job &job, const kr_context *context) {
-    if (!blocks) return KR_OK;
-    void *parameters[] = {(void *)&job};
-    const dim3 grid((unsigned)kr_least(blocks, KR_MAX_BLOCKS)), block(KR_BLOCK);
-    return cudaLaunchKernel(kernel, grid, block, parameters, 0, (cudaStream_t)context->stream);
-}
 
 #endif

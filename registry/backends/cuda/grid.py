@@ -1,0 +1,55 @@
+"""How a template op's planner describes the launches of a CUDA kernel.
+
+Every function of the kernel takes the same `job`: the op's argument struct, and then the words that
+the planner adds. It may also take a pointer to the stream's scratch memory.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from registry.backends.native import native
+
+#: The threads of a block, and of a warp.
+BLOCK, WARP = 256, 32
+#: As KR_MOST_FUNCTIONS in native/kernel.h.
+MOST_FUNCTIONS = 8
+
+
+class Grid(NamedTuple):
+    #: For each function, in the order of the source. One with none is not launched.
+    blocks: Sequence[int]
+    #: The members of the job after the arguments, each of 8 bytes.
+    words: Sequence[int] = ()
+
+    def around(self, arguments: bytes, codes: str) -> tuple[bytes, str]:
+        """The struct that native/kernel.c launches from, and its format."""
+        head = [len(arguments) + 8 * len(self.words), *self.blocks]
+        head += [0] * (1 + MOST_FUNCTIONS - len(head))
+        before, after = "q" * len(head), "q" * len(self.words)
+        packed = struct.pack(before, *head) + arguments + struct.pack(after, *self.words)
+        return packed, before + codes + after
+
+
+class Teams(NamedTuple):
+    """A kr_teams of kr/cuda/reduce.cuh."""
+
+    across: int
+    along: int
+    side_by_side: int
+    parts: int
+
+
+def teams(results: int, terms: int, adjacent: bool, totals: int) -> Teams:
+    """Teams for `results` of `terms` each. The scratch memory has 8 bytes a part for `totals`."""
+    return Teams(*native().cuda_teams(results, terms, adjacent, totals))
+
+
+def divisors(*numbers: int) -> list[int]:
+    """The words of a kr_divisor (kr/cuda/walk.cuh) for each number."""
+    return [word for each in numbers for word in native().cuda_divisor(each)]
+
+
+def pieces(count: int, piece: int = BLOCK) -> int:
+    """How many pieces cover `count`: by default, the blocks that have a thread for each."""
+    return -(-count // piece)

@@ -1,0 +1,63 @@
+"""The launches of the built-ins' CUDA kernels, from their arguments.
+
+Each function fills in the `job` of the template of its name in templates/cuda.
+"""
+
+from typing import Any
+
+from registry.backends.cuda.grid import WARP, Grid, divisors, pieces, teams
+
+_DEPTHWISE_RUN, _TILE_OUTPUTS = 4, 64
+
+
+def bb_flip(args: Any) -> Grid:
+    return Grid([pieces(args.coordinates // 4)])
+
+
+def reduce(args: Any) -> Grid:
+    outputs = args.outer.length * args.middle.length * args.inner.length
+    terms = args.far.length * args.near.length
+    own = teams(outputs, terms, args.inner.length > 1, outputs)
+    axes = divisors(args.inner.length, args.middle.length, args.near.length if terms else 1)
+    joining = pieces(outputs * WARP) if own.parts > 1 else 0
+    return Grid([pieces(outputs, own.across) * own.parts, joining], [*own, *axes, outputs, terms])
+
+
+def softmax(args: Any) -> Grid:
+    lines = args.outer * args.inner
+    own = teams(lines, args.length, args.inner > 1, lines)
+    return Grid([pieces(lines, own.across)], own)
+
+
+def resize(args: Any) -> Grid:
+    items = args.outer * args.new_height * args.new_width * args.inner
+    return Grid([pieces(items)], [*divisors(args.inner, args.new_width, args.new_height), items])
+
+
+def _numbered(y: Any, images: int, height: int, width: int) -> Grid:
+    """A thread for each position, for a job that ends in the `numbering` of image.j2."""
+    lanes = 1 << y.shift if y.shift < 8 else y.channels if y.lane == y.data.itemsize else 1
+    blocks = pieces(y.channels, lanes or 1)
+    items = images * blocks * height * width * lanes
+    return Grid([pieces(items)], [*divisors(lanes, width, height, blocks), items])
+
+
+def pool(args: Any) -> Grid:
+    return _numbered(args.y, args.images, args.rows.length, args.columns.length)
+
+
+def depthwise(args: Any) -> Grid:
+    runs = pieces(args.rows.length, _DEPTHWISE_RUN)
+    return _numbered(args.y, args.images, runs, args.columns.length)
+
+
+def direct(args: Any) -> Grid:
+    rows, columns = args.rows, args.columns
+    batches = args.images if args.weights_per_image else 1
+    pixels = args.images // (batches or 1) * rows.length * columns.length
+    depth = rows.window * columns.window * args.group_inputs
+    tile_pixels = 64 if args.y.data.itemsize == 8 else 128
+    tiles = pieces(args.group_outputs, _TILE_OUTPUTS), pieces(pixels, tile_pixels)
+    tasks = batches * args.groups * tiles[0] * tiles[1]
+    sizes = args.groups, columns.length, rows.length, args.group_inputs, columns.window
+    return Grid([tasks], [*divisors(*tiles, *sizes), pixels, depth, tasks])
