@@ -6,7 +6,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
-from registry.backends.interface import HOST, backend_for
+from registry.backends.interface import backend_for
 from registry.backends.native import native
 from registry.core import forks
 from registry.core.cached import cached_property
@@ -144,6 +144,7 @@ class Dispatcher:
     def _define(self, definition: Definition) -> None:
         self.definition: Any = definition
         self._runners: dict[Place, Runner] = {}
+        self._warm_paths: tuple[Any, ...] = ()
         #: What `lookup` has returned, by key.
         self.kernels: dict[Any, Any] = {}
         if hasattr(self, "op"):
@@ -154,13 +155,12 @@ class Dispatcher:
         object.__setattr__(self.op, "__call__", function)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call through Python, until the host has a runner whose warm path can take over."""
+        """Call through Python, until there is a runner whose warm path can take over."""
         return self._follow_and_call(args, kwargs)
 
     def _follow_and_call(self, args: Args, kwargs: Kwargs) -> Any:
         self.current()
-        runner = self._runners.get(HOST.place)
-        result = native().serve(runner.fast, args, kwargs) if runner else NotImplemented
+        result = native().serve(self._warm_paths, args, kwargs)
         return self._general_call(args, kwargs) if result is NotImplemented else result
 
     def _general_call(self, args: Args, kwargs: Kwargs) -> Any:
@@ -175,8 +175,8 @@ class Dispatcher:
         site = locate(args, kwargs)
         runner = self.runner(site.place)
         fast, result = runner.fast, runner.call_at(site, args, kwargs)
-        if runner.fast is not fast and runner is self._runners.get(HOST.place):
-            self._enter_warm(runner)
+        if runner.fast is not fast:
+            self._enter_warm()
         return result
 
     def _call_in_formula(self, tracer: Tracer, args: Args, kwargs: Kwargs) -> Any:
@@ -198,14 +198,15 @@ class Dispatcher:
         if runner is None:
             isa = backend_for(place).choose_isa()
             runner = self._runners[place] = self.make_runner(place, isa)
-            if place == HOST.place:
-                self._enter_warm(runner)
+            self._enter_warm()
         return runner
 
-    def _enter_warm(self, runner: Runner) -> None:
-        closure = self.closure
+    def _enter_warm(self) -> None:
+        """Make calls of the op try each runner's present warm path first."""
+        paths = tuple([self._runners[each].fast for each in Place if each in self._runners])
+        closure, self._warm_paths = self.closure, paths
         general = self._follow_and_call if closure else self._general_call
-        self.enter_by(native().entrance(runner.fast, general, closure.guards if closure else []))
+        self.enter_by(native().entrance(paths, general, closure.guards if closure else []))
 
     def for_call(self, args: Args, kwargs: Kwargs) -> Op:
         """The op with the traits that hold for this call, which only tracing it can tell."""
