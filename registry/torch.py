@@ -102,10 +102,26 @@ class _Snapshot:
             return self.digest
         return self._token
 
-    def _result_types(self, dtypes: Any, options: Any) -> list[Any]:
-        """With any array that the formula closes over as their shapes."""
+    def _result_types(self, dtypes: Any, options: Any) -> list[Any] | None:
+        """With the shape of any outer array that the formula reads. None for an array formula."""
         phantoms = tuple(np.zeros((), _numpy_type(each)) for each in dtypes)
         scalars = {name: value if kind in (bool, str) else kind(1) for name, kind, value in options}
+        with _outside_capture():
+            if dispatcher_of(self.op).runner(HOST.place).needs_shapes(phantoms, scalars):
+                return None
+        return self._inferred(phantoms, scalars)
+
+    def shaped_types(self, tensors: Sequence[torch.Tensor], scalars: dict[str, Any]) -> list[Any]:
+        """The shapes and dtypes of an array formula's results. It fixes any symbolic size."""
+        phantoms = tuple(
+            np.broadcast_to(np.zeros((), _numpy_type(x.dtype)), tuple(map(int, x.shape)))
+            for x in tensors
+        )
+        numbers = {torch.SymInt: int, torch.SymFloat: float}
+        own = {k: numbers[type(v)](v) if type(v) in numbers else v for k, v in scalars.items()}
+        return self._inferred(phantoms, own)
+
+    def _inferred(self, phantoms: tuple[Any, ...], scalars: dict[str, Any]) -> list[Any]:
         with _outside_capture():
             inferred = dispatcher_of(self.op).runner(HOST.place).infer(phantoms, scalars).types
         return [(shape, getattr(torch, dtype.name)) for shape, dtype in inferred]
@@ -220,7 +236,7 @@ class _Export:
         self._name, self._first = first.op.name, first
         self._count, self._results = len(traits_of(first.op).arrays), first.result_count
         self._scalars = definition_of(first.op).parameters[self._count :]
-        self._is_elementwise = traits_of(first.op).elementwise
+        self._is_formula = isinstance(first.op, Transform)
         #: The ops whose present values a key may name.
         self.followers: list[_Follower] = []
         self.forward = _define(name, forward, self._forward, self._outputs)
@@ -250,7 +266,7 @@ class _Export:
 
     def _allocate(self, snapshot: _Snapshot, tensors: list[Any], scalars: dict[str, Any]) -> Any:
         first, dtypes = tensors[0], tuple(each.dtype for each in tensors)
-        if not self._is_elementwise:
+        if not self._is_formula:
             return torch.empty_like(first, dtype=torch.promote_types(*dtypes))
         options: Any = tuple(
             (name, type(each), each)
@@ -259,11 +275,16 @@ class _Export:
             for name, each in scalars.items()
         )
         types = snapshot.result_types(dtypes, options)
+        is_elementwise = types is not None
+        types = types or snapshot.shaped_types(tensors, scalars)
         if len(types) != self._results:
             raise SignatureError(
                 f"{self._name} now has {len(types)} results, but was exported with "
                 f"{self._results}; make a transform for each case"
             )
+        if not is_elementwise:
+            made = [first.new_empty(shape, dtype=dtype) for shape, dtype in types]
+            return made[0] if len(made) == 1 else tuple(made)
         shape = first.shape
         if types[0][0] or any(each.shape != shape for each in tensors):
             shape = torch.broadcast_tensors(*tensors, first.new_empty(types[0][0]))[0].shape
@@ -284,7 +305,7 @@ class _Export:
     def _gradients(self, _arrays: list[torch.Tensor], **scalars: Any) -> list[torch.Tensor]:
         """Allocate an empty gradient for each float input."""
         inputs = _arrays[: self._count]
-        if not self._is_elementwise:
+        if not self._is_formula:
             return [torch.empty_like(each, dtype=_arrays[-1].dtype) for each in inputs]
         return [torch.empty_like(each) for each in inputs if each.is_floating_point()]
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from registry._commands import describe
 from registry.backends import aot
+from registry.backends.cpu import walks
 from registry.backends.interface import HOST, backend_for, toolchain_for
 from registry.codegen import fingerprint
-from registry.backends.cpu import walks
 from registry.codegen.spec import Spec
 from registry.core import settings
 from registry.core.dtypes import DType

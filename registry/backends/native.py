@@ -9,7 +9,13 @@ from typing import Any
 from registry.backends.interface import HOST, toolchain_for
 from registry.codegen import fingerprint
 from registry.core import forks, settings
-from registry.core.errors import BoundsError, BuildError, LaunchError, OutOfMemoryError, RegistryError
+from registry.core.errors import (
+    BoundsError,
+    BuildError,
+    LaunchError,
+    OutOfMemoryError,
+    RegistryError,
+)
 from registry.store.manifest import RUNTIME_MODULE, Manifest
 
 _NO_MEMORY, _OUT_OF_BOUNDS = -1, -2  # as in kr/abi.h

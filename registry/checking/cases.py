@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from registry.backends.interface import HOST
-from registry.checking import calls, catalogue, expectation, gradients, scalars
+from registry.checking import array_formulas, calls, catalogue, expectation, gradients, scalars
 from registry.checking.catalogue import Case
 from registry.checking.differences import slopes
 from registry.checking.expectation import mapped
@@ -120,8 +120,9 @@ class Checker:
             return False
         args, kwargs, (types, many) = accepted
         reference, key = self._reference, case.key
+        arrays = [each for each in args if isinstance(each, np.ndarray)]
         numerics, varied = reference.numerics(args, kwargs), case.choices(reference).scalars
-        if varied and numerics.rounding.itemsize < 8 and any(x.itemsize == 1 for x in args):
+        if varied and numerics.rounding.itemsize < 8 and any(x.itemsize == 1 for x in arrays):
             return False  # NumPy takes a function of bytes in float16, too coarsely to judge by
         try:
             versions = expectation.references(reference.function, args, kwargs)
@@ -136,7 +137,7 @@ class Checker:
             raise CheckError(f"the op gives shapes {shapes}, but the reference {expected}")
         nearby = scalars.moved(reference.function, args, kwargs, varied)
         versions += [own for own in nearby if [each.shape for each in own] == expected]
-        if numerics.jumps and (halves := [x.dtype for x in args if is_half(x.dtype)]):
+        if numerics.jumps and (halves := [x.dtype for x in arrays if is_half(x.dtype)]):
             if FLOAT16 in halves and max(varied.values(), default=0) > float(np.finfo(FLOAT16).max):
                 return False  # the scalar is infinite where it decides a branch, and only there
             versions += expectation.in_halves(reference.function, args, kwargs)
@@ -166,10 +167,12 @@ class Checker:
         douts = replace(
             case.choices(reference), rng=np.random.default_rng(case.turn), span=SPANS[0]
         )
-        args = (*arrays, *(douts.array(shape) for _ in types))
+        has_shapes = self._engine(HOST.place, Isa.baseline).needs_shapes(arrays, kwargs)
+        args = (*arrays, *(douts.array(own if has_shapes else shape) for own, _ in types))
 
-        def blank(x: Array) -> Any:
-            return calls.unwritten(case, x.shape, x.dtype) if is_float(x.dtype) else None
+        def blank(x: Any) -> Any:
+            has_gradient = isinstance(x, np.ndarray) and is_float(x.dtype)
+            return calls.unwritten(case, x.shape, x.dtype) if has_gradient else None
 
         def gradient(case: Case, given: Sequence[Array]) -> Any:
             blanks = list(map(blank, given[:count]))
@@ -183,6 +186,12 @@ class Checker:
         if (results := gradient(case, args)) is None:
             return False
         names = gradient_of(self.forward).__signature__.parameters
+        if has_shapes:
+            if case.way != "special" and case.length:
+                function = partial(reference.function, **kwargs)
+                named = dict(zip(names, args, strict=False))
+                array_formulas.check_gradient(function, partial(gradient, case), named, count)
+            return True
         whole = {name: np.broadcast_to(x, shape) for name, x in zip(names, args, strict=False)}
         plain = case._replace(key=replace(key, layout=Layout.plain), kind="end")
         terms = gradients.checked_terms(partial(gradient, plain), differences, whole)

@@ -80,7 +80,7 @@ def in_halves(reference: Callable[..., Any], args: Any, kwargs: Any) -> list[lis
     They are NumPy's own results on the arguments as they are, which round at each step, and the
     range of those roundings about them.
     """
-    half = max(epsilon(x.dtype) for x in args if is_half(x.dtype))
+    half = max(epsilon(x.dtype) for x in args if isinstance(x, np.ndarray) and is_half(x.dtype))
     with np.errstate(all="ignore"):
         own, exact = (
             [np.asarray(each) for each in as_list(reference(*mapped(convert, args), **kwargs))]

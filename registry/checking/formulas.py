@@ -1,4 +1,4 @@
-"""The reference of an elementwise formula, which follows from the formula itself."""
+"""The reference of a formula, which follows from the formula itself."""
 
 import re
 from collections.abc import Sequence
@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import FLOAT32, NAMES, Array, numpy_type
+from registry.checking import array_formulas
+from registry.core.dtypes import NAMES, Array, DType, code_of, numpy_type
+from registry.dispatch.array_engine import shapes_of
 from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.engine import kinds_of
 from registry.dispatch.reference import NUMBERS_BY_TYPE, Draw, Numerics, Reference
 from registry.dispatch.runner import Args, Kwargs
 from registry.formula.formula import Formula, Kinds, Option
@@ -15,13 +18,18 @@ from registry.formula.formula import Formula, Kinds, Option
 _STEPS = ("floor", "ceil", "trunc", "rint", "floor_divide", "fmod")
 
 
-def _numerics(formula: Formula, kinds: Kinds) -> Numerics:
-    program = formula.trace(kinds).program
-    nodes = program.nodes
+def _numerics(formula: Formula, kinds: Kinds, given: Sequence[Any] = ()) -> Numerics:
+    """`given` is as for `Formula.trace_shaped`, in case it is an array formula."""
+    if formula.needs_shapes(kinds):
+        shaped = formula.trace_shaped(kinds, given)
+        nodes, outputs = shaped.nodes, set(map(code_of, shaped.dtypes))
+    else:
+        program = formula.trace(kinds).program
+        nodes, outputs = program.nodes, {port.type for port in program.outputs}
     makes_integers = any(node.op == "convert" and node.type[0] in "iu" for node in nodes)
     has_steps = makes_integers or any(node.op in _STEPS for node in nodes)
     halves = {node.op.removeprefix("as_") for node in nodes if node.op.startswith("as_")}
-    codes = halves | {node.type for node in nodes} | {port.type for port in program.outputs}
+    codes = halves | {node.type for node in nodes} | outputs
     coarsest = next((code for code in ("bf16", "f16", "f32") if code in codes), "f64")
     jumps = has_steps or bool(halves) or "bool" in codes
     return Numerics(makes_integers, has_steps, jumps, numpy_type(NAMES[coarsest]))
@@ -33,7 +41,9 @@ def reference_of(definition: FormulaDefinition) -> Reference:
 
     def draw(d: Draw) -> tuple[Args, Kwargs]:
         variant = definition.variants[d.turn % len(definition.variants)]
-        kinds = formula.usual_kinds(numpy_type(d.dtype), variant)
+        kinds = definition.usual_kinds(d.dtype, variant)
+        if formula.needs_shapes(kinds):
+            return array_formulas.draw(definition, d)
         trace = formula.trace(kinds)
         # C leaves the conversion of NaN to an integer undefined.
         d.special &= not _numerics(formula, kinds).makes_integers
@@ -66,10 +76,14 @@ def reference_of(definition: FormulaDefinition) -> Reference:
         return formula.apply(formula.function, list(given.arguments.values()))
 
     def numerics(arrays: Sequence[Array], scalars: Kwargs) -> Numerics:
-        dtypes = {each.name: x.dtype for each, x in zip(formula.parameters, arrays, strict=False)}
-        return _numerics(formula, formula.usual_kinds(arrays[0].dtype, dtypes | scalars))
+        names = [each.name for each in formula.parameters]
+        dtypes = {name: getattr(x, "dtype", None) for name, x in zip(names, arrays, strict=False)}
+        kinds = formula.usual_kinds(arrays[0].dtype, dtypes | scalars)
+        kinds = (*kinds_of(arrays), *kinds[len(arrays) :])
+        rest = (scalars.get(each.name, each.default) for each in formula.parameters[len(arrays) :])
+        return _numerics(formula, kinds, [*shapes_of(arrays), *rest])
 
-    usual = [formula.usual_kinds(FLOAT32, variant) for variant in definition.variants]
+    usual = [definition.usual_kinds(DType.float32, variant) for variant in definition.variants]
     floats = [
         each.name
         for each, *kinds in list(zip(formula.parameters, *usual, strict=True))[formula.arrays :]

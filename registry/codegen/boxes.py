@@ -1,7 +1,7 @@
 """Cuts a stage's domain into boxes, in each of which movement is affine index arithmetic.
 
 An index is followed from the domain down through views, reshapes and pastes to a buffer. Where a
-step is not affine over the whole box, the box is cut or has an axis split, and the parts start over.
+step is not affine over the whole box, the box is cut or an axis is split, and the parts start over.
 """
 
 import math
@@ -33,7 +33,7 @@ class Domain(NamedTuple):
     """A box of points, and where each of them lies in the stage's whole domain."""
 
     shape: Shape
-    index: Index
+    positions: Index
     #: For each of its axes, the axis of the whole domain that it is a part of.
     origins: Shape
 
@@ -54,7 +54,7 @@ class Domain(NamedTuple):
                 each.offset + first * each.steps[axis],
                 spliced(each.steps, [each.steps[axis] * step * (n > 1) for n, step in runs]),
             )
-            for each in self.index
+            for each in self.positions
         )
         shape = spliced(self.shape, [length for length, _ in runs])
         return Domain(shape, index, spliced(self.origins, [self.origins[axis]] * len(runs)))
@@ -116,7 +116,7 @@ class Reader:
         self._nodes, self._shapes, self._buffers = trace.nodes, trace.shapes, buffers
         self._domain, self._rank = domain, len(domain.shape)
         self._zero = Position(0, (0,) * self._rank)
-        self._indices: dict[Path, Index | None] = {(): domain.index}
+        self._indices: dict[Path, Index | None] = {(): domain.positions}
 
     def index_at(self, path: Path) -> Index | None:
         """The index at the end of a path. None if it takes the other side of some paste."""
@@ -165,7 +165,7 @@ class Reader:
         ]
         for axis, node in zip(how.lookups, indices, strict=True):
             read = self.access(node, index, self._stored_type(node))
-            if isinstance(read, Constant) or any(each.lookups for each in read.index):
+            if isinstance(read, Constant) or any(each.lookups for each in read.positions):
                 raise MustStore(node)
             made[axis] = self._zero._replace(lookups=(Lookup(1, source[axis], read),))
         # An index into an axis of size 1 moves nothing, but it must still be checked.

@@ -31,7 +31,8 @@ def schedule(trace: ArrayTrace) -> Schedule:
         try:
             _schedules[trace] = _Scheduler(trace, Fusion(trace, forced)).run()
         except MustStore as needed:
-            assert needed.node not in forced
+            if needed.node in forced:
+                raise
             forced.add(needed.node)
     return _schedules[trace]
 
@@ -156,7 +157,7 @@ class _Scheduler:
 
     def _step(self, batch: list[_Target]) -> Stage | Product:
         if (first := batch[0]).through and first.op == "matmul":
-            result = Access(first.buffer, first.shape, Domain.whole(first.shape).index, "")
+            result = Access(first.buffer, first.shape, Domain.whole(first.shape).positions, "")
             a, b = map(self._matrix, first.through.args)
             return Product(a, b, (first.shape, result._replace(type=first.buffer.type)))
         others = [each for each in self._targets if each not in batch]
@@ -176,10 +177,10 @@ class _Scheduler:
     def _matrix(self, node: int) -> tuple[Shape, Access]:
         def read(domain: Domain) -> Any:
             reader = Reader(self._trace, self._buffers, domain)
-            return domain.shape, reader.access(node, domain.index, self._nodes[node].type)
+            return domain.shape, reader.access(node, domain.positions, self._nodes[node].type)
 
         (shape, access), *others = in_boxes(self._shapes[node], set(), read)
-        is_view = isinstance(access, Access) and not any(each.lookups for each in access.index)
+        is_view = isinstance(access, Access) and not any(each.lookups for each in access.positions)
         if others or shape != self._shapes[node] or not is_view:
             raise MustStore(node)
         return shape, access
@@ -204,7 +205,7 @@ class _Scheduler:
         """Where in its buffer a target writes."""
         if target.through and target.op == "scatter":
             how, shape = target.through.value
-            return reader.mapped(how, shape, target.through.args[1:], domain.index)
+            return reader.mapped(how, shape, target.through.args[1:], domain.positions)
         region = target.region or map(range, target.domain)
         return tuple(
             Position(0, (0,) * len(domain.shape))
@@ -212,7 +213,7 @@ class _Scheduler:
             else Position(
                 span.start + span.step * at.offset, tuple(span.step * k for k in at.steps)
             )
-            for axis, (span, at) in enumerate(zip(region, domain.index, strict=True))
+            for axis, (span, at) in enumerate(zip(region, domain.positions, strict=True))
         )
 
 

@@ -24,11 +24,11 @@ class Buffer(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """A term of a position: `step` times an index that is read from memory, and is below `extent`."""
+    """A term of a position: `step` times an index below `extent`, which is read from memory."""
 
     step: int
     extent: int
-    index: "Access"
+    source: "Access"
 
 
 class Position(NamedTuple):
@@ -47,7 +47,7 @@ class Access(NamedTuple):
 
     buffer: Buffer | None
     shape: Shape
-    index: tuple[Position, ...]
+    positions: tuple[Position, ...]
     type: str
 
 

@@ -1,8 +1,8 @@
 """Stages on arrays with known strides, and the runs of them that can go row by row.
 
-A *sweep* is one box of a stage, with a stride in bytes for each operand along each axis. Sweeps form
-a *group* when they share outer axes, and each reads only its own row of what the earlier ones wrote.
-A norm's passes are one group, so a row is read from memory once.
+A *sweep* is one box of a stage, with a stride in bytes for each operand along each axis. Sweeps
+form a *group* when they share outer axes, and each reads only its own row of what the earlier ones
+wrote. A norm's passes are one group, so a row is read from memory once.
 """
 
 import math
@@ -82,8 +82,8 @@ class Sweep:
                 continue
             own = dense_strides(access.shape, access.type)
             own = strides_of(access.buffer, access.shape) if access.buffer else own
-            pairs, first = list(zip(access.index, own, strict=True)), len(pending)
-            pending += [(k.index, k.extent, k.step * n) for at, n in pairs for k in at.lookups]
+            pairs, first = list(zip(access.positions, own, strict=True)), len(pending)
+            pending += [(k.source, k.extent, k.step * n) for at, n in pairs for k in at.lookups]
             offset = sum(at.offset * stride for at, stride in pairs)
             indices = range(first, len(pending))
             operands.append(
@@ -97,7 +97,7 @@ class Sweep:
         return made.by_rows()
 
     def by_rows(self) -> "Sweep":
-        """The sweep by itself, with the axes that its first reduction combines as the inner ones."""
+        """The sweep by itself, whose inner axes are those of its first reduction."""
         axes, first = (*self.outer, *self.inner), next(iter(self.folds), None)
         inner = tuple(each for each in axes if first is not None and not each.strides[first])
         outer = tuple(each for each in axes if first is None or each.strides[first])
@@ -128,10 +128,10 @@ class Sweep:
         return not across and all(each.strides[k] for each in self.inner)
 
     def footprint(self, k: int) -> object:
-        """This is equal for operands that touch the same elements in each row."""
+        """This is equal for operands that touch the same elements of a buffer in each row."""
         steps = sorted((each.strides[k], each.size) for each in self.inner if each.strides[k])
         row = merged(Axis(size, (stride,)) for stride, size in reversed(steps))
-        return self.operands[k], [each.strides[k] for each in self.outer], row
+        return self.operands[k].offset, [each.strides[k] for each in self.outer], row
 
 
 def dense_strides(shape: Shape, code: str) -> Shape:
@@ -176,9 +176,7 @@ def _joined(group: list[Sweep], sweep: Sweep) -> list[Sweep] | None:
     for k in reads:
         at, written = writers[sweep.operands[k].buffer]
         is_unfinished = written in group[at].folds and not group[at].is_by_row(written)
-        if is_unfinished or group[at].footprint(written)[1:] != sweep.footprint(k)[1:]:  # type: ignore[index]
-            return None
-        if group[at].operands[written].offset != sweep.operands[k].offset:
+        if is_unfinished or group[at].footprint(written) != sweep.footprint(k):
             return None
     if all(sweep.is_by_row(k) or sweep.is_by_column(k) for k in sweep.folds):
         return [*group, sweep]
@@ -186,7 +184,7 @@ def _joined(group: list[Sweep], sweep: Sweep) -> list[Sweep] | None:
 
 
 def _take(axes: list[Axis], k: int, size: int, stride: int) -> list[Axis]:
-    """Take out of `axes` those along which operand k covers this run. None are given if it cannot."""
+    """Take out of `axes` those along which operand k covers this run, or else give none."""
     run: list[Axis] = []
     while size > 1:
         for axis in axes:

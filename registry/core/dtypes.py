@@ -1,6 +1,7 @@
 """Element types, their short codes in C, and promotion."""
 
 import importlib
+import math
 from collections.abc import Iterable
 from enum import StrEnum
 from functools import cache
@@ -134,6 +135,13 @@ def is_float(dtype: NumPyType) -> bool:
 
 def is_half(dtype: NumPyType) -> bool:
     return code_of(dtype) in HALVES
+
+
+def limits(dtype: NumPyType) -> tuple[float, float]:
+    """The lowest and the highest value of a type of number."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return -math.inf, math.inf
 
 
 def computed_as(dtype: NumPyType) -> NumPyType:

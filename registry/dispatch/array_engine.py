@@ -1,7 +1,7 @@
 """Runs an array formula on one place and ISA: one with reductions, movement or lookups.
 
-A call is traced and scheduled for its shapes, and its launches are planned for its strides. Both are
-kept. From the third such call on, C replays the launches without running Python.
+A call is traced and scheduled for its shapes, and its launches are planned for its strides. Both
+are kept. From the third such call on, C replays the launches without running Python.
 """
 
 import struct
@@ -197,15 +197,16 @@ def _launches(
     steps: Schedule, strides_of: StridesOf, kernels: dict[Stage, tuple[int, str]]
 ) -> Iterator[walks.Walk | Product]:
     runs: list[list[Any]] = []
-    for is_stage, run in groupby(steps.steps, lambda each: isinstance(each, Stage)):
-        own: list[Any] = list(run)
+    for is_stage, neighbours in groupby(steps.steps, lambda each: isinstance(each, Stage)):
+        own: list[Any] = list(neighbours)
         sweeps = (Sweep.of(each, box, strides_of) for each in own for box in each.boxes)
         runs += groups(sweeps) if is_stage else ([each] for each in own)
     users = Counter(own for run in runs for own in {k for each in run for k in _buffers_in(each)})
     for run in runs:
         if isinstance(run[0], Product):
-            for _, access in run[0]:
-                strides_of(access.buffer, access.shape)  # type: ignore[arg-type]
+            for _, access in run[0]:  # it may need a dense copy
+                assert access.buffer is not None
+                strides_of(access.buffer, access.shape)
             yield run[0]
             continue
         written = Counter(each.operands[k].buffer for each in run for k in each.outputs)
@@ -226,7 +227,7 @@ def _viewed(arrays: dict[Buffer, Array], shape: Shape, access: Access) -> Array:
     assert access.buffer is not None
     array = arrays[access.buffer]
     pairs = list(
-        zip(access.index, _strides(arrays, set(), access.buffer, access.shape), strict=True)
+        zip(access.positions, _strides(arrays, set(), access.buffer, access.shape), strict=True)
     )
     address = native().address(array) + sum(at.offset * stride for at, stride in pairs)
     strides = [sum(at.steps[k] * stride for at, stride in pairs) for k in range(len(shape))]

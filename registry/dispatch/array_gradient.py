@@ -95,7 +95,7 @@ class ArrayGradient:
             self._runner.name, signature.replace(parameters=parameters), args, kwargs
         )
         named = list(zip(passed.values(), parameters, strict=True))
-        values = [
+        values: list[Any] = [
             each if each is None else site.operand(each, own.name)
             for each, own in named[: given + results]
         ]

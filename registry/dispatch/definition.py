@@ -142,7 +142,7 @@ class FormulaDefinition(Definition):
     def array_dtype(self, kinds: Kinds) -> DType:
         """As `key_dtype` for an array formula, where integers beside floats are indices."""
         arrays = [kind for kind in kinds[: self.formula.arrays] if isinstance(kind, np.dtype)]
-        return self.key_dtype(tuple(filter(is_float, arrays)) or kinds)
+        return self.key_dtype(tuple(each for each in arrays if is_float(each)) or kinds)
 
     def takes_indices(self, kinds: Kinds) -> bool:
         """Whether it is an array formula for these types, so that `array_dtype` is their key's."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from registry.backends import launcher, loader
 from registry.backends.device_views import DeviceView
-from registry.backends.interface import HOST
+from registry.backends.interface import Executor
 from registry.backends.native import native
 from registry.codegen.spec import Spec
 from registry.core.cached import cached_property
@@ -68,26 +68,26 @@ class Engine(Runner):
         self._plans: LaunchPlans | None = None
 
     @cached_property
-    def _arrays(self) -> ArrayEngine:
-        if self.place == HOST.place:
-            names = list(self.definition.formula.signature.parameters)
-            self._plans = LaunchPlans(names, self.definition.traits.arrays, {})
+    def _array_engine(self) -> ArrayEngine:
+        names = list(self.definition.formula.signature.parameters)
+        self._plans = LaunchPlans(names, self.definition.traits.arrays, {})
         return ArrayEngine(self, self.definition)
 
-    def note(self, args: Args, kwargs: Kwargs) -> None:
+    def note(self, executor: Executor, args: Args, kwargs: Kwargs) -> None:
         if self._plans and self.needs_shapes(args, _own(kwargs)):
-            self._plans.note(self.bind_at, args, kwargs)
+            self._plans.note(self.bind_at, executor, args, kwargs)
         if self._plans and self.layout in (None, Layout.plain):
-            self.serve_by(self._serve_either if self._has_learned else self._plans.replay)
+            serve = self._serve_either if self._has_learned else self._plans.replay
+            if serve != self._warm:
+                self.serve_by(serve)
 
-    def _serve_either(self, args: Args, kwargs: Kwargs) -> Any:
+    def _serve_either(self, *call: Any) -> Any:
         """The warm path of a formula that is elementwise with only some of its options."""
         assert self._plans is not None
-        result = self._table.call(args, kwargs)
-        return self._plans.replay(args, kwargs) if result is NotImplemented else result
+        result = self._table.call(*call)
+        return self._plans.replay(*call) if result is NotImplemented else result
 
     def needs_shapes(self, args: Sequence[Any], kwargs: Kwargs) -> bool:
-        """Whether this call's formula is not elementwise."""
         try:
             self.trace_of(args, kwargs)
         except NeedsShapes:
@@ -96,7 +96,7 @@ class Engine(Runner):
 
     def shaped_trace_of(self, args: Sequence[Any], kwargs: Kwargs) -> ArrayTrace:
         values = self._matched(args, kwargs)
-        return self._arrays.trace(self._kinds(values), values)
+        return self._array_engine.trace(self._kinds(values), values)
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         formula = self.definition.formula
@@ -127,7 +127,7 @@ class Engine(Runner):
         try:
             trace = self._plan(values)[1]
         except NeedsShapes:
-            shaped = self._arrays.trace(self._kinds(values), values)
+            shaped = self._array_engine.trace(self._kinds(values), values)
             return Inferred(shaped.types, shaped.returns_tuple)
         shape = self._broadcast([*values, *trace.captured], trace)
         return Inferred(
@@ -152,7 +152,7 @@ class Engine(Runner):
         try:
             spec, trace = self._plan(values)
         except NeedsShapes:
-            return self._arrays.emit(site, self._kinds(values), values, out)
+            return self._array_engine.emit(site, self._kinds(values), values, out)
         if not self.definition.builtin and spec.key.dtype in FLOATS:
             numbers = [k for k in range(formula.arrays) if type(values[k]) in (int, float)]
             if numbers and not loader.is_available(spec):  # a pack has the kernel for arrays

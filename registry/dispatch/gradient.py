@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from registry.backends.interface import HOST
+from registry.backends.interface import HOST, Executor
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, promote
 from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RangeError
@@ -109,10 +109,11 @@ class GradientRunner(Runner):
         #: Set by the first call that needs shapes, or that leaves parameters out.
         self._plans: LaunchPlans | None = None
 
-    def note(self, args: Args, kwargs: Kwargs) -> None:
+    def note(self, executor: Executor, args: Args, kwargs: Kwargs) -> None:
         if self._plans and self.layout in (None, Layout.plain):
-            self._plans.note(self.bind_at, args, kwargs)
-            self.serve_by(self._plans.replay)
+            self._plans.note(self.bind_at, executor, args, kwargs)
+            if not self._warm:
+                self.serve_by(self._plans.replay)
 
     def _serve(self, args: Args, kwargs: Kwargs) -> Any:
         if not all(type(each) is np.ndarray for each in args):
@@ -196,7 +197,7 @@ class GradientRunner(Runner):
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         if call := self._arrays.call_of(site, args, kwargs):
-            if self.place == HOST.place and not self._plans:
+            if not self._plans:
                 names = [*self._formula.signature.parameters, *map(str, range(MAX_OPERANDS))]
                 self._plans = LaunchPlans(names, names, {})
             return self._arrays.emit(site, call, out)

@@ -23,6 +23,7 @@ from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.op import Op, formula_of
 from registry.formula import outer_values
 from registry.formula.expression import digest
+from registry.formula.independence import arithmetic_of
 from registry.formula.outer_values import Holder
 from registry.formula.trace import Trace
 
@@ -48,6 +49,10 @@ def deferred_digest(op: Op) -> Callable[[], str]:
         # A trace shows what came out of a library, such as `os.getenv`, where no walk goes.
         trace = None if closure.volatile else usual_trace(definition)
         traced = [trace.origin, *map(_of_array, trace.captured)] if trace else []
+        if not (trace or closure.volatile):
+            with suppress(RegistryError, StopIteration):
+                sample = next(definition.samples(min(definition.dtypes, key=_rank)))
+                traced = [repr(arithmetic_of(sample.trace))]
         return digest(reached, *sorted(definition.dtypes), *traced)
 
     return identify

@@ -9,7 +9,7 @@ import numpy as np
 from registry.backends.interface import HOST
 from registry.core import agreement, meaning
 from registry.core.errors import ArgumentError, RegistryError
-from registry.dispatch import arguments
+from registry.dispatch import arguments, chunked
 from registry.tensor import intake
 
 _CLASSES = {"xarray": ("DataArray", "Dataset", "Variable"), "dask.array": ("Array",)}
@@ -42,7 +42,7 @@ class _OnBlocks:
 
 
 def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Have the library map an elementwise op over its arrays."""
+    """Have the library map a formula over its arrays."""
     op, names = dispatcher.op, dispatcher.definition.traits.arrays
     given = arguments.match(op.name, op.__signature__, args, kwargs)
     if given.pop("out") is not None or given.pop("stream") is not None:
@@ -57,7 +57,21 @@ def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str
     function = _OnBlocks(op, numbers, given)
     dtypes = [getattr(each, "dtype", None) or _first_dtype(each) for each in arrays]
     samples = function.filled(np.zeros((), dtype) for dtype in dtypes)
-    types, many = dispatcher.runner(HOST.place).infer(samples, given)
+    runner = dispatcher.runner(HOST.place)
+    if runner.needs_shapes(samples, given):
+        if library == "xarray":
+            raise ArgumentError(
+                f"{op.name} works along axes, so xarray must be told which; call it with "
+                "xarray.apply_ufunc(..., input_core_dims=, output_core_dims=, dask='allowed')"
+            )
+        named = dict(zip(names, function.filled(arrays), strict=True))
+        return chunked.apply(
+            op.name,
+            named,
+            function,
+            lambda own: runner.shaped_trace_of(function.filled(own), given),
+        )
+    types, many = runner.infer(samples, given)
     module = sys.modules[library]
     for name, each in zip(names, operands, strict=True):
         outer = dispatcher.definition.formula.labelled

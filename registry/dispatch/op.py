@@ -210,9 +210,9 @@ class Dispatcher:
 
     def for_call(self, args: Args, kwargs: Kwargs) -> Op:
         """The op with the traits that hold for this call, which only tracing it can tell."""
-        runner = self.runner(HOST.place)
+        runner = self.runner(Place.cpu)
         is_unsure = self.definition.traits.elementwise and not self.definition.builtin
-        if is_unsure and isinstance(runner, Engine) and runner.needs_shapes(args, kwargs):
+        if is_unsure and runner.needs_shapes(args, kwargs):
             return Transform(replace(self.definition, traits=ON_WHOLE_ARRAYS))
         return self.op
 

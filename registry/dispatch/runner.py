@@ -128,6 +128,10 @@ class Runner:
         """Check a call as `emit` does, but only to learn the types of its results."""
         raise NotImplementedError
 
+    def needs_shapes(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether this is a call of an array formula. Only its dtypes and options matter."""
+        return False
+
     def _site(self, args: Args, kwargs: Kwargs) -> Site:
         site = locate(args, kwargs)
         if site.place != self.place:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import BOOL, NumPyType, is_float, promote
+from registry.core.dtypes import BOOL, is_float, limits, promote
 from registry.core.errors import TraceError
 from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
 from registry.formula.primitives import broadcast
@@ -109,12 +109,6 @@ def _clip(
     return result  # type: ignore[no-any-return]
 
 
-def limits(dtype: NumPyType) -> tuple[float, float]:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return -math.inf, math.inf
-
-
 @traces(np.round, np.around)
 def _round(recording: Recording, a: Any, decimals: int = 0) -> Any:
     x = as_value(recording, a)
@@ -188,7 +182,9 @@ def _isclose(
 
 FUNCTIONS.update(
     {
-        **{each: partial(_size_of, each) for each in (np.shape, np.ndim, np.size)},
+        np.shape: partial(_size_of, np.shape),
+        np.ndim: partial(_size_of, np.ndim),
+        np.size: partial(_size_of, np.size),
         np.zeros_like: partial(_filled_like, 0),
         np.empty_like: partial(_filled_like, 0),
         np.ones_like: partial(_filled_like, 1),

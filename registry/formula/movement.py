@@ -80,7 +80,7 @@ def _reshape(
     if order not in ("C", "F"):
         raise ValueError(f"order={order!r} depends on the layout; give 'C' or 'F'")
     if order == "F":
-        return np.transpose(reshaped(np.transpose(x), shape[::-1]))  # type: ignore[call-overload]
+        return views_by(np.transpose, reshaped(views_by(np.transpose, x), shape[::-1]))
     return reshaped(x, shape)
 
 
@@ -221,7 +221,8 @@ def _triangle(keeps: Any, recording: Recording, m: Any, k: Any = 0) -> Any:
     x = as_value(recording, m)
     shape = (x.shape * 2)[-2:]
     row, column = (positions(recording, shape, [axis]) for axis in (0, 1))
-    return np.where(keeps(column - row, k), x, recording.lift(0, x.dtype))
+    zero: Any = recording.lift(0, x.dtype)
+    return np.where(keeps(column - row, k), x, zero)
 
 
 traces(np.tril)(partial(_triangle, np.less_equal))

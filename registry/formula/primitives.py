@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from registry.core.dtypes import Array, NumPyType, Shape, computed_as
+from registry.core.dtypes import Array, NumPyType, Shape, computed_as, limits
 from registry.formula.operands import Recording, Value, fitted
 
 #: The positions along each axis. Every step is positive.
@@ -168,14 +168,22 @@ def joined(pieces: Sequence[Value], axis: int) -> Value:
     return whole
 
 
+def identity(kind: str, dtype: NumPyType) -> Any:
+    """What a reduction of nothing gives."""
+    if kind in ("add", "multiply"):
+        return int(kind == "multiply")
+    low, high = (False, True) if dtype.kind == "b" else limits(dtype)
+    return low if kind == "maximum" else high
+
+
 def reduced(x: Value, kind: str, axes: Iterable[int], detached: bool = False) -> Value:
-    """x must be a float or an integer of 32 bits or more. Only add and multiply take no terms."""
+    """x must be a float or an integer of 32 bits or more."""
     fold = Fold(kind, tuple(sorted(axes)), detached)
     shape = tuple(1 if k in fold.axes else size for k, size in enumerate(x.shape))
     if not fold.axes:
         return x.copy()
     if 0 in x.shape:
-        return filled(x.recording, shape, int(kind == "multiply"), x.dtype)
+        return filled(x.recording, shape, identity(kind, x.dtype), x.dtype)
     return x.recording.value("reduce", x.dtype, x, value=fold, shape=shape)
 
 
@@ -206,5 +214,5 @@ def positions(recording: Recording, shape: Shape, axes: Sequence[int]) -> Value:
 
 
 def run_time_size(recording: Recording, number: float, dtype: NumPyType, label: object) -> Value:
-    """A number that follows from a shape. The label keeps it apart from others that may equal it."""
+    """A number that follows from a shape. The label keeps it apart from an equal one."""
     return recording.value("size", dtype, value=(fitted(number, computed_as(dtype)), label))

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from registry.core.dtypes import BOOL, NumPyType, Shape, is_float
-from registry.formula.functions import as_value, fixed, limits, no_out, traces
+from registry.core.dtypes import BOOL, NumPyType, Shape, is_float, limits
+from registry.formula.functions import as_value, fixed, no_out, traces
 from registry.formula.operands import Recording, Value, traced_dtype
 from registry.formula.primitives import (
     broadcast,
+    identity,
     positions,
     reduced,
     reshaped,
@@ -43,9 +44,7 @@ class Terms:
         """Reduce an array of the terms' shape, in its own dtype."""
         dtype = x.dtype
         if self.mask is not None:
-            low, high = (False, True) if dtype == BOOL else limits(dtype)
-            identity = {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[kind]
-            x = np.where(self.mask, x, self.recording.lift(identity, dtype))
+            x = np.where(self.mask, x, self.recording.lift(identity(kind, dtype), dtype))
         if dtype.kind in "biu" and dtype.itemsize < 4:
             x = x.converted(_INT32)
         return reduced(x, kind, self.axes, detached).converted(dtype)

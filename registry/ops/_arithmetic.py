@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import FLOAT32, FLOATS, NUMBERS, DType
+from registry.core.dtypes import FLOAT32, FLOATS, NUMBERS, DType, limits
 from registry.dispatch.declare import formula_op
 from registry.dispatch.traits import Role
-from registry.formula.functions import limits
 from registry.formula.operands import Scalar, Value, origin_of
 from registry.ops import _special
 from registry.tensor import transfer

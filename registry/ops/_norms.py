@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from registry.dispatch.declare import array_formula_op
-from registry.formula import reductions
+from registry.formula.operands import Value
+from registry.formula.reductions import Terms
 
 _ROWS, _ROW = (10, 96), (96,)
 #: One row alone broadcasts nothing, so its gradient has other stages.
@@ -26,7 +27,15 @@ def rms_norm(x: Any, weight: Any, eps: float = 1e-6) -> Any:
     return x * (1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps)) * weight
 
 
+def _largest(x: Any, axis: int) -> Any:
+    """The maximum along an axis, which the gradient takes as a constant."""
+    if isinstance(x, Value):
+        return Terms(x, axis).fold("maximum", x, detached=True)
+    return x.max(axis, keepdims=True, initial=-np.inf)
+
+
 @array_formula_op(1, _CALLS)
 def log_softmax(x: Any, axis: int = -1) -> Any:
     """The logarithm of softmax along one axis, without its underflow."""
-    return reductions.log_softmax(x.recording, x, axis)
+    shifted = x - _largest(x, axis)
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))

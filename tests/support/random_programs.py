@@ -34,7 +34,10 @@ def _shape_like(rng, shape):
 
 def _step(rng, values):
     """The text of an expression in some of the earlier values."""
-    a, b = (f"v{k}" for k in (_pick(rng, len(values) - 1, rng.integers(len(values))), rng.integers(len(values))))
+    a, b = (
+        f"v{k}"
+        for k in (_pick(rng, len(values) - 1, rng.integers(len(values))), rng.integers(len(values)))
+    )
     shape = np.shape(values[int(a[1:])])
     if not shape:
         return f"{a} * {b}"
@@ -42,9 +45,13 @@ def _step(rng, values):
     axes = _pick(rng, axis, -1, None, tuple(k for k in range(len(shape)) if rng.random() < 0.5))
     how, size = f"axis={axes}, keepdims={rng.random() < 0.7}", shape[axis]
     key = tuple(_slice(rng, each) for each in shape)
-    widths = rng.integers(0, _pick(rng, 2, 3, 9), (len(shape), 2)) * (rng.random((len(shape), 1)) < 0.6)
+    widths = rng.integers(0, _pick(rng, 2, 3, 9), (len(shape), 2)) * (
+        rng.random((len(shape), 1)) < 0.6
+    )
     indices = rng.integers(-size, size, _pick(rng, (3,), (2, 5), (20,))).tolist()
     before = ":, " * (axis % len(shape))
+    mode = _pick(rng, "constant", "edge", "reflect", "wrap", "symmetric")
+    noise = f"0 * v0.sum() + np.cos(np.arange({a}.size)).reshape({a}.shape)"
     return _pick(
         rng,
         *(f"{a} {operator} {b}" for operator in "+-*+-*"),
@@ -68,7 +75,7 @@ def _step(rng, values):
         f"{a}.transpose({rng.permutation(len(shape)).tolist()})",
         f"np.flip({a}, {axes})",
         f"np.roll({a}, {rng.integers(-9, 9)}, {_pick(rng, axis, None)})",
-        f"np.pad({a}, {widths.tolist()}, {_pick(rng, 'constant', 'edge', 'reflect', 'wrap', 'symmetric')!r})",
+        f"np.pad({a}, {widths.tolist()}, {mode!r})",
         f"np.concatenate([{a} * 2, {b}], {axis})",
         f"np.concatenate([{a}, -{a}[{before}::2]], {axis})",
         f"np.stack([{a}, {a} * {a}], {axis})",
@@ -77,7 +84,7 @@ def _step(rng, values):
         f"np.diff({a}, axis={axis}, prepend=1.0)",
         f"np.lib.stride_tricks.sliding_window_view({a}, {rng.integers(1, 4)}, {axis}).sum(-1)",
         f"{a}[{before}{indices}]",
-        f"np.take_along_axis({a}, np.argmax(v0.sum() + np.cos(np.arange({a}.size)).reshape({a}.shape), {axis}, keepdims=True), {axis})",
+        f"np.take_along_axis({a}, np.argmax({noise}, {axis}, keepdims=True), {axis})",
         f"{a} @ np.swapaxes({a}, -1, -2)",
         f"np.einsum('...i,...i->...', {a}, {b})",
     )  # fmt: skip
@@ -114,7 +121,9 @@ def program(seed):
             lines.append(f"    v{len(values)} = {text}\n")
             values.append(value)
     results = {len(values) - 1, int(rng.integers(2, len(values)))}
-    source = f"def formula(v0, v1):\n{''.join(lines)}    return {''.join(f'v{k}, ' for k in results)}\n"
+    source = (
+        f"def formula(v0, v1):\n{''.join(lines)}    return {''.join(f'v{k}, ' for k in results)}\n"
+    )
     exec(source, space)
     return space["formula"], source, args
 
@@ -122,7 +131,11 @@ def program(seed):
 def check(seed, run=lambda op, dtype: op):
     """Compare a program's results with NumPy's, and its gradient with differences of those."""
     function, source, args = program(seed)
-    wide, op, dtype = [each.astype("f8") for each in args], registry.transform(function), args[0].dtype
+    wide, op, dtype = (
+        [each.astype("f8") for each in args],
+        registry.transform(function),
+        args[0].dtype,
+    )
     note = f"seed {seed}, {[(x.shape, x.strides, x.dtype) for x in args]}\n{source}"
     try:
         got, rng = run(op, dtype)(*args), np.random.default_rng(seed)

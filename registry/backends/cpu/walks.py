@@ -165,7 +165,7 @@ class _Writer:
         )
 
     def _in_scratch(self, sweep: Sweep, own: Operand, made: _Operand) -> _Operand:
-        """A local temporary: a block's rows one after another, or side by side if lanes cross them."""
+        """A local temporary: a block's rows in turn, or side by side if lanes cross them."""
         assert own.buffer is not None
         tiling, inner = self._tiling, made.strides[len(sweep.outer) :]
         length = math.prod(axis.size for axis, n in zip(sweep.inner, inner, strict=True) if n)

@@ -1,0 +1,81 @@
+"""Finds the axes along which an array formula treats each position by itself, as a batch."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from registry.formula.array_trace import ArrayTrace
+from registry.formula.expression import digest
+
+#: A node and one of its axes.
+_Axis = tuple[int, int]
+_MOVES = ("view", "reshape", "paste")
+
+
+class Batch(NamedTuple):
+    """An axis that arrays can be cut along, with the results of the pieces joined."""
+
+    #: Its position in each parameter that has it, and in each result.
+    inputs: dict[int, int]
+    results: list[int]
+
+
+def batch_along(trace: ArrayTrace, parameter: int, axis: int, parameters: int) -> Batch | None:
+    """The batch that an input's axis belongs to. None if some step mixes its positions."""
+    nodes, shapes = trace.nodes, trace.shapes
+    links: dict[_Axis, list[_Axis]] = {}
+    needed = set(trace.results)
+    for node in reversed(range(len(nodes))):
+        if node in needed:
+            needed.update(nodes[node].args)
+            for a, b in _links(trace, node):
+                links.setdefault(a, []).append(b)
+                links.setdefault(b, []).append(a)
+    inputs = {k: each.value[0] for k, each in enumerate(nodes) if each.op == "input"}
+    pending = [(k, axis) for k, source in inputs.items() if source == parameter]
+    found: dict[int, int] = {}
+    while pending:
+        node, own = pending.pop()
+        if node < 0 or found.get(node, own) != own or inputs.get(node, 0) >= parameters:
+            return None
+        if node not in found:
+            found[node] = own
+            pending += links.get((node, own), [])
+    if not found.keys() >= set(trace.results) or any(shapes[k][found[k]] == 1 for k in found):
+        return None
+    carried = {inputs[k]: own for k, own in found.items() if k in inputs}
+    return Batch(carried, [found[k] for k in trace.results])
+
+
+def _links(trace: ArrayTrace, node: int) -> Iterator[tuple[_Axis, _Axis]]:
+    """The axes that run together at a node. One that it mixes is linked to the node -1."""
+    (op, _, args, value), shape, mixed = trace.nodes[node], trace.shapes[node], (-1, 0)
+    for position, arg in enumerate(args):
+        own = trace.shapes[arg]
+        for axis in (k for k, size in enumerate(own) if size != 1):
+            to: int | None = axis + len(shape) - len(own)
+            if op == "view" and not position:
+                steps = value.steps[axis]
+                is_plain = sorted(steps)[-1:] == [1] == [sum(map(abs, steps))]
+                to = steps.index(1) if is_plain and not value.offsets[axis] else None
+            elif op == "reshape":
+                sizes = [(math.prod(shape[:k]), size) for k, size in enumerate(shape)]
+                wanted = math.prod(own[:axis]), own[axis]
+                to = sizes.index(wanted) if wanted in sizes else None
+            elif op == "scatter" or (op == "matmul" and axis == len(own) - 1 - position):
+                to = None
+            yield (arg, axis), mixed if to is None or shape[to] != own[axis] else (node, to)
+    for axis, size in enumerate(shape):
+        is_cut = op == "paste" and len(value[axis]) != size
+        steps = {row[axis] for row in value.steps} if op == "view" else set()
+        if op in ("iota", "scatter") or is_cut or steps - {0, 1}:
+            yield (node, axis), mixed
+    for axis, row in enumerate(value.steps if op == "view" else ()):
+        for k in (k for k, step in enumerate(row) if step):
+            yield (node, k), (args[0], axis)
+
+
+def arithmetic_of(trace: ArrayTrace) -> list[Any]:
+    """This is equal for two traces of a formula unless their sizes have entered its numbers."""
+    steps = [(node.op, repr(node.value)) for node in trace.nodes if node.op not in _MOVES]
+    return [steps, [digest(each.tobytes()) for each in trace.captured]]
