@@ -119,6 +119,12 @@ def hard_swish(x: _Operand, *, out: _Out = None, stream: object = None) -> _Arra
     """x * hard_sigmoid(x)."""
 
 @overload
+def layer_norm(x: Tensor, weight: _Operand, bias: _Operand, eps: float = 1e-05, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def layer_norm(x: _Operand, weight: _Operand, bias: _Operand, eps: float = 1e-05, *, out: _Out = None, stream: object = None) -> _Array:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, along the last axis."""
+
+@overload
 def leaky_relu(x: Tensor, slope: float = 0.01, *, out: _Out = None, stream: object = None) -> Tensor: ...
 @overload
 def leaky_relu(x: _Operand, slope: float = 0.01, *, out: _Out = None, stream: object = None) -> _Array:
@@ -129,6 +135,12 @@ def log(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...
 @overload
 def log(x: _Operand, *, out: _Out = None, stream: object = None) -> _Array:
     """The natural logarithm."""
+
+@overload
+def log_softmax(x: Tensor, axis: int = -1, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def log_softmax(x: _Operand, axis: int = -1, *, out: _Out = None, stream: object = None) -> _Array:
+    """The logarithm of softmax along one axis, without its underflow."""
 
 def matmul(a: Any, b: Any, bias: Any = None, residual: Any = None, activation: Any = None, *, out: Any = None, stream: object = None) -> Any:
     """activation(a @ b + bias + residual), with NumPy's rules for batches and vectors.
@@ -216,6 +228,12 @@ def resize(x: Any, sizes: int | Sequence[int] | None = None, scales: float | Seq
     """x resampled to `sizes`, or by `scales`, as ONNX's Resize does without antialiasing.
 
     They apply to `axes`, or else to the last axes. One number applies to the last two."""
+
+@overload
+def rms_norm(x: Tensor, weight: _Operand, eps: float = 1e-06, *, out: _Out = None, stream: object = None) -> Tensor: ...
+@overload
+def rms_norm(x: _Operand, weight: _Operand, eps: float = 1e-06, *, out: _Out = None, stream: object = None) -> _Array:
+    """x / sqrt(mean(x * x) + eps) * weight, along the last axis."""
 
 @overload
 def sigmoid(x: Tensor, *, out: _Out = None, stream: object = None) -> Tensor: ...

@@ -120,6 +120,7 @@ def program(seed):
         if 0 < value.size <= max(_MOST_ELEMENTS, args[0].size) and np.abs(value).max() < 1e4:
             lines.append(f"    v{len(values)} = {text}\n")
             values.append(value)
+    lines.append("    assert v0.ndim\n")  # an elementwise formula would broadcast its results
     results = {len(values) - 1, int(rng.integers(2, len(values)))}
     source = (
         f"def formula(v0, v1):\n{''.join(lines)}    return {''.join(f'v{k}, ' for k in results)}\n"

@@ -26,7 +26,7 @@ typedef kr_u16 kr_bf16;
 #define KR_MAX_LANES 64
 
 /* A positive status is a cudaError_t. */
-enum { KR_OK = 0, KR_NO_MEMORY = -1, KR_OUT_OF_BOUNDS = -2 };
+enum { KR_OK = 0, KR_NO_MEMORY = -1 };
 
 /* The positions to visit, innermost axis first. It has at least two axes and none is empty. */
 typedef struct {

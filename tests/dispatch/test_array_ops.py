@@ -1,0 +1,129 @@
+"""An array formula is a full op: it can be looked up, bound, shipped, checked and composed."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.arrays import assert_close, assert_same, sample, widened
+
+import registry
+from registry import ops
+from registry.backends import loader
+
+
+def centred(x, weight, eps=1e-6):
+    return weight * (x - x.mean(-1, keepdims=True)) / (x.shape[-1] ** 0.5 + eps)
+
+
+OP = registry.transform(centred, dtypes=["float32"])
+X, WEIGHT = sample((6, 40)), sample(40, seed=1)
+EXPECTED = centred(widened(X), widened(WEIGHT))
+
+
+def test_lookup_bind_out_and_pickling():
+    kernel, x, out = registry.lookup(OP), X.copy(), np.empty((40, 6), "f4").T
+    assert kernel.symbol in kernel.source
+    call = kernel.bind(x, WEIGHT, out=out)
+    x *= 2
+    assert call() is out
+    assert_close(out, 2 * EXPECTED, scale=4)
+    for each in (OP, kernel):
+        assert_close(pickle.loads(pickle.dumps(each))(X, WEIGHT), EXPECTED, scale=4)
+    with pytest.raises(ValueError, match="shape"):
+        OP(X, WEIGHT, out=np.empty(6, "f4"))
+
+
+def test_a_formula_that_no_sample_suits_is_still_an_op():
+    op = registry.transform(lambda x: (x.reshape(7, 11).sum(0), x.max()))
+    x = sample(77)
+    assert_close(registry.lookup(op)(x)[0], widened(x).reshape(7, 11).sum(0), scale=8)
+    assert_same(op.grad(x, np.ones(11, "f4"), np.float32(0)), np.ones(77, "f4"))
+
+
+def test_a_new_size_compiles_nothing(monkeypatch):
+    OP(X, WEIGHT), OP.grad(X, WEIGHT, X)
+    loaded = len(loader._loaded)
+    for shape in [(9, 3), (5, 1000), (2, 200_000), (3, 4, 5)]:
+        x, weight = sample(shape), sample(shape[-1])
+        assert_close(OP(x, weight), centred(widened(x), widened(weight)), scale=16)
+        OP.grad(x, weight, x)
+    assert len(loader._loaded) == loaded
+
+
+def test_a_parameter_at_its_default_may_be_left_out_of_the_gradient():
+    dx, dweight, deps = OP.grad(X, WEIGHT, 1e-6, X)
+    assert deps.shape == ()
+    for _ in range(3):
+        for got, expected in zip(OP.grad(X, WEIGHT, X), (dx, dweight), strict=True):
+            assert_close(got, expected, scale=16)
+    scaled = registry.transform(lambda x, k=3.0: k * x)
+    assert_same(scaled.grad(X, X), 3 * X)
+
+
+def test_an_option_may_make_a_formula_elementwise_or_not():
+    op = registry.transform(lambda x, *, total=False: x - x.sum() if total else x + 1)
+    for total in [False, True] * 4:
+        assert_close(op(X, total=total), op.__wrapped__(widened(X), total=total), scale=200)
+
+
+def test_outer_arrays_are_followed_and_formulas_nest():
+    table = sample(5)
+    op = registry.transform(lambda x, k: ops.rms_norm(OP(x, table[k]), table[k]))
+    k = np.arange(40) % 5
+    for _ in range(4):
+        table += 1
+        expected = ops.rms_norm.__wrapped__(centred(widened(X), table[k]), table[k])
+        assert_close(op(X, k), expected, scale=16)
+
+
+def test_layer_norms_gradient_allocates_no_temporary_of_the_inputs_size():
+    x, row = sample((512, 1024)), sample(1024)
+    outs = ops.layer_norm.grad(x, row, row, x)
+    tracemalloc.start()
+    ops.layer_norm.grad(x, row, row, x, out=outs)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 4
+
+
+def test_a_graph_runs_it_whole():
+    graph = registry.Graph()
+    x = graph.input("x", (2, 16, 6, 40))
+    centring = registry.transform(lambda x: x - x.mean((0, 1)))
+    graph.output("y", graph.call(ops.relu, graph.call(centring, graph.call(ops.add, x, 1.0))))
+    x = sample((2, 16, 6, 40))
+    expected = np.maximum(centring.__wrapped__(widened(x) + 1), 0)
+    assert_close(registry.compile(graph).run({"x": x})["y"], expected, scale=16)
+
+
+def test_dask_runs_it_by_chunk_or_says_how_to_rechunk():
+    dask = pytest.importorskip("dask.array")
+    lazy = OP(dask.from_array(X, chunks=(4, -1)), WEIGHT)
+    assert lazy.chunks == ((4, 2), (40,))
+    assert_close(lazy.compute(), EXPECTED, scale=4)
+    with pytest.raises(ValueError, match=r"x\.rechunk\(\{1: -1\}\)"):
+        OP(dask.from_array(X, chunks=(4, 20)), WEIGHT)
+    for formula in (lambda x: x / len(x), lambda x: x[::-1], lambda x: x - x[0], lambda x: x @ x.T):
+        with pytest.raises(ValueError, match=r"x\.rechunk\(\{0: -1\}\)"):
+            registry.transform(formula)(dask.from_array(X, chunks=(3, -1)))
+
+
+def test_xarray_must_name_the_axes():
+    xarray = pytest.importorskip("xarray")
+    with pytest.raises(ValueError, match="apply_ufunc"):
+        OP(xarray.DataArray(X), WEIGHT)
+
+
+def test_torch_differentiates_it():
+    torch = pytest.importorskip("torch")
+    from registry.torch import custom_op
+
+    x = torch.tensor([1.0, 2, 3], requires_grad=True)
+    custom_op(registry.transform(lambda x: (x * (x * x).sum()).sum()))(x).backward()
+    assert x.grad.tolist() == [26, 38, 50]
+
+
+@pytest.mark.slow
+def test_the_checker_takes_it():
+    assert registry.check(OP)
