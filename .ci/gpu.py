@@ -20,7 +20,8 @@ DEADLINE = time.monotonic() + 470
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--slow", "-m", "cuda", "-p", "no:cacheprovider"]
 #: Prebuilt kernels only, since the sanitizer slows everything that it watches.
 SANITIZED = {
-    "memcheck": "test_recorded or odd_element or large_flat or one_array_of_any_length",
+    "memcheck": "test_recorded or odd_element or large_flat or one_array_of_any_length "
+    "or a_bound_call_is_captured",
     "racecheck": "test_recorded or sums_repeat",
     "synccheck": "test_recorded or sums_repeat",
 }
@@ -35,21 +36,25 @@ class Step(NamedTuple):
 
 def stages(rehearsing: bool, logs: Path) -> Iterator[list[Step]]:
     """The steps of a stage run side by side."""
+    from registry.backends.cuda.gpu import capabilities
+
     build = [sys.executable, "build.py", "--places", "cpu", "cuda"]
     workers = str(min(12, len(os.sched_getaffinity(0))))
     tests, benchmark = [*PYTEST, "-n", workers], [sys.executable, "benchmarks/gpu.py"]
     subsets = SANITIZED
-    if rehearsing:
+    if not rehearsing:
+        build += ["--cuda-archs", *map(str, set(capabilities()))]
+    else:
         build += ["--ops", "relu", "--dtypes", "float32", "--output", str(logs / "build")]
         tests = [*PYTEST, "tests/backends/test_cuda.py", "-k", "odd_element"]
         subsets = {"memcheck": "odd_element"}
         benchmark = [sys.executable, "tests/support/rehearsal.py"]
     yield [Step("build", build, 0)]
-    yield [Step("tests", tests, 150)]
+    yield [Step("tests", tests, 190)]
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     options = ["--error-exitcode=1", "--report-api-errors=no"]
     yield [
-        Step(tool, [sanitizer, f"--tool={tool}", *options, *PYTEST, "-k", subset], 70)
+        Step(tool, [sanitizer, f"--tool={tool}", *options, *PYTEST, "-k", subset], 100)
         for tool, subset in subsets.items()
     ]
     yield [Step("benchmark", benchmark, 0)]

@@ -1,19 +1,23 @@
-"""Large transforms on the GPU, beside torch, CuPy and a plain copy. Each allocates its output."""
+"""Launch cost and bandwidth on the GPU, beside torch, torch.compile, CuPy and a plain copy.
+
+Each call allocates its output.
+"""
 
 import importlib.util
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import registry
 from registry import ops
-from registry.backends.interface import backend_for
-from registry.tensor import transfer
+from registry.backends.interface import HOST, backend_for
+from registry.tensor import intake, transfer
 
-OURS, COPY = "registry", "copy"
+OURS, COPY, COMPILED = "registry", "copy", "torch.compile"
 CHANNELS = 64
 
 
@@ -68,6 +72,7 @@ def installed() -> dict[str, Library]:
             found["torch"] = Library(
                 torch, lambda x: torch.from_numpy(x).cuda(), lambda x: x.cpu().numpy()
             )
+            found[COMPILED] = found["torch"]._replace(fuse=partial(torch.compile, dynamic=False))
     if importlib.util.find_spec("cupy"):
         import cupy
 
@@ -113,7 +118,8 @@ def rows(libraries: dict[str, Library], batch: int, pixels: int, calls: int) -> 
         for label, case in CASES.items():
             args = [full[k] if kind == "F" else slopes for k, kind in enumerate(case.arrays)]
             tensors = [registry.asarray(each, "cuda") for each in args]
-            contenders = {name: _peer(name, each, case, args) for name, each in libraries.items()}
+            peers = [name for name in libraries if name != COMPILED or label == "swish_add"]
+            contenders = {name: _peer(name, libraries[name], case, args) for name in peers}
             got = case.ours(*tensors).numpy()
             checked = [
                 each[:1] if each.shape == got.shape == full[0].shape else each for each in args
@@ -127,11 +133,31 @@ def rows(libraries: dict[str, Library], batch: int, pixels: int, calls: int) -> 
             times = race(contenders, calls)
             moved = (case.arrays.count("F") + 1) * full[0].nbytes
             share = moved / times[OURS] / (2 * full[0].nbytes / times[COPY])
-            ratios = "".join(f", {times[name] / times[OURS]:.2f}x {name}" for name in libraries)
+            ratios = "".join(f", {times[name] / times[OURS]:.2f}x {name}" for name in peers)
             speed = f"{moved / times[OURS] / 1e9:.0f} GB/s, {share:.0%} of copy"
             yield f"{label} {dtype}\t{speed}{ratios}"
 
 
+def launch_rows(libraries: dict[str, Library], calls: int) -> Iterator[str]:
+    """The time of a call on arrays so small that the GPU keeps up with the host."""
+    args = [np.ones((2, CHANNELS), "f4")] * 2
+    arrays = {"Tensors": [registry.asarray(each, "cuda") for each in args]}
+    on_gpu = {name: list(map(each.put, args)) for name, each in libraries.items()}
+    arrays |= {
+        f"{name}'s arrays": own
+        for name, own in on_gpu.items()
+        if name != COMPILED and intake.device_of(own[0]) != HOST
+    }
+    for label in ("add", "swish_add"):
+        case = CASES[label]
+        contenders = {f"{OURS} on {name}": partial(case.ours, *own) for name, own in arrays.items()}
+        contenders["a bound call"] = registry.lookup(case.ours, "cuda").bind(*arrays["Tensors"])
+        contenders |= {name: _peer(name, each, case, args) for name, each in libraries.items()}
+        for name, seconds in race(contenders, calls).items():
+            yield f"launch of {label}: {name}\t{seconds * 1e6:.1f} us"
+
+
 if __name__ == "__main__":
-    for row in rows(installed(), batch=64, pixels=2**14, calls=20):
+    peers = installed()
+    for row in chain(launch_rows(peers, 2000), rows(peers, batch=64, pixels=2**14, calls=20)):
         print(row, flush=True)

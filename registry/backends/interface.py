@@ -62,7 +62,7 @@ class Executor(ABC):
         """Copy a host array into dense, claimed memory here. It has been read on return."""
 
     @abstractmethod
-    def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
+    def borrow(self, producer: Any, read: Callable[..., Array], writes: bool) -> Array:
         """A view of another library's tensor, ordered after that library's work on it.
 
         `read(writes, stream=)` asks for it by DLPack, and describes it as a host array.

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from registry.backends.interface import HOST
+from registry.backends.interface import HOST, Executor
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, promote
 from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RangeError
@@ -16,6 +16,7 @@ from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.engine import Engine
+from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
 from registry.dispatch.traits import Traits
 from registry.formula.derivative import differentiate
@@ -84,6 +85,14 @@ class GradientRunner(Runner):
         self._seen: Any = lru_cache(maxsize=256)(lambda kinds: [])
         if place == HOST.place:
             self.fast = self._serve
+        else:
+            names = list(self._formula.signature.parameters)
+            self._plans = LaunchPlans(names, names[: self._formula.arrays], {})
+            self.serve_by(self._plans.replay)
+
+    def note(self, executor: Executor, args: Args, kwargs: Kwargs) -> None:
+        if executor.device is not HOST:
+            self._plans.note(self.bind_at, executor, args, kwargs)
 
     def _serve(self, args: Args, kwargs: Kwargs) -> Any:
         if not all(type(each) is np.ndarray for each in args):

@@ -92,7 +92,7 @@ def _read(producer: Any, name: str, writes: bool, **stream: int) -> Array:
 
 def view(producer: Any, name: str, executor: Executor, writes: bool) -> Array:
     """A producer's own memory, which is on the executor's device, ready for that executor's use."""
-    array = executor.borrow(partial(_read, producer, name), writes)
+    array = executor.borrow(producer, partial(_read, producer, name), writes)
     if not array.flags.aligned and executor.device != HOST:
         raise ArgumentError(f"{name} does not start on a multiple of its element size; copy it")
     return array

@@ -47,7 +47,8 @@ def _producer(kind: type, table: Any) -> Producer | None:
     # The table itself refuses tensors with no strided memory. These it would export.
     level = partial(getattr, torch.autograd.forward_ad, "_current_level")
     guards = [(attrgetter("requires_grad"), False), (torch.Tensor.is_neg, False), (level, -1)]
-    return Producer(table, guards, versions.mark_written, {})
+    in_c = getattr(torch._C, "_increment_version", None)  # what the public function calls
+    return Producer(table, guards, in_c or versions.mark_written, {})
 
 
 def admit(tensor: Any, view: Array, device: Device) -> None:

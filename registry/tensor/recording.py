@@ -97,7 +97,7 @@ class _PlaceholderExecutor(Executor):
     def upload(self, to: Array, source: Array) -> None:
         raise NotReusable
 
-    def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
+    def borrow(self, producer: Any, read: Callable[..., Array], writes: bool) -> Array:
         raise NotReusable
 
     def for_launch(self, *launch: Any) -> tuple[Any, ...]:
@@ -200,6 +200,8 @@ class RecordingSite(Site):
         given = next((k for k, each in enumerate(self._arguments) if each is array), None)
         if given is not None:
             return given
+        if not isinstance(array, np.ndarray):
+            raise NotReusable
         whole, region = self.executor.buffers.pop(native().address(array), (None, None))
         if whole is None or not region or whole.nbytes != array.nbytes or not is_dense(array):
             raise NotReusable

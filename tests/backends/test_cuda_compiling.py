@@ -93,7 +93,7 @@ def test_the_architectures_can_be_chosen(nvrtc, monkeypatch):
 
 def test_first_use_compiles_for_the_gpus_here_and_a_build_for_others_too(nvrtc, monkeypatch):
     monkeypatch.delenv("REGISTRY_CUDA_ARCHS", raising=False)
-    for here, alone, built in ([], [80, 90], [80, 90]), ([86, 86], [86], [80, 86, 90]):
+    for here, alone, built in ([], [80, 90], [80, 90]), ([86, 61, 86], [86], [80, 86, 90]):
         monkeypatch.setattr(gpu, "capabilities", here.copy)
         assert TOOLS.find_compiler().architectures == alone
         assert TOOLS.find_compiler(portable=True).architectures == built
@@ -129,6 +129,13 @@ def test_every_function_compiles_on_first_use(nvrtc):
     x = sample(4, "bfloat16")
     with pytest.raises(ValueError, match="cuda kernel, but the arrays are on the CPU"):
         kernel(x, x)
+
+
+@pytest.mark.slow
+def test_a_job_larger_than_4_kb_compiles(nvrtc):
+    names = ", ".join(f"x{k}" for k in range(16))
+    many = registry.transform(eval(f"lambda {names}: sum([{names}])"), name="many")
+    assert "sm_90.cubin" in images(registry.lookup(many, place="cuda"))
 
 
 def test_halves_compile_with_no_toolkit_and_never_read_foreign_headers(nvrtc, prebuilt, tmp_path):

@@ -14,9 +14,13 @@ from support.foreign import ForeignArray, ForeignStream
 from support.processes import run
 
 import registry
-from registry import RegistryError, Stream, ops
+from registry import DType, Place, RegistryError, Stream, ops
+from registry._commands.build import select
+from registry.backends import aot
 from registry.backends.cuda import gpu, runtime
+from registry.backends.interface import backend_for
 from registry.backends.native import native
+from registry.dispatch.op import dispatcher_of
 
 pytestmark = pytest.mark.usefixtures("cuda")
 X, IMAGE = sample((8, 125)), sample((1, 3, 6, 6))
@@ -76,6 +80,20 @@ def test_a_warm_call_runs_no_python(case, on_a_stream):
         np.testing.assert_allclose(each.numpy(), expected, 1e-5, 1e-5)
 
 
+def test_a_warm_gradient_runs_no_python():
+    scaled, row = registry.transform(lambda x, y, *, k=1.0: k * x * y), X[0]
+    for k in (2.0, 3.0):
+        for turn in range(3):
+            given = put(X + turn), put(row), put(X)
+            with python_calls() as names:
+                dx, dy = scaled.grad(*given, k=k)
+            np.testing.assert_allclose(dx.numpy(), k * row * X, 1e-5)
+            np.testing.assert_allclose(dy.numpy(), (k * (X + turn) * X).sum(0), 1e-4, 1e-4)
+        assert names == []
+    whole = put(np.arange(125, dtype="i1"))
+    assert all(scaled.grad(put(X), whole, put(X))[1] is None for _ in range(3))
+
+
 def test_a_warm_call_only_allocates_launches_and_frees():
     x, out = put(sample(99)), put(sample(99))
     bound = registry.lookup("add", "cuda").bind(x, x, out=out)
@@ -119,8 +137,23 @@ def test_a_call_runs_on_the_librarys_current_stream(library):
                     made = ops.sum(x, 1, stream=stream)
                 assert_same(out.get(), X * k * 2)
                 assert_close(made.numpy(), (X * k).sum(1, "f8"))
-            assert set(names) <= {"mark_written"}
+            assert names == []
     assert len(getattr(library, "written", [out] * 12)) == 12
+
+
+def test_a_bound_call_needs_a_handshake_only_off_the_librarys_current_stream(library):
+    with library.using(ForeignStream()):
+        x = library.asarray(X)
+        call = registry.lookup("negative", "cuda").bind(x)
+        call()
+        with python_calls() as names:
+            call()
+        assert names == []
+        runtime.gpu_at(0).finish()
+    with library.using(ForeignStream()) as other:
+        keep_busy(other)
+        x.fill(X * 2)
+        assert_same(call().numpy(), X * -2)
 
 
 def test_another_stream_than_the_librarys_still_gets_the_handshake(library):
@@ -223,6 +256,17 @@ def test_a_driver_that_refuses_ptx_gets_a_cubin_or_advice(monkeypatch):
     monkeypatch.setenv("EMULATED_ARCHITECTURE", "sm_80")
     op = registry.transform(lambda x: x * 92.5)
     refused(RegistryError, "on an sm_90 .*PTX.*REGISTRY_CUDA_ARCHS", op, put([2.0]))
+
+
+def test_kernels_run_from_the_archive_of_a_build(tmp_path):
+    specs = select(["negative", "relu"], [Place.cuda], [DType.float32])
+    (pack := tmp_path / "pack").mkdir()
+    aot.build_pack(specs, pack, tmp_path)
+    [archive] = pack.glob("cuda-*.zip")
+    for op, expected in (ops.negative, -X), (ops.relu, X.clip(0)):
+        runner = dispatcher_of(op).make_runner(Place.cuda, None)
+        runner.address = lambda spec: backend_for(Place.cuda).kernel_in(archive, spec.symbol)
+        assert_same(runner.call((put(X),), {}).numpy(), expected)
 
 
 def test_the_pool_gives_memory_back_on_request_and_when_an_allocation_fails():

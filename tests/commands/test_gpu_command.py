@@ -24,7 +24,7 @@ def command(*options, **env):
 
 
 @pytest.mark.slow
-def test_a_rehearsal_runs_every_step_and_reports_the_one_that_fails(nvcc, cxx, tmp_path):
+def test_a_rehearsal_runs_every_step_and_reports_the_one_that_fails(nvrtc, cxx, tmp_path):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)
     done = command("--rehearse", "--logs", tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}")
@@ -33,6 +33,7 @@ def test_a_rehearsal_runs_every_step_and_reports_the_one_that_fails(nvcc, cxx, t
     assert "not GPU results" in table["GPU"]
     assert all(table[step].startswith("passed") for step in ("build", "tests", "benchmark")), table
     assert re.fullmatch(r"FAILED in \d+ s: ERROR SUMMARY: 1 error", table["memcheck"])
+    assert table["launch of add: registry on Tensors"].endswith(" us")
     assert re.match(r"\d+ GB/s, \d+% of copy, ", table["prelu float16"])
 
 

@@ -105,7 +105,8 @@ class Torch(_Library):
                 return 0
 
         self.Tensor = self.asarray = Tensor
-        self.strided, self._C = None, SimpleNamespace(_has_storage=bool)
+        self.strided = None
+        self._C = SimpleNamespace(_has_storage=bool, _increment_version=self.written.extend)
         self.nn, self.version = SimpleNamespace(Parameter=None), SimpleNamespace(hip=None)
         self.cuda = SimpleNamespace(current_stream=lambda device: self.current)
         self.autograd = SimpleNamespace(

@@ -21,4 +21,5 @@ if __name__ == "__main__":
 
         torch.set_num_threads(1)  # on several, MKL's first exp or tanh is sometimes inexact
         libraries["torch"] = gpu.Library(torch, torch.from_numpy, np.asarray)
+    print(*gpu.launch_rows(libraries, calls=1), sep="\n")
     print(*gpu.rows(libraries, batch=2, pixels=32, calls=1), sep="\n")

@@ -32,7 +32,7 @@ class CpuExecutor(Executor):
     def upload(self, to: Array, source: Array) -> None:
         np.copyto(to, source)
 
-    def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
+    def borrow(self, producer: Any, read: Callable[..., Array], writes: bool) -> Array:
         return read(writes)
 
 

@@ -76,10 +76,12 @@ class CudaExecutor(DeviceExecutor):
         else:  # pooled memory is not mapped on other devices, so only the peer form can cross
             gpu.call("cuMemcpyPeerAsync", start, gpu.context, origin, other.context, *rest)
 
-    def borrow(self, read: Callable[..., Array], writes: bool) -> Array:
+    def borrow(self, producer: Any, read: Callable[..., Array], writes: bool) -> Array:
         queue = self.queue
         array = _read_on(queue, read, writes)
-        storage = memory.borrow(queue, storage_of(array), partial(_handshake, read, queue.gpu))
+        storage = memory.borrow(
+            queue, producer, storage_of(array), partial(_handshake, read, queue.gpu)
+        )
         address = native().address(array)
         view = device_view(storage, address, array.shape, array.dtype, array.strides)
         if not array.flags.writeable:

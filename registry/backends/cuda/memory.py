@@ -33,27 +33,23 @@ def allocate(queue: Queue, nbytes: int) -> Storage:
     return storage
 
 
-def borrow(queue: Queue, owner: object, handshake: Callable[[Queue], object]) -> Storage:
-    """Another library's memory, which stays valid while `owner` lives.
+def borrow(
+    queue: Queue, producer: object, owner: object, handshake: Callable[[Queue], object]
+) -> Storage:
+    """The memory of another library's array, which stays valid while `owner` lives.
 
     `handshake(queue)` has that library order the queue after its own work. It was just done for the
     first queue, and is repeated for each later use, since the library may have written again.
     """
-    storage: Storage = native().CudaStorage(queue, 0, _Lender(queue, owner, handshake))
+    storage: Storage = native().CudaStorage(queue, 0, _Lender(owner, handshake), producer)
     return storage
 
 
 class _Lender:
     """What native/memory.c calls for borrowed memory."""
 
-    def __init__(self, queue: Queue, owner: object, handshake: Callable[[Queue], object]) -> None:
-        self._greeted: Queue | None = queue
+    def __init__(self, owner: object, handshake: Callable[[Queue], object]) -> None:
         self._owner, self.handshake = owner, handshake
-
-    def before_use(self, queue: Queue) -> None:
-        if queue is not self._greeted:
-            self.handshake(queue)
-        self._greeted = None
 
     def after_use(
         self, writer: Queue, *others: list[Queue] | None, must_release: Any = must_release

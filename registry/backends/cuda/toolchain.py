@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _FLAGS = ("-std=c++17", "-fmad=false")
 _FLAGS_FOR_HOST = "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions"
 _UNUSED = 177  # the warning of a function that is never called
-_USUAL_ARCHITECTURES = (80, 90)
+_OLDEST_ARCHITECTURE, _USUAL_ARCHITECTURES = 75, (80, 90)
 _ACCESS_BYTES = 16
 _FUNCTION = re.compile(r"__global__ .*?(\w+)\(const __grid_constant__ ")
 
@@ -35,7 +35,7 @@ def _architectures(portable: bool) -> list[int]:
     """The compute capabilities to compile for, lowest first: 80 is sm_80."""
     text = os.environ.get("REGISTRY_CUDA_ARCHS", "")
     if not (words := re.sub(r"[,;]", " ", text).split()):
-        here = gpu.capabilities()
+        here = [each for each in gpu.capabilities() if each >= _OLDEST_ARCHITECTURE]
         return sorted({*here, *_USUAL_ARCHITECTURES * (portable or not here)})
     found = [re.fullmatch(r"(?:sm_)?([0-9]{1,2})\.?([0-9])", word) for word in words]
     if not all(found):
@@ -90,7 +90,7 @@ class CudaToolchain(_Common):
         return nvrtc.Nvrtc((os.fspath(nvrtc.find_library()), *archs))
 
     def flags(self, compiler: Compiler, isa: Isa | None) -> tuple[str, ...]:
-        return *_FLAGS, "-default-device", f"--diag-suppress={_UNUSED}"
+        return *_FLAGS, "-default-device", "--no-source-include", f"--diag-suppress={_UNUSED}"
 
     def compile(self, compiler: Compiler, spec: Spec, source: Path, target: Path) -> None:
         assert isinstance(compiler, nvrtc.Nvrtc)

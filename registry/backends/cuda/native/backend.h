@@ -39,6 +39,8 @@ typedef struct {
     CUdeviceptr address; /* 0 unless it is ours to free */
     size_t nbytes;
     PyObject *lender; /* null, or the Lender of memory.py */
+    PyObject *lent;   /* the lender's own array */
+    char is_greeted;  /* the writer has just had its handshake */
     kr_queue *writer;
     PyObject *readers;   /* null, or a list of the other queues that have read it since */
     PyObject *consumers; /* null, or a list of the queues on which other libraries use it */

@@ -4,6 +4,8 @@
 #include <string.h>
 #include <structmember.h>
 
+#include "exchange.h"
+
 #define EACH_QUEUE(queue, list)                                                 \
     for (Py_ssize_t index = 0; (list) && index < PyList_Size(list); index++)    \
         for (kr_queue *queue = (kr_queue *)PyList_GetItem(list, index); queue; queue = NULL)
@@ -41,8 +43,17 @@ static int claim_for_graph(kr_memory *self, kr_queue *queue, uint64_t capture) {
     return 0;
 }
 
-static int greet_lender(kr_memory *self, const char *method, kr_queue *queue) {
-    PyObject *done = self->lender ? PyObject_CallMethod(self->lender, method, "O", queue) : Py_NewRef(Py_None);
+/* The lender may have written since the last use. On its current stream, that is already in order. */
+static int greet_lender(kr_memory *self, kr_queue *queue) {
+    const int is_greeted = self->is_greeted && queue == self->writer, number = self->storage.number;
+    self->is_greeted = 0;
+    if (!self->lender || is_greeted) return 0;
+    void *current;
+    if (queue->device.number == number && kr_producer_of(self->lent) &&
+        kr_current_stream(self->lent, queue->device.place->dlpack_type, number, &current) && current == queue->stream)
+        return 0;
+    PyErr_Clear();
+    PyObject *done = PyObject_CallMethod(self->lender, "handshake", "O", queue);
     Py_XDECREF(done);
     return done ? 0 : -1;
 }
@@ -51,7 +62,7 @@ int kr_cuda_claim(kr_device *device, PyObject *storage, int writes) {
     kr_memory *self = (kr_memory *)storage;
     kr_queue *queue = (kr_queue *)device;
     uint64_t capture;
-    if ((self->lender && greet_lender(self, "before_use", queue) < 0) || kr_join_capture(queue, &capture) < 0) return -1;
+    if (greet_lender(self, queue) < 0 || kr_join_capture(queue, &capture) < 0) return -1;
     if (capture) return claim_for_graph(self, queue, capture);
     CUresult status = wait_for_all(queue, self->consumers);
     if (!status && queue != self->writer && !has(self->readers, queue))
@@ -116,16 +127,16 @@ PyObject *kr_cuda_allocate(kr_device *device, size_t bytes, char **address) {
     return (PyObject *)self;
 }
 
-/* CudaStorage(queue, nbytes) allocates. CudaStorage(queue, 0, lender) stands for another library's memory. */
+/* CudaStorage(queue, nbytes) allocates. CudaStorage(queue, 0, lender, its array) stands for another's memory. */
 static PyObject *memory_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     kr_queue *queue;
     Py_ssize_t bytes;
-    PyObject *lender = NULL;
+    PyObject *lender = NULL, *lent = Py_None;
     char *address;
-    if (!PyArg_ParseTuple(args, "O!n|O", kr_queue_type, &queue, &bytes, &lender)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!n|OO", kr_queue_type, &queue, &bytes, &lender, &lent)) return NULL;
     if (!lender) return kr_cuda_allocate(&queue->device, bytes, &address);
     kr_memory *self = new_memory(queue);
-    if (self) self->lender = Py_NewRef(lender);
+    if (self) self->lender = Py_NewRef(lender), self->lent = Py_NewRef(lent), self->is_greeted = 1;
     return (PyObject *)self;
 }
 
@@ -168,7 +179,7 @@ static void memory_free(kr_memory *self) {
     } else {
         if (owns) give_back(self);
         PyErr_Clear(); /* a fault of the GPU's is reported by every later call */
-        Py_XDECREF(self->lender), Py_XDECREF(self->readers), Py_XDECREF(self->consumers);
+        Py_XDECREF(self->lender), Py_XDECREF(self->lent), Py_XDECREF(self->readers), Py_XDECREF(self->consumers);
         Py_XDECREF(self->writer), Py_XDECREF(self->captured_on);
     }
     PyErr_Restore(type, value, traceback);
@@ -185,7 +196,8 @@ static PyObject *memory_claim(kr_memory *self, PyObject *args) {
 
 static int order_after_users(kr_memory *self, kr_queue *queue) {
     uint64_t capture;
-    if (greet_lender(self, "handshake", queue) < 0 || kr_join_capture(queue, &capture) < 0) return -1;
+    self->is_greeted = 0;
+    if (greet_lender(self, queue) < 0 || kr_join_capture(queue, &capture) < 0) return -1;
     if (capture) return claim_for_graph(self, queue, capture);
     CUresult status = kr_wait_for(queue, self->writer);
     if (!status) status = wait_for_all(queue, self->readers);
