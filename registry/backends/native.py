@@ -18,7 +18,7 @@ from registry.core.errors import (
 )
 from registry.store.manifest import RUNTIME_MODULE, Manifest
 
-_NO_MEMORY, _OUT_OF_BOUNDS = -1, -2  # as in kr/abi.h
+_NO_MEMORY, _OUT_OF_BOUNDS = -1, -2  # as in kr/abi.h and kr/stage.h
 
 
 def import_extension(name: str, path: Path) -> Any:

@@ -16,7 +16,6 @@ import numpy as np
 
 from registry.backends import loader
 from registry.backends.cpu import walks
-from registry.backends.interface import HOST
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
 from registry.codegen.schedule import schedule
@@ -27,7 +26,7 @@ from registry.core.dtypes import NAMES, Array, Shape, numpy_type
 from registry.core.errors import MissError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
-from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.definition import ARRAY_PLACES, FormulaDefinition
 from registry.dispatch.runner import Runner
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds
@@ -75,7 +74,7 @@ class ArrayEngine:
     def emit(self, site: Site, kinds: Kinds, values: list[Any], out: Any) -> Any:
         """As `Runner.emit`, for arguments that have been read."""
         trace = self.trace(kinds, values)
-        if site.place != HOST.place:
+        if site.place not in ARRAY_PLACES:
             raise MissError(
                 f"{self._definition.name} has reductions or indexing, which run only on the CPU; "
                 "move its arrays there with .to('cpu')"

@@ -34,6 +34,8 @@ from registry.formula.trace import Trace
 
 #: With up to this many numbers, a build covers every mix of ints and floats among them.
 _ALL_MIXES = 4
+#: Where array formulas run.
+ARRAY_PLACES = (Place.cpu,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +199,8 @@ class FormulaDefinition(Definition):
         self, calls: Iterable[Sample], dtype: DType, place: Place, isa: Isa | None
     ) -> Iterator[Spec]:
         """The kernels of these calls of an array formula, starting with the first one's last."""
+        if place not in ARRAY_PLACES:
+            return
         seen: set[str] = set()
         for kinds, _, trace in calls:
             key = Key(self.name, place, self.array_dtype(kinds), Layout.plain, isa)

@@ -103,16 +103,21 @@ class GradientRunner(Runner):
         self._formula, self._count = derived.formula, derived.forward.formula.arrays
         #: For the shapes and dtypes of calls that `emit` has passed: the inputs to add up for.
         self._seen: Any = lru_cache(maxsize=256)(lambda kinds: [])
-        if place == HOST.place:
-            self.fast = self._serve
         self._arrays = ArrayGradient(derived.forward, self._forward, derived, self)
-        #: Set by the first call that needs shapes, or that leaves parameters out.
-        self._plans: LaunchPlans | None = None
+        # An array formula may have more douts than its sample had.
+        names = [*self._formula.signature.parameters, *map(str, range(MAX_OPERANDS))]
+        self._plans = LaunchPlans(names, names, {})
+        #: Whether warm calls replay plans. The host's elementwise ones need none.
+        self._replays = place != HOST.place
+        if self._replays:
+            self.serve_by(self._plans.replay)
+        else:
+            self.fast = self._serve
 
     def note(self, executor: Executor, args: Args, kwargs: Kwargs) -> None:
-        if self._plans and self.layout in (None, Layout.plain):
+        if self._replays:
             self._plans.note(self.bind_at, executor, args, kwargs)
-            if not self._warm:
+            if not self._warm and self.layout in (None, Layout.plain):
                 self.serve_by(self._plans.replay)
 
     def _serve(self, args: Args, kwargs: Kwargs) -> Any:
@@ -197,9 +202,7 @@ class GradientRunner(Runner):
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         if call := self._arrays.call_of(site, args, kwargs):
-            if not self._plans:
-                names = [*self._formula.signature.parameters, *map(str, range(MAX_OPERANDS))]
-                self._plans = LaunchPlans(names, names, {})
+            self._replays = True
             return self._arrays.emit(site, call, out)
         arrays, scalars, shape = self._read(site, args, kwargs)
         inputs = arrays[: self._count]

@@ -7,6 +7,9 @@
 
 #include "kr/abi.h"
 
+/* The status of a launch in which an index was out of range. */
+enum { KR_OUT_OF_BOUNDS = -2 };
+
 /* `operands` has the inputs, and then the outputs, which overlap no input. If `width` is below the
  * number of lanes, each row that is not one repeated value has room for a whole vector.
  *
