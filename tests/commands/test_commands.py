@@ -16,7 +16,7 @@ from registry._commands.cli import main
 
 
 def test_list(capsys):
-    registry.transform(lambda x: x[0], name="listed.broken")
+    registry.transform(lambda x: x[x > 0], name="listed.broken")
     assert main(["list"]) == 0
     output = capsys.readouterr().out
     assert re.search(

@@ -129,14 +129,18 @@ def test_questions_about_types_get_numpys_answers():
         np.ndim,
         lambda v: attempt(len, v),
         lambda v: attempt(np.sum, v),
-        lambda v: attempt(ops.softmax, v),
         lambda v: getattr(v, "ndim", 0) == 1,
         lambda v: getattr(v, "shape", ()),
         lambda v: isinstance(v.shape, tuple),
     ],
 )
-def test_a_question_that_has_no_answer_yet_is_refused(question):
-    op = registry.transform(lambda x: x + 1 if question(x) else x)
+def test_a_question_about_shapes_gets_numpys_answer(question):
+    check(lambda op: op, lambda x: x + 1 if question(x) else x, np.ones(2))
+
+
+@pytest.mark.parametrize("function", [np.sort, ops.prelu])
+def test_a_refusal_that_the_formula_catches_still_stands(function):
+    op = registry.transform(lambda x: x + 1 if attempt(function, x) else x)
     refused(TypeError, "cannot be traced|not a transform", op, np.ones(2))
 
 
