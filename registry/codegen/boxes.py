@@ -19,7 +19,7 @@ Path: TypeAlias = tuple[tuple[int, bool], ...]
 T = TypeVar("T")
 
 #: Past these limits, a copy is cheaper than more boxes.
-_MOST_BOXES, _MOST_RESIDUES = 100, 4
+_MOST_BOXES, _MOST_RESIDUES = 32, 4
 
 
 class MustStore(Exception):

@@ -30,6 +30,7 @@ class Fusion:
         #: The inputs too, which are in memory from the start.
         self.stored = {k for k in self.live if nodes[k].op in ("input", *_ALWAYS_STORED)}
         self.stored.update(forced)
+        self.forced = forced
         self._types: dict[int, str | None] = {}
         for node in self.live:
             self._store_operands(node)

@@ -129,7 +129,8 @@ class _Scheduler:
             node, in_place = pending.pop()
             if node in self._writers:
                 for each in self._writers[node]:
-                    shares = in_place and each.node == node and each.domain == target.domain
+                    is_alike = each.node == node and each.domain == target.domain
+                    shares = in_place and is_alike and node not in self._fusion.forced
                     target.after[each] = target.after.get(each, True) and shares
             else:
                 own = self._nodes[node]

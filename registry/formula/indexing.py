@@ -61,17 +61,22 @@ def subscripted(recording: Recording, a: Any, key: Any) -> Value:
 
 
 def _without_mask(item: Any, shape: Shape, items: Sequence[Any]) -> Sequence[Any]:
-    """A list of bools is a constant, so it can become the positions that it picks."""
-    if isinstance(item, Value) or _is_basic(item):
+    """A mask that is no argument is a constant, so it can become the positions that it picks."""
+    if isinstance(item, bool | np.bool_):
+        raise TraceError("indexing by one bool cannot be traced; add an axis with None")
+    item = list(item) if isinstance(item, tuple | range) else item
+    if isinstance(item, Value) or _is_basic(item) or not isinstance(item, list | np.ndarray):
         return [item]
-    if not isinstance(item, list) or np.asarray(item).dtype != BOOL:
+    if (np.asarray(item) if type(item) is list else item).dtype != BOOL:
         return [np.zeros(0, int) if isinstance(item, list) and not item else item]
     np.broadcast_to(False, shape)[tuple(_phantom_index(each) for each in items)]  # checks lengths
-    return np.nonzero(item)
+    return np.nonzero(np.asarray(item))
 
 
 def _phantom_index(item: Any) -> Any:
-    return np.broadcast_to(0, item.shape) if isinstance(item, Value) else item
+    if isinstance(item, Value):
+        return np.broadcast_to(0, item.shape)
+    return item if _is_basic(item) else np.asarray(item)
 
 
 def _as_index(recording: Recording, given: Any) -> Value:

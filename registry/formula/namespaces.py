@@ -25,7 +25,9 @@ from registry.formula.transcript import Transcript
 
 _MODULES = ("numpy", "scipy", "scipy.special")
 #: Their results are constants, which a formula may index by an argument.
-_TABLE_MAKERS = "array asarray arange linspace eye identity tri".split()
+_TABLE_MAKERS = "array asarray asanyarray arange linspace eye identity tri".split()
+#: NumPy does not look for tracers in a list that is given to these.
+_OF_LISTS = np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min, np.any, np.all, np.argmax
 
 
 class Table(np.ndarray[Any, Any]):
@@ -74,6 +76,8 @@ class Namespace:
             id(np.full): self._full,
             id(np.take): partial(self._rule, np.take, FUNCTIONS[np.take]),
         }
+        for function in _OF_LISTS:
+            self._functions[id(function)] = partial(self._of_list, function)
         for name, rule in reductions.SCIPY.items():
             if function := getattr(sys.modules.get("scipy.special"), name, None):
                 self._functions[id(function)] = partial(self._rule, function, rule)
@@ -89,6 +93,11 @@ class Namespace:
             return function(*args, **named)
         return self._transcript.call(function.__name__, rule, *args, **named)
 
+    def _of_list(self, function: Any, *args: Any, **named: Any) -> Any:
+        if args and type(args[0]) in (list, tuple) and _has_tracer(args[0]):
+            args = self._gathered(False, args[0]), *args[1:]
+        return function(*args, **named)
+
     def _local(self, number: int, shape: Any, dtype: Any = None, order: str = "C") -> Any:
         return self._full(shape, number, float if dtype is None else dtype)
 
@@ -98,7 +107,7 @@ class Namespace:
         return self._transcript.call("full", _full, shape, fill_value, dtype)
 
     def _table(self, function: Any, *args: Any, **named: Any) -> Any:
-        if function in (np.array, np.asarray) and args and _has_tracer(args[0]):
+        if function in (np.array, np.asarray, np.asanyarray) and args and _has_tracer(args[0]):
             return self._gathered(function is np.array, *args, **named)
         if function is np.arange:
             args = tuple(map(self._transcript.known, args))

@@ -294,6 +294,7 @@ _METHODS = """
 _OF_ARRAYS: dict[str, Callable[[Any], Any]] = {
     "shape": lambda x: _sizes(x).shape,
     "size": lambda x: _sizes(x).size,
+    "itemsize": lambda x: _first(x).dtype.itemsize,
     "ndim": lambda x: len(_first(x).shape),
     "T": np.transpose,
     "mT": np.matrix_transpose,

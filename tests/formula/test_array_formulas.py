@@ -124,6 +124,7 @@ FORMULAS = {
         np.eye(10)[x.argmin(1)],
         np.take(TABLE, w.argmax()),
     ),
+    "masks": lambda x, w: (x[:, TABLE[:10, 0] > 0], np.mean([x[0], w], 0), x[(0, 2), (1, 1)]),
     "takes": lambda x, w: (np.take_along_axis(x, x.argmax(0)[None], 0), x.take([70], mode="wrap")),
     "products": lambda x, w: (x @ w, x.dot(x.T), np.outer(w, w), np.einsum("ij,kj,j->ik", x, x, w)),
     "matmul": lambda x, w: np.tanh(np.tile(x, (9, 1)) / 9) @ np.subtract.outer(w, w) + w,
@@ -207,6 +208,25 @@ def test_an_ignored_label_has_no_gradient():
 def test_padding_wider_than_the_data():
     check(lambda x: np.pad(x, (1, 6), "reflect"), f32([1, 2, 3]))
     check(lambda x: np.pad(np.exp(x), (2, 1)).sum(), np.zeros(50_000, "f4"))
+
+
+@pytest.mark.slow
+def test_a_stencil_with_more_taps_than_a_stage_takes():
+    def blurred(x):
+        padded = np.pad(x, 4, "reflect")
+        return sum(padded[i : i + 20, j : j + 30] for i in range(9) for j in range(9)) / 81
+
+    check(blurred, sample((20, 30)))
+
+
+def test_interleaved_operands():
+    def turned(x):
+        pairs = np.stack([x[..., 1::2] * 2, x[..., ::2] + 1], -1).reshape(x.shape)
+        return pairs, x[..., ::3] + x[..., 1::3] * x[..., 2::3]
+
+    op = registry.transform(turned)
+    for shape in [(6,), (9000,), (7, 6), (3, 5, 66), (2, 18_000)]:
+        check(turned, sample(shape), op=op)
 
 
 def test_each_batch_item_has_its_own_table():

@@ -20,7 +20,8 @@ _WIDEST, _TALLEST = 2048, 64
 _ENOUGH_TASKS, _SMALL = 16, 2**17
 #: The most elements that a thread keeps between the stages of a block.
 _MOST_KEPT = 2**21
-_LANES = 8
+#: As in a typical stage: the lanes of a vector, and the elements of one turn of its main loop.
+_LANES, _UNROLLED = 8, 32
 
 
 class Tiling(NamedTuple):
@@ -108,7 +109,8 @@ def _staged(sweep: Sweep, axis: Axis) -> dict[object, float]:
 def _overhead(sweep: Sweep, size: int) -> float:
     """The cycles an element that go on starting and ending vector loops of this length."""
     operands = len(sweep.operands)
-    start = 4 + 2 * operands + 4 * len(sweep.folds) + 12 * operands * (size < _LANES)
+    start = 4 + 2 * operands + 8 * len(sweep.folds) + 12 * operands * (size < _LANES)
+    start += -(-(size % _UNROLLED) // _LANES) * (2 + 2 * len(sweep.folds))
     return (start + -size % _LANES * _cost(sweep) / (2 * _LANES)) / size
 
 

@@ -1,7 +1,7 @@
 """Writes the arguments with which templates/cpu/walker.c.j2 runs a group of stages."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,6 +24,8 @@ _FOLDS = ("", "add", "multiply", "maximum", "minimum", "scatter")
 _MEMORY, _SCRATCH, _CONSTANT, _COUNTER = range(4)
 #: Rows in scratch are padded to this many elements, which no vector exceeds.
 _PADDING = 64
+#: Up to this many elements are in the cache anyway, and gain nothing from prefetching.
+_CACHED = 2**17
 _WORK_PER_THREAD = 200_000
 #: Totals for columns are kept for at most this many parts, and for no fewer rows than this each.
 _MOST_PARTS, _ROWS_PER_PART = 64, 32
@@ -67,6 +69,7 @@ class _Operand(NamedTuple):
     staging: int = 0
     pitch: int = 0
     is_staged: int = 0
+    siblings: int = 0
     first_index: int = 0
     indices: int = 0
     extent: int = 0
@@ -93,14 +96,14 @@ class _Writer:
         self._scratch_bytes = self._part_bytes = 0
         self._locals: dict[Buffer, int] = {}
         self._staged: dict[object, int] = {}
-        self._prefetched = _prefetches(tiling)
+        self._prefetched = _prefetches(tiling) if tiling.elements > _CACHED else {}
 
     def walk(self) -> Walk:
         tiling = self._tiling
         sizes = [each.size for each in tiling.sweeps[0].outer]
         self._words = [0] * (header := 10 + len(sizes))
         for number, sweep in enumerate(tiling.sweeps):
-            self._add_stage(sweep, self._prefetched.get(number, -1))
+            self._add_stage(sweep, self._prefetched.get(number))
         parts = tiling.tasks
         if self._part_bytes:
             parts = max(min(parts, _MOST_PARTS, math.prod(sizes) // _ROWS_PER_PART), min(parts, 2))
@@ -122,17 +125,29 @@ class _Writer:
     def _is_across(self, sweep: Sweep) -> bool:
         return self._tiling.across or sweep.length == 1
 
-    def _add_stage(self, sweep: Sweep, prefetched: int) -> None:
+    def _add_stage(self, sweep: Sweep, prefetch: "_Prefetch | None") -> None:
         words, start, program = self._words, len(self._words), sweep.stage.program
         operands = [self._operand(sweep, k) for k in range(len(sweep.operands))]
         buffers = [each.buffer for each in sweep.operands]
+        lanes = sweep.outer[self._tiling.blocked] if self._is_across(sweep) else sweep.inner[-1]
+        for members in _siblings(sweep, lanes.strides):
+            if all(operands[k].home == _MEMORY for k in members):
+                self._stage_together(sweep, operands, members)
+        prefetched = -1, 0
+        if prefetch:
+            own = prefetch.sweep.operands[prefetch.operand]
+            strides = [each.strides[prefetch.operand] for each in prefetch.sweep.outer]
+            ahead = prefetch.blocks * self._tiling.block * strides[self._tiling.blocked]
+            prefetched, strides = (len(operands), ahead), strides + [0] * len(sweep.inner)
+            operands.append(_Operand(own.offset, _MEMORY, 0, own.size, strides=tuple(strides)))
+            buffers.append(own.buffer)
         for k in sweep.folds:
             operands.append(operands[k])
             buffers.append(buffers[k])
             operands[k] = self._accumulators(sweep, k, operands[k], len(operands) - 1)
         words += self._kernels[sweep.stage][0], 0, len(program.inputs), len(program.outputs)
         words += len(operands), len(program.scalars), int(self._is_across(sweep))
-        words += chunk_of(self._tiling, sweep), prefetched, len(sweep.inner)
+        words += chunk_of(self._tiling, sweep), *prefetched, len(sweep.inner)
         words += (each.size for each in sweep.inner)
         for port, given in zip(program.scalars, sweep.box.scalars, strict=True):
             if isinstance(given, Scalar):
@@ -143,6 +158,21 @@ class _Writer:
                 self._pointers.append((len(words), buffer))
             words += *operand[:-1], *operand.strides
         words[start + 1] = len(words) - start
+
+    def _stage_together(self, sweep: Sweep, operands: list[_Operand], members: list[int]) -> None:
+        """Have the first of some interleaved operands move them all, in one pass over memory."""
+        chunk = chunk_of(self._tiling, sweep)
+        height = chunk if self._is_across(sweep) else self._tiling.block
+        pitch = operands[members[0]].pitch
+        start = self._allocate(height * pitch * len(members))
+        for position, k in enumerate(members):
+            self._staged = {key: at for key, at in self._staged.items() if at != operands[k].staging}
+            operands[k] = operands[k]._replace(
+                staging=start + position * pitch,
+                pitch=pitch * len(members),
+                is_staged=int(position > 0),
+                siblings=len(members),
+            )
 
     def _operand(self, sweep: Sweep, k: int) -> _Operand:
         own, tiling = sweep.operands[k], self._tiling
@@ -223,20 +253,44 @@ class _Writer:
         )
 
 
-def _prefetches(tiling: Tiling) -> dict[int, int]:
-    """For some stages, an input whose next block to fetch while they work on one that is cached."""
-    seen: set[Buffer | None] = set()
-    chosen: dict[Buffer | None, tuple[int, int]] = {}
+class _Prefetch(NamedTuple):
+    """An operand of some sweep, and how many blocks ahead of the present one to fetch it."""
+
+    sweep: Sweep
+    operand: int
+    blocks: int
+
+
+def _prefetches(tiling: Tiling) -> dict[int, _Prefetch]:
+    """By the number of a stage, what it fetches as it works. Each array goes to a different one."""
+    length = max(each.length for each in tiling.sweeps)
+    streams: dict[Buffer | None, tuple[int, int]] = {}
     for number, sweep in enumerate(tiling.sweeps):
-        streams = {
-            own.buffer: k
-            for k, own in enumerate(sweep.operands[: sweep.outputs.start])
-            if not tiling.across
-            and own.buffer not in tiling.local
-            and sweep.outer[tiling.blocked].strides[k] == sweep.length * own.size > own.size
+        for k, own in enumerate(sweep.operands[: sweep.outputs.stop]):
+            is_contiguous = sweep.outer[tiling.blocked].strides[k] == length * own.size
+            if is_contiguous and own.buffer and own.buffer not in tiling.local and not own.indices:
+                streams.setdefault(own.buffer, (number, k))
+    passes = [k for k, each in enumerate(tiling.sweeps) if each.length == length]
+    return {
+        at: _Prefetch(tiling.sweeps[number], k, int(at >= number))
+        for at, (number, k) in zip(reversed(passes), streams.values(), strict=False)
+    }
+
+
+def _siblings(sweep: Sweep, step: Sequence[int]) -> Iterator[list[int]]:
+    """The sets of operands that interleave, as the channels of a pixel do, in the order of memory.
+
+    `step` has each one's stride along the lanes.
+    """
+    for side in (range(sweep.outputs.start), sweep.outputs):
+        places = {
+            (own.buffer, own.offset, *(each.strides[k] for each in sweep.outer + sweep.inner)): k
+            for k, own in zip(side, sweep.operands[side.start :], strict=False)
+            if own.buffer and not own.indices and k not in sweep.folds and not sweep.stage.scatters
         }
-        waiting = [each for each in streams if each in seen and each not in chosen]
-        if waiting:
-            chosen[waiting[0]] = number, streams[waiting[0]]
-        seen.update(streams)
-    return dict(chosen.values())
+        for (buffer, offset, *strides), k in list(places.items()):
+            size = sweep.operands[k].size
+            offsets = range(offset, offset + step[k], size) if size < step[k] <= 4 * size else ()
+            keys = [(buffer, own, *strides) for own in offsets]
+            if keys and not step[k] % size and all(key in places for key in keys):
+                yield [places.pop(key) for key in keys]

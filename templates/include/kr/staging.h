@@ -13,8 +13,74 @@ typedef struct {
 
 typedef kr_u32 kr_four __attribute__((vector_size(16), aligned(1), may_alias));
 
+#ifdef __AVX2__
+/* Two halves that shuffle alike. Each is loaded or stored by itself, since moves between halves are slow. */
+typedef kr_f32 kr_eight __attribute__((vector_size(32), aligned(1), may_alias));
+typedef kr_f32 kr_half __attribute__((vector_size(16), aligned(1), may_alias));
+
+static inline kr_eight kr_load_halves(const char *low, const char *high) {
+    kr_eight x;
+    __asm__("vmovups %1, %x0; vinsertf128 $1, %2, %0, %0" : "=&x"(x) : "m"(*(const kr_half *)low), "m"(*(const kr_half *)high));
+    return x;
+}
+
+static inline void kr_store_halves(char *low, char *high, kr_eight x) {
+    __asm__("vmovups %x2, %0; vextractf128 $1, %2, %1" : "=m"(*(kr_half *)low), "=m"(*(kr_half *)high) : "x"(x));
+}
+
+#define KR_SHUFFLE(a, b, i, j, k, l) __builtin_shufflevector(a, b, i, j, k, l, i + 4, j + 4, k + 4, l + 4)
+
+/* As kr_transpose, for a width of at least 8. */
+static void kr_transpose_wide(char *to, kr_i64 to_row, const char *from, kr_i64 from_row, kr_i64 height, kr_i64 width) {
+    for (kr_i64 c = 0; c < width; c += 8) {
+        c = c + 8 > width ? width - 8 : c;
+        for (kr_i64 r = 0; r < height; r += 4) {
+            r = r + 4 > height ? height - 4 : r;
+            const char *in = from + c * from_row + r * 4, *far = in + 4 * from_row;
+            char *out = to + r * to_row + c * 4;
+            const kr_eight a = kr_load_halves(in, far), b = kr_load_halves(in + from_row, far + from_row);
+            const kr_eight x = kr_load_halves(in + 2 * from_row, far + 2 * from_row), y = kr_load_halves(in + 3 * from_row, far + 3 * from_row);
+            const kr_eight low = KR_SHUFFLE(a, b, 0, 8, 1, 9), high = KR_SHUFFLE(a, b, 2, 10, 3, 11);
+            const kr_eight next_low = KR_SHUFFLE(x, y, 0, 8, 1, 9), next_high = KR_SHUFFLE(x, y, 2, 10, 3, 11);
+            *(kr_eight *)out = KR_SHUFFLE(low, next_low, 0, 1, 8, 9);
+            *(kr_eight *)(out + to_row) = KR_SHUFFLE(low, next_low, 2, 3, 10, 11);
+            *(kr_eight *)(out + 2 * to_row) = KR_SHUFFLE(high, next_high, 0, 1, 8, 9);
+            *(kr_eight *)(out + 3 * to_row) = KR_SHUFFLE(high, next_high, 2, 3, 10, 11);
+        }
+    }
+}
+
+/* Between `width` pairs of 4-byte elements, at least 8, and two dense rows. */
+static void kr_move_pairs(char *pairs, char *first, char *second, kr_i64 width, int parts) {
+    for (kr_i64 c = 0; c < width; c += 8) {
+        c = c + 8 > width ? width - 8 : c;
+        char *at = pairs + c * 8;
+        kr_eight *even = (kr_eight *)(first + c * 4), *odd = (kr_eight *)(second + c * 4);
+        if (parts) {
+            const kr_eight a = kr_load_halves(at, at + 32), b = kr_load_halves(at + 16, at + 48);
+            *even = KR_SHUFFLE(a, b, 0, 2, 8, 10), *odd = KR_SHUFFLE(a, b, 1, 3, 9, 11);
+        } else {
+            const kr_eight a = *even, b = *odd;
+            kr_store_halves(at, at + 32, KR_SHUFFLE(a, b, 0, 8, 1, 9));
+            kr_store_halves(at + 16, at + 48, KR_SHUFFLE(a, b, 2, 10, 3, 11));
+        }
+    }
+}
+
+#define KR_PAIRS(BITS)                                                                           \
+    if (BITS == 32 && height == 2 && from.row == 4 && from.column == 8 && to.column == 4)        \
+        return kr_move_pairs(from.data, to.data, to.data + to.row, width, 1);                    \
+    if (BITS == 32 && height == 2 && to.row == 4 && to.column == 8 && from.column == 4)          \
+        return kr_move_pairs(to.data, from.data, from.data + from.row, width, 0);
+#else
+#define KR_PAIRS(BITS)
+#endif
+
 /* Makes `height` dense rows from `width` dense rows of 4-byte elements. Both are at least 4. */
 static void kr_transpose(char *to, kr_i64 to_row, const char *from, kr_i64 from_row, kr_i64 height, kr_i64 width) {
+#ifdef __AVX2__
+    if (width >= 8) return kr_transpose_wide(to, to_row, from, from_row, height, width);
+#endif
     for (kr_i64 c = 0; c < width; c += 4) {
         c = c + 4 > width ? width - 4 : c;
         for (kr_i64 r = 0; r < height; r += 4) {
@@ -59,7 +125,7 @@ static void kr_transpose(char *to, kr_i64 to_row, const char *from, kr_i64 from_
     typedef kr_u##BITS T __attribute__((aligned(1), may_alias));                                 \
     static void kr_copy_##BITS(kr_grid to, kr_grid from, kr_i64 height, kr_i64 width) {          \
         if (width >= 8) {                                                                        \
-            KR_PARTED(T, 2) KR_PARTED(T, 3) KR_PARTED(T, 4)                                      \
+            KR_PAIRS(BITS) KR_PARTED(T, 2) KR_PARTED(T, 3) KR_PARTED(T, 4)                       \
         }                                                                                        \
         if (BITS == 32 && height >= 4 && width >= 4) {                                           \
             if (from.row == 4 && to.column == 4) return kr_transpose(to.data, to.row, from.data, from.column, height, width); \
