@@ -6,7 +6,7 @@ and scheduling starts again.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -173,7 +173,7 @@ class _Scheduler:
         folds = [each.through.value.kind if each.op == "reduce" else "" for each in written]  # type: ignore[union-attr]
         whole_axes = {axis for each in written for axis in each.reduced}
         boxes = in_boxes(first.domain, whole_axes, partial(self._box, body, written))
-        return Stage(program, tuple(folds), tuple(boxes), first.op == "scatter")
+        return _reading_once(Stage(program, tuple(folds), tuple(boxes), first.op == "scatter"))
 
     def _matrix(self, node: int) -> tuple[Shape, Access]:
         def read(domain: Domain) -> Any:
@@ -216,6 +216,32 @@ class _Scheduler:
             )
             for axis, (span, at) in enumerate(zip(region, domain.positions, strict=True))
         )
+
+
+def _reading_once(stage: Stage) -> Stage:
+    """The stage with one input for any that reach the same elements by different paths."""
+    program, builder = stage.program, Builder()
+    first: dict[object, int] = {}
+    same = [
+        first.setdefault((port[1:], repr(reads)) if Access in map(type, reads) else k, k)
+        for k, port in enumerate(program.inputs)
+        for reads in [[box.inputs[k] for box in stage.boxes]]
+    ]
+    kept = list(first.values())
+    if len(kept) == len(same):
+        return stage
+    names = {port.name: f"in{kept.index(k)}" for port, k in zip(program.inputs, same, strict=True)}
+    moved: list[int] = []
+    for op, code, args, value in program.nodes:
+        own = names[value] if op == "input" else value
+        moved.append(builder.add(op, code, *(moved[arg] for arg in args), value=own))
+    nodes, results = builder.needed_for([moved[each] for each in program.results])
+    inputs = tuple(program.inputs[k]._replace(name=f"in{at}") for at, k in enumerate(kept))
+    return replace(
+        stage,
+        program=replace(program, inputs=inputs, nodes=nodes, results=results),
+        boxes=tuple(box._replace(inputs=tuple(box.inputs[k] for k in kept)) for box in stage.boxes),
+    )
 
 
 def _can_join(target: _Target, batch: list[_Target], done: set[_Target]) -> bool:

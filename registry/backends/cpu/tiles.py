@@ -174,7 +174,15 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
             for costs in [_staged(own, own.outer[k])]
         ]
         once = {key: cycles for each in staged for key, cycles in each.items()}
-        return sum(once.values()) + sum(k_.length * _overhead(k_, outer[k].size) for k_ in sweeps)
+        results = [
+            (own.outer[k].strides[j], own.operands[j].size) for own in sweeps for j in own.folds
+        ]
+        scattered = [1 if abs(n) <= 4 * size else 4 for n, size in results if n not in (0, size)]
+        return (
+            sum(once.values())
+            + sum(scattered)
+            + sum(each.length * _overhead(each, outer[k].size) for each in sweeps)
+        )
 
     elements = _SHARED_BLOCK if len(sweeps) > 1 or sweeps[0].folds else _LONE_BLOCK
     blocked = min(reversed(range(len(outer))), key=cycles_across)

@@ -166,7 +166,9 @@ class _Writer:
         pitch = operands[members[0]].pitch
         start = self._allocate(height * pitch * len(members))
         for position, k in enumerate(members):
-            self._staged = {key: at for key, at in self._staged.items() if at != operands[k].staging}
+            self._staged = {
+                key: at for key, at in self._staged.items() if at != operands[k].staging
+            }
             operands[k] = operands[k]._replace(
                 staging=start + position * pitch,
                 pitch=pitch * len(members),
