@@ -11,8 +11,8 @@ from typing import Any
 
 from registry._commands import describe
 from registry.backends import aot
-from registry.backends.cpu import walks
 from registry.backends.interface import HOST, backend_for, toolchain_for
+from registry.backends.walk import walker_for
 from registry.codegen import fingerprint
 from registry.codegen.spec import Spec
 from registry.core import settings
@@ -70,8 +70,9 @@ def select(
     ]
     if not specs:
         raise MissError("none of those ops has any of those dtypes; see `registry list`")
-    staged = (each.key.isa for each in specs if getattr(each.program, "template", "") == "stage")
-    return specs + [walks.walker(isa) for isa in dict.fromkeys(staged) if isa]
+    staged = (each.key for each in specs if getattr(each.program, "template", "") == "stage")
+    helpers = {own.symbol: own for key in staged for own in walker_for(key.place).helpers(key)}
+    return [*specs, *helpers.values()]
 
 
 def chosen(words: list[str], parse: Callable[[str], Any]) -> list[Any]:

@@ -35,11 +35,15 @@ def built() -> Manifest | None:
     return Manifest.read(settings.GENERATED)
 
 
+def bounds_error(symbol: str) -> BoundsError:
+    return BoundsError(f"an index is out of bounds for the axis that it looks up, in {symbol}")
+
+
 def _status_error(symbol: str, status: int) -> RegistryError:
     if status == _NO_MEMORY:
         return OutOfMemoryError(f"{symbol} could not allocate its scratch memory")
     if status == _OUT_OF_BOUNDS:
-        return BoundsError(f"an index is out of bounds for the axis that it looks up, in {symbol}")
+        return bounds_error(symbol)
     return LaunchError(f"{symbol} failed with status {status}")
 
 

@@ -18,7 +18,7 @@ from registry.checking.catalogue import Case
 from registry.core.errors import CheckError, MissError
 from registry.core.keys import Key, Layout, Place
 from registry.dispatch import pickling, table
-from registry.dispatch.lookup import served_dtypes, served_places, spec_for
+from registry.dispatch.lookup import served_dtypes, spec_for
 from registry.dispatch.op import Op, dispatcher_of
 
 _SHOWN = 6
@@ -63,7 +63,7 @@ def _keys(op: Op) -> list[Key]:
     dtypes = served_dtypes(definition) or definition.dtypes  # spec_for then says what is wrong
     backends = [backend_for(place) for place in Place if backend_for(place).is_present()]
     targets = [(each.place, isa) for each in backends for isa in reversed(each.isas())]
-    places = served_places(definition)
+    places = definition.places
     specs = [
         spec_for(definition, place, dtype, isa)
         for place, isa in targets

@@ -15,21 +15,21 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from registry.backends import loader
-from registry.backends.cpu import walks
 from registry.backends.launcher import as_in_numpy
-from registry.backends.native import native
+from registry.backends.native import bounds_error, native
+from registry.backends.walk import Kernels, LoadedKernel, Walk, Walker, walker_for, word_of
 from registry.codegen.schedule import schedule
 from registry.codegen.stages import Access, Buffer, Product, Schedule, Stage
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
 from registry.core.cached import cached_property
 from registry.core.dtypes import NAMES, Array, Shape, numpy_type
-from registry.core.errors import MissError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
-from registry.dispatch.definition import ARRAY_PLACES, FormulaDefinition
+from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.runner import Runner
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds
+from registry.tensor import transfer
 from registry.tensor.site import Site
 
 #: By name, the built-ins that array formulas call. They put themselves here, from a higher layer.
@@ -40,7 +40,7 @@ _MOST_LAYOUTS = 16
 class _Plan(NamedTuple):
     """The launches for one trace on arrays of given strides."""
 
-    steps: list[walks.Walk | Product]
+    steps: list[Walk | Product]
     #: The inputs and outputs that must be replaced by contiguous copies.
     dense: frozenset[Buffer]
     temporaries: dict[Buffer, Shape]
@@ -62,6 +62,7 @@ class ArrayEngine:
     def __init__(self, runner: Runner, definition: FormulaDefinition) -> None:
         self._runner, self._definition = runner, definition
         self._plans: WeakKeyDictionary[ArrayTrace, dict[object, _Plan]] = WeakKeyDictionary()
+        self._helper: int | None = None
 
     @cached_property
     def _matmul(self) -> Runner:
@@ -74,15 +75,10 @@ class ArrayEngine:
     def emit(self, site: Site, kinds: Kinds, values: list[Any], out: Any) -> Any:
         """As `Runner.emit`, for arguments that have been read."""
         trace = self.trace(kinds, values)
-        if site.place not in ARRAY_PLACES:
-            raise MissError(
-                f"{self._definition.name} has reductions or indexing, which run only on the CPU; "
-                "move its arrays there with .to('cpu')"
-            )
         shapes = [shape for shape, _ in trace.types]
         given = arguments.outputs(site, out, shapes, trace.dtypes)
         for check in trace.checks:
-            site.steps.append(partial(as_in_numpy, check, values))
+            site.steps.append(partial(as_in_numpy, check, transfer.readable(values)))
         arrays = [*values, *map(site.mirrored, trace.captured)]
         inputs = {
             Buffer("input", *node.value): _readable(site, arrays[node.value[0]], given)
@@ -132,13 +128,18 @@ class ArrayEngine:
                 site.copy(given[each], arrays[each])
 
     def _plan(self, key: Key, steps: Schedule, given: dict[Buffer, Array]) -> _Plan:
-        runner, specs = self._runner, {each: each.spec(key) for each in steps.stages}
-        loader.load_together([walks.walker(runner.isa), *specs.values()])
-        kernels = {each: (runner.address(own), runner.symbol(own)) for each, own in specs.items()}
+        runner, walker = self._runner, walker_for(key.place)
+        specs = walker.specs(steps.stages, key)
+        loader.load_together([*walker.helpers(key), *specs.values()])
+        self._helper = next(map(runner.address, walker.helpers(key)), None)
+        kernels = {
+            each: LoadedKernel(runner.address(own), runner.symbol(own), own)
+            for each, own in specs.items()
+        }
         dense = {own for own, x in given.items() if own.kind == "output" and not x.flags.aligned}
         while True:
             try:
-                made = list(_launches(steps, partial(_strides, given, dense), kernels))
+                made = list(_launches(walker, steps, partial(_strides, given, dense), kernels))
                 break
             except _NotDense as needed:
                 dense.add(needed.buffer)
@@ -146,25 +147,28 @@ class ArrayEngine:
         temporaries = {own: shape for own, shape in steps.temporaries.items() if own in used}
         return _Plan(made, frozenset(dense), temporaries)
 
-    def _walk(
-        self, site: Site, walk: walks.Walk, values: list[Any], arrays: dict[Buffer, Array]
-    ) -> None:
+    def _walk(self, site: Site, walk: Walk, values: list[Any], arrays: dict[Buffer, Array]) -> None:
         module, words, codes = native(), walk.words.copy(), ["q"] * len(walk.words)
-        totals = (
-            site.empty((walk.totals_bytes // 8,), np.dtype("i8")) if walk.totals_bytes else None
-        )
+        own = site.empty((walk.own_bytes // 8,), np.dtype("i8")) if walk.own_bytes else None
         for at, buffer in walk.pointers:
-            words[at] += module.address(totals if buffer is None else arrays[buffer])
+            words[at] += module.address(own if buffer is None else arrays[buffer])
             codes[at] = "P"
         for at, scalar, code in walk.scalars:
-            words[at] = walks.word_of(as_in_numpy(scalar.host, values), code)
-        packed, entry = struct.pack(f"{len(words)}q", *words), self._walker
-        held = totals, arrays
-        site.launch(module.bind_packed(entry, walk.symbol, packed, "".join(codes), held, None))
+            words[at] = word_of(as_in_numpy(scalar.host, values), code)
+        packed = struct.pack(f"{len(words)}q", *words), "".join(codes)
+        entry, held = walk.address or self._helper, (own, arrays)
+        if own is not None and walk.reports_bounds:
+            site.steps.append(site.copier.call(own, np.int64(0)))
+        site.launch(module.bind_packed(entry, walk.symbol, *packed, held, site.device))
+        if own is not None and walk.reports_bounds:
+            site.steps.append(partial(_check_bounds, site.executor, own, walk.symbol))
 
-    @cached_property
-    def _walker(self) -> int:
-        return self._runner.address(walks.walker(self._runner.isa))
+
+def _check_bounds(executor: Any, report: Array, symbol: str) -> None:
+    """Wait for a launch on a device, and raise if it met an index that is out of bounds."""
+    executor.download(found := np.empty(1, report.dtype), report)
+    if found[0]:
+        raise bounds_error(symbol)
 
 
 def _readable(site: Site, array: Any, outputs: Sequence[Any]) -> Array:
@@ -193,8 +197,8 @@ def _strides(given: dict[Buffer, Array], dense: set[Buffer], buffer: Buffer, sha
 
 
 def _launches(
-    steps: Schedule, strides_of: StridesOf, kernels: dict[Stage, tuple[int, str]]
-) -> Iterator[walks.Walk | Product]:
+    walker: Walker, steps: Schedule, strides_of: StridesOf, kernels: Kernels
+) -> Iterator[Walk | Product]:
     runs: list[list[Any]] = []
     for is_stage, neighbours in groupby(steps.steps, lambda each: isinstance(each, Stage)):
         own: list[Any] = list(neighbours)
@@ -210,10 +214,10 @@ def _launches(
             continue
         written = Counter(each.operands[k].buffer for each in run for k in each.outputs)
         private = {k for k, n in written.items() if k.kind == "temporary" and n == users[k] == 1}
-        yield from walks.walks(run, private, kernels)
+        yield from walker.walks(run, private, kernels)
 
 
-def _buffers_in(step: Sweep | walks.Walk | Product) -> list[Buffer | None]:
+def _buffers_in(step: Sweep | Walk | Product) -> list[Buffer | None]:
     if isinstance(step, Sweep):
         return [each.buffer for each in step.operands]
     if isinstance(step, Product):

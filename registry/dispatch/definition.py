@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.walk import walker_for
 from registry.codegen.schedule import schedule
 from registry.codegen.spec import Spec
 from registry.core.dtypes import (
@@ -34,8 +35,6 @@ from registry.formula.trace import Trace
 
 #: With up to this many numbers, a build covers every mix of ints and floats among them.
 _ALL_MIXES = 4
-#: Where array formulas run.
-ARRAY_PLACES = (Place.cpu,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,12 +198,10 @@ class FormulaDefinition(Definition):
         self, calls: Iterable[Sample], dtype: DType, place: Place, isa: Isa | None
     ) -> Iterator[Spec]:
         """The kernels of these calls of an array formula, starting with the first one's last."""
-        if place not in ARRAY_PLACES:
-            return
         seen: set[str] = set()
         for kinds, _, trace in calls:
             key = Key(self.name, place, self.array_dtype(kinds), Layout.plain, isa)
-            for spec in (each.spec(key) for each in reversed(schedule(trace).stages)):
+            for spec in reversed(walker_for(place).specs(schedule(trace).stages, key).values()):
                 if spec.symbol not in seen:
                     seen.add(spec.symbol)
                     yield spec

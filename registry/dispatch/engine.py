@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 
 from registry.backends import launcher, loader
-from registry.backends.device_views import DeviceView
 from registry.backends.interface import Executor
 from registry.backends.native import native
 from registry.codegen.spec import Spec
 from registry.core.cached import cached_property
-from registry.core.dtypes import FLOATS, Array, DType, Shape, listed, numpy_type, promote
+from registry.core.dtypes import FLOATS, DType, Shape, listed, numpy_type, promote
 from registry.core.errors import DTypeError
 from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import arguments, blocked
@@ -32,6 +31,7 @@ from registry.formula.formula import Kinds, Option, is_option
 from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, fitted
 from registry.formula.trace import Trace
 from registry.tensor import transfer
+from registry.tensor.device_site import locate
 from registry.tensor.site import Site
 
 
@@ -139,7 +139,7 @@ class Engine(Runner):
 
     def _matched(self, args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
         given = arguments.match(self.name, self.definition.formula.signature, args, kwargs)
-        return self._read(Site(), list(given.values()))
+        return self._read(locate(args, kwargs), list(given.values()))
 
     def _broadcast(self, values: Sequence[Any], trace: Trace) -> Shape:
         names = [each.name for each in self.definition.formula.parameters]
@@ -270,16 +270,6 @@ def _native_order(array: Any) -> Any:
     return array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
 
 
-class _Fetched:
-    """Device memory that is copied to the host if a check comes to read it."""
-
-    def __init__(self, view: Array) -> None:
-        self._view = view
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return transfer.to_host(self._view)
-
-
 def _check_warm_call(trace: Trace, values: Sequence[Any]) -> None:
     """The native table does not tell a NumPy scalar from an array."""
     trace.check_answers(values)
@@ -287,6 +277,6 @@ def _check_warm_call(trace: Trace, values: Sequence[Any]) -> None:
 
 
 def _check(trace: Trace, values: Sequence[Any]) -> None:
-    readable = [_Fetched(each) if isinstance(each, DeviceView) else each for each in values]
+    readable = transfer.readable(values)
     for check in trace.checks:
         check(readable)

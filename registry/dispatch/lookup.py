@@ -13,7 +13,7 @@ from registry.core.dtypes import AnyDType, DType, as_dtype
 from registry.core.errors import DTypeError, MissError, RangeError
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import table
-from registry.dispatch.definition import ARRAY_PLACES, Definition, FormulaDefinition
+from registry.dispatch.definition import Definition
 from registry.dispatch.op import Op, dispatcher_of
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.tensor.site import BoundCall, result_of
@@ -127,9 +127,7 @@ def lookup(
 def kernels(name: str | Op) -> list[Key]:
     """The keys that `lookup` can serve on this machine. Nothing is compiled to find out."""
     definition = dispatcher_of(table.find(name)).current()
-    targets = [
-        (place, isa) for place in served_places(definition) for isa in backend_for(place).isas()
-    ]
+    targets = [(place, isa) for place in definition.places for isa in backend_for(place).isas()]
     dtypes = served_dtypes(definition)
     specs = [spec_for(definition, place, dtype, isa) for place, isa in targets for dtype in dtypes]
     available = list(filter(loader.is_available, specs))
@@ -147,13 +145,6 @@ def spec_for(definition: Definition, place: Place, dtype: DType, isa: Isa | None
             reason = f"\n{error}"
     others = ", ".join(served_dtypes(definition)) or "none when all its inputs share one"
     raise MissError(f"{definition.name} has no kernel for dtype {dtype}; it has {others}{reason}")
-
-
-def served_places(definition: Definition) -> list[Place]:
-    has_shapes = isinstance(definition, FormulaDefinition) and any(
-        map(definition.is_array_formula, served_dtypes(definition)[:1])
-    )
-    return [k for k in Place if k in definition.places and (k in ARRAY_PLACES or not has_shapes)]
 
 
 def served_dtypes(definition: Definition) -> list[DType]:

@@ -1,5 +1,6 @@
 """Copies between places, each ordered after the work that produced its source."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from registry.backends import launcher, loader
@@ -110,3 +111,18 @@ def moved(array: Array, place: Place | str | None, stream: Any, number: int | No
     if stream is not None:
         executor.claim(array)
     return array
+
+
+class _Fetched:
+    """Device memory that is copied to the host if a check comes to read it."""
+
+    def __init__(self, view: Array) -> None:
+        self._view = view
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return to_host(self._view)
+
+
+def readable(values: Iterable[Any]) -> list[Any]:
+    """The values, with each device array as something that `np.asarray` can read."""
+    return [_Fetched(each) if isinstance(each, DeviceView) else each for each in values]

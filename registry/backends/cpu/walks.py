@@ -1,22 +1,18 @@
 """Writes the arguments with which templates/cpu/walker.c.j2 runs a group of stages."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from registry.backends.cpu.tiles import Tiling, chunk_of, tilings
+from registry.backends.walk import Kernels, Walk, word_of
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
 from registry.codegen.stages import Buffer, Stage
 from registry.codegen.sweeps import Operand, Sweep, dense_strides
-from registry.core.dtypes import ELEMENTS, NAMES, DType, numpy_type
-from registry.core.keys import Isa, Key, Layout, Place
-from registry.formula.operands import Scalar, fitted
-
-#: The address and the symbol of each stage.
-Kernels: TypeAlias = Mapping[Stage, tuple[int, str]]
+from registry.core.dtypes import ELEMENTS, DType
+from registry.core.keys import Key, Layout, Place
+from registry.formula.operands import Scalar
 
 _TYPES = tuple(ELEMENTS)
 _RECIPE = Recipe("walker", None, (("types", _TYPES),))
@@ -29,27 +25,14 @@ _WORK_PER_THREAD = 200_000
 _MOST_PARTS, _ROWS_PER_PART = 64, 32
 
 
-def walker(isa: Isa | None) -> Spec:
+def specs(stages: Sequence[Stage], key: Key) -> dict[Stage, Spec]:
+    """Each stage is a kernel of its own."""
+    return {each: each.spec(key) for each in stages}
+
+
+def helpers(key: Key) -> list[Spec]:
     """The kernel that runs every array formula's stages."""
-    return Spec(Key("walker", Place.cpu, DType.float32, Layout.plain, isa), _RECIPE)
-
-
-def word_of(number: Any, code: str) -> int:
-    """The eight bytes of a kr_scalar that holds a number."""
-    dtype = numpy_type(NAMES[code])
-    return int.from_bytes(np.array(fitted(number, dtype), dtype).tobytes(), "little", signed=True)
-
-
-class Walk(NamedTuple):
-    """A launch of the walker, but for the words that each call fills in."""
-
-    words: list[int]
-    #: Each word that holds an offset into a buffer. None stands for the totals.
-    pointers: list[tuple[int, Buffer | None]]
-    scalars: list[tuple[int, Scalar, str]]
-    totals_bytes: int
-    #: That of its last stage.
-    symbol: str
+    return [Spec(Key("walker", Place.cpu, DType.float32, Layout.plain, key.isa), _RECIPE)]
 
 
 def walks(group: list[Sweep], private: Collection[Buffer], kernels: Kernels) -> Iterator[Walk]:

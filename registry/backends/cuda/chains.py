@@ -1,0 +1,72 @@
+"""An array formula's stages as CUDA kernels. One kernel holds a *chain* of consecutive stages.
+
+Chains follow from the schedule alone, so a new size never compiles. Each launch then says which of
+the chain's stages it runs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from registry.codegen.lowering import Body, lower
+from registry.codegen.recipe import Recipe
+from registry.codegen.spec import Spec
+from registry.codegen.stages import Stage
+from registry.core.cached import cached_property
+from registry.core.keys import Key
+
+_MOST_STAGES, _MOST_OPERANDS = 6, 32
+_ACCESS_BYTES, _LONGEST_PACK = 16, 8
+#: A kernel's parameters are limited to 4 KiB.
+_LEAST_ROOM, _MOST_ROOM = 160, 496
+
+
+class _Arguments(NamedTuple):
+    """The template declares its job itself."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """A stage as templates/cuda/stage.cu.j2 takes it. Its `repr` goes into the kernel's digest."""
+
+    digest: str
+    folds: tuple[str, ...]
+    scatters: bool
+    stage: Stage = field(repr=False, compare=False)
+
+    @cached_property
+    def body(self) -> Body:
+        return lower(self.stage.program, vectors=False)
+
+    @property
+    def pack(self) -> int:
+        """The elements that a thread takes at once: 16 bytes of the widest that it moves."""
+        program = self.stage.program
+        stored = [port for port, fold in zip(program.outputs, self.folds, strict=True) if not fold]
+        widest = max((port.size for port in (*program.inputs, *stored)), default=4)
+        return min(_ACCESS_BYTES // widest, _LONGEST_PACK)
+
+
+def _operands(stages: Sequence[Stage]) -> int:
+    return sum(len(each.program.inputs) + len(each.program.outputs) for each in stages)
+
+
+def _spec(chain: Sequence[Stage], key: Key) -> Spec:
+    links = tuple(Link(each.program.digest, each.folds, each.scatters, each) for each in chain)
+    scalars = sum(len(each.program.scalars) for each in chain)
+    room = min(max(scalars + 24 * len(chain) + 10 * _operands(chain), _LEAST_ROOM), _MOST_ROOM)
+    recipe = Recipe("stage", _Arguments, (("stages", links), ("room", room)))
+    return Spec(key, recipe, (recipe.digest[:8],))
+
+
+def specs(stages: Sequence[Stage], key: Key) -> dict[Stage, Spec]:
+    """The kernel of each stage. A chain starts with a reduction, which the rest may read."""
+    chains: list[list[Stage]] = []
+    for stage in stages:
+        last = chains[-1] if chains else []
+        is_open = 0 < len(last) < _MOST_STAGES and any(last[0].folds) and not stage.scatters
+        if is_open and _operands([*last, stage]) <= _MOST_OPERANDS:
+            last.append(stage)
+        else:
+            chains.append([stage])
+    return {stage: spec for chain in chains for spec in [_spec(chain, key)] for stage in chain}

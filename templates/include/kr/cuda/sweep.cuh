@@ -1,0 +1,114 @@
+/* How a thread reaches the operands of one stage of an array formula.
+ * registry/backends/cuda/walks.py writes the words that these read. */
+#ifndef KR_CUDA_SWEEP_CUH
+#define KR_CUDA_SWEEP_CUH
+
+#include "kr/cuda/reduce.cuh"
+
+/* What an operand is. A counter's value is its offset over its size. A `KR_CHOSEN` line of memory is
+ * where its indices say, and a `KR_GATHERED` one has indices that differ from element to element. */
+enum { KR_MEMORY, KR_CONSTANT, KR_COUNTER, KR_CHOSEN, KR_GATHERED, KR_GATHERED_COUNTER, KR_DROPPED };
+constexpr kr_i64 KR_NOWHERE = -0x7fffffffffffffff - 1;
+
+/* A position: the row, the line within it along the other inner axes, and the column of that line. */
+struct kr_point {
+    kr_i64 row, line, column;
+};
+
+/* The words of one stage. Axis 0 is the line, and counts packs; the other inner axes follow, then the outer. */
+struct kr_sweep {
+    enum { INNER_RANK, RANK, OPERANDS, WIDTH, PACKS, SCALARS, FAULT, HEADER };
+    const kr_i64 *words;
+
+    __device__ __forceinline__ int operands() const { return (int)words[OPERANDS]; }
+    __device__ __forceinline__ kr_i64 data(int k) const { return words[HEADER + 2 * k]; }
+    /* Bytes 0 to 4: its kind, its size, whether it is signed, its first index operand, and their number. */
+    __device__ __forceinline__ int fact(int k, int byte) const { return (int)(words[HEADER + 2 * k + 1] >> 8 * byte & 255); }
+    __device__ __forceinline__ int kind(int k) const { return fact(k, 0); }
+    __device__ __forceinline__ const kr_i64 *axis(int a) const { return words + HEADER + 2 * operands() + a * (2 + operands()); }
+    __device__ __forceinline__ kr_i64 step(int k) const { return axis(0)[2 + k]; }
+    __device__ __forceinline__ const kr_i64 *scalars() const { return words + words[SCALARS]; }
+    /* An index's extent and jump lie before the scalars, counted back from the last operand. */
+    __device__ __forceinline__ const kr_i64 *lookup(int k) const { return scalars() - 2 * (operands() - k); }
+
+    __device__ __forceinline__ kr_divisor extent(int a) const { return {axis(a)[0], (kr_u32)axis(a)[1], (kr_u32)((kr_u64)axis(a)[1] >> 32)}; }
+
+    /* Adds to N operands' offsets, from operand `k` on, those of position `index` over the axes in [first, end). */
+    template <int N> __device__ __forceinline__ void move(kr_i64 index, int first, int end, int k, kr_i64 (&offset)[N]) const {
+#pragma unroll 1
+        for (int a = first; a < end; a++) {
+            const kr_i64 position = a + 1 < end ? extent(a).take(index) : index;
+#pragma unroll
+            for (int j = 0; j < N; j++) offset[j] += position * axis(a)[2 + k + j];
+        }
+    }
+
+    template <int N> __device__ __forceinline__ void start_row(kr_i64 row, kr_i64 (&address)[N]) const {
+#pragma unroll
+        for (int k = 0; k < N; k++) address[k] = data(k);
+        move(row, (int)words[INNER_RANK], (int)words[RANK], 0, address);
+    }
+
+    /* The first point of a row's pack, and each operand's address there. Returns the pack's length. */
+    template <int PACK, int N>
+    __device__ __forceinline__ int start_pack(kr_i64 pack, const kr_i64 (&row)[N], kr_point &at, kr_i64 (&address)[N]) const {
+        at.line = words[INNER_RANK] > 1 ? extent(0).into(pack) : 0;
+        at.column = (pack - at.line * axis(0)[0]) * PACK;
+#pragma unroll
+        for (int k = 0; k < N; k++) address[k] = row[k] + at.column * step(k);
+        move(at.line, 1, (int)words[INNER_RANK], 0, address);
+        return (int)kr_least(PACK, words[WIDTH] - at.column);
+    }
+};
+
+/* The bytes that operand k's indices move it by. One that is out of range is reported, and gives KR_NOWHERE. */
+static __device__ __attribute__((noinline, unused)) kr_i64 kr_look_up(kr_sweep s, int k, kr_i64 row, kr_i64 line, kr_i64 column) {
+    kr_i64 bytes = 0;
+    for (int j = s.fact(k, 3); j < s.fact(k, 3) + s.fact(k, 4); j++) {
+        kr_i64 at[1] = {s.data(j) + column * s.step(j)};
+        s.move(line, 1, (int)s.words[s.INNER_RANK], j, at);
+        s.move(row, (int)s.words[s.INNER_RANK], (int)s.words[s.RANK], j, at);
+        const int size = s.fact(j, 1), spare = s.fact(j, 2) ? 64 - 8 * size : 0;
+        const kr_i64 extent = s.lookup(j)[0];
+        kr_i64 index = at[0] / size;
+        if (s.kind(j) == KR_MEMORY) {
+            const kr_u64 bits = size == 8 ? *(kr_u64 *)at[0] : size == 4 ? *(kr_u32 *)at[0] : size == 2 ? *(kr_u16 *)at[0] : *(kr_u8 *)at[0];
+            index = (kr_i64)(bits << spare) >> spare;
+        }
+        index += index < 0 ? extent : 0;
+        if ((kr_u64)index >= (kr_u64)extent) return *(kr_i64 *)s.words[s.FAULT] = 1, KR_NOWHERE;
+        bytes += index * s.lookup(j)[1];
+    }
+    return bytes;
+}
+
+template <typename T, int PACK>
+KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep s, int k, kr_i64 address, kr_point at, int count) {
+    const int kind = s.kind(k);
+    const kr_i64 step = s.step(k);
+    kr_i64 moved = kind >= KR_CHOSEN ? kr_look_up(s, k, at.row, at.line, at.column) : 0;
+    if (kind == KR_MEMORY || (kind == KR_CHOSEN && moved != KR_NOWHERE)) return pack.load((const char *)(address + moved), step, count);
+    kr_scalar number;
+    number.i64 = s.data(k);
+    pack.fill(number);
+    /* Elements enter at the end and move down, so that a short loop keeps the pack in registers. */
+#pragma unroll 1
+    for (int i = 0; i < PACK && kind != KR_CONSTANT && kind != KR_CHOSEN; i++, address += step) {
+        if (i && kind != KR_COUNTER) moved = i < count ? kr_look_up(s, k, at.row, at.line, at.column + i) : KR_NOWHERE;
+#pragma unroll
+        for (int j = 1; j < PACK; j++) pack.value[j - 1] = pack.value[j];
+        if (moved != KR_NOWHERE) pack.value[PACK - 1] = kind == KR_GATHERED ? *(const T *)(address + moved) : (T)((address + moved) / (kr_i64)sizeof(T));
+    }
+}
+
+/* Adds a pack into memory, one element after another, since they may meet. No other thread goes there. */
+template <typename T, int PACK>
+KR_INLINE void kr_scatter(const kr_pack<T, PACK> &pack, kr_sweep s, int k, kr_i64 address, kr_point at, int count) {
+#pragma unroll
+    for (int i = 0; i < PACK; i++) {
+        const kr_i64 moved = i < count ? kr_look_up(s, k, at.row, at.line, at.column + i) : KR_NOWHERE;
+        if (moved != KR_NOWHERE) *(T *)(address + i * s.step(k) + moved) += pack.value[i];
+    }
+}
+
+#endif
