@@ -109,6 +109,7 @@ def test_a_norm_compiles_to_wide_accesses_and_spills_nothing(nvrtc, tmp_path, dt
     flags = [*TOOLCHAIN.flags(nvrtc, None), f"-I{fingerprint.INCLUDE}", "--ptxas-options=-v"]
     spec = next(definition_of(ops.layer_norm).specs(dtype, registry.Place.cuda, None))
     made = nvrtc.compile(TOOLCHAIN.write(spec, tmp_path), 90, flags)
+    assert "warning" not in made.log
     assert set(re.findall(r"(\d+) bytes spill", made.log)) == {"0"}
     for access in "ld", "st":
         assert re.search(rf"{access}(\.\w+)*\.(v4\.[usfb]32|v2\.[usfb]64)", made.ptx.decode())

@@ -46,6 +46,11 @@ class Link:
         widest = max((port.size for port in (*program.inputs, *stored)), default=4)
         return min(_ACCESS_BYTES // widest, _LONGEST_PACK)
 
+    @property
+    def plain_words(self) -> int:
+        """The words of a plain kr_sweep: a header, the operands, two axes and the scalars."""
+        return 11 + 4 * _operands([self.stage]) + len(self.stage.program.scalars)
+
 
 def _operands(stages: Sequence[Stage]) -> int:
     return sum(len(each.program.inputs) + len(each.program.outputs) for each in stages)

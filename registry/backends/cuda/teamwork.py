@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from registry.backends.cuda.grid import BLOCK, Teams, pieces, teams
+from registry.backends.cuda.grid import BLOCK, WARP, Teams, pieces, teams
 from registry.codegen.stages import Stage
 from registry.codegen.sweeps import Axis, Sweep, merged
 
@@ -23,7 +23,7 @@ class Pass(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Passes with the same outer sizes. Each has an inner axis, and its last is its line."""
+    """Passes with the same outer sizes. Each has axes of both kinds. The last is its line."""
 
     passes: list[Pass]
     teams: Teams
@@ -61,31 +61,42 @@ def _distance(axis: Axis, sweep: Sweep) -> int:
 def _with_line(sweep: Sweep, outer: Iterable[Axis], inner: Iterable[Axis]) -> Sweep:
     """The sweep over these axes, with the inner ones in the order of its memory."""
     ordered = merged(sorted(inner, key=lambda each: -_distance(each, sweep)))
-    line = ordered or [Axis(1, (0,) * len(sweep.operands))]
-    return replace(sweep, outer=tuple(outer), inner=tuple(line))
+    return _over(sweep, outer, ordered)
+
+
+def _over(sweep: Sweep, outer: Iterable[Axis], inner: Iterable[Axis]) -> Sweep:
+    single = (Axis(1, (0,) * len(sweep.operands)),)
+    return replace(sweep, outer=tuple(outer) or single, inner=tuple(inner) or single)
+
+
+def _shared_outer(group: Sequence[Sweep]) -> Iterator[list[Axis]]:
+    """Each sweep's outer axes in the longest one's order, and joined where all can be."""
+    first, start = max(group, key=lambda each: each.length), 0
+    order = sorted(range(len(first.outer)), key=lambda a: -_distance(first.outer[a], first))
+    axes = merged(
+        Axis(first.outer[a].size, tuple(n for each in group for n in each.outer[a].strides))
+        for a in order
+    )
+    for sweep in group:
+        yield [Axis(each.size, each.strides[start:][: len(sweep.operands)]) for each in axes]
+        start += len(sweep.operands)
 
 
 def _by_rows(
     group: Sequence[Sweep], packs: Mapping[Stage, int], done: Sequence[int] = ()
 ) -> Launch:
     """A team for each row. It writes all but the reductions that cross rows, and those `done`."""
-    first = max(group, key=lambda each: each.length)
-    order = sorted(range(len(first.outer)), key=lambda a: -_distance(first.outer[a], first))
-    sweeps = [_with_line(each, (each.outer[a] for a in order), each.inner) for each in group]
-    if len(sweeps) == 1:
-        sweeps = [replace(sweeps[0], outer=tuple(merged(sweeps[0].outer)))]
-    passes = [
-        Pass(
-            own,
-            [k for k in own.outputs if k not in done and (k not in own.folds or own.is_by_row(k))],
-        )
-        for own in sweeps
+    outers = zip(group, _shared_outer(group), strict=True)
+    sweeps = [_with_line(each, outer, each.inner) for each, outer in outers]
+    written = [
+        [k for k in own.outputs if k not in done and (k not in own.folds or own.is_by_row(k))]
+        for own in group
     ]
+    passes = list(map(Pass, sweeps, written))
     first = max(sweeps, key=lambda each: each.length)
     rows, terms = rows_of(first), packs_in_row(first, packs[first.stage])
-    adjacent = bool(first.outer) and _leading_stride(first, first.outer[-1]) < _leading_stride(
-        first, first.inner[-1]
-    )
+    across, along = (_leading_stride(first, each[-1]) for each in (first.outer, first.inner))
+    adjacent = across < along
     if rows >= _MANY_ROWS and terms <= BLOCK * _PACKS_PER_THREAD and not adjacent:
         return Launch(
             passes, teams(rows, pieces(terms, _PACKS_PER_THREAD), False, 1)._replace(parts=1)
@@ -114,11 +125,15 @@ def _reductions(sweep: Sweep, done: Sequence[int], packs: Mapping[Stage, int]) -
 
 
 def _map(sweep: Sweep, pack: int) -> Launch:
-    """With nothing to reduce, all the elements are one row, and a thread takes one pack."""
-    axes = sorted((*sweep.outer, *sweep.inner), key=lambda a: -abs(a.strides[sweep.outputs.start]))
-    sweep = replace(sweep, outer=(), inner=tuple(merged(axes)) or _with_line(sweep, (), ()).inner)
+    """With nothing to reduce, a thread takes one pack. Short lines are all taken as one row."""
+    out = sweep.outputs.start
+    axes = merged(sorted((*sweep.outer, *sweep.inner), key=lambda each: -abs(each.strides[out])))
+    has_rows = len(axes) == 2 and axes[1].size >= WARP * pack
+    sweep = _over(sweep, axes[:has_rows], axes[has_rows:])
+    packs = packs_in_row(sweep, pack)
+    along = WARP if has_rows else BLOCK
     return Launch(
-        [Pass(sweep, sweep.outputs)], Teams(1, BLOCK, 0, pieces(packs_in_row(sweep, pack)))
+        [Pass(sweep, sweep.outputs)], Teams(BLOCK // along, along, 0, pieces(packs, along))
     )
 
 

@@ -1,12 +1,12 @@
 """Writes the jobs with which templates/cuda/stage.cu.j2 runs a group of stages."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from registry.backends.cuda import teamwork
-from registry.backends.cuda.chains import specs
+from registry.backends.cuda.chains import Link, specs
 from registry.backends.cuda.grid import MOST_FUNCTIONS, WARP, divisors, pieces
 from registry.backends.walk import Kernels, Walk, word_of
 from registry.codegen.spec import Spec
@@ -36,10 +36,11 @@ def walks(group: list[Sweep], private: Collection[Buffer], kernels: Kernels) -> 
         sweeps = list(neighbours)
         kernel = kernels[sweeps[0].stage]
         parameters = dict(getattr(kernel.spec.program, "parameters", ()))
-        packs = {each.stage: each.pack for each in parameters["stages"]}
-        made = [_Job(packs, each) for each in teamwork.launches(sweeps, packs)]
+        links = parameters["stages"]
+        packs = {each.stage: each.pack for each in links}
+        made = [_Job(links, each) for each in teamwork.launches(sweeps, packs)]
         if any(len(each.words) > parameters["room"] for each in made):
-            made = [_Job(packs, k) for own in sweeps for k in teamwork.launches([own], packs)]
+            made = [_Job(links, k) for own in sweeps for k in teamwork.launches([own], packs)]
         yield from (each.walk(parameters["room"], kernel.address, kernel.symbol) for each in made)
 
 
@@ -80,18 +81,29 @@ def _kind(sweep: Sweep, k: int, written: Collection[int]) -> int:
     return _GATHERED_COUNTER if not own.buffer else _GATHERED if varies else _CHOSEN
 
 
+def _is_plain(sweep: Sweep) -> bool:
+    in_memory = all(each.buffer and not each.indices for each in sweep.operands)
+    has_indices = len(sweep.operands) > sweep.outputs.stop
+    return in_memory and not has_indices and len(sweep.outer) == len(sweep.inner) == 1
+
+
 class _Job:
     """The words of one launch's stages, and those among them that each call fills in."""
 
-    def __init__(self, packs: dict[Any, int], launch: teamwork.Launch) -> None:
+    def __init__(self, links: Sequence[Link], launch: teamwork.Launch) -> None:
         self._launch = launch
         self.words: list[int] = []
         self._pointers: list[tuple[int, Buffer | None]] = []
         self._scalars: list[tuple[int, Scalar, str]] = []
-        self._starts = dict.fromkeys(packs, -1)
-        for sweep, written in launch.passes:
-            self._starts[sweep.stage] = len(self.words)
-            self._add(sweep, written, packs[sweep.stage])
+        self._is_plain = all(_is_plain(each.sweep) for each in launch.passes)
+        self._starts: list[int] = []
+        passes = {each.sweep.stage: each for each in launch.passes}
+        for link in links:
+            self._starts.append(len(self.words) if link.stage in passes else -1)
+            if link.stage in passes:
+                self._add(*passes[link.stage], link.pack)
+            elif self._is_plain:  # the later stages keep their places
+                self.words += [0] * link.plain_words
 
     def _add(self, sweep: Sweep, written: Collection[int], pack: int) -> None:
         words, start, line = self.words, len(self.words), sweep.inner[-1]
@@ -125,8 +137,10 @@ class _Job:
             )
         rows = teamwork.rows_of(sweep)
         joins = pieces(rows * WARP) if teams.parts > 1 and sweep.folds else 0
-        blocks = [pieces(rows, teams.across) * teams.parts, joins, *[0] * (MOST_FUNCTIONS - 2)]
-        job = [*teams, rows, *self._starts.values()]
+        tasks = pieces(rows, teams.across) * teams.parts
+        blocks = [tasks * self._is_plain, tasks * (not self._is_plain), joins]
+        blocks += [0] * (MOST_FUNCTIONS - len(blocks))
+        job = [*teams, rows, *self._starts]
         head = [8 * (len(job) + room), *blocks, *job]  # as `Grid.around` writes it
         looks_up = any(buffer is None for _, buffer in self._pointers)
         return Walk(

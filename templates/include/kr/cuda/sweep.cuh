@@ -15,19 +15,23 @@ struct kr_point {
     kr_i64 row, line, column;
 };
 
-/* The words of one stage. Axis 0 is the line, and counts packs; the other inner axes follow, then the outer. */
-struct kr_sweep {
+/* The words of one stage. Axis 0 is the line, and counts packs; the other inner axes follow, then the outer.
+ * A plain sweep has `PLAIN` operands, all in memory, and one axis of each kind. Every word's place is then a
+ * constant, so none needs a register. With 0 it may be anything. */
+template <int PLAIN> struct kr_sweep {
     enum { INNER_RANK, RANK, OPERANDS, WIDTH, PACKS, SCALARS, FAULT, HEADER };
     const kr_i64 *words;
 
-    __device__ __forceinline__ int operands() const { return (int)words[OPERANDS]; }
+    __device__ __forceinline__ int operands() const { return PLAIN ? PLAIN : (int)words[OPERANDS]; }
+    __device__ __forceinline__ int inner_rank() const { return PLAIN ? 1 : (int)words[INNER_RANK]; }
+    __device__ __forceinline__ int rank() const { return PLAIN ? 2 : (int)words[RANK]; }
     __device__ __forceinline__ kr_i64 data(int k) const { return words[HEADER + 2 * k]; }
     /* Bytes 0 to 4: its kind, its size, whether it is signed, its first index operand, and their number. */
     __device__ __forceinline__ int fact(int k, int byte) const { return (int)(words[HEADER + 2 * k + 1] >> 8 * byte & 255); }
     __device__ __forceinline__ int kind(int k) const { return fact(k, 0); }
     __device__ __forceinline__ const kr_i64 *axis(int a) const { return words + HEADER + 2 * operands() + a * (2 + operands()); }
     __device__ __forceinline__ kr_i64 step(int k) const { return axis(0)[2 + k]; }
-    __device__ __forceinline__ const kr_i64 *scalars() const { return words + words[SCALARS]; }
+    __device__ __forceinline__ const kr_i64 *scalars() const { return PLAIN ? axis(2) : words + words[SCALARS]; }
     /* An index's extent and jump lie before the scalars, counted back from the last operand. */
     __device__ __forceinline__ const kr_i64 *lookup(int k) const { return scalars() - 2 * (operands() - k); }
 
@@ -45,29 +49,29 @@ struct kr_sweep {
 
     template <int N> __device__ __forceinline__ void start_row(kr_i64 row, kr_i64 (&address)[N]) const {
 #pragma unroll
-        for (int k = 0; k < N; k++) address[k] = data(k);
-        move(row, (int)words[INNER_RANK], (int)words[RANK], 0, address);
+        for (int k = 0; k < N; k++) address[k] = data(k) + (PLAIN ? row * axis(1)[2 + k] : 0);
+        if (!PLAIN) move(row, inner_rank(), rank(), 0, address);
     }
 
     /* The first point of a row's pack, and each operand's address there. Returns the pack's length. */
     template <int PACK, int N>
     __device__ __forceinline__ int start_pack(kr_i64 pack, const kr_i64 (&row)[N], kr_point &at, kr_i64 (&address)[N]) const {
-        at.line = words[INNER_RANK] > 1 ? extent(0).into(pack) : 0;
+        at.line = inner_rank() > 1 ? extent(0).into(pack) : 0;
         at.column = (pack - at.line * axis(0)[0]) * PACK;
 #pragma unroll
         for (int k = 0; k < N; k++) address[k] = row[k] + at.column * step(k);
-        move(at.line, 1, (int)words[INNER_RANK], 0, address);
+        move(at.line, 1, inner_rank(), 0, address);
         return (int)kr_least(PACK, words[WIDTH] - at.column);
     }
 };
 
 /* The bytes that operand k's indices move it by. One that is out of range is reported, and gives KR_NOWHERE. */
-static __device__ __attribute__((noinline, unused)) kr_i64 kr_look_up(kr_sweep s, int k, kr_i64 row, kr_i64 line, kr_i64 column) {
+static __device__ __attribute__((noinline, unused)) kr_i64 kr_look_up(kr_sweep<0> s, int k, kr_i64 row, kr_i64 line, kr_i64 column) {
     kr_i64 bytes = 0;
     for (int j = s.fact(k, 3); j < s.fact(k, 3) + s.fact(k, 4); j++) {
         kr_i64 at[1] = {s.data(j) + column * s.step(j)};
-        s.move(line, 1, (int)s.words[s.INNER_RANK], j, at);
-        s.move(row, (int)s.words[s.INNER_RANK], (int)s.words[s.RANK], j, at);
+        s.move(line, 1, s.inner_rank(), j, at);
+        s.move(row, s.inner_rank(), s.rank(), j, at);
         const int size = s.fact(j, 1), spare = s.fact(j, 2) ? 64 - 8 * size : 0;
         const kr_i64 extent = s.lookup(j)[0];
         kr_i64 index = at[0] / size;
@@ -82,8 +86,13 @@ static __device__ __attribute__((noinline, unused)) kr_i64 kr_look_up(kr_sweep s
     return bytes;
 }
 
+template <typename T, int PACK, int PLAIN>
+KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep<PLAIN> s, int k, kr_i64 address, kr_point, int count) {
+    pack.load((const char *)address, s.step(k), count);
+}
+
 template <typename T, int PACK>
-KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep s, int k, kr_i64 address, kr_point at, int count) {
+KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep<0> s, int k, kr_i64 address, kr_point at, int count) {
     const int kind = s.kind(k);
     const kr_i64 step = s.step(k);
     kr_i64 moved = kind >= KR_CHOSEN ? kr_look_up(s, k, at.row, at.line, at.column) : 0;
@@ -103,7 +112,7 @@ KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep s, int k, kr_i64 address
 
 /* Adds a pack into memory, one element after another, since they may meet. No other thread goes there. */
 template <typename T, int PACK>
-KR_INLINE void kr_scatter(const kr_pack<T, PACK> &pack, kr_sweep s, int k, kr_i64 address, kr_point at, int count) {
+KR_INLINE void kr_scatter(const kr_pack<T, PACK> &pack, kr_sweep<0> s, int k, kr_i64 address, kr_point at, int count) {
 #pragma unroll
     for (int i = 0; i < PACK; i++) {
         const kr_i64 moved = i < count ? kr_look_up(s, k, at.row, at.line, at.column + i) : KR_NOWHERE;
