@@ -12,9 +12,8 @@ import numpy as np
 from registry.core.dtypes import is_float, promote
 from registry.core.errors import OutputTypeError, RegistryError, SignatureError
 from registry.dispatch import arguments
-from registry.dispatch.array_engine import ArrayEngine
 from registry.dispatch.definition import FormulaDefinition
-from registry.dispatch.engine import Engine, kinds_of
+from registry.dispatch.engine import Engine, array_engine, kinds_of
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.formula.derivative import differentiate, gradient_signature
 from registry.formula.operands import fitted
@@ -43,7 +42,7 @@ class ArrayGradient:
         self._is_array_formula = forward.is_array_formula(derived.dtypes[0])
         self._results = derived.formula.arrays - forward.formula.arrays
         #: By the number of the formula's results, which a sample may have failed to tell.
-        self._engines = {self._results: ArrayEngine(runner, derived)}
+        self._engines: dict[int, Any] = {}
 
     def call_of(self, site: Site, args: Args, kwargs: Kwargs) -> Call | None:
         """The call, or None if it is the usual one of an elementwise formula."""
@@ -128,7 +127,7 @@ class ArrayGradient:
     def emit(self, site: Site, call: Call, out: Any) -> Any:
         if (results := len(call.douts)) not in self._engines:
             derived = replace(self._derived, formula=differentiate(self._formula, results))
-            self._engines[results] = ArrayEngine(self._runner, derived)
+            self._engines[results] = array_engine(self._runner, derived)
         arrays = [*call.inputs, *call.defaults]
         floats = [k for k, x in enumerate(arrays) if hasattr(x, "dtype") and is_float(x.dtype)]
         outs = (

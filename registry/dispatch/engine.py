@@ -9,21 +9,20 @@ import operator
 from collections.abc import Sequence
 from functools import partial
 from inspect import Parameter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from registry.backends import launcher, loader
-from registry.backends.device_views import DeviceView
 from registry.backends.interface import Executor
 from registry.backends.native import native
 from registry.codegen.spec import Spec
+from registry.core import forks
 from registry.core.cached import cached_property
-from registry.core.dtypes import FLOATS, Array, DType, Shape, listed, numpy_type, promote
+from registry.core.dtypes import FLOATS, DType, Shape, listed, numpy_type, promote
 from registry.core.errors import DTypeError
 from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import arguments, blocked
-from registry.dispatch.array_engine import ArrayEngine
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
@@ -32,7 +31,11 @@ from registry.formula.formula import Kinds, Option, is_option
 from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, fitted
 from registry.formula.trace import Trace
 from registry.tensor import transfer
+from registry.tensor.device_site import locate
 from registry.tensor.site import Site
+
+if TYPE_CHECKING:
+    from registry.dispatch.array_engine import ArrayEngine
 
 
 def native_table(
@@ -68,10 +71,10 @@ class Engine(Runner):
         self._plans: LaunchPlans | None = None
 
     @cached_property
-    def _array_engine(self) -> ArrayEngine:
+    def _array_engine(self) -> "ArrayEngine":
         names = list(self.definition.formula.signature.parameters)
         self._plans = LaunchPlans(names, self.definition.traits.arrays, {})
-        return ArrayEngine(self, self.definition)
+        return array_engine(self, self.definition)
 
     def note(self, executor: Executor, args: Args, kwargs: Kwargs) -> None:
         if self._plans and self.needs_shapes(args, _own(kwargs)):
@@ -139,7 +142,7 @@ class Engine(Runner):
 
     def _matched(self, args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
         given = arguments.match(self.name, self.definition.formula.signature, args, kwargs)
-        return self._read(Site(), list(given.values()))
+        return self._read(locate(args, kwargs), list(given.values()))
 
     def _broadcast(self, values: Sequence[Any], trace: Trace) -> Shape:
         names = [each.name for each in self.definition.formula.parameters]
@@ -248,6 +251,14 @@ class Engine(Runner):
         return list(map(staged, values))
 
 
+@forks.postponed()
+def array_engine(runner: Runner, definition: FormulaDefinition) -> "ArrayEngine":
+    """Make one, importing the scheduler only now, so that `import registry` stays quick."""
+    from registry.dispatch.array_engine import ArrayEngine
+
+    return ArrayEngine(runner, definition)
+
+
 def kinds_of(values: Sequence[Any]) -> Kinds:
     """What a trace depends on, for arguments that have been read."""
     return tuple(
@@ -270,16 +281,6 @@ def _native_order(array: Any) -> Any:
     return array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
 
 
-class _Fetched:
-    """Device memory that is copied to the host if a check comes to read it."""
-
-    def __init__(self, view: Array) -> None:
-        self._view = view
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return transfer.to_host(self._view)
-
-
 def _check_warm_call(trace: Trace, values: Sequence[Any]) -> None:
     """The native table does not tell a NumPy scalar from an array."""
     trace.check_answers(values)
@@ -287,6 +288,6 @@ def _check_warm_call(trace: Trace, values: Sequence[Any]) -> None:
 
 
 def _check(trace: Trace, values: Sequence[Any]) -> None:
-    readable = [_Fetched(each) if isinstance(each, DeviceView) else each for each in values]
+    readable = transfer.readable(values)
     for check in trace.checks:
         check(readable)

@@ -199,3 +199,7 @@ class Runner:
 
     def symbol(self, spec: Spec) -> str:
         return spec.for_layout(self.layout or Layout.plain).symbol
+
+
+#: By name, the built-ins that array formulas call. They put themselves here, from a higher layer.
+BUILT_INS: dict[str, Callable[[Place, Isa | None], Runner]] = {}

@@ -8,9 +8,7 @@ from registry.dispatch.declare import array_formula_op
 from registry.formula.operands import Value
 from registry.formula.reductions import Terms
 
-_ROWS, _ROW = (10, 96), (96,)
-#: One row alone broadcasts nothing, so its gradient has other stages.
-_CALLS = [{"x": shape, "weight": _ROW, "bias": _ROW} for shape in (_ROWS, (1, 96), _ROW)]
+_CALLS = [{"x": (10, 96), "weight": (96,), "bias": (96,)}]
 
 
 @array_formula_op(3, _CALLS)

@@ -11,10 +11,10 @@ from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import Layout
 from registry.dispatch import arguments
-from registry.dispatch.array_engine import BUILT_INS
 from registry.dispatch.declare import template_op
 from registry.dispatch.op import dispatcher_of
 from registry.dispatch.reference import Draw, Reference
+from registry.dispatch.runner import BUILT_INS
 from registry.dispatch.templated import Job
 from registry.dispatch.traits import Call, Layer, Traits, layer_separates_images
 from registry.ops._broadcasts import stored
