@@ -197,6 +197,8 @@ class Reader:
         """The index into the operand of a view or a reshape."""
         op, _, (source, *indices), value = self._nodes[node]
         if op == "view":
+            if indices and any(each.lookups for each in index):  # a lookup in a lookup's result
+                raise MustStore(node)
             return self.mapped(value, self._shapes[source], indices, index)
         old, made = self._shapes[source], [self._zero] * len(self._shapes[source])
         for old_axes, new_axes in _groups(old, value):

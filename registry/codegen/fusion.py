@@ -3,9 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 from registry.codegen.lowering import cost_of
+from registry.core.dtypes import HALVES, NAMES, numpy_type
 from registry.formula.array_trace import ArrayTrace
+from registry.formula.operands import fitted
 from registry.formula.primitives import Region
 
 MOVES = ("view", "reshape", "paste")
@@ -64,13 +67,21 @@ class Fusion:
                 continue
             if sources:
                 types = {self._types[each] for each in sources} - {""} or {""}
-                self._types[at] = types.pop() if len(types) == 1 else None
+                own = types.pop() if len(types) == 1 else None
+                fills = [each for each in sources if own in HALVES and not self._types[each]]
+                self._types[at] = own if all(self._fits(each, own) for each in fills) else None
             elif at in self.stored or op == "iota":
                 self._types[at] = value[1] if op == "input" else code
             else:
                 self._types[at] = "" if op == "constant" else None
             pending.pop()
         return self._types[node]
+
+    def _fits(self, node: int, code: Any) -> bool:
+        """Whether a movement of constants has the same values when it is stored in a type."""
+        nodes = [self._nodes[each] for each in self._reached([node], lambda _: True)]
+        numbers = [each.value for each in nodes if each.op == "constant"]
+        return all(float(fitted(each, numpy_type(NAMES[code]))) == each for each in numbers)
 
     def _costs(self, node: int) -> list[int]:
         """Those of the steps that compute a node. There are none if it reads no array."""

@@ -77,7 +77,7 @@ class Engine(Runner):
         return array_engine(self, self.definition)
 
     def note(self, executor: Executor, args: Args, kwargs: Kwargs) -> None:
-        if self._plans and self.needs_shapes(args, _own(kwargs)):
+        if self._plans and (not self._has_learned or self.needs_shapes(args, _own(kwargs))):
             self._plans.note(self.bind_at, executor, args, kwargs)
         if self._plans and self.layout in (None, Layout.plain):
             serve = self._serve_either if self._has_learned else self._plans.replay

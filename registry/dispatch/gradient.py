@@ -12,7 +12,13 @@ import numpy as np
 from registry.backends.interface import HOST, Executor
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, promote
-from registry.core.errors import ArgumentError, DTypeError, OutputTypeError, RangeError
+from registry.core.errors import (
+    ArgumentError,
+    DTypeError,
+    OutputTypeError,
+    RangeError,
+    RegistryError,
+)
 from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.array_gradient import ArrayGradient
@@ -44,7 +50,9 @@ class GradientDefinition(FormulaDefinition):
         if not dtypes:
             raise DTypeError(f"{forward.name} takes no floats, so it has no gradient")
         if forward.is_array_formula(dtypes[0]):  # with no sample, each call must say
-            results = next((len(each.trace.results) for each in forward.samples(dtypes[0])), 1)
+            results = 1
+            with suppress(RegistryError, StopIteration):
+                results = len(next(forward.samples(dtypes[0])).trace.results)
         else:
             kinds = forward.usual_kinds(dtypes[0], forward.variants[0])
             results = len(formula.trace(kinds).program.outputs)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.core.dtypes import Shape
-from registry.core.errors import ArgumentError, BoundsError, RegistryError
+from registry.core.errors import DTypeError, RegistryError, TraceError
 from registry.dispatch.reference import NUMBERS_BY_TYPE
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Formula, Kinds, Option
@@ -67,9 +67,12 @@ def samples(formula: Formula, kinds: Kinds, variant: Mapping[str, Any]) -> Itera
             found += 1
             if earlier or found >= _MOST_SAMPLES:
                 break
-    misfits = [each for each in errors if isinstance(each, ArgumentError | BoundsError)]
-    if not found and (is_given or len(misfits) < len(errors)):
-        raise next((each for each in errors if each not in misfits), errors[0])
+    # Whatever the formula itself raises, as by an `assert`, may be about shapes.
+    refusals = [
+        each for each in errors if isinstance(each.__cause__ or each, TraceError | DTypeError)
+    ]
+    if not found and (is_given or refusals):
+        raise (refusals or errors)[0]
 
 
 def _looks_up(trace: ArrayTrace) -> bool:

@@ -22,7 +22,7 @@ from registry.formula.array_trace import ArrayTrace
 from registry.formula.closure import Closure
 from registry.formula.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
 from registry.formula.functions import as_value
-from registry.formula.namespaces import Namespace, as_table
+from registry.formula.namespaces import Namespace
 from registry.formula.operands import NeedsShapes, Operand, Recording, Scalar, Value, origin_of
 from registry.formula.trace import Trace
 from registry.formula.tracers import TracingType
@@ -44,6 +44,11 @@ _MOST_SHAPES = 256
 
 def is_option(value: object) -> bool:
     return value is None or isinstance(value, bool | str | type | np.dtype)
+
+
+def _key_of(kinds: Kinds) -> object:
+    """Kinds themselves will not do, since dtypes compare equal to strings and to Python's types."""
+    return tuple([k.type if isinstance(k, np.dtype) else repr(k) for k in kinds])
 
 
 class Formula:
@@ -80,7 +85,7 @@ class Formula:
                 f"and at most {MAX_SCALARS} scalars by keyword"
             )
         #: For an array formula, in place of a trace: why its elementwise one was refused.
-        self._traces: dict[str, Trace | str] = {}
+        self._traces: dict[object, Trace | str] = {}
         self._shaped: dict[object, list[ArrayTrace]] = {}
         #: The labelled arrays that the latest trace captured. Arguments must agree with them.
         self.labelled: dict[str, Any] = {}
@@ -107,8 +112,8 @@ class Formula:
         transcript = Transcript(recording, closure.asks_types)
         builtins = {"type": TracingType} if closure.calls_type else {}
         if recording.given is not None:
-            substitute = Namespace(transcript).substitute
-            function = closure.copied(seal or as_table, substitute, **builtins)
+            stand_ins = Namespace(transcript)
+            function = closure.copied(seal or stand_ins.outer, stand_ins.substitute, **builtins)
         elif seal or builtins:
             function = closure.copied(seal or (lambda leaf: leaf), None, **builtins)
         return transcript.run(partial(self.apply, function), values)
@@ -142,7 +147,7 @@ class Formula:
             and self.closure is not None
         ):
             return "an array is None, which only an array formula allows"
-        key = repr(kinds)  # dtypes compare equal to strings and to Python's own types
+        key = _key_of(kinds)
         if key not in self._traces:
             try:
                 self._traces[key] = self._record(kinds)
@@ -152,7 +157,7 @@ class Formula:
 
     def trace_shaped(self, kinds: Kinds, given: Sequence[Any]) -> ArrayTrace:
         """An array formula's trace. `given` has each array's shape, and each other argument."""
-        key = repr(kinds), *(each for each in given if type(each) is tuple)
+        key = _key_of(kinds), *(each for each in given if type(each) is tuple)
         known = self._shaped.get(key, [])
         if found := next((each for each in known if each.holds_for(given)), None):
             return found

@@ -48,7 +48,7 @@ def view_function(function: Any, *args: Any, **named: Any) -> Callable[[Any], An
     def of_array(x: Any) -> Any:
         made = function(x, *args, **named)
         if isinstance(made, np.generic):  # NumPy gives an element where a 0-d view would do
-            raise TypeError(f"np.{function.__name__} of a scalar cannot be traced")
+            return x[...]
         return tuple(x[k, ...] for k in range(len(x))) if _are_elements(made) else made
 
     return of_array
@@ -87,13 +87,6 @@ def _reshape(
 @traces(np.ravel)
 def _ravel(recording: Recording, a: Any, order: str = "C") -> Any:
     return _reshape(recording, a, -1, order)
-
-
-@traces(np.broadcast_arrays)
-def _broadcast_arrays(recording: Recording, *args: Any) -> Any:
-    arrays = [as_value(recording, each) for each in args]
-    shape = np.broadcast_shapes(*(each.shape for each in arrays))
-    return tuple(broadcast(each, shape) for each in arrays)
 
 
 def _each(recording: Recording, arrays: Any) -> list[Any]:

@@ -88,6 +88,12 @@ class Namespace:
             return _Module(value, self.substitute)
         return self._functions.get(id(value), value)
 
+    def outer(self, value: Any) -> Any:
+        """The stand-in for an outer array, which kernels read afresh at each call."""
+        if isinstance(value, np.ndarray):
+            self._transcript.recording.outer.append(value)
+        return value.view(Table) if type(value) is np.ndarray else value
+
     def _rule(self, function: Any, rule: Any, *args: Any, **named: Any) -> Any:
         if not _has_tracer([*args, *named.values()]):
             return function(*args, **named)
@@ -127,7 +133,3 @@ class Namespace:
         if not hasattr(type(given), "astype"):  # a number
             given = self._transcript.call("asarray", as_value, given)
         return given.astype(given.dtype if dtype is None else dtype, copy=copies)
-
-
-def as_table(value: Any) -> Any:
-    return value.view(Table) if type(value) is np.ndarray else value

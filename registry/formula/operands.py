@@ -71,6 +71,9 @@ class Recording(Builder):
         self.guards: list[tuple[Host, Any]] = []
         #: The results of the formula's own calls of `np.arange`.
         self.ranges: list[Array] = []
+        #: An array formula's outer arrays. Any other that it captures is copied as it is then.
+        self.outer: list[Array] = []
+        self._copies: dict[object, Array] = {}
         self.arrays, self.parameters, self.released = arrays, parameters, released
         self.captured: list[Array] = []
         #: Each array or list that became an input, as it was given, with that input.
@@ -152,6 +155,12 @@ class Recording(Builder):
             raise TraceError(f"the formula computes with {given!r:.60}, which is no real number")
         if array.ndim == 0:
             return array[()]
+        is_outer = isinstance(given, Sealed) or any(
+            np.may_share_memory(array, k) for k in self.outer
+        )
+        if self.given is not None and not is_outer:
+            contents = array.dtype, array.shape, digest(array.tobytes())
+            array = self._copies.setdefault(contents, array.copy())
         made = self.input(self.parameters + _position(self.captured, array), array.dtype)
         self.captures.append((given, made))
         return made

@@ -147,6 +147,10 @@ class Tracer(NDArrayOperatorsMixin):
         return out
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.broadcast_arrays:
+            _need_shapes(self)
+            shape = np.broadcast_shapes(*map(np.shape, args))
+            return tuple(np.broadcast_to(each, shape) for each in args)
         if function not in FUNCTIONS:
             _refusing(f"np.{function.__name__}", _OUTSIDE)(self)
         if function is np.real and isinstance(self, ArrayTracer):

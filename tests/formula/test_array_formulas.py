@@ -124,6 +124,7 @@ FORMULAS = {
         np.eye(10)[x.argmin(1)],
         np.take(TABLE, w.argmax()),
     ),
+    "nested": lambda x, w: (x[[3, 1, 1]][:, [0, 9]][[2, 0]], x[x.argmax(0)][x.argmin(0)]),
     "masks": lambda x, w: (x[:, TABLE[:10, 0] > 0], np.mean([x[0], w], 0), x[(0, 2), (1, 1)]),
     "takes": lambda x, w: (np.take_along_axis(x, x.argmax(0)[None], 0), x.take([70], mode="wrap")),
     "products": lambda x, w: (x @ w, x.dot(x.T), np.outer(w, w), np.einsum("ij,kj,j->ik", x, x, w)),
@@ -227,6 +228,21 @@ def test_interleaved_operands():
     op = registry.transform(turned)
     for shape in [(6,), (9000,), (7, 6), (3, 5, 66), (2, 18_000)]:
         check(turned, sample(shape), op=op)
+
+
+def test_padding_keeps_its_value_beside_an_input_of_halves():
+    check(lambda x: np.pad(x.astype("f4"), 1, constant_values=1e30), sample(9, "f2"))
+
+
+def test_a_local_constant_counts_as_it_was_when_it_was_used():
+    def formula(x):
+        weights, total = np.arange(len(x), dtype="f4"), 0
+        for _ in range(3):
+            total = total + x * weights / weights.sum()
+            weights += 1
+        return total
+
+    check(formula, sample(9))
 
 
 def test_each_batch_item_has_its_own_table():
