@@ -168,6 +168,8 @@ def _call_on_device(function, *args, **kwargs):
     def back(value):
         if isinstance(value, tuple | list):
             return type(value)(map(back, value))
+        if value is None:  # the gradient of an array of integers
+            return None
         assert value.place == Place.cuda
         if isinstance(value, registry.TensorList):
             return value.to("cpu")
