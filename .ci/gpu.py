@@ -21,9 +21,9 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "--slow", "-m", "cuda", "-p", "n
 #: Prebuilt kernels only, since the sanitizer slows everything that it watches.
 SANITIZED = {
     "memcheck": "test_recorded or odd_element or large_flat or one_array_of_any_length "
-    "or a_bound_call_is_captured",
-    "racecheck": "test_recorded or sums_repeat",
-    "synccheck": "test_recorded or sums_repeat",
+    "or a_bound_call_is_captured or halves_and_empty",
+    "racecheck": "test_recorded or sums_repeat or halves_and_empty",
+    "synccheck": "test_recorded or sums_repeat or halves_and_empty",
 }
 
 

@@ -18,7 +18,7 @@ from registry.backends.interface import HOST, backend_for
 from registry.tensor import intake, transfer
 
 OURS, COPY, COMPILED = "registry", "copy", "torch.compile"
-CHANNELS = 64
+CHANNELS, ROW = 64, 1024
 
 
 class Library(NamedTuple):
@@ -33,13 +33,27 @@ class Library(NamedTuple):
 class Case(NamedTuple):
     ours: Callable[..., Any]
     formula: Callable[..., Any]  # of a NumPy-like module and the arrays
-    arrays: str  # F is a full array, and C has one value a channel
+    arrays: str  # F is a full array, R the same in rows, C a value a channel, and W one a column
     in_torch: Callable[..., Any] | None = None
 
 
 @registry.transform
 def swish_add(x: Any, y: Any) -> Any:
     return (t := 1.5 * x + y) / (1 + np.exp(-t))
+
+
+def _rms_norm(xp: Any, x: Any, weight: Any) -> Any:
+    return weight * x / xp.sqrt((x * x).mean(-1)[:, None] + 1e-6)
+
+
+def _layer_norm(xp: Any, x: Any, weight: Any, bias: Any) -> Any:
+    centered = x - x.mean(-1)[:, None]
+    return weight * centered / xp.sqrt((centered * centered).mean(-1)[:, None] + 1e-5) + bias
+
+
+def _log_softmax(xp: Any, x: Any) -> Any:
+    shifted = x - xp.amax(x, -1)[:, None]
+    return shifted - xp.log(xp.exp(shifted).sum(-1))[:, None]
 
 
 CASES = {
@@ -60,6 +74,16 @@ CASES = {
         lambda xp, x, y: (x * 1).sum((0, 2)).reshape(y.shape),
         "FC",
     ),
+    "rms_norm": Case(
+        ops.rms_norm, _rms_norm, "RW", lambda torch, x, w: torch.rms_norm(x, w.shape, w, 1e-6)
+    ),
+    "layer_norm": Case(
+        ops.layer_norm,
+        _layer_norm,
+        "RWW",
+        lambda torch, x, w, b: torch.layer_norm(x, w.shape, w, b),
+    ),
+    "log_softmax": Case(ops.log_softmax, _log_softmax, "R", lambda torch, x: x.log_softmax(-1)),
 }
 
 
@@ -99,6 +123,8 @@ def _peer(name: str, library: Library, case: Case, args: list[Any]) -> Callable[
     plain = partial(formula, library.module)
     if case.arrays == "FF":
         plain = library.fuse(lambda x, y: formula(library.module, x, y))
+    elif name == COMPILED:
+        plain = library.fuse(plain)
     return partial(plain, *map(library.put, args))
 
 
@@ -116,14 +142,15 @@ def rows(libraries: dict[str, Library], batch: int, pixels: int, calls: int) -> 
     for dtype in ("float32", "float16"):
         full, slopes = pool.astype(dtype), pool[0, 0, :, :1].astype(dtype)
         for label, case in CASES.items():
-            args = [full[k] if kind == "F" else slopes for k, kind in enumerate(case.arrays)]
+            others = {"C": slopes, "R": full[0].reshape(-1, ROW), "W": full[1].ravel()[:ROW]}
+            args = [full[k] if kind == "F" else others[kind] for k, kind in enumerate(case.arrays)]
             tensors = [registry.asarray(each, "cuda") for each in args]
-            peers = [name for name in libraries if name != COMPILED or label == "swish_add"]
+            is_fused = label == "swish_add" or "R" in case.arrays
+            peers = [name for name in libraries if name != COMPILED or is_fused]
             contenders = {name: _peer(name, libraries[name], case, args) for name in peers}
             got = case.ours(*tensors).numpy()
-            checked = [
-                each[:1] if each.shape == got.shape == full[0].shape else each for each in args
-            ]
+            is_full = got.size == full[0].size
+            checked = [each[:1] if is_full and each.shape == got.shape else each for each in args]
             expected = case.formula(np, *(each.astype(np.float64) for each in checked))
             _check(OURS, got, expected)
             for name, run in contenders.items():
@@ -131,7 +158,7 @@ def rows(libraries: dict[str, Library], batch: int, pixels: int, calls: int) -> 
             contenders[OURS] = partial(case.ours, *tensors)
             contenders[COPY] = partial(transfer.duplicate, tensors[0]._array)
             times = race(contenders, calls)
-            moved = (case.arrays.count("F") + 1) * full[0].nbytes
+            moved = (case.arrays.count("F") + case.arrays.count("R") + 1) * full[0].nbytes
             share = moved / times[OURS] / (2 * full[0].nbytes / times[COPY])
             ratios = "".join(f", {times[name] / times[OURS]:.2f}x {name}" for name in peers)
             speed = f"{moved / times[OURS] / 1e9:.0f} GB/s, {share:.0%} of copy"
