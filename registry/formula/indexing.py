@@ -67,7 +67,7 @@ def _without_mask(item: Any, shape: Shape, items: Sequence[Any]) -> Sequence[Any
     item = list(item) if isinstance(item, tuple | range) else item
     if isinstance(item, Value) or _is_basic(item) or not isinstance(item, list | np.ndarray):
         return [item]
-    if (np.asarray(item) if type(item) is list else item).dtype != BOOL:
+    if (item if isinstance(item, np.ndarray) else np.asarray(item)).dtype != BOOL:
         return [np.zeros(0, int) if isinstance(item, list) and not item else item]
     np.broadcast_to(False, shape)[tuple(_phantom_index(each) for each in items)]  # checks lengths
     return np.nonzero(np.asarray(item))

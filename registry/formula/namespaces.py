@@ -79,8 +79,8 @@ class Namespace:
         for function in _OF_LISTS:
             self._functions[id(function)] = partial(self._of_list, function)
         for name, rule in reductions.SCIPY.items():
-            if function := getattr(sys.modules.get("scipy.special"), name, None):
-                self._functions[id(function)] = partial(self._rule, function, rule)
+            if special := getattr(sys.modules.get("scipy.special"), name, None):
+                self._functions[id(special)] = partial(self._rule, special, rule)
 
     def substitute(self, value: Any) -> Any:
         """The stand-in for a module or a function, or else the value itself."""

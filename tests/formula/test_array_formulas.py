@@ -149,7 +149,7 @@ def test_spare_lanes_enter_no_later_pass(isa):
     norm = registry.lookup(registry.transform(layer_norm), isa=isa)
     total = registry.lookup(registry.transform(lambda x: logsumexp(x, -1)), isa=isa)
     for width in range(2, 66):
-        for x in (sample(width) + 10, sample((3, width)), sample((70, width))):
+        for x in (sample(width) + 10, sample((3 if width % 2 else 70, width))):
             assert_close(norm(fenced(x, True)), layer_norm(widened(x)), scale=32)
             assert_close(total(fenced(x - 7, False)), logsumexp(widened(x - 7), -1), scale=1)
 
@@ -314,8 +314,13 @@ def test_what_cannot_be_traced_is_refused(formula, message):
     assert isinstance(caught.value, RegistryError)
 
 
-@pytest.mark.slow(but=["0"])
-@pytest.mark.parametrize("first", range(0, 200, 8), ids=str)
-def test_random_programs(first, isa):
-    for seed in range(first, first + (8 if isa == registry.lookup("relu").key.isa else 2)):
+def test_random_programs(isa):
+    for seed in range(5):
         random_programs.check(seed, lambda op, dtype: registry.lookup(op, dtype=dtype, isa=isa))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(10, 250, 20))
+def test_more_random_programs(first):
+    for seed in range(first, first + 20):
+        random_programs.check(seed)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from registry.backends.cpu.tiles import Tiling, chunk_of, tilings
 from registry.backends.walk import Kernels, Walk, word_of
@@ -268,7 +268,7 @@ def _siblings(sweep: Sweep, step: Sequence[int]) -> Iterator[list[int]]:
     `step` has each one's stride along the lanes.
     """
     for side in (range(sweep.outputs.start), sweep.outputs):
-        places = {
+        places: dict[tuple[Any, ...], int] = {
             (own.buffer, own.offset, *(each.strides[k] for each in sweep.outer + sweep.inner)): k
             for k, own in zip(side, sweep.operands[side.start :], strict=False)
             if own.buffer and not own.indices and k not in sweep.folds and not sweep.stage.scatters
