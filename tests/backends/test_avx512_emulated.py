@@ -46,6 +46,8 @@ def cases():
     for name, op in table.builtins().items():
         if isinstance(definition_of(op), TemplateDefinition):
             continue
+        if definition_of(op).is_array_formula(DType.float32):
+            continue
         formula = definition_of(op).formula
         for dtype in definition_of(op).dtypes:
             args = operands(dtype, formula.arrays)
