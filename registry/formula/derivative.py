@@ -86,6 +86,7 @@ def _backward(flow: _Flow, result: Value, name: str, args: Sequence[int]) -> Seq
         return _chosen(flow, name, *operands)
     if name in adjoints.RULES:
         parts = adjoints.RULES[name](broadcast(flow.settled(), result.shape), result, *operands)
+        flow = flow._replace(saturated=flow.saturated and name != "reduce")
         return [
             None if each is None else flow._replace(value=each, live=None)
             for each in ([parts] if isinstance(parts, Value) else parts)

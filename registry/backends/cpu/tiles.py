@@ -200,6 +200,9 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
         for blocked, axis in enumerate(main.outer):
             if axis.strides[k] == main.operands[k].size:
                 return Tiling(sweeps, local, blocked, _even(axis.size, 32, 16), False, 128)
+    if len(sweeps) > 1:  # no staging needs the first-level cache, and each block has a fixed cost
+        is_small = length * math.prod(each.size for each in outer) <= _SMALL
+        elements *= 4 if is_small else 2
     rows = max(elements // length, 1)
     rows = min(rows, 2 * _TALLEST) if any(each.folds for each in sweeps) else rows
     blocked = max(reversed(range(len(outer))), key=lambda k: min(outer[k].size, rows // 4))
