@@ -13,6 +13,7 @@ from support.cuda import on_device
 
 import registry
 from registry import ops
+from registry.formula import functions, ufuncs
 from registry.formula.operands import FUNCTIONS
 from registry.formula.rules import RULES
 
@@ -180,12 +181,19 @@ def test_derivatives_agree_with_mpmath(arity, names, dtype, place):
     assert compared > 0.5 * len(names) * len(where)
 
 
+def _home(rule):
+    return getattr(rule, "func", rule).__module__
+
+
 def test_the_sweep_leaves_out_no_function_of_floats():
     swept = {*UNARY, *BINARY}
     for name in RULES.keys() - swept:
         assert not any(each.endswith("d") for each in getattr(np, name).types), name
     constant = "ufunc isclose isposinf isneginf zeros_like ones_like full_like result_type".split()
-    assert {each.__name__ for each in FUNCTIONS} - swept == set(constant)
+    constant += "empty_like ndim shape size".split()
+    modules = functions.__name__, ufuncs.__name__  # the other modules' rules need shapes
+    elementwise = {each.__name__ for each, rule in FUNCTIONS.items() if _home(rule) in modules}
+    assert elementwise - swept == set(constant)
 
 
 def by_keyword(x, *, eps=1e-3):

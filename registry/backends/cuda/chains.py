@@ -17,6 +17,7 @@ from registry.core.keys import Key
 
 _MOST_STAGES, _MOST_OPERANDS = 6, 32
 _ACCESS_BYTES, _LONGEST_PACK = 16, 8
+_LIGHT_COST, _LIGHT_OPERANDS = 48, 6
 #: A kernel's parameters are limited to 4 KiB.
 _LEAST_ROOM, _MOST_ROOM = 160, 496
 
@@ -45,6 +46,16 @@ class Link:
         stored = [port for port, fold in zip(program.outputs, self.folds, strict=True) if not fold]
         widest = max((port.size for port in (*program.inputs, *stored)), default=4)
         return min(_ACCESS_BYTES // widest, _LONGEST_PACK)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it has few operands and little arithmetic, all in 32 bits."""
+        body = self.body
+        return (
+            body.lane_bytes == 4
+            and body.cost <= _LIGHT_COST
+            and _operands([self.stage]) <= _LIGHT_OPERANDS
+        )
 
     @property
     def plain_words(self) -> int:
