@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import logsumexp
 from support import random_programs
 from support.arrays import assert_close, assert_same, fenced, sample, scattered, widened
+from support.stand_ins import wide_vectors
 
 import registry
 from registry import RegistryError, ops
@@ -324,3 +325,9 @@ def test_random_programs(isa):
 def test_more_random_programs(first):
     for seed in range(first, first + 20):
         random_programs.check(seed)
+
+
+@pytest.mark.slow
+def test_the_avx512_sources_on_portable_primitives():
+    for seed in range(2):
+        random_programs.check(seed, lambda op, dtype: wide_vectors(op))
