@@ -199,17 +199,22 @@ def test_a_formula_with_outer_values_passes_torch_s_checks():
     assert torch.autograd.gradcheck(op, x)
 
 
+def our_ops():
+    """torch defines more of its own as it imports its parts."""
+    return {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("registry")}
+
+
 def test_a_training_loop_defines_no_ops_and_keeps_no_old_values():
     weights, copies = np.zeros(3, np.float32), []
     op = registry.transform(lambda x: x * weights)
     custom_op(op)
-    before = set(torch._C._dispatch_get_all_op_names())
+    before = our_ops()
     for step in range(1, 21):
         weights[:] = step
         assert value_and_gradient(custom_op(op)) == ([step] * 3, [step] * 3)
         copies.append(weakref.ref(dispatcher_of(op).frozen()))
     gc.collect()
-    assert set(torch._C._dispatch_get_all_op_names()) == before
+    assert our_ops() == before
     assert [each() is not None for each in copies] == [False] * 19 + [True]
 
 
