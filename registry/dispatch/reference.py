@@ -18,7 +18,7 @@ SPANS = ("anywhere", "above 0", "between 0 and 1")
 class Draw:
     """The random choices of one case of `registry.check`, from which an op makes a call."""
 
-    rng: np.random.Generator
+    rng: "np.random.Generator"  # quoted, since importing np.random takes milliseconds
     dtype: DType
     length: int  # of the axis under test
     turn: int  # counts the cases of that length, to take each axis or option in its turn

@@ -6,7 +6,6 @@ import dis
 import enum
 import importlib
 import inspect
-import logging
 import operator
 import pathlib
 import re
@@ -32,7 +31,7 @@ _LIBRARIES = {"numpy", "scipy", "ml_dtypes", "registry", *sys.stdlib_module_name
 _IMPURE = ("numpy.random", "random", "_random", "secrets", "time", "uuid")
 _CONSTANTS = (
     *(type(None), type(...), type(threading.Lock()), type(threading.RLock())),
-    *(Number, str, bytes, range, slice, enum.Enum, re.Pattern, pathlib.PurePath, logging.Logger),
+    *(Number, str, bytes, range, slice, enum.Enum, re.Pattern, pathlib.PurePath),
     *(np.generic, np.dtype, np.ufunc, datetime.date, datetime.timedelta),
 )
 #: With one of these, code can reach an attribute that it does not name.
@@ -365,7 +364,8 @@ def is_library_module(module: str | None) -> bool:
 
 def is_constant(value: Any) -> bool:
     """Whether it can neither change nor lead to anything that can."""
-    if isinstance(value, _CONSTANTS) or type(value) is object:
+    logger = getattr(sys.modules.get("logging"), "Logger", ())
+    if isinstance(value, (_CONSTANTS, logger)) or type(value) is object:
         return True
     if isinstance(value, types.ModuleType | types.MethodType | partial) or is_array(value):
         return False

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +17,9 @@ from registry.dispatch.traits import Call, Named, Rows, Traits, Window
 from registry.ops import _dense, _grids
 from registry.ops._image import blocks_if_same_channels
 from registry.ops._shapes import MAX_EXTENT, as_axes, as_choice, as_ints
+
+if TYPE_CHECKING:
+    from fractions import Fraction
 
 
 class Resize(NamedTuple):
@@ -94,7 +96,7 @@ class Proportional(NamedTuple):
     """For ONNX's aspect policies: `sizes` that were rounded, with samples placed by one scale."""
 
     sizes: list[int]
-    scale: Fraction
+    scale: "Fraction"
 
 
 def _stretches(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, Stretch]:
