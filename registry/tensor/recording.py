@@ -154,6 +154,8 @@ class RecordingSite(Site):
         return array
 
     def mirrored(self, array: Array) -> Array:
+        if self.device:  # each run must upload it again
+            raise NotReusable
         return self.constant(array)
 
     def copy(self, to: Array, source: Any) -> None:

@@ -120,3 +120,14 @@ def test_a_norm_compiles_to_wide_accesses_and_spills_nothing(nvrtc, tmp_path, dt
 def test_random_programs(cuda, first):
     for seed in range(first, first + 4):
         random_programs.check(seed, lambda op, dtype: on_device(op))
+
+
+@pytest.mark.parametrize("axes", [(), -1], ids=["elementwise", "reduced"])
+def test_a_warm_call_and_its_gradient_follow_an_outer_array(cuda, axes):
+    weights, x = np.ones(3, "f4"), put(np.ones((2, 3), "f4"))
+    op = registry.transform(lambda x: (x * weights).sum(axes) if axes else x * weights)
+    dout = put(np.ones((2,) if axes else (2, 3), "f4"))
+    for value in 1, 1, 1, 1, 5:
+        weights[:] = value
+        assert_same(op(x).numpy(), op.__wrapped__(x.numpy()))
+        assert op.grad(x, dout).numpy().tolist() == [[value] * 3] * 2
