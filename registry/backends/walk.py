@@ -64,6 +64,14 @@ def walker_for(place: Place) -> Walker:
     return found  # type: ignore[no-any-return]
 
 
+def append_scalars(sweep: Sweep, words: list[int], pending: list[tuple[int, Scalar, str]]) -> None:
+    """Add a word for each of a sweep's scalars. Those that a call fills in also go in `pending`."""
+    for port, given in zip(sweep.stage.program.scalars, sweep.box.scalars, strict=True):
+        if isinstance(given, Scalar):
+            pending.append((len(words), given, port.type))
+        words.append(0 if isinstance(given, Scalar) else word_of(given, port.type))
+
+
 def word_of(number: Any, code: str) -> int:
     """The eight bytes of a kr_scalar that holds a number."""
     dtype = numpy_type(NAMES[code])

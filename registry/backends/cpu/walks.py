@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from registry.backends.cpu.tiles import Tiling, chunk_of, tilings
-from registry.backends.walk import Kernels, Walk, word_of
+from registry.backends.walk import Kernels, Walk, append_scalars, word_of
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
 from registry.codegen.stages import Buffer, Stage
@@ -132,10 +132,7 @@ class _Writer:
         words += len(operands), len(program.scalars), int(self._is_across(sweep))
         words += chunk_of(self._tiling, sweep), *prefetched, len(sweep.inner)
         words += (each.size for each in sweep.inner)
-        for port, given in zip(program.scalars, sweep.box.scalars, strict=True):
-            if isinstance(given, Scalar):
-                self._scalars.append((len(words), given, port.type))
-            words.append(0 if isinstance(given, Scalar) else word_of(given, port.type))
+        append_scalars(sweep, words, self._scalars)
         for operand, buffer in zip(operands, buffers, strict=True):
             if operand.home == _MEMORY:
                 self._pointers.append((len(words), buffer))

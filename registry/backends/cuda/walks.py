@@ -8,7 +8,7 @@ from typing import Any
 from registry.backends.cuda import teamwork
 from registry.backends.cuda.chains import Link, specs
 from registry.backends.cuda.grid import MOST_FUNCTIONS, WARP, divisors, pieces
-from registry.backends.walk import Kernels, Walk, word_of
+from registry.backends.walk import Kernels, Walk, append_scalars, word_of
 from registry.codegen.spec import Spec
 from registry.codegen.stages import Buffer
 from registry.codegen.sweeps import Axis, Sweep
@@ -123,10 +123,7 @@ class _Job:
             words += *divisors(axis.size if k else pieces(line.size, pack)), *axis.strides
         words += (n for own in sweep.operands[sweep.outputs.stop :] for n in (own.extent, own.jump))
         words[start + 5] = len(words) - start
-        for port, given in zip(sweep.stage.program.scalars, sweep.box.scalars, strict=True):
-            if isinstance(given, Scalar):
-                self._scalars.append((len(words), given, port.type))
-            words.append(0 if isinstance(given, Scalar) else word_of(given, port.type))
+        append_scalars(sweep, words, self._scalars)
 
     def walk(self, room: int, address: int, symbol: str) -> Walk:
         teams, sweep = self._launch.teams, self._launch.passes[0].sweep
