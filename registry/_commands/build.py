@@ -58,13 +58,13 @@ def select(
     dtypes: Sequence[DType] = (),
     isas: Sequence[Isa] = (),
 ) -> list[Spec]:
-    """An empty choice of ops, dtypes or ISAs means all of them."""
+    """An empty choice of ops or ISAs means all of them, and of dtypes, the usual ones."""
     targets = targets_of(places, isas)
     specs = [
         spec
         for op in dict.fromkeys(map(table.find, ops or table.builtins()))
         for dtype in definition_of(op).dtypes
-        if dtype in dtypes or not dtypes
+        if dtype in (dtypes or definition_of(op).usual_dtypes)
         for place, isa in targets
         for spec in definition_of(op).specs(dtype, place, isa)
     ]
@@ -130,7 +130,7 @@ def apply_options(options: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="build.py", description=__doc__)
     places, isas = "cpu, and cuda if there is a GPU and NVRTC", host_isas()
-    add_options(parser, ops="all", places=places, dtypes="all", isas=isas)
+    add_options(parser, ops="all", places=places, dtypes="the usual nine", isas=isas)
     parser.add_argument(
         "--output", type=Path, default=settings.GENERATED, help="the folder (default: generated/)"
     )

@@ -77,12 +77,11 @@ def _check(options: argparse.Namespace) -> None:
 
 def _specs(op: Op, targets: list[tuple[Place, Isa | None]], wanted: list[DType]) -> list[Spec]:
     definition = dispatcher_of(op).current()
-    if not (served := served_dtypes(definition)):
+    if not served_dtypes(definition):
         spec_for(definition, Place.cpu, definition.dtypes[0], Isa.baseline)  # raises the reason
     return [
         spec
-        for dtype in served
-        if dtype in wanted or not wanted
+        for dtype in served_dtypes(definition, wanted)
         for place, isa in targets
         if place in definition.places
         for spec in definition.specs(dtype, place, isa)
@@ -124,5 +123,10 @@ def add_to(commands: Any) -> None:
         command.add_argument("target", metavar="MODULE", help="its name, file or folder")
     checking.add_argument("--op", action="append", default=[], help="only this op")
     checking.add_argument("--case", help="only this case, as a failure prints it")
-    build.add_options(building, places="cpu", dtypes="all", isas=build.host_isas())
+    build.add_options(
+        building,
+        places="cpu",
+        dtypes="an op's own list, or else the usual nine",
+        isas=build.host_isas(),
+    )
     building.add_argument("--no-grad", action="store_true", help="leave transforms' gradients out")

@@ -53,8 +53,8 @@ class Toolchain(ABC):
 
         check_symbols(objects)
 
-    def half_types(self, own: str) -> dict[str, str]:
-        """Distinct C types, by dtype code, for a user's kernel of dtype `own` with both halves."""
+    def half_types(self, own: str, alike: set[str]) -> dict[str, str]:
+        """Distinct C types, by dtype code, for a kernel of dtype `own` with these 16-bit types."""
         return {}
 
     def without_names(self, source: str, spec: Spec) -> str:

@@ -32,7 +32,7 @@ class Element(NamedTuple):
     module: str = "numpy"  # which defines it
 
 
-#: By code, all that a formula can compute in. This is more than DType: int8 + uint8 is int16.
+#: Every element type, by its code.
 ELEMENTS = {
     each.code: each
     for each in (
@@ -73,6 +73,10 @@ class DType(StrEnum):
     int8 = "int8"
     uint8 = "uint8"
     bool = "bool"
+    int16 = "int16"
+    uint16 = "uint16"
+    uint32 = "uint32"
+    uint64 = "uint64"
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, type) and issubclass(other, np.generic):
@@ -86,6 +90,8 @@ class DType(StrEnum):
 
     @classmethod
     def _missing_(cls, value: Any) -> "DType":
+        if isinstance(value, np.dtype) and (found := listed(value)):
+            return found
         try:
             if value is not None:
                 return cls[np.dtype(value).name]
@@ -96,7 +102,9 @@ class DType(StrEnum):
 
 AnyDType: TypeAlias = DType | DTypeLike
 
-FLOATS = tuple(each for each in DType if CODES[each] in _FLOAT_CODES)
+#: The dtypes that builds and checks cover unless told otherwise. The rest compile on first use.
+USUAL = tuple(DType)[: tuple(DType).index(DType.bool) + 1]
+FLOATS = tuple(each for each in USUAL if CODES[each] in _FLOAT_CODES)
 NUMBERS = tuple(each for each in DType if each != DType.bool)
 
 

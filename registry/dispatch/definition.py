@@ -14,10 +14,10 @@ from registry.core import forks
 from registry.core.dtypes import (
     FLOAT16,
     FLOATS,
+    USUAL,
     DType,
     NumPyType,
     is_float,
-    listed,
     numpy_type,
     promote,
 )
@@ -48,6 +48,13 @@ class Definition(ABC):
     reference: Reference | None = None
     builtin: bool = False
     places: tuple[Place, ...] = tuple(Place)
+
+    @property
+    def usual_dtypes(self) -> tuple[DType, ...]:
+        """Those that builds and checks cover by default: the usual ones, or a user's own list."""
+        if self.builtin or self.dtypes == tuple(DType):
+            return tuple(each for each in self.dtypes if each in USUAL)
+        return self.dtypes
 
     @property
     @abstractmethod
@@ -135,7 +142,9 @@ class FormulaDefinition(Definition):
         promoted = promote(arrays)
         if self.promotes and not is_float(promoted):
             promoted = promote([promoted, FLOAT16])
-        dtype = listed(promoted) or DType.int32  # int8 with uint8 is int16
+        dtype = DType(promoted)
+        if dtype == DType.int16 and promoted not in arrays and DType.int32 in self.dtypes:
+            dtype = DType.int32  # packs keep int8 with uint8 under this key
         check_served(self.name, dtype, self.dtypes)
         return dtype
 

@@ -19,7 +19,7 @@ from registry.backends.native import native
 from registry.codegen.spec import Spec
 from registry.core import forks
 from registry.core.cached import cached_property
-from registry.core.dtypes import FLOATS, DType, Shape, listed, numpy_type, promote
+from registry.core.dtypes import FLOATS, USUAL, DType, Shape, listed, numpy_type, promote
 from registry.core.errors import DTypeError
 from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import arguments, blocked
@@ -176,7 +176,8 @@ class Engine(Runner):
         outs = arguments.outputs(site, out, shapes, dtypes)
 
         # With no compiler, a built-in converts mixed inputs for its prebuilt kernel.
-        converts = self.definition.builtin and listed(dtypes[0]) and not loader.is_available(spec)
+        is_prebuilt = self.definition.builtin and listed(dtypes[0]) in USUAL
+        converts = is_prebuilt and not loader.is_available(spec)
         count = len(formula.parameters)
         check = partial(_check, trace) if trace.checks else None
         if check:

@@ -1,7 +1,7 @@
 """Kernel, and `lookup`, which finds one by key. A miss says what missed, and what there is."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +147,9 @@ def spec_for(definition: Definition, place: Place, dtype: DType, isa: Isa | None
     raise MissError(f"{definition.name} has no kernel for dtype {dtype}; it has {others}{reason}")
 
 
-def served_dtypes(definition: Definition) -> list[DType]:
+def served_dtypes(definition: Definition, wanted: Sequence[DType] = ()) -> list[DType]:
+    """Those of the wanted dtypes, or else of the op's usual ones, for which it has a kernel."""
+
     def traces(dtype: DType) -> bool:
         try:
             place = definition.places[0]
@@ -156,4 +158,5 @@ def served_dtypes(definition: Definition) -> list[DType]:
         except (DTypeError, RangeError):
             return False
 
-    return list(filter(traces, definition.dtypes))
+    chosen = [each for each in definition.dtypes if each in (wanted or definition.usual_dtypes)]
+    return list(filter(traces, chosen))

@@ -1,14 +1,17 @@
 """How the loads and stores in a user's template tell, from a pointer's C type, what it points to.
 
-Both halves are 16 bits in C, and bool and uint8 are both a byte. A kernel that meets both of such
-a pair gives one of them a distinct C type.
+Both halves and uint16 are one type in C, and so are bool and uint8. A kernel that meets several of
+such a set gives them distinct C types.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from registry.backends.interface import toolchain_for
-from registry.core.dtypes import CODES, WIDENED, DType
+from registry.core.dtypes import CODES, NAMES, WIDENED, DType, numpy_type
 from registry.core.keys import Place
 
 
@@ -35,7 +38,8 @@ def pointers_of(
         codes.add("u8")
 
     toolchain = toolchain_for(place)
-    distinct = toolchain.half_types(own) if {"f16", "bf16"} <= codes else {}
+    alike = codes & {"f16", "bf16", "u16"}
+    distinct = toolchain.half_types(own, alike) if len(alike) > 1 else {}
     if {"bool", "u8"} <= written:
         distinct["bool"] = toolchain.flag_type
     retyped = {
@@ -43,7 +47,6 @@ def pointers_of(
         for name, each in {**inputs, **outputs}.items()
         if CODES[each] in distinct and (each != DType.bool or name in outputs or each == dtype)
     }
-    readable = [
-        (code, real[0] == "f" or WIDENED.get(code, code) in ("i32", real)) for code in sorted(codes)
-    ]
+    holds = partial(np.can_cast, to=NAMES[real])
+    readable = [(code, real[0] == "f" or holds(numpy_type(NAMES[code]))) for code in sorted(codes)]
     return Pointers(own, tuple(readable), tuple(distinct.items())), retyped

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from registry.core.dtypes import Array, NumPyType, listed
+from registry.core.dtypes import USUAL, Array, NumPyType, listed
 from registry.core.errors import ArgumentError, DTypeError, ModelError, UnsupportedError
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
@@ -111,7 +111,7 @@ def operator(
 DTYPES = {
     code: dtype
     for code in onnx.helper.get_all_tensor_dtypes()
-    if listed(dtype := np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)))
+    if listed(dtype := np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))) in USUAL
 }
 
 
@@ -140,6 +140,6 @@ def axis_in(rank: int, axis: int) -> int:
 
 
 def as_constant(array: Array) -> Value:
-    if not listed(array.dtype):
+    if listed(array.dtype) not in USUAL:
         raise UnsupportedError(f"dtype {array.dtype} is not supported")
     return constant(array)

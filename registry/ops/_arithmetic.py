@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import FLOAT32, FLOATS, NUMBERS, DType, limits
+from registry.core.dtypes import FLOAT32, FLOATS, NUMBERS, USUAL, DType, limits
 from registry.dispatch.declare import formula_op
 from registry.dispatch.traits import Role
 from registry.formula.operands import Scalar, Value, origin_of
@@ -96,7 +96,7 @@ def erf(x: Any) -> Any:
     return _special.erf(x)
 
 
-cast = formula_op(DType, variants=[{"dtype": dtype} for dtype in DType])(transfer.cast)
+cast = formula_op(DType, variants=[{"dtype": dtype} for dtype in USUAL])(transfer.cast)
 
 
 @formula_op(NUMBERS, clamp=lambda min, max: (min, max))

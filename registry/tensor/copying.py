@@ -9,7 +9,7 @@ from registry.backends import launcher, loader
 from registry.backends.interface import Executor
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
-from registry.core.dtypes import Array, DType, listed
+from registry.core.dtypes import USUAL, Array, DType
 from registry.core.keys import Isa, Key, Layout
 from registry.formula.formula import Formula
 from registry.tensor.layout import LaidOutArray, pieces
@@ -18,7 +18,8 @@ from registry.tensor.layout import LaidOutArray, pieces
 RECIPE = Recipe("copy", None)
 _LAUNCHERS: dict[Any, Any] = {}
 _IDENTITY = Formula(lambda x: x)
-_OF_SIZE = {2: DType.float16, 4: DType.int32, 8: DType.int64}
+#: The prebuilt kernels that move the other dtypes.
+_OF_SIZE = {1: DType.uint8, 2: DType.float16, 4: DType.int32, 8: DType.int64}
 
 
 class Copier:
@@ -40,7 +41,7 @@ class Copier:
         device = self._executor.device
         isa = self._isa or device.backend.choose_isa()
         if (ready := self._launchers.get(name := (op, device.place, isa, to.dtype))) is None:
-            dtype = listed(to.dtype) or _OF_SIZE[to.itemsize]
+            dtype = DType(to.dtype) if to.dtype.name in USUAL else _OF_SIZE[to.itemsize]
             spec = Spec(Key(op, device.place, dtype, Layout.plain, isa), RECIPE)
             trace = _IDENTITY.trace((to.dtype,))
             ready = launcher.make_launcher(self._address(spec), spec.symbol, trace, 1)

@@ -9,7 +9,7 @@ import numpy as np
 from registry.backends.device_views import device_of
 from registry.backends.interface import HOST
 from registry.backends.launcher import as_in_numpy
-from registry.core.dtypes import Array, DType, Shape, listed
+from registry.core.dtypes import Array, DType, Shape
 from registry.core.errors import ArgumentError, DTypeError, ExportError, SignatureError
 from registry.core.keys import Layout, Place
 from registry.tensor import dlpack, transfer
@@ -25,8 +25,7 @@ class Placed:
 
     @property
     def dtype(self) -> DType:
-        """A formula's int16, say, has no DType, and is given as NumPy's dtype."""
-        return listed(self._array.dtype) or self._array.dtype  # type: ignore[return-value]
+        return DType(self._array.dtype)
 
     @property
     def place(self) -> Place:

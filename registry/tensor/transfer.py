@@ -12,7 +12,7 @@ from registry.backends.interface import (
     backend_for,
 )
 from registry.codegen.spec import Spec
-from registry.core.dtypes import AnyDType, Array, DType, as_dtype, listed, numpy_type
+from registry.core.dtypes import AnyDType, Array, DType, as_dtype, numpy_type
 from registry.core.keys import Key, Layout, Place
 from registry.formula.formula import Formula, Option
 from registry.tensor.layout import empty_in_order, is_dense
@@ -29,8 +29,7 @@ _CAST = Formula(cast, 1)
 def converting_call(to: Array, source: Any, executor: Executor) -> Any:
     """A launch of `ops.cast` between two arrays on the executor's device, of any strides."""
     trace, backend = _CAST.trace((source.dtype, Option(to.dtype))), executor.device.backend
-    dtype = listed(source.dtype) or DType.int32
-    key = Key("cast", backend.place, dtype, Layout.plain, backend.choose_isa())
+    key = Key("cast", backend.place, DType(source.dtype), Layout.plain, backend.choose_isa())
     spec = Spec(key, trace.program)
     ready = launcher.make_launcher(loader.load(spec).address, spec.symbol, trace, 2)
     return launcher.bind(ready, (source, None), (to,), executor.native_device)

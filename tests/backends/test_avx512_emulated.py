@@ -16,6 +16,7 @@ from support.ufuncs import EXACT, TYPES, defined, every_exact_ufunc
 import registry
 from registry import DType, Isa, Place, ops
 from registry.backends.cpu.features import hardware_isas
+from registry.core.dtypes import USUAL
 from registry.dispatch import table
 from registry.dispatch.engine import Engine
 from registry.dispatch.op import definition_of
@@ -49,7 +50,7 @@ def cases():
         if definition_of(op).is_array_formula(DType.float32):
             continue
         formula = definition_of(op).formula
-        for dtype in definition_of(op).dtypes:
+        for dtype in definition_of(op).usual_dtypes:
             args = operands(dtype, formula.arrays)
             if formula.summed:  # whole numbers, whose sum does not depend on its order
                 args = [
@@ -61,7 +62,7 @@ def cases():
                 if name == "floor_divide":  # keep clear of the C library
                     args = [sample((1, 300), dtype, seed) for seed in (0, 1)]
                 yield case(op, *args)
-    for source in DType:
+    for source in USUAL:
         formula = registry.transform(lambda x: tuple(x.astype(to) for to in [*TYPES, "bfloat16"]))
         yield case(formula, abs(sample((1, 300), source)))
         for target in ("float16", "bfloat16", "float32", "bool"):

@@ -9,7 +9,7 @@ from support.example import LOOP, declare
 import registry
 from registry import DType
 from registry.backends.cuda.toolchain import NVCC
-from registry.core.dtypes import computed_as, is_float, numpy_type
+from registry.core.dtypes import USUAL, computed_as, is_float, numpy_type
 from registry.dispatch.lookup import spec_for
 from registry.dispatch.op import definition_of
 from registry.formula import revisions
@@ -55,9 +55,9 @@ def on_both_places(folder, cpu, cuda, reference, **details):
 def converter(folder, dtype):
     """An op that loads from each dtype that the kernel can hold, and stores to every dtype."""
     real = real_of(dtype)
-    held = [each for each in DType if is_float(real) or np.can_cast(numpy_type(each), real)]
+    held = [each for each in USUAL if is_float(real) or np.can_cast(numpy_type(each), real)]
     copies = [(f"in_{each}", f"from_{each}", each, real.name) for each in held]
-    copies += [("x", f"to_{each}", dtype, each) for each in DType]
+    copies += [("x", f"to_{each}", dtype, each) for each in USUAL]
     copies += [(f"in_{real}", "y", real.name, dtype)]
     inputs = {"x": dtype} | {f"in_{each}": each for each in held}
     fixed = inputs | {to: kind for _, to, _, kind in copies}
@@ -76,7 +76,7 @@ def converter(folder, dtype):
     return op, inputs.values(), copies
 
 
-@pytest.mark.parametrize("dtype", list(DType), ids=str)
+@pytest.mark.parametrize("dtype", USUAL, ids=str)
 def test_every_pair_of_dtypes_converts(find, tmp_path, dtype):
     op, inputs, copies = converter(tmp_path, dtype)
     results = find(op, dtype)(*map(values_of, inputs))

@@ -6,15 +6,17 @@ import scipy.special
 from support.arrays import assert_close, assert_same, fenced, sample, widened
 
 import registry
-from registry import DType, ops
-from registry.core.dtypes import FLOATS, is_float, numpy_type
+from registry import ops
+from registry.core.dtypes import FLOATS, USUAL, is_float, numpy_type
 from registry.dispatch import table
 from registry.dispatch.op import definition_of, traits_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 TRANSFORMS = {name: op for name, op in table.builtins().items() if traits_of(op).elementwise}
-KEYS = [(name, dtype) for name, op in TRANSFORMS.items() for dtype in definition_of(op).dtypes]
+KEYS = [
+    (name, dtype) for name, op in TRANSFORMS.items() for dtype in definition_of(op).usual_dtypes
+]
 
 
 def gated(gate):
@@ -61,8 +63,8 @@ def test_matches_reference_at_every_position(name, dtype, find):
         assert_same(kernel(*part, out=out), whole[count : 2 * count])
 
 
-@pytest.mark.parametrize("source", DType)
-@pytest.mark.parametrize("target", DType)
+@pytest.mark.parametrize("source", USUAL)
+@pytest.mark.parametrize("target", USUAL)
 def test_cast(source, target, find):
     to_float = is_float(numpy_type(target)) or target == "bool"
     x = sample(1001, source, special=to_float or source not in FLOATS)
@@ -114,7 +116,7 @@ def test_clip(dtype, bounds, find):
     assert_same(find("clip", dtype)(x, min=bounds[0], max=bounds[1]), np.clip(x, *bounds))
 
 
-@pytest.mark.parametrize("first", [dtype for dtype in DType if dtype != "bfloat16"])
+@pytest.mark.parametrize("first", [dtype for dtype in USUAL if dtype != "bfloat16"])
 @pytest.mark.parametrize("second", ["float16", "int32", "int8", 2, 2.5, True, np.float64(2)])
 def test_promotion_follows_numpy(first, second):
     x, y = sample(70, first), sample(70, second, 1) if isinstance(second, str) else second

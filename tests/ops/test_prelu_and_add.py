@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from support.arrays import assert_close, assert_same, sample, summed_to, widened
 
-from registry import DType, RegistryError, ops
-from registry.core.dtypes import FLOATS
+from registry import RegistryError, ops
+from registry.core.dtypes import FLOATS, USUAL
 
 SHAPE = (4, 3, 5, 7)
 MODES = [
@@ -67,7 +67,7 @@ ALIGNMENTS = [
 ]
 
 
-@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("dtype", USUAL)
 @pytest.mark.parametrize(("large", "small", "axis", "placed"), ALIGNMENTS)
 def test_elementwise_add(dtype, large, small, axis, placed, find):
     add = find("elementwise_add", dtype)

@@ -10,7 +10,7 @@ from support import cuda as cuda_support
 from support.processes import ROOT, run, without_compiler
 
 import registry
-from registry.core.dtypes import numpy_type
+from registry.core.dtypes import USUAL, numpy_type
 from registry.dispatch.op import definition_of
 from registry.formula.expression import digest
 from registry.formula.rules import RULES
@@ -117,7 +117,7 @@ def test_formulas_keep_the_digests_that_packs_know_them_by():
     for name in sorted(RULES):
         ufunc, digests = getattr(np, name, None) or getattr(special, name), []
         op = registry.transform(lambda x, y: ufunc(*(x, y)[: ufunc.nin]), name="pinned")  # noqa: B023
-        for dtype in registry.DType:
+        for dtype in USUAL:
             try:
                 trace = definition_of(op).formula.trace((numpy_type(dtype),) * 2)
                 digests.append(trace.as_released().program.digest)

@@ -18,7 +18,7 @@ def sample(shape, dtype="float32", seed=0, special=False):
         info = np.iinfo(dtype)
         values = np.asarray(rng.integers(info.min, info.max, shape, dtype))
         values >>= rng.integers(0, info.bits, shape, dtype)
-        extremes = [0, 1, info.min, info.max, max(info.min, -1)]
+        extremes = np.array([0, 1, info.min, info.max, max(info.min, -1)], dtype)
     if special:
         values = np.where(rng.random(shape) < 0.3, rng.choice(extremes, shape), values)
     return values.astype(dtype)

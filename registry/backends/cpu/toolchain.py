@@ -67,7 +67,7 @@ class CpuToolchain(Toolchain):
             "may_bypass_cache": whole_registers and body.cost <= 64 and tuned,
         }
 
-    def half_types(self, own: str) -> dict[str, str]:
+    def half_types(self, own: str, alike: set[str]) -> dict[str, str]:
         return {"f16": "kr_f16_bits", "bf16": "kr_bf16_bits"}
 
     def without_names(self, source: str, spec: Spec) -> str:

@@ -16,7 +16,7 @@ from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
 from registry.codegen.toolchain import Toolchain
 from registry.core.dtypes import numpy_type
-from registry.core.errors import ArgumentError, BuildError, NoCompilerError
+from registry.core.errors import ArgumentError, BuildError, DTypeError, NoCompilerError
 from registry.core.keys import Isa, Key
 from registry.formula.expression import Program
 
@@ -52,9 +52,11 @@ class _Common(Toolchain):
         pack = _ACCESS_BYTES // max(port.size for port in (*program.inputs, *program.outputs))
         return {"pack": pack, "in_flight": 2 if body.cost * pack * len(body.inputs) <= 512 else 1}
 
-    def half_types(self, own: str) -> dict[str, str]:
+    def half_types(self, own: str, alike: set[str]) -> dict[str, str]:
         """A half of a fixed dtype keeps the type that its template may spell out."""
-        return {"f16" if own == "f16" else "bf16": "char16_t"}
+        if len(alike) > 2:
+            raise DTypeError("a CUDA template can have only two of float16, bfloat16 and uint16")
+        return {"f16" if own == "f16" or "bf16" not in alike else "bf16": "char16_t"}
 
 
 class NvccToolchain(_Common):
