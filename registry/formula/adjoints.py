@@ -81,7 +81,17 @@ def _reduce(g: Any, y: Any, x: Any) -> Any:
     is_zero = x == 0
     others: Any = np.where(is_zero, 1, x)
     zeros: Any = reduced(is_zero.converted(x.dtype), "add", axes)
-    return np.where(zeros == is_zero, g * reduced(others, kind, axes) / others, 0)
+    part = g * reduced(others, kind, axes) / others
+    # With one zero among the other factors, the gradient is 0 but changes with that one.
+    vanishing: Any = np.where(is_zero, x, 0)
+    lone = reduced(vanishing, "add", axes) - vanishing
+    smooth: Any = np.where(zeros == is_zero, part, np.where(zeros - is_zero == 1, part * lone, 0))
+    made: Any = np.where(zeros == is_zero, part, 0)
+    return made.differentiated_as("identity", smooth)
+
+
+def _scatter(g: Any, y: Value, x: Value, *indices: Value) -> Any:
+    return view(g, y.node.value[0], *indices)
 
 
 def _matmul(g: Any, y: Value, a: Any, b: Any) -> Any:
@@ -95,5 +105,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "reshape": lambda g, y, x: reshaped(g, x.shape),
     "paste": _paste,
     "reduce": _reduce,
+    "scatter": _scatter,
     "matmul": _matmul,
 }

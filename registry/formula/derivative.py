@@ -1,7 +1,7 @@
 """The gradient of a formula, as another formula: reverse-mode differentiation of its trace."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,7 +135,7 @@ def _despite_overflow(flow: _Flow, y: Value, name: str, operands: list[Value], p
     if name in slopes.UNBOUNDED:
         # The slope of log(exp(x)) is not 0 where exp overflows. NaN says that it is unknown.
         unknown = flow.damped and not flow.saturated and recording.corrects(_OVERFLOW)
-        return parts if unknown else [np.where(g == 0, g, each) for each in parts]
+        return parts if unknown else [slopes.guarded(g == 0, g, each) for each in parts]
     if not flow.saturated or name not in ("multiply", "divide", "hypot"):
         return parts
     if name == "divide":
@@ -147,12 +147,15 @@ def _despite_overflow(flow: _Flow, y: Value, name: str, operands: list[Value], p
         spoiled = [may_overflow(each) for each in operands[::-1]]
     varying = [not behind(each).isdisjoint({"input"}) for each in operands]
     return [
-        np.where(g == 0, g, part) if needs and varies and recording.corrects(_OVERFLOW) else part
+        slopes.guarded(g == 0, g, part)
+        if needs and varies and recording.corrects(_OVERFLOW)
+        else part
         for part, needs, varies in zip(parts, spoiled, varying, strict=True)
     ]
 
 
-def _gradients(inputs: list[Value], results: list[Value], douts: list[Value]) -> list[Any]:
+def gradients(inputs: list[Value], results: list[Value], douts: list[Value]) -> list[Any]:
+    """Record each input's gradient, given those of some results."""
     recording = inputs[0].recording
     flows: dict[int, _Flow] = {}
     varying = {each.index for each in inputs}
@@ -171,8 +174,8 @@ def _gradients(inputs: list[Value], results: list[Value], douts: list[Value]) ->
 
     for result, dout in zip(results, douts, strict=True):
         add(result.index, _Flow(_spread(dout, result)), result)
-    for index in sorted(varying, reverse=True):
-        if index in flows and recording.nodes[index].args:
+    for index in sorted(varying - {each.index for each in inputs}, reverse=True):
+        if index in flows:
             name, args = _function_of(result := _at(recording, index))
             for arg, flow in zip(args, _backward(flows[index], result, name, args), strict=False):
                 add(arg, flow, None if name in adjoints.RULES else result)
@@ -196,15 +199,35 @@ def _spread(gradient: Value, of: Value) -> Value:
         ) from None
 
 
-def gradient_signature(formula: Formula, results: int) -> inspect.Signature:
-    """The formula's parameters, with a `dout` for each of its results after the arrays."""
-    names = ["dout"] if results == 1 else [f"dout{k}" for k in range(results)]
+def with_arrays(formula: Formula, name: str, count: int) -> inspect.Signature:
+    """The formula's parameters, with some more arrays after its own."""
+    names = [name] if count == 1 else [f"{name}{k}" for k in range(count)]
     while not formula.signature.parameters.keys().isdisjoint(names):
         names = [f"{name}_" for name in names]
     own = [each.replace(annotation=each.empty) for each in formula.parameters]
     arrays = [each.replace(default=each.empty) for each in own[: formula.arrays]]
-    douts = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    return inspect.Signature([*arrays, *douts, *formula.parameters[formula.arrays :]])
+    added = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    return inspect.Signature([*arrays, *added, *formula.parameters[formula.arrays :]])
+
+
+def gradient_signature(formula: Formula, results: int) -> inspect.Signature:
+    """The formula's parameters, with a `dout` for each of its results after the arrays."""
+    return with_arrays(formula, "dout", results)
+
+
+def results_of(formula: Formula, values: Sequence[Any]) -> list[Any]:
+    """Record a formula's work, and list its results."""
+    returned = formula.call(values)
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+def pulled_back(inputs: Mapping[int, Value], results: list[Any], douts: list[Value]) -> list[Any]:
+    """`gradients` of inputs by their parameter, with the origins that packs know them by."""
+    outputs = [as_value(douts[0].recording, each) for each in results]
+    found = gradients(list(inputs.values()), outputs, douts)
+    for k, each in zip(inputs, found, strict=True):
+        each.origin = origin_of("gradient", k, results, douts)
+    return found
 
 
 def differentiate(formula: Formula, results: int, summed: int | None = None) -> Formula:
@@ -221,14 +244,10 @@ def differentiate(formula: Formula, results: int, summed: int | None = None) -> 
         }
         if not floats:
             raise DTypeError("a gradient needs a float array; convert one with .astype")
-        returned = formula.call([*arrays, *values[count + results :]])
-        many = returned if isinstance(returned, tuple | list) else [returned]
+        many = results_of(formula, [*arrays, *values[count + results :]])
         if len(many) != results:
             raise DTypeError(f"with these options there are {len(many)} results, not {results}")
-        outputs = [as_value(douts[0].recording, each) for each in many]
-        found = dict(zip(floats, _gradients(list(floats.values()), outputs, douts), strict=True))
-        for k, each in found.items():
-            each.origin = origin_of("gradient", k, many, douts)
+        found = dict(zip(floats, pulled_back(floats, many, douts), strict=True))
         return (*found.values(), *([] if summed is None else [found[summed]]))
 
     gradient.__signature__ = signature  # type: ignore[attr-defined]

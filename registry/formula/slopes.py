@@ -13,9 +13,15 @@ import numpy as np
 _LN2 = math.log(2)
 
 
+def guarded(where: Any, exact: Any, usual: Any) -> Any:
+    """`usual`, but `exact` at points where computing it may fail. Its derivative is `usual`'s."""
+    made: Any = np.where(where, exact, usual)
+    return made.differentiated_as("identity", usual)
+
+
 def _times(g: Any, factor: Any) -> Any:
     """For a factor that may overflow where g is 0."""
-    return np.where(g == 0, g, g * factor)
+    return guarded(g == 0, g, g * factor)
 
 
 def _power(g: Any, y: Any, a: Any, b: Any) -> Any:
@@ -23,7 +29,10 @@ def _power(g: Any, y: Any, a: Any, b: Any) -> Any:
     slope = b * lower
     if not g.recording.released:  # at a subnormal a, `lower` can overflow though the slope does not
         slope = np.where(np.isinf(lower) & (abs(b) < 1) & (a != 0), b * y / a, slope)
-    by_base = np.where(b == 0, 0, _times(g, slope))
+    # Where b is 0 the slope still changes with b, unless a is 0 too.
+    smooth: Any = np.where((b == 0) & (a == 0), 0, _times(g, slope))
+    by_base: Any = np.where(b == 0, 0, _times(g, slope))
+    by_base.differentiated_as("identity", smooth)
     return by_base, np.where((a == 0) & (b >= 0), 0, _times(g, y * np.log(a)))
 
 
@@ -47,7 +56,7 @@ def _arctan2(g: Any, y: Any, a: Any, b: Any) -> Any:
 def _divide(g: Any, y: Any, a: Any, b: Any) -> Any:
     """g / b overflows for a subnormal b, and 0 over any b has no slope."""
     by_divisor = -(g / b) * y
-    return g / b, by_divisor if g.recording.released else np.where(y == 0, y, by_divisor)
+    return g / b, by_divisor if g.recording.released else guarded(y == 0, y, by_divisor)
 
 
 def _divide_by_few(g: Any, y: Any, a: Any, b: Any) -> Any:
@@ -57,7 +66,7 @@ def _divide_by_few(g: Any, y: Any, a: Any, b: Any) -> Any:
 
 
 def _logaddexp(g: Any, a: Any, b: Any, scale: float) -> Any:
-    difference: Any = np.where(a == b, 0, a - b) * scale
+    difference = guarded(a == b, 0, a - b) * scale
     return g * difference.then("expit"), g * (-difference).then("expit")
 
 
@@ -71,13 +80,13 @@ def _sinc(g: Any, y: Any, x: Any) -> Any:
 
 def _tanh(g: Any, y: Any, x: Any) -> Any:
     """1 - y * y would be all rounding error in the tails."""
-    e = np.exp(-2 * abs(x))
-    return g * (4 * e / np.square(1 + e))
+    e: Any = np.exp(-2 * abs(x))
+    return g * (4 * e / np.square(1 + e)).differentiated_as("tanh slope", x)
 
 
 def _expit(g: Any, y: Any, x: Any) -> Any:
-    e = np.exp(-abs(x))
-    return g * (e / np.square(1 + e))
+    e: Any = np.exp(-abs(x))
+    return g * (e / np.square(1 + e)).differentiated_as("expit slope", x)
 
 
 #: From the gradient g of a result y, and the operands, to each operand's gradient.
@@ -112,19 +121,21 @@ RULES: dict[str, Callable[..., Any]] = {
     "sinh": lambda g, y, x: g * np.cosh(x),
     "cosh": lambda g, y, x: g * np.sinh(x),
     "tanh": _tanh,
+    "tanh slope": lambda g, y, x: g * (-2 * y * np.tanh(x)),
     "arcsinh": lambda g, y, x: g / np.hypot(x, 1),
     "arccosh": lambda g, y, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)),
     "arctanh": lambda g, y, x: g / ((1 - x) * (1 + x)),
     "erf": lambda g, y, x: g * (2 / math.sqrt(math.pi)) * np.exp(-x * x),
     "ndtr": lambda g, y, x: g * (1 / math.sqrt(2 * math.pi)) * np.exp(-0.5 * x * x),
     "expit": _expit,
+    "expit slope": lambda g, y, x: g * (-y * np.tanh(0.5 * x)),
     "logaddexp": lambda g, y, a, b: _logaddexp(g, a, b, 1),
     "logaddexp2": lambda g, y, a, b: _logaddexp(g, a, b, _LN2),
     "remainder": lambda g, y, a, b: (g, -g * (a // b)),
     "modf": lambda g, y, x: g,
     "sign": lambda g, y, x: [None],
     "sinc": _sinc,
-    **dict.fromkeys(("convert", "narrow", "as_f16", "as_bf16"), lambda g, y, x: g),
+    **dict.fromkeys(("identity", "convert", "narrow", "as_f16", "as_bf16"), lambda g, y, x: g),
 }
 #: The functions of one operand whose slope overflows when they do.
 UNBOUNDED = ("exp", "exp2", "expm1", "sinh", "cosh")

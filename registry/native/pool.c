@@ -42,7 +42,9 @@ static struct {
     kr_watch *watch;
 } job;
 static _Thread_local int has_taken_pool;
+static int is_forked;
 _Thread_local kr_watch *kr_current_watch;
+_Thread_local const kr_team *kr_current_team;
 
 void kr_set_threads(int count) { limit = count; }
 int kr_threads(void) { return limit; }
@@ -173,6 +175,20 @@ static int seat_workers(int wanted) {
     return seated;
 }
 
+/* What each thread of an OpenMP team runs. It leaves the thread as it was. */
+static void work_in_team(void *team) {
+    const int own = ((const kr_team *)team)->thread_number();
+    if (own >= job.threads) return;
+    kr_watch *const watch = kr_current_watch;
+    kr_float_mode mode;
+    kr_get_float_mode(&mode);
+    kr_set_float_mode(&job.mode);
+    kr_current_watch = job.watch;
+    work(own);
+    kr_current_watch = watch;
+    kr_set_float_mode(&mode);
+}
+
 static void wait_for_workers(int polls) {
     for (int k = 1; k < job.threads; k++) {
         if (change(&seats[k], CALLED, IDLE)) continue; /* it never came, so there is no wait */
@@ -191,30 +207,37 @@ static void before_fork(void) {
 }
 
 static void forget_workers(void) {
-    seated = 1;
+    seated = is_forked = 1;
     if (!has_taken_pool) atomic_flag_clear(&taken);
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(before_fork, NULL, forget_workers); }
 
 __attribute__((noinline)) static void work_together(kr_task task, const void *state, kr_i64 count, int threads) {
-    if (atomic_flag_test_and_set(&taken)) return work_alone(task, state, count);
+    const kr_team *team = kr_current_team;
+    if (team && team->max_threads() < threads) threads = team->max_threads();
+    if (is_forked) team = NULL; /* OpenMP would wait for the parent's threads */
+    if (threads == 1 || atomic_flag_test_and_set(&taken)) return work_alone(task, state, count);
     has_taken_pool = 1;
     callers_core = sched_getcpu();
     job.task = task;
     job.state = state;
     job.watch = kr_current_watch;
     kr_get_float_mode(&job.mode);
-    job.threads = threads = seat_workers(threads);
+    job.threads = threads = team ? threads : seat_workers(threads);
     job.piece = (count - 1) / (threads * PIECES_PER_THREAD) + 1;
     for (int k = 0; k < threads; k++) {
         seats[k].next = count * k / threads;
         seats[k].end = count * (k + 1) / threads;
     }
-    for (int k = 1; k < threads; k++)
-        if (atomic_exchange(&seats[k].state, CALLED) == ASLEEP) sem_post(&seats[k].bell);
-    work(0);
-    wait_for_workers(1);
+    if (team) {
+        team->parallel(work_in_team, (void *)team, 0, 0); /* a smaller team would end the other threads */
+    } else {
+        for (int k = 1; k < threads; k++)
+            if (atomic_exchange(&seats[k].state, CALLED) == ASLEEP) sem_post(&seats[k].bell);
+        work(0);
+        wait_for_workers(1);
+    }
     has_taken_pool = 0;
     atomic_flag_clear(&taken);
 }

@@ -26,6 +26,15 @@ extern _Thread_local kr_watch *kr_current_watch;
 /* Whether that work should stop. It costs a few nanoseconds unless a poll is due. */
 int kr_should_stop(void);
 
+/* The entry points of an OpenMP runtime, whose threads would otherwise spin on the cores that ours need. */
+typedef struct {
+    void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+    int (*max_threads)(void), (*thread_number)(void);
+} kr_team;
+
+/* While this is set, this thread's work runs on that runtime's threads, and on no more than it allows. */
+extern _Thread_local const kr_team *kr_current_team;
+
 /* Covers [0, count) with calls of `task`, on at most `threads` threads including the caller's, all in
  * the caller's floating-point mode. A caller that finds the pool busy does all the work itself.
  * If the current watch stops, so does this, and a part of the range is left out. */

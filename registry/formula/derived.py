@@ -1,0 +1,97 @@
+"""Formulas made from formulas: some of a gradient, a forward derivative, a batch of calls.
+
+Each is a formula again, so they compose to any order. Its arrays are those of the one that it is
+made from, and then any that the step adds.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from registry.formula.batching import batched, item_of
+from registry.formula.derivative import gradients, pulled_back, results_of, with_arrays
+from registry.formula.formula import Formula
+from registry.formula.functions import as_value
+from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, Operand, Value, origin_of
+
+
+class Step(NamedTuple):
+    """One way to derive a formula. `arrays` and `results` are positions in the formula's own.
+
+    | Kind | Adds | Gives |
+    |---|---|---|
+    | vjp | a `dout` for each of `results` | the gradient of each of `arrays` |
+    | jvp | a tangent for each of `arrays` | the tangent of each of `results` |
+    | vmap | a first axis to each of `arrays` | every result, for each position along that axis |
+    | sum | | every result, and the one of `results` again, which a launch adds up |
+    """
+
+    kind: Literal["vjp", "jvp", "vmap", "sum"]
+    arrays: tuple[int, ...] = ()
+    results: tuple[int, ...] = ()
+
+
+#: Records the first formula's work on some arrays, and lists its results.
+_Run = Callable[[list[Any]], list[Any]]
+
+
+def _vjp(step: Step, run: _Run, arrays: list[Any], douts: list[Value]) -> list[Value]:
+    inputs = {k: arrays[k].copy() for k in step.arrays}
+    results = run(arrays)
+    return pulled_back(inputs, [results[k] for k in step.results], douts)
+
+
+def _jvp(step: Step, run: _Run, arrays: list[Any], tangents: list[Value]) -> list[Value]:
+    """A gradient is linear in its douts, and its gradient for them is the forward derivative."""
+    recording, inputs = tangents[0].recording, [arrays[k].copy() for k in step.arrays]
+    given = run(arrays)
+    results = [as_value(recording, given[k]) for k in step.results]
+    douts = [
+        recording.value("dout", each.dtype, each, value=len(recording.nodes)) for each in results
+    ]
+    found = gradients(douts, gradients(inputs, results, douts), tangents)
+    for k, each in zip(step.results, found, strict=True):
+        each.origin = origin_of("tangent", step.arrays, given[k], tangents)
+    return found
+
+
+def _vmap(step: Step, run: _Run, arrays: list[Any], _: list[Value]) -> list[Value]:
+    items = {k: item_of(arrays[k]) for k in step.arrays}
+    given = run([items.get(k, each) for k, each in enumerate(arrays)])
+    recording = arrays[step.arrays[0]].recording
+    found = batched(list(items.values()), [as_value(recording, each) for each in given])
+    for each, own in zip(found, given, strict=True):
+        each.origin = origin_of("batch", step.arrays, own)
+    return found
+
+
+def _sum(step: Step, run: _Run, arrays: list[Any], _: list[Value]) -> list[Value]:
+    results = run(arrays)
+    return [*results, results[step.results[0]]]
+
+
+_RULES = {"vjp": _vjp, "jvp": _jvp, "vmap": _vmap, "sum": _sum}
+
+
+def derived(formula: Formula, step: Step) -> Formula:
+    """The formula after a step. It always returns a tuple."""
+    added = {"vjp": len(step.results), "jvp": len(step.arrays)}.get(step.kind, 0)
+    count, total = formula.arrays, formula.arrays + added
+
+    def function(*args: Any, **scalars: Any) -> tuple[Value, ...]:
+        values = [*args, *scalars.values()]
+        recording = next(each.recording for each in values if isinstance(each, Operand))
+        lacks_an_array = formula.closure is not None and any(k is None for k in values[:count])
+        if lacks_an_array and recording.given is None:
+            raise NeedsShapes(NOT_ELEMENTWISE)  # as the formula itself does
+
+        def run(arrays: list[Any]) -> list[Any]:
+            return results_of(formula, [*arrays, *values[total:]])
+
+        return tuple(_RULES[step.kind](step, run, values[:count], values[count:total]))
+
+    signature: inspect.Signature = with_arrays(
+        formula, "dout" if step.kind == "vjp" else "tangent", added
+    )
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    return Formula(function, total, step.kind == "sum")
