@@ -19,9 +19,11 @@ from typing import Any
 import numpy as np
 
 from registry.core.errors import RegistryError
+from registry.dispatch.custom import UserTemplate
 from registry.dispatch.definition import FormulaDefinition
-from registry.dispatch.op import Op, formula_of
+from registry.dispatch.op import Op, dispatcher_of, formula_of
 from registry.formula import outer_values
+from registry.formula.closure import Closure
 from registry.formula.expression import digest
 from registry.formula.independence import arithmetic_of
 from registry.formula.outer_values import Holder
@@ -38,6 +40,12 @@ _THIS_PROCESS = uuid.uuid4().hex
 
 def deferred_digest(op: Op) -> Callable[[], str]:
     """A function that gives the digest of a frozen op as it is now, before traces add to a memo."""
+    dispatcher = dispatcher_of(op)
+    if dispatcher.forward:
+        forward = deferred_digest(dispatcher.forward)
+        return lambda: digest("the gradient of", forward())
+    if dispatcher.remake:
+        return partial(_of_template, *dispatcher.remake[1])
     if not op.__traced__():
         return partial(digest, op.name)
     definition = formula_of(op)
@@ -56,6 +64,18 @@ def deferred_digest(op: Op) -> Callable[[], str]:
         return digest(reached, *sorted(definition.dtypes), *traced)
 
     return identify
+
+
+def _of_template(template: UserTemplate) -> str:
+    rule = template.rule
+    parts = [template.reference, [*rule.inputs.items()], [*rule.outputs.items()]]
+
+    def reach() -> Any:
+        return parts
+
+    texts = [each.text for files in template.files.values() for each in files]
+    types = repr([*template.dtypes, *template.fixed.items()])
+    return digest(_Walk(Closure(reach).holders).digest_of(parts), types, *texts)
 
 
 def usual_trace(definition: FormulaDefinition) -> Trace | None:

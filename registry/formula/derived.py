@@ -4,7 +4,6 @@ Each is a formula again, so they compose to any order. Its arrays are those of t
 made from, and then any that the step adds.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -24,11 +23,17 @@ class Step(NamedTuple):
     | jvp | a tangent for each of `arrays` | the tangent of each of `results` |
     | vmap | a first axis to each of `arrays` | every result, for each position along that axis |
     | sum | | every result, and the one of `results` again, which a launch adds up |
+    | pure | | every result, and then the new values of the arrays that it mutates |
     """
 
-    kind: Literal["vjp", "jvp", "vmap", "sum"]
+    kind: Literal["vjp", "jvp", "vmap", "sum", "pure"]
     arrays: tuple[int, ...] = ()
     results: tuple[int, ...] = ()
+
+    @property
+    def added(self) -> int:
+        """How many arrays it adds."""
+        return {"vjp": len(self.results), "jvp": len(self.arrays)}.get(self.kind, 0)
 
 
 #: Records the first formula's work on some arrays, and lists its results.
@@ -70,13 +75,16 @@ def _sum(step: Step, run: _Run, arrays: list[Any], _: list[Value]) -> list[Value
     return [*results, results[step.results[0]]]
 
 
-_RULES = {"vjp": _vjp, "jvp": _jvp, "vmap": _vmap, "sum": _sum}
+def _pure(step: Step, run: _Run, arrays: list[Any], _: list[Value]) -> list[Value]:
+    return run(arrays)
+
+
+_RULES = {"vjp": _vjp, "jvp": _jvp, "vmap": _vmap, "sum": _sum, "pure": _pure}
 
 
 def derived(formula: Formula, step: Step) -> Formula:
     """The formula after a step. It always returns a tuple."""
-    added = {"vjp": len(step.results), "jvp": len(step.arrays)}.get(step.kind, 0)
-    count, total = formula.arrays, formula.arrays + added
+    count, total = formula.arrays, formula.arrays + step.added
 
     def function(*args: Any, **scalars: Any) -> tuple[Value, ...]:
         values = [*args, *scalars.values()]
@@ -90,8 +98,10 @@ def derived(formula: Formula, step: Step) -> Formula:
 
         return tuple(_RULES[step.kind](step, run, values[:count], values[count:total]))
 
-    signature: inspect.Signature = with_arrays(
-        formula, "dout" if step.kind == "vjp" else "tangent", added
-    )
+    signature = with_arrays(formula, "dout" if step.kind == "vjp" else "tangent", step.added)
+    if any(each.default is None for each in formula.parameters[:count]):  # so that it may be None
+        own = list(signature.parameters.values())
+        optional = [each.replace(default=None) for each in own[:total]]
+        signature = signature.replace(parameters=[*optional, *own[total:]])
     function.__signature__ = signature  # type: ignore[attr-defined]
     return Formula(function, total, step.kind == "sum")

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from support.errors import refused
 
 import registry
 from registry import ops
@@ -82,4 +81,3 @@ def test_each_op_is_exported_once_and_namesakes_stay_apart():
     second = registry.transform(lambda x: 3 * x, name="exported")
     assert custom_op(gated) is custom_op(gated)
     assert [custom_op(op)(torch.ones(())).item() for op in (first, second)] == [2, 3]
-    refused(TypeError, "conv2d has no gradient", custom_op, ops.conv2d)

@@ -1,0 +1,118 @@
+"""Ops derived from any kind of op, by the steps of registry/formula/derived.py.
+
+A user's template is differentiated by way of its reference, and a built-in one by its `formula`.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from registry.backends.interface import HOST
+from registry.core.dtypes import DType
+from registry.core.errors import RegistryError, TraceError
+from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.op import (
+    Op,
+    Transform,
+    definition_of,
+    dispatcher_of,
+    formula_of,
+    traits_of,
+    user_transform,
+)
+from registry.dispatch.runner import Args, Kwargs
+from registry.dispatch.samples import samples
+from registry.dispatch.traits import ON_WHOLE_ARRAYS
+from registry.formula.derived import Step, derived
+from registry.formula.formula import Formula, Kinds, Option
+
+
+def after(op: Op, step: Step) -> Transform[...]:
+    """The op for a step on a transform whose outer values are fixed."""
+    definition = formula_of(op)
+    name = f"{definition.name.removesuffix('.grad')}.grad"  # packs are found by it
+    formula = derived(definition.formula, step)
+    return Transform(FormulaDefinition(name, tuple(DType), formula, traits=ON_WHOLE_ARRAYS))
+
+
+def as_transform(op: Op) -> Op:
+    """A transform itself, or one of a user's template op's reference as that is now."""
+    if isinstance(op, Transform):
+        return op
+    made = user_transform(op.__wrapped__, op.name, definition_of(op).dtypes, [{}])
+    return dispatcher_of(made).frozen()
+
+
+def built_in_as_transform(op: Op, count: int, named: Callable[[Sequence[Any]], Kwargs]) -> Op:
+    """A transform for one call of a built-in. `named` gives its arguments from its arrays."""
+    if (formula := getattr(traits_of(op), "formula", None)) is None:
+        raise TraceError(f"{op.name} has no formula")
+
+    def function(*arrays: Any) -> Any:
+        return formula(**named(arrays))
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(f"x{k}", kind) for k in range(count)]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return user_transform(function, op.name, tuple(DType), [{}])
+
+
+def mutated_by(op: Op) -> tuple[str, ...]:
+    """The parameters that an op writes to."""
+    mutation = isinstance(op, Transform) and getattr(definition_of(op).formula, "mutation", None)
+    return mutation.names if mutation else ()
+
+
+def returned_by(op: Op) -> Any:
+    """What an op with `mutates` returns. It must have been traced."""
+    return formula_of(op).formula.mutation.returned
+
+
+def arrays_read(op: Op, args: Args, kwargs: Kwargs) -> set[int]:
+    """The positions of the arrays whose elements a transform's results depend on, in one call."""
+    engine: Any = dispatcher_of(op).runner(HOST.place)
+    if not engine.needs_shapes(args, kwargs):
+        trace = engine.trace_of(args, kwargs)
+        names = {node.value for node in trace.program.nodes if node.op == "input"}
+        ports = zip(trace.sources, trace.program.inputs, strict=True)
+        return {source for source, port in ports if port.name in names}
+    trace = engine.shaped_trace_of(args, kwargs)
+    needed = set(trace.results)
+    for k in reversed(range(len(trace.nodes))):
+        needed.update(trace.nodes[k].args if k in needed else ())
+    return {trace.nodes[k].value[0] for k in needed if trace.nodes[k].op == "input"}
+
+
+def result_count(op: Op) -> int | None:
+    """How many new arrays an op returns, or None if that may depend on the call."""
+    dispatcher = dispatcher_of(op)
+    definition = dispatcher.current()
+    if dispatcher.remake:
+        return len(dispatcher.remake[1][0].rule.outputs)
+    if not isinstance(op, Transform):
+        parameters = inspect.signature(definition.function).parameters
+        return None if "num_or_sections" in parameters else definition.traits.results or 1
+    assert isinstance(definition, FormulaDefinition)
+    counts = set(_result_counts(definition))
+    return counts.pop() - len(mutated_by(op)) if len(counts) == 1 else None
+
+
+def _result_counts(definition: FormulaDefinition) -> Iterator[int]:
+    """For each variant that can be traced, with its optional arrays and without them."""
+    formula = definition.formula
+    dtype = DType.float32 if DType.float32 in definition.dtypes else definition.dtypes[0]
+    for variant in definition.variants:
+        for kinds in _with_and_without(formula, definition.usual_kinds(dtype, variant)):
+            with suppress(RegistryError, StopIteration):
+                if formula.needs_shapes(kinds):
+                    yield len(next(samples(formula, kinds, variant)).trace.results)
+                else:
+                    yield len(formula.trace(kinds).program.outputs)
+
+
+def _with_and_without(formula: Formula, kinds: Kinds) -> Iterator[Kinds]:
+    yield kinds
+    arrays = formula.parameters[: formula.arrays]
+    if optional := [k for k, each in enumerate(arrays) if each.default is None]:
+        yield tuple(Option(None) if k in optional else kind for k, kind in enumerate(kinds))

@@ -1,0 +1,194 @@
+"""The callable that `custom_op` returns, which takes each call the shortest way that is right."""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from registry.core.errors import SignatureError
+from registry.dispatch import derived
+from registry.dispatch.identity import usual_trace
+from registry.dispatch.op import Op, definition_of, dispatcher_of, traits_of
+from registry.torch import in_place, library
+from registry.torch.autograd import call_directly, is_unobserved
+from registry.torch.forms import Split, constant_for_dynamo
+from registry.torch.operators import Operator, operator_for
+from registry.torch.snapshots import Snapshot, followers, label_of, outside_capture
+
+_NUMBERS = int, float
+_TENSORS = torch.Tensor, torch.nn.Parameter
+_OPTIONS = bool, str, type(None), torch.dtype
+_NUMPY = np.ndarray, np.generic
+#: Every ExportedOp, so that a function that Dynamo runs on constants can find one by its handle.
+_all: dict[str, "ExportedOp"] = {}
+
+
+class ExportedOp(library.Definition):
+    """A torch op whose calls take the outer values as they are at the time.
+
+    In all else it is the op for the first values, with which it shares its attributes.
+    """
+
+    __slots__ = (
+        "_arrays _by_kinds _first_digest _follows _general _guarded _is_list _latest _mutates "
+        "_handle _own _remake first op parameters"
+    ).split()
+
+    def __init__(self, op: Op, backward: "ExportedOp | None", remake: Callable[..., Any]) -> None:
+        self.op, self._remake = op, (remake, (op, backward and backward.op))
+        self._general = library.general_op(label_of(op))
+        self.first = self._latest = Snapshot(dispatcher_of(op).frozen(), backward, self._general)
+        self._first_digest, self._own = self.first.digest, library.own_op(self.first)
+        self.__dict__ = vars(self._own.definition)  # type: ignore[misc]
+        self.parameters = [each.name for each in definition_of(op).parameters]
+        self._arrays, self._mutates = traits_of(op).arrays, bool(derived.mutated_by(op))
+        self._is_list = definition_of(op).builtin and self._own.schema.results is None
+        self._follows = self.first.op is not op
+        #: The form's text for each call that has come the short way, by its arguments' types.
+        self._by_kinds: dict[Any, str] = {}
+        # Dynamo would trace into a property, but it reads a module's attribute and guards on it.
+        self._guarded = ModuleType("outer_values")
+        vars(self._guarded)["__getattr__"] = self._read_for_dynamo
+        self._handle = str(len(_all))
+        _all[self._handle] = self
+        followers.setdefault(self.first.label, []).append(self.snapshot)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._remake
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def snapshot(self) -> Snapshot:
+        """The op with its outer values as they are now."""
+        with outside_capture():
+            return self._present()
+
+    def _present(self) -> Snapshot:
+        latest, frozen = self._latest, dispatcher_of(self.op).frozen()
+        if frozen is not latest.op:
+            latest = self._latest = Snapshot(frozen, latest.backward, self._general)
+        return latest
+
+    def _read_for_dynamo(self, name: str) -> str:
+        if name != "digest":
+            raise AttributeError(name)
+        return self.snapshot().digest
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or self.has_users_rules:
+            return self._dispatch(args, kwargs)
+        tensors, numbers, kinds = [], [], [*kwargs]
+        for each in (*args, *kwargs.values()):
+            kind: Any = type(each)
+            if kind in _TENSORS:
+                tensors.append(each)
+            elif kind in _NUMBERS:
+                numbers.append(each)
+            elif kind in _OPTIONS:
+                kind = each
+            else:
+                return self._dispatch(args, kwargs)
+            kinds.append(kind)
+        if not is_unobserved(tensors):
+            return self._dispatch(args, kwargs)
+        if (text := self._by_kinds.get(key := tuple(kinds))) is None:
+            small = [type(each)(0) if type(each) in _NUMBERS else each for each in args]
+            named = {k: type(v)(0) if type(v) in _NUMBERS else v for k, v in kwargs.items()}
+            text = self._by_kinds[key] = Split(small, named).text
+        operator = operator_for(self._for_this_call() if self._follows else self.first, text)
+        if self._mutates:
+            if in_place.is_differentiated(tensors):
+                return self._dispatch(args, kwargs)
+            made = call_directly(operator, tensors, numbers)
+            return self._with_mutated(made, [tensors[k] for k in operator.written])
+        return self._presented(call_directly(operator, tensors, numbers), text)
+
+    def _for_this_call(self) -> Snapshot:
+        snapshot = self._present()
+        definition: Any = definition_of(self.op)
+        if definition.formula.closure.volatile:  # a snapshot advances only a copy of a generator
+            usual_trace(definition)
+        return snapshot
+
+    def _presented(self, results: Sequence[Any], text: str) -> Any:
+        count = self._own.schema.results
+        if count not in (None, len(results)) and _examined(self._handle, text, False)[0]:
+            raise SignatureError(
+                f"{self.op.name} now has {len(results)} results, but was exported with {count}; "
+                "make a transform for each case"
+            )
+        if self._is_list:
+            return list(results)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _with_mutated(self, results: Sequence[Any], mutated: list[Any]) -> Any:
+        """What the user's function returns, which may include a tensor that it mutates."""
+        every, (picks, is_sequence) = [*results, *mutated], _returned(self._handle)
+        picked = tuple([every[k] for k in picks])
+        return picked if is_sequence else picked[0] if picked else None
+
+    def _dispatch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call by way of torch's dispatcher. Dynamo traces this."""
+        args, kwargs = self._converted(args, kwargs)
+        split = Split(args, kwargs)
+        is_symbolic = any([isinstance(each, torch.fx.Proxy) for each in split.tensors])  # noqa: C419
+        if is_dynamo_compiling():
+            key = self._guarded.digest if self._follows else self._first_digest
+        else:
+            with outside_capture():
+                snapshot = self._for_this_call() if self._follows else self.first
+            key = self._first_digest if snapshot is self.first else snapshot.key(is_symbolic)
+        fits, written = _examined(self._handle, split.text, self.has_users_rules)
+        tensors, count = split.tensors, self._own.schema.results
+        if fits and key == self._first_digest:
+            made = self._own.overload(*args, **kwargs)
+            if count is not None:
+                made = [made] if count == 1 else [made[k] for k in range(count)]
+        elif written:
+            given = in_place.with_copies(tensors, written)
+            made = self._general(given, split.ints, split.floats, key, split.text, _PURE)
+            made = in_place.write_back(made, tensors, written)
+        else:
+            made = self._general(tensors, split.ints, split.floats, key, split.text, "[]")
+            if is_symbolic and count is not None:
+                made = [made[k] for k in range(count)]
+        if isinstance(made, torch.fx.Proxy):
+            return made
+        if written:
+            return self._with_mutated(made, [tensors[k] for k in written])
+        return self._presented(made, split.text)
+
+    def _converted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The arguments, with a tensor or a Python number for each of NumPy's values."""
+        given = [*args, *kwargs.values()]
+        tensors = [each for each in given if isinstance(each, torch.Tensor)]
+        names = [*self.parameters[: len(args)], *[""] * (len(args) - len(self.parameters)), *kwargs]
+        for k, each in enumerate(given):
+            is_listed = isinstance(each, list) and each and isinstance(each[0], (*_NUMBERS, list))
+            if names[k] in self._arrays and (is_listed or isinstance(each, _NUMPY)):
+                device = tensors[0].device if tensors else None
+                given[k] = torch.as_tensor(np.array(each), device=device)
+            elif isinstance(each, _NUMPY):
+                given[k] = each.tolist()
+        return given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True))
+
+
+_PURE = repr([("pure", (), ())])
+
+
+@constant_for_dynamo
+def _examined(handle: str, text: str, has_users_rules: bool) -> tuple[bool, tuple[int, ...]]:
+    """Whether an op's own torch op can take a form of call, and the tensors that it writes to."""
+    operator: Operator = operator_for(_all[handle].first, text)
+    schema = _all[handle]._own.schema  # noqa: SLF001
+    return schema.takes(operator.form, not has_users_rules), tuple(operator.written)
+
+
+@constant_for_dynamo
+def _returned(handle: str) -> tuple[tuple[int, ...], bool]:
+    returned = derived.returned_by(_all[handle]._latest.op)  # noqa: SLF001
+    return returned.picks, returned.is_sequence

@@ -1,0 +1,233 @@
+"""An Operator: a function from a list of tensors and a list of numbers to a list of tensors.
+
+It is one form of call of an op, or what some steps derive from that: a gradient, a forward
+derivative or a batch. A step names tensors by their positions, and adds its own after them.
+"""
+
+import ast
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from registry.backends.interface import HOST
+from registry.core.cached import cached_property
+from registry.core.dtypes import Shape
+from registry.core.errors import RegistryError, TraceError
+from registry.dispatch import derived
+from registry.dispatch.op import Op, Transform, definition_of, dispatcher_of, traits_of
+from registry.formula.derived import Step
+from registry.torch import symbolic
+from registry.torch.forms import Form, Slot, filled, to_numpy, to_torch
+from registry.torch.snapshots import Snapshot, outside_capture
+
+Tensors = Sequence[Any]
+Numbers = Sequence[Any]
+
+
+class Type(NamedTuple):
+    """All that shape rules see of a tensor. Its sizes may be symbolic."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
+class Target(NamedTuple):
+    """An op to call, and its arguments with a Slot for each tensor and number."""
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def arguments(self, tensors: Tensors, numbers: Numbers) -> tuple[Any, dict[str, Any]]:
+        named = {name: filled(each, tensors, numbers) for name, each in self.kwargs.items()}
+        return filled(self.args, tensors, numbers), named
+
+    def on_phantoms(self, types: Tensors, numbers: Numbers) -> tuple[Any, dict[str, Any]]:
+        """Its arguments, on arrays that take no memory."""
+        phantoms = [np.broadcast_to(np.zeros((), to_numpy(x.dtype)), tuple(x.shape)) for x in types]
+        return self.arguments(phantoms, numbers)
+
+    @property
+    def runner(self) -> Any:
+        return dispatcher_of(self.op).runner(HOST.place)
+
+
+def operator_for(snapshot: Snapshot, text: str, steps: str = "[]") -> "Operator":
+    """The Operator for a form's text, and that of its steps."""
+    if (text, steps) not in snapshot.operators:
+        listed = [Step(*each) for each in ast.literal_eval(steps)]
+        parent = operator_for(snapshot, text, _text_of(listed[:-1])) if listed else None
+        snapshot.operators[text, steps] = Operator(snapshot, text, listed, parent)
+    found: Operator = snapshot.operators[text, steps]
+    return found
+
+
+def _text_of(steps: Sequence[Step]) -> str:
+    return repr(list(map(tuple, steps)))
+
+
+class Operator:
+    def __init__(
+        self, snapshot: Snapshot, text: str, steps: list[Step], parent: "Operator | None"
+    ) -> None:
+        self.snapshot, self.text, self.steps, self.parent = snapshot, text, steps, parent
+        self.steps_text = _text_of(steps)
+        self.root: Operator = parent.root if parent else self
+        self.form: Form = parent.form if parent else Form(snapshot.op, text)
+        #: How many tensors it takes.
+        self.count: int = parent.count + steps[-1].added if parent else len(self.form.owners)
+        #: The op that gives its gradients, if they are not derived.
+        self.backward = None if any(each.kind != "pure" for each in steps) else snapshot.backward
+        #: The Launches that have been prepared, by all that they depend on.
+        self.launches: dict[Any, Any] = {}
+        self._children: dict[Any, Operator] = {}
+
+    def then(
+        self, kind: Any, tensors: Sequence[int] = (), results: Sequence[int] = ()
+    ) -> "Operator":
+        """The Operator after one more step."""
+        if (key := (kind, tuple(tensors), tuple(results))) not in self._children:
+            steps = _text_of([*self.steps, Step(*key)])
+            self._children[key] = operator_for(self.snapshot, self.text, steps)
+        return self._children[key]
+
+    @cached_property
+    def written(self) -> list[int]:
+        """The tensors that it writes to."""
+        names = () if self.parent else derived.mutated_by(self.snapshot.op)
+        return [self.form.named[name].index_ for name in names if name in self.form.owners]
+
+    @cached_property
+    def is_formula(self) -> bool:
+        """Whether any step can be applied to it. A template's only step is to its gradient."""
+        return bool(self.parent) or isinstance(self.snapshot.op, Transform)
+
+    def out_for(self, results: Tensors) -> Any:
+        """The `out` of an op with `mutates`, which has None where it returns a mutated array."""
+        picks = derived.returned_by(self.snapshot.op).picks
+        return tuple([results[k] if k < len(results) else None for k in picks]) if results else None
+
+    def target(self, numbers: Numbers) -> Target:
+        """The op that computes it."""
+        if self.parent:
+            return self._as_formula(numbers)
+        values = tuple(self.form.named.values())
+        named = list(self.form.named.items())[self.form.positional :]
+        return Target(self.snapshot.op, values[: self.form.positional], dict(named))
+
+    def _as_formula(self, numbers: Numbers) -> Target:
+        """As `target`, with a transform for an op. Its `args` are just its arrays."""
+        if not self.parent:
+            return self._root_formula(numbers)
+        (op, args, kwargs), step = self.parent._as_formula(numbers), self.steps[-1]  # noqa: SLF001
+        slots = [each if type(each) is Slot else None for each in args]
+        step = step._replace(arrays=tuple(slots.index(Slot(True, k)) for k in step.arrays))
+        if (op, step) not in self.snapshot.derived:
+            self.snapshot.derived[op, step] = derived.after(op, step)
+        added = [Slot(True, k) for k in range(self.parent.count, self.count)]
+        return Target(self.snapshot.derived[op, step], (*args, *added), kwargs)
+
+    def _root_formula(self, numbers: Numbers) -> Target:
+        op, named, known = self.snapshot.op, self.form.named, self.snapshot.derived
+        if isinstance(op, Transform) or not definition_of(op).builtin:
+            if None not in known:
+                known[None] = derived.as_transform(op)
+            count = len(traits_of(op).arrays)
+            return Target(known[None], (*named.values(),)[:count], dict([*named.items()][count:]))
+        if (key := (self.text, repr(list(numbers)))) not in known:
+            known[key] = derived.built_in_as_transform(
+                op,
+                self.count,
+                lambda arrays: {k: filled(v, arrays, numbers) for k, v in named.items()},
+            )
+        return Target(known[key], tuple(Slot(True, k) for k in range(self.count)), {})
+
+    def is_elementwise(self, types: Tensors, numbers: Numbers) -> bool:
+        """Whether its kernel broadcasts all its tensors together, and so knows no shapes."""
+        op = self.snapshot.op
+        if not (isinstance(op, Transform) or (self.parent and not definition_of(op).builtin)):
+            return False
+        target, samples = self.root._as_formula(numbers), symbolic.samples(numbers)  # noqa: SLF001
+        scalars = [Type((), each.dtype) for each in types]
+        with outside_capture():
+            return not target.runner.needs_shapes(*target.on_phantoms(scalars, samples))
+
+    def types(self, given: Tensors, numbers: Numbers) -> list[Type]:
+        """The types of its results. It raises what the bare op would for a wrong call."""
+        if not self.parent:
+            return self._inferred(given, numbers)[: -len(self.written) or None]
+        (kind, tensors, results), own = self.steps[-1], given[: self.parent.count]
+        if kind == "vjp":
+            return [Type(given[k].shape, given[k].dtype) for k in tensors]
+        if kind == "pure":
+            return self.parent._inferred(own, numbers)  # noqa: SLF001
+        if kind == "jvp":
+            types = self.parent.types(own, numbers)
+            return [types[k] for k in results]
+        items = [Type(x.shape[k in tensors :], x.dtype) for k, x in enumerate(own)]
+        size = given[tensors[0]].shape[0]
+        return [Type((size, *shape), dtype) for shape, dtype in self.parent.types(items, numbers)]
+
+    def _inferred(self, given: Tensors, numbers: Numbers) -> list[Type]:
+        """The types of the op's own results, and then of the tensors that it writes to."""
+        target = self.target(numbers)
+
+        def concrete(shapes: Sequence[Shape], values: Numbers) -> list[Any]:
+            types = [Type(shape, x.dtype) for shape, x in zip(shapes, given, strict=True)]
+            with outside_capture():
+                return list(target.runner.infer(*target.on_phantoms(types, values)).types)
+
+        shapes = [each.shape for each in given]
+        if not symbolic.is_symbolic(shapes, numbers):
+            types = concrete(shapes, numbers)
+        elif self.is_elementwise(given, numbers):
+            types = concrete([()] * len(given), symbolic.samples(numbers))
+            shape = torch.broadcast_shapes(*shapes, types[0][0])
+            types = [(shape, dtype) for _, dtype in types]
+        else:
+            types = concrete([tuple(map(int, k)) for k in shapes], symbolic.pinned(numbers))
+        return [Type(tuple(shape), to_torch(dtype)) for shape, dtype in types]
+
+    def whole_shape(self, given: Tensors, numbers: Numbers) -> Shape:
+        """The shape that an elementwise Operator's tensors broadcast to."""
+        return self.root.then("pure").types(given, numbers)[0].shape
+
+    def returns_sequence(self, given: Tensors, numbers: Numbers) -> bool:
+        """Whether the op that computes it takes a tuple for `out`."""
+        target = self.target(numbers)
+        return bool(self.parent or target.runner.infer(*target.on_phantoms(given, numbers)).many)
+
+    def reads(self, given: Tensors, numbers: Numbers) -> set[int]:
+        """The tensors whose elements a derived Operator's results depend on."""
+        target = self._as_formula(numbers)
+        arrays = derived.arrays_read(target.op, *target.on_phantoms(given, numbers))
+        slots = (target.args[k] for k in arrays if k < len(target.args))
+        return {each.index_ for each in slots if type(each) is Slot and each.is_tensor}
+
+    def explained(self, error: RegistryError) -> RegistryError:
+        """The error to raise for one that was met in deriving a template's gradient."""
+        op = self.snapshot.op
+        if self.root.is_formula or not self.parent or not isinstance(error, TraceError):
+            return error
+        return TraceError(
+            f"{op.name} has no gradient, since its reference cannot be traced; give custom_op an "
+            f"op for it as backward=. The reason: {error}"
+        )
+
+
+def allocate(operator: Operator, tensors: Tensors, numbers: Numbers) -> list[Any]:
+    """Empty results. Real and fake calls both get theirs here, so the two cannot disagree."""
+    first = next((each for each in tensors if not each.is_cpu), tensors[0])
+    is_gradient = operator.parent and operator.steps[-1].kind == "vjp"
+    made = []
+    for k, (shape, dtype) in enumerate(operator.types(tensors, numbers)):
+        model = tensors[operator.steps[-1].arrays[k] if is_gradient else 0]
+        if is_gradient and 0 in model.stride():  # it may stand for a tensor that was not saved
+            model = tensors[-1]
+        if model.ndim == len(shape) > 1 and not model.is_contiguous() and model.shape == shape:
+            made.append(torch.empty_like(model, dtype=dtype, device=first.device))
+        else:
+            made.append(first.new_empty(shape, dtype=dtype))
+    return made
