@@ -17,7 +17,7 @@ from registry.core.errors import ArgumentError, CheckError, MissError
 from registry.core.keys import Isa, Place
 from registry.dispatch import table
 from registry.dispatch.lookup import served_dtypes, spec_for
-from registry.dispatch.op import Op, Transform, definition_of, dispatcher_of
+from registry.dispatch.op import Op, definition_of, dispatcher_of, gradient_of, has_gradient
 from registry.formula.expression import digest
 from registry.store import cache, pack_format
 
@@ -97,10 +97,9 @@ def _build(options: argparse.Namespace) -> None:
     places = build.chosen(options.places, Place) or [Place.cpu]
     targets = build.targets_of(places, build.chosen(options.isas, Isa))
     if not options.no_grad:
-        transforms = [op for op in ops if isinstance(op, Transform)]
         ops += [
-            op.grad
-            for op in transforms
+            gradient_of(op)
+            for op in filter(has_gradient, ops)
             if set(served_dtypes(dispatcher_of(op).current())) & set(FLOATS)
         ]
     dtypes = build.chosen(options.dtypes, DType)

@@ -15,6 +15,7 @@ def make_launcher(
     parameters: int,
     captured: Sequence[Any] = (),
     check: Callable[[Sequence[Any]], None] | None = None,
+    mutates: bool = False,
 ) -> Any:
     program = trace.program
     ports = (*program.inputs, *program.outputs, *program.scalars)
@@ -35,6 +36,7 @@ def make_launcher(
         derive if check or None in scalars else None,
         program.summed,
         trace.returns_tuple,
+        mutates,
     )
 
 

@@ -27,11 +27,11 @@ from registry.core.errors import (
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch.op import (
     Op,
-    Transform,
     definition_of,
     dispatcher_of,
     formula_of,
     gradient_of,
+    has_gradient,
     traits_of,
 )
 from registry.dispatch.reference import SPANS
@@ -54,7 +54,7 @@ class Checker:
     def cases(self, key: Key) -> Iterator[Case]:
         if not self._only_gradient:
             yield from catalogue.of_values(key, self._reference)
-        if isinstance(self.forward, Transform) and key.dtype in FLOATS:
+        if has_gradient(self.forward) and key.dtype in FLOATS:
             yield from catalogue.of_gradient(key, self._reference)
 
     def described(self, case: Case) -> str:

@@ -38,6 +38,7 @@ def _numerics(formula: Formula, kinds: Kinds, given: Sequence[Any] = ()) -> Nume
 def reference_of(definition: FormulaDefinition) -> Reference:
     """The plain function, on arrays that broadcast, with each variant in its turn."""
     formula = definition.formula
+    mutated = formula.mutation.positions if formula.mutation else ()
 
     def draw(d: Draw) -> tuple[Args, Kwargs]:
         variant = definition.variants[d.turn % len(definition.variants)]
@@ -59,6 +60,8 @@ def reference_of(definition: FormulaDefinition) -> Reference:
             shapes = [shapes[k] for k in d.rng.permutation(len(shapes))]
             if trace.captured:
                 shapes[0] = shapes[0][:1] + tuple(d.pick(size, 1) for size in shapes[0][1:])
+        for k in mutated:
+            shapes[k] = shape
         scalars = {}
         for each, kind in list(zip(formula.parameters, kinds, strict=True))[formula.arrays :]:
             if isinstance(kind, Option):
@@ -73,7 +76,10 @@ def reference_of(definition: FormulaDefinition) -> Reference:
     def reference(*args: Any, **scalars: Any) -> Any:
         given = formula.signature.bind(*args, **scalars)
         given.apply_defaults()
-        return formula.apply(formula.function, list(given.arguments.values()))
+        values = list(given.arguments.values())
+        for k in mutated:
+            values[k] = np.array(values[k])
+        return formula.as_pure(formula.function)(values)
 
     def numerics(arrays: Sequence[Array], scalars: Kwargs) -> Numerics:
         names = [each.name for each in formula.parameters]

@@ -24,7 +24,7 @@ from registry.core.keys import Key
 from registry.dispatch import pickling, table
 from registry.dispatch.arranged import Arrangement, ArrangingEngine
 from registry.dispatch.definition import FormulaDefinition
-from registry.dispatch.op import Dispatcher, Op, Transform, user_transform
+from registry.dispatch.op import Dispatcher, Op, Transform, traits_of, user_transform
 from registry.dispatch.reference import Reference
 from registry.dispatch.samples import Shaped
 from registry.dispatch.templated import Planner, TemplateDefinition, Variant
@@ -45,6 +45,7 @@ def transform(
     name: str | None = None,
     dtypes: Iterable[AnyDType] | None = None,
     variants: Iterable[Mapping[str, Any]] = (),
+    mutates: str | Iterable[str] = (),
 ) -> Transform[P]: ...
 
 
@@ -54,11 +55,18 @@ def transform(
     name: str | None = None,
     dtypes: Iterable[AnyDType] | None = None,
     variants: Iterable[Mapping[str, Any]] = (),
+    mutates: str | Iterable[str] = (),
 ) -> Callable[[Callable[P, Any]], Transform[P]]: ...
 
 
 def transform(
-    function: Any = None, /, *, name: Any = None, dtypes: Any = None, variants: Any = ()
+    function: Any = None,
+    /,
+    *,
+    name: Any = None,
+    dtypes: Any = None,
+    variants: Any = (),
+    mutates: Any = (),
 ) -> Any:
     """Make a NumPy formula an op that runs as fused, vectorized, threaded passes.
 
@@ -70,15 +78,31 @@ def transform(
     Each of `variants` gives some arrays' dtypes and some options, as in `{"x": "uint8"}`, for
     `registry build` and `registry.check` to cover beside the usual ones. In the place of a dtype
     it may give a shape or an example array, for a formula that needs shapes of its own.
+
+    In-place statements on the arrays that `mutates` names write to the caller's own. On any other
+    they leave the caller's array alone.
     """
     if function is None:
-        return functools.partial(transform, name=name, dtypes=dtypes, variants=variants)
+        options = {"name": name, "dtypes": dtypes, "variants": variants, "mutates": mutates}
+        return functools.partial(transform, **options)
     if isinstance(function, Transform):
-        function = function.__wrapped__
-    covered = _variants(Formula(function), variants)
-    op = user_transform(function, name_of(function, name), dtypes_of(dtypes), covered)
+        function, mutates = function.__wrapped__, mutates or traits_of(function).mutates
+    formula = Formula(function)
+    covered, mutated = _variants(formula, variants), _mutated(formula, mutates)
+    op = user_transform(function, name_of(function, name), dtypes_of(dtypes), covered, mutated)
     table.register(op)
     return op
+
+
+def _mutated(formula: Formula, given: Any) -> tuple[str, ...]:
+    """The names in `mutates`, in the order of the parameters."""
+    arrays = [each.name for each in formula.parameters[: formula.arrays]]
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if unknown := [each for each in names if each not in arrays]:
+        raise SignatureError(
+            f"mutates takes the names of arrays ({', '.join(arrays)}), not {unknown[0]!r}"
+        )
+    return tuple(each for each in arrays if each in names)
 
 
 def _variants(formula: Formula, given: Any) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ from registry.core.cached import cached_property
 from registry.core.dtypes import FLOATS, USUAL, DType, Shape, listed, numpy_type, promote
 from registry.core.errors import DTypeError
 from registry.core.keys import Isa, Layout, Place
-from registry.dispatch import arguments, blocked
+from registry.dispatch import arguments, blocked, in_place
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
@@ -104,6 +104,8 @@ class Engine(Runner):
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         formula = self.definition.formula
         given = list(arguments.match(self.name, formula.signature, args, kwargs).values())
+        if formula.mutation and out is not None:
+            in_place.check_writable(site, formula.mutation, given)
         if formula.summed or not blocked.involved(given, out):
             return self._emit_arrays(site, given, out)
         names, rest = [each.name for each in formula.parameters], given[formula.arrays :]
@@ -152,6 +154,8 @@ class Engine(Runner):
     def _emit_arrays(self, site: Site, given: list[Any], out: Any) -> Any:
         formula = self.definition.formula
         values = self._read(site, given)
+        if formula.mutation:
+            in_place.check_apart(formula.mutation, list(formula.signature.parameters), values)
         try:
             spec, trace = self._plan(values)
         except NeedsShapes:
@@ -189,10 +193,11 @@ class Engine(Runner):
             spec, trace = self.definition.plan(self._kinds(staged[:count]), self.place, self.isa)
         make = partial(launcher.make_launcher, self.address(spec), self.symbol(spec), trace, count)
         call = launcher.bind(make(staged[count:]), staged[:count], outs, site.device)
-        in_place = all(map(operator.is_, staged, values))
-        if in_place and not converts and not (trace.captured and site.device):
+        reads_in_place = all(map(operator.is_, staged, values))
+        if reads_in_place and not converts and not (trace.captured and site.device):
             warm_check = partial(_check_warm_call, trace) if trace.questioned else check
-            self._table.learn(tuple(values[:count]), make(trace.captured, warm_check))
+            warm = make(trace.captured, warm_check, mutates=formula.mutation is not None)
+            self._table.learn(tuple(values[:count]), warm)
             self._has_learned = True
 
         if formula.summed and 0 in shape and isinstance(outs[-1], np.ndarray):
@@ -226,11 +231,16 @@ class Engine(Runner):
         try:
             if self.dtype:
                 self.check_dtype(self.definition.key_dtype(kinds))
-            return self.definition.plan(kinds, self.place, self.isa)
+            spec, trace = self.definition.plan(kinds, self.place, self.isa)
         except DTypeError:
             if self.definition.takes_indices(kinds):
                 raise NeedsShapes(NOT_ELEMENTWISE) from None
             raise
+        if mutation := self.definition.formula.mutation:
+            shapes = [np.shape(each) for each in (*values, *trace.captured)]
+            if not mutation.fills(shapes):
+                raise NeedsShapes("a mutated array is smaller than another array")
+        return spec, trace
 
     def _stage(self, site: Site, values: list[Any], outs: list[Any], dtype: Any) -> list[Any]:
         """The inputs, with a copy for each that cannot be read in place."""

@@ -81,7 +81,7 @@ class LaunchPlans:
             return value
         if name not in self._arrays:  # planning would read its elements
             raise NotReusable
-        return site.argument(value)
+        return site.argument(value, is_output=name == "out")
 
     def _keep(self, signature: bytes, recorded: Recorded | None) -> None:
         self._sizes[signature] = len(signature) + (recorded.nbytes if recorded else 0)

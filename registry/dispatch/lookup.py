@@ -85,10 +85,20 @@ class Kernel:
         return self._library
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if in_place := self._kept.in_place:
+            return in_place.call(self._call, *args, **kwargs)
         return (self._current_engine() if self._watches else self._engine).call(args, kwargs)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._current_engine().call(args, kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> BoundCall:
         """Check the arguments once, and return a call that neither checks nor allocates."""
+        if in_place := self._kept.in_place:
+            return in_place.bind(self._bind, *args, **kwargs)
+        return self._bind(*args, **kwargs)
+
+    def _bind(self, /, *args: Any, **kwargs: Any) -> BoundCall:
         engine = self._current_engine()
         call = engine.bind(args, kwargs)
         if self._kept.closure and self._kept.closure.can_go_stale:

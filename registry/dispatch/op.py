@@ -1,8 +1,9 @@
 """Op, the object that users call, and its Dispatcher, which takes each call to a kernel."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
@@ -11,18 +12,20 @@ from registry.backends.native import native
 from registry.core import forks
 from registry.core.cached import cached_property
 from registry.core.dtypes import DType
-from registry.core.errors import TraceError
+from registry.core.errors import SignatureError, TraceError
 from registry.core.keys import Isa, Place
 from registry.dispatch import arguments, lazy
 from registry.dispatch.definition import Definition, FormulaDefinition
 from registry.dispatch.engine import Engine
 from registry.dispatch.gradient import GradientDefinition, GradientRunner
+from registry.dispatch.in_place import InPlace
 from registry.dispatch.runner import Args, Kwargs, Runner
-from registry.dispatch.traits import ON_WHOLE_ARRAYS, Traits
+from registry.dispatch.traits import ELEMENTWISE, ON_WHOLE_ARRAYS, Traits
 from registry.formula.closure import Closure
 from registry.formula.formula import Formula
 from registry.formula.functions import as_arguments
-from registry.formula.tracers import Tracer, transcript_of
+from registry.formula.mutation import Mutation
+from registry.formula.tracers import ArrayTracer, Tracer, transcript_of
 from registry.tensor.device_site import locate
 
 P = ParamSpec("P")
@@ -99,6 +102,8 @@ class Transform(Op, Generic[P]):
     @forks.postponed()
     def grad(self) -> Op:
         """An op from the arrays, a `dout` for each result and the scalars to the gradients."""
+        if traits_of(self).mutates:
+            raise SignatureError(f"{self.name} writes to its arguments, so it has no gradient")
         op = Op(_GradientDispatcher(self))
         op.__name__ = op.__qualname__ = f"{self.__name__}_grad"
         op.__module__ = self.__module__
@@ -114,11 +119,14 @@ class Transform(Op, Generic[P]):
 
 
 def user_transform(
-    function: Any, name: str, dtypes: tuple[DType, ...], variants: Any
+    function: Any, name: str, dtypes: tuple[DType, ...], variants: Any, mutates: Sequence[str] = ()
 ) -> Transform[...]:
     """Make a transform that follows its function's outer values, without registering it."""
     formula = Formula(function, closure=Closure(function))
-    return Transform(FormulaDefinition(name, dtypes, formula, variants=variants))
+    if mutates:
+        formula.mutation = Mutation(mutates, list(formula.signature.parameters))
+    traits = ELEMENTWISE._replace(mutates=tuple(mutates))
+    return Transform(FormulaDefinition(name, dtypes, formula, variants=variants, traits=traits))
 
 
 class Dispatcher:
@@ -138,6 +146,10 @@ class Dispatcher:
     ) -> None:
         self._runner_type, self._closure = runner_type, closure or None
         self._define(definition)
+        #: For an op with `mutates`: what turns a user's call into one that a runner can serve.
+        self.in_place: InPlace | None = None
+        if definition.traits.mutates:
+            self.in_place = InPlace(self.definition, self._tracing_runner)
         #: The last result of `frozen`, the definition behind it, and whether an array has changed.
         self._snapshot: tuple[Op, Definition, Callable[[], bool]] | None = None
 
@@ -152,7 +164,12 @@ class Dispatcher:
 
     def enter_by(self, function: Callable[..., Any]) -> None:
         """Make calls of the op go to this function."""
-        object.__setattr__(self.op, "__call__", function)
+        entrance = partial(self.in_place.call, function) if self.in_place else function
+        object.__setattr__(self.op, "__call__", entrance)
+
+    def _tracing_runner(self) -> Runner:
+        self.current()
+        return self.runner(Place.cpu)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call through Python, until there is a runner whose warm path can take over."""
@@ -190,6 +207,11 @@ class Dispatcher:
         if formula.closure is None:
             return transcript.call(f"registry.ops.{definition.name}", definition.inline, *values)
         arrays = transcript.call("arguments", as_arguments, values[: formula.arrays])
+        for k in formula.mutation.positions if formula.mutation else ():
+            if type(values[k]) is not ArrayTracer:
+                error = TraceError(f"{definition.name} cannot write to an outer value or a number")
+                raise transcript.noted(error)
+            arrays[k] = values[k]
         return formula.apply(formula.function, arrays + values[formula.arrays :])
 
     def runner(self, place: Place) -> Runner:
@@ -232,7 +254,8 @@ class Dispatcher:
         return self.definition  # type: ignore[no-any-return]
 
     def _follow(self, function: Callable[..., Any]) -> None:
-        formula = Formula(function, closure=Closure(function))
+        mutation = self.definition.formula.mutation
+        formula = Formula(function, closure=Closure(function), mutation=mutation)
         self._define(replace(self.definition, formula=formula))
         self._closure = formula.closure or None
 
@@ -262,8 +285,12 @@ class Dispatcher:
 
     def around(self, function: Callable[..., Any]) -> Transform[...]:
         """A transform like this one, with a copy of its function in that one's place."""
-        definition = self.definition
-        return user_transform(function, definition.name, definition.dtypes, definition.variants)
+        return user_transform(function, *self.declared())
+
+    def declared(self) -> tuple[Any, ...]:
+        """The arguments of `user_transform` that follow the function."""
+        own = self.definition
+        return own.name, own.dtypes, own.variants, own.traits.mutates
 
 
 class _GradientDispatcher(Dispatcher):
@@ -303,6 +330,11 @@ def formula_of(op: Op) -> FormulaDefinition:
     definition = dispatcher_of(op).current()
     assert isinstance(definition, FormulaDefinition)
     return definition
+
+
+def has_gradient(op: Op) -> bool:
+    """Whether the op has a `.grad`, at least for floats."""
+    return isinstance(op, Transform) and not traits_of(op).mutates
 
 
 def gradient_of(op: Op) -> Op:

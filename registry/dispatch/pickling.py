@@ -44,8 +44,7 @@ def reduced(op: Op) -> tuple[Any, ...]:
     import cloudpickle
 
     if (remake := dispatcher.remake) is None:
-        own = formula_of(op)
-        remake = user_transform, (own.function, own.name, own.dtypes, own.variants)
+        remake = user_transform, (formula_of(op).function, *dispatcher.declared())
     try:
         return _rebuilt, (cloudpickle.dumps(remake),)
     except (pickle.PicklingError, TypeError) as error:

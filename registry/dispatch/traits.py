@@ -119,6 +119,8 @@ class Traits(NamedTuple):
     lists: tuple[str, ...] = ()
     #: The parameters that take an elementwise op, or its name.
     ops: tuple[str, ...] = ()
+    #: The arrays that it writes in place. Its runners give their new values as the last results.
+    mutates: tuple[str, ...] = ()
     #: Whether a Python number may stand for an array, and takes on the dtype of the others.
     takes_numbers: bool = False
     #: How many arrays a built-in returns, if it returns only arrays and always as many.

@@ -22,6 +22,7 @@ from registry.formula.array_trace import ArrayTrace
 from registry.formula.closure import Closure
 from registry.formula.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
 from registry.formula.functions import as_value
+from registry.formula.mutation import Mutation
 from registry.formula.namespaces import Namespace
 from registry.formula.operands import NeedsShapes, Operand, Recording, Scalar, Value, origin_of
 from registry.formula.trace import Trace
@@ -63,8 +64,10 @@ class Formula:
         arrays: int | None = None,
         summed: bool = False,
         closure: Closure | None = None,
+        mutation: Mutation | None = None,
     ) -> None:
         self.function, self.summed, self.closure = function, summed, closure
+        self.mutation = mutation
         try:
             self.signature = inspect.signature(function)
         except (TypeError, ValueError):
@@ -104,6 +107,11 @@ class Formula:
         named = [(each.name, value) for each, value in zip(self.parameters, values, strict=True)]
         return function(*values[: self.positional], **dict(named[self.positional :]))
 
+    def as_pure(self, function: Callable[..., Any], as_views: bool = False) -> Callable[..., Any]:
+        """From the parameters' values to the results, and then any mutated arrays' new values."""
+        run = partial(self.apply, function)
+        return partial(self.mutation.run, run, as_views) if self.mutation else run
+
     def _transcribe(self, values: Sequence[Any], seal: Callable[[Any], Any] | None = None) -> Any:
         """Run the function on tracers. With `seal`, run a copy that has it around each array."""
         closure, function = self.closure, self.function
@@ -116,7 +124,7 @@ class Formula:
             function = closure.copied(seal or stand_ins.outer, stand_ins.substitute, **builtins)
         elif seal or builtins:
             function = closure.copied(seal or (lambda leaf: leaf), None, **builtins)
-        return transcript.run(partial(self.apply, function), values)
+        return transcript.run(self.as_pure(function, recording.given is not None), values)
 
     def usual_kinds(self, dtype: NumPyType, given: Mapping[str, Any]) -> Kinds:
         """Every array in `dtype` and the other parameters like their defaults, unless `given`."""

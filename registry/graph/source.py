@@ -139,6 +139,11 @@ class Graph:
         Arrays are copied, as constants, and so are the outer values that a formula reads.
         """
         op = table.find(op)
+        if traits_of(op).mutates:
+            raise ArgumentError(
+                f"{op.name} writes to its arguments, and a graph's values never change; "
+                "call it in a formula that returns the new values"
+            )
         names = [each.name for each in definition_of(op).parameters]
 
         def kept(name: str, argument: Any) -> Any:

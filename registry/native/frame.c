@@ -73,10 +73,10 @@ static int accepts_output(const operands *all, const kr_launcher *launcher, int 
     if (!kr_is_array((PyObject *)out) || !PyArray_ISWRITEABLE(out) || !has_shape(all, out, summed)) return 0;
     if (PyArray_DESCR(out) != launcher->dtype[k] && !PyArray_EquivTypes(PyArray_DESCR(out), launcher->dtype[k]))
         return 0;
-    for (int j = 0; !checked && j < k; j++) {
+    for (int j = 0, shared = 0; !checked && j < k; j++) {
         PyArrayObject *other = all->array[j];
-        if (other && kr_may_overlap(out, other) && (summed || j >= launcher->inputs || !same_elements(all, out, other)))
-            return 0;
+        if (!other || !kr_may_overlap(out, other)) continue;
+        if (summed || j >= launcher->inputs || !same_elements(all, out, other) || (launcher->mutates && shared++)) return 0;
     }
     return checked || !kr_overlaps_itself(out);
 }

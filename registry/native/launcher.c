@@ -43,17 +43,17 @@ static void launcher_free(kr_launcher *self) {
     kr_free_object((PyObject *)self);
 }
 
-/* Launcher(address, symbol, (parameters, inputs, outputs), slots, captured, derive, summed, returns_tuple),
- * where slots holds a (dtype, parameter index) for each input, output and scalar. */
+/* Launcher(address, symbol, (parameters, inputs, outputs), slots, captured, derive, summed, returns_tuple,
+ * mutates), where slots holds a (dtype, parameter index) for each input, output and scalar. */
 static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     kr_launcher *self = (kr_launcher *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->owned = Py_NewRef(args);
     unsigned long long address;
     PyObject *slots;
-    if (!PyArg_ParseTuple(args, "KU(iii)O!O!Opp", &address, &self->symbol, &self->parameters, &self->inputs,
+    if (!PyArg_ParseTuple(args, "KU(iii)O!O!Oppp", &address, &self->symbol, &self->parameters, &self->inputs,
                           &self->outputs, &PyTuple_Type, &slots, &PyTuple_Type, &self->captured, &self->derive,
-                          &self->summed, &self->returns_tuple))
+                          &self->summed, &self->returns_tuple, &self->mutates))
         goto fail;
     self->entry = (kr_entry)address;
     self->scalars = (int)PyTuple_Size(slots) - self->inputs - self->outputs;

@@ -13,7 +13,7 @@
 #define ARENA_ALIGNMENT 64
 
 enum { PLAN, ARENA_BYTES, CONTAINER, RESULTS }; /* the fields of a Recorded */
-enum { ARRAY = 1, NONE, BOOL, INT, FLOAT, NUMPY_SCALAR, STRING, TUPLE, LIST, RUN_TIME };
+enum { ARRAY = 1, NONE, BOOL, INT, FLOAT, NUMPY_SCALAR, STRING, TUPLE, LIST, RUN_TIME, IN_PLACE };
 
 /* A growing list of words, which starts on the stack. */
 typedef struct {
@@ -52,6 +52,7 @@ typedef struct {
     words slots;     /* each array's address and each run-time scalar's bits */
     words arrays;
     size_t first_out, end_out; /* the arrays of `out` */
+    int in_out;
     int numbers;
     PyObject *device;
 } reading;
@@ -64,8 +65,24 @@ static int hold(reading *call, PyObject *array) {
     return push(&call->slots, (kr_i64)PyArray_DATA((PyArrayObject *)array));
 }
 
+/* The position of the first input that is this very array, or -1. */
+static kr_i64 same_input(const reading *call, PyArrayObject *array) {
+    const size_t bytes = PyArray_NDIM(array) * sizeof(npy_intp);
+    for (size_t k = 0; k < call->first_out; k++) {
+        PyArrayObject *other = array_at(call, k);
+        if (PyArray_DATA(other) == PyArray_DATA(array) && PyArray_TYPE(other) == PyArray_TYPE(array) &&
+            PyArray_NDIM(other) == PyArray_NDIM(array) && PyArray_SIZE(array) &&
+            (!bytes || (!memcmp(PyArray_DIMS(other), PyArray_DIMS(array), bytes) &&
+                        !memcmp(PyArray_STRIDES(other), PyArray_STRIDES(array), bytes))))
+            return k;
+    }
+    return -1;
+}
+
 static int read_array(reading *call, PyArrayObject *array) {
     const int rank = PyArray_NDIM(array);
+    const kr_i64 input = call->in_out ? same_input(call, array) : -1;
+    if (input >= 0 && !push(&call->signature, IN_PLACE | input << 8)) return 0;
     kr_i64 *to = PyArray_ISALIGNED(array) && PyArray_ISNOTSWAPPED(array) ? extend(&call->signature, 1 + 2 * rank) : NULL;
     if (!to) return 0;
     *to++ = ARRAY | rank << 8 | (kr_i64)PyArray_TYPE(array) << 16;
@@ -135,25 +152,26 @@ static void finish(reading *call) {
 /* Returns the signature, or null. Either way, `finish` must follow. */
 static PyObject *read_call(reading *call, PyObject *run_time, PyObject *args, PyObject *kwargs, PyObject *device) {
     start(&call->signature), start(&call->slots), start(&call->arrays);
-    call->first_out = call->end_out = call->numbers = 0;
+    call->first_out = call->end_out = call->numbers = call->in_out = 0;
     call->device = device == Py_None ? NULL : device;
     int known = push(&call->signature, call->device ? ((kr_device *)device)->number : kr_threads()) && read_value(call, args, -1);
     PyObject *name, *value;
     for (Py_ssize_t position = 0; known && PyDict_Next(kwargs, &position, &name, &value);) {
-        const size_t first = call->arrays.count;
         PyObject *kind = PyDict_GetItem(run_time, name);
+        if ((call->in_out = !PyUnicode_CompareWithASCIIString(name, "out"))) call->first_out = call->arrays.count;
         known = read_string(call, name) && (kind ? read_run_time(call, value, kind) : read_value(call, value, 0));
-        if (known && !PyUnicode_CompareWithASCIIString(name, "out")) call->first_out = first, call->end_out = call->arrays.count;
+        if (call->in_out) call->end_out = call->arrays.count;
     }
     return known ? PyBytes_FromStringAndSize((char *)call->signature.at, call->signature.count * sizeof(kr_i64)) : NULL;
 }
 
-/* A plan is recorded on arrays that are writable and apart. */
+/* A plan is recorded on outputs that are writable, and apart from all but an input that is the same array. */
 static int can_write_outputs(const reading *call) {
     for (size_t k = call->first_out; k < call->end_out; k++) {
         if (!PyArray_ISWRITEABLE(array_at(call, k))) return 0;
+        const size_t input = same_input(call, array_at(call, k));
         for (size_t j = 0; j < call->arrays.count; j++)
-            if (j != k && kr_may_overlap(array_at(call, k), array_at(call, j))) return 0;
+            if (j != k && j != input && kr_may_overlap(array_at(call, k), array_at(call, j))) return 0;
     }
     return 1;
 }

@@ -115,19 +115,27 @@ class RecordingSite(Site):
         self.place, self.device = executor.device.place, executor.native_device
         super().__init__()
         self._arguments: list[Array] = []
+        self._inputs: dict[object, Array] = {}  # by the memory that each stands for
         self._constants: list[Array] = []
         self._regions: list[_Region] = []
         self._slots = 0
         self._scalar_slots: dict[int, int] = {}  # by their placeholders' bits
 
-    def argument(self, like: Array) -> Array:
-        """A placeholder for the call's next array."""
+    def argument(self, like: Array, is_output: bool = False) -> Array:
+        """A placeholder for the call's next array. An output that is an input shares that one's."""
+        identity = native().address(like), like.dtype.num, like.shape, like.strides
+        if is_output and like.size and identity in self._inputs:
+            self._next_slot()
+            self._arguments.append(array := self._inputs[identity].view())
+            return array
         low, high = byte_bounds(like) if like.size else [native().address(like)] * 2
         before = native().address(like) - low
         array, region = _placeholder(
             self.executor.device, like.shape, like.dtype, like.strides, before, high - low
         )
         self._arguments.append(array)
+        if not is_output:
+            self._inputs.setdefault(identity, array)
         self._regions.append(region._replace(slot=self._next_slot()))
         return array
 
