@@ -25,8 +25,10 @@ _MATH_COSTS = {
     **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"), 26),
     **dict.fromkeys(("log", "log2", "log10", "log1p", "sinh", "erf", "ndtr"), 32),
     **dict.fromkeys(("arcsinh", "arccosh", "arctanh", "cbrt"), 50),
-    "power": 80,
+    **dict.fromkeys(("power", "number_power"), 80),
 }
+#: The functions that have a header of their own, which only their kernels include.
+_HEADERS = {"number_power": "number_power.h", "gcd": "gcd.h"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Body:
     has_integers: bool
     has_rare: bool
     cost: int
+    headers: tuple[str, ...]
 
 
 def _bits(code: str) -> int:
@@ -164,6 +167,8 @@ class _Lowering(Builder):
             return self.convert(args[0], code)
         if op == "select":
             return self.select(*args)
+        if op == "reinterpret" and self.vectors:
+            return self.add("retype", code, *args)
         if op == "quotient":
             return self.add("infix", code, *args, value="/")
         if op in _BITWISE or (op in _ARITHMETIC and code[0] == "f"):
@@ -181,7 +186,7 @@ def cost_of(node: Node) -> int:
         return _MATH_COSTS[node.op] * (3 if node.type == "f64" else 2) // 2
     if node.op in ("input", "scalar", "constant"):
         return 0
-    return {"divide": 6, "sqrt": 8, "quotient": 40}.get(node.op, 1)
+    return {"divide": 6, "sqrt": 8, "quotient": 40, "gcd": 300}.get(node.op, 1)
 
 
 def lower(program: Program, vectors: bool) -> Body:
@@ -209,4 +214,5 @@ def lower(program: Program, vectors: bool) -> Body:
         has_integers=any(node.op == "call" and node.type[0] in "iu" for node in nodes),
         has_rare=any(node.op == "call_rare" for node in nodes),
         cost=sum(map(cost_of, program.nodes)),
+        headers=tuple(sorted({_HEADERS[each.op] for each in program.nodes if each.op in _HEADERS})),
     )

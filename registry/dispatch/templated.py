@@ -9,7 +9,7 @@ from registry.backends.interface import Executor
 from registry.backends.native import native
 from registry.codegen.recipe import Recipe, struct_format
 from registry.codegen.spec import Spec
-from registry.core.dtypes import Array, DType, NumPyType, Shape, numpy_type, promote
+from registry.core.dtypes import Array, DType, NumPyType, Shape, as_dtype, numpy_type, promote
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import Definition, check_served
@@ -156,7 +156,7 @@ class Planner(Runner):
     def key_for(self, dtypes: tuple[NumPyType, ...]) -> tuple[Key, NumPyType]:
         """The key for arrays of these dtypes, and the dtype that they promote to."""
         if (known := self._keys.get(distinct := frozenset(dtypes))) is None:
-            found = DType(promoted := promote(dtypes))
+            found = as_dtype(promoted := promote(dtypes))
             if found == DType.int16 and promoted not in dtypes:  # it is int8 with uint8
                 found = found if found in self.definition.dtypes else DType.int32
             check_served(self.name, found, self.definition.dtypes)

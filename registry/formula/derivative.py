@@ -19,7 +19,7 @@ _SATURATING = "divide exp exp2 expm1 power tanh expit erf ndtr arctan arctan2 lo
 #: Here the slope goes to 0 too, but the result does not settle.
 _DAMPING = "log log2 log10 log1p sqrt cbrt arcsinh arccosh".split()
 #: These can overflow, or underflow to 0, at a modest argument.
-_EXPONENTIAL = "exp exp2 expm1 sinh cosh power expit ndtr".split()
+_EXPONENTIAL = "exp exp2 expm1 sinh cosh power number_power expit ndtr".split()
 #: These cannot overflow.
 _BOUNDED = "input scalar constant sin cos tanh expit erf ndtr arcsin arccos arctan arctan2".split()
 _STEPS = ("floor", "ceil", "trunc", "rint", "floor_divide")

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from registry.core.dtypes import BOOL, is_float
+from registry.formula import bits
 from registry.formula.operands import Value
 
-RULES: dict[str, Callable[..., Any]] = {}
+RULES: dict[str, Callable[..., Any]] = {**bits.RULES}
 
 
 def _rule(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,7 +53,7 @@ def _extreme(op: str, bounded: str, on_bool: str) -> Callable[..., Any]:
 
 
 for _name in """
-    subtract negative divide left_shift right_shift sqrt cbrt copysign hypot erf expit
+    subtract negative divide left_shift right_shift sqrt cbrt copysign hypot
     exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2
     sinh cosh tanh arcsinh arccosh arctanh
 """.split():
@@ -142,16 +143,35 @@ _POWERS: dict[float, Callable[[Any], Any]] = {
     0.5: np.sqrt,  # as NumPy: -0 and -inf follow sqrt, not C's pow
     -0.5: lambda x: np.where(x == -math.inf, 0, 1 / np.sqrt(x + 0)),
 }
+#: More of them, for floats. The packs in format 1 have `power` for these.
+_LATER_POWERS: dict[float, Callable[[Any], Any]] = {
+    5: lambda x: np.square(x * x) * x,
+    -3: lambda x: np.square(1 / x) / x,
+    0.25: lambda x: np.sqrt(_root(x)),
+    1.5: lambda x: abs(x) * _root(x),
+    2.5: lambda x: x * x * _root(x),
+    -1.5: lambda x: 1 / _root(x) / abs(x),
+}
 _NEGATIVE_POWER = "integers to negative integer powers are not allowed; convert the base to a float"
 
 
+def _root(x: Any) -> Any:
+    """The square root, with C's `pow` at -0 and -inf."""
+    return np.sqrt(np.where(x == -math.inf, math.inf, x + 0))
+
+
 @_rule
-def _power(x: Any, y: Any) -> Any:
+def _power(x: Any, y: Any, by_number: bool = False) -> Any:
+    """`by_number` says that y is the same for all elements."""
     constant = y.node.value if y.node.op == "constant" else None
     if x.dtype.kind == "i":
         _refuse_negative(y)
     if constant is not None and constant in _POWERS:
         return _POWERS[constant](x)
+    if is_float(x.dtype) and constant in _LATER_POWERS and not x.recording.released:
+        return _LATER_POWERS[constant](x).differentiated_as("power", x, y)
+    if is_float(x.dtype) and by_number and not x.recording.released:
+        return x.then("number_power", y).differentiated_as("power", x, y)
     power = x.then("power", y)
     # An exponent computed in the kernel cannot be refused, so its result is truncated.
     return np.where((y < 0) & (abs(x) != 1), 0, power) if x.dtype.kind == "i" else power

@@ -94,6 +94,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "add": lambda g, y, a, b: (g, g),
     "subtract": lambda g, y, a, b: (g, -g),
     "multiply": lambda g, y, a, b: (g * b, g * a),
+    **dict.fromkeys(("fma", "cancel"), lambda g, y, a, b, c: (g * b, g * a, g)),
     "divide": _divide,
     "divide by few": _divide_by_few,
     "negative": lambda g, y, x: -g,

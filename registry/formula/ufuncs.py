@@ -1,14 +1,16 @@
 """A ufunc call on stand-ins: NumPy picks the dtypes, and a rule records the operations."""
 
 import operator
+import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import BOOL, FLOAT32, NumPyType, is_float, promote, stand_ins
+from registry.core.dtypes import BOOL, FLOAT32, NumPyType, is_float, is_half, promote, stand_ins
 from registry.core.errors import DTypeError, TraceError
-from registry.formula.functions import as_value
+from registry.formula.functions import as_value, traces
 from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
 from registry.formula.primitives import broadcast
 from registry.formula.rules import RULES
@@ -21,8 +23,6 @@ _COMPARISONS = {
     "equal": operator.eq,
     "not_equal": operator.ne,
 }
-#: scipy.special has no loops for halves; here they keep their dtype, as with any other function.
-_SPECIAL = ("erf", "expit")
 
 
 def call_ufunc(ufunc: np.ufunc, recording: Recording, *args: Any, dtype: Any = None) -> Any:
@@ -34,10 +34,7 @@ def call_ufunc(ufunc: np.ufunc, recording: Recording, *args: Any, dtype: Any = N
         if dtype is None:
             return scalar.derive(name, ufunc, *operands)
         return scalar.derive(f"{name} in {np.dtype(dtype)}", partial(ufunc, dtype=dtype), *operands)
-    if name not in RULES:
-        raise TraceError(
-            f"the ufunc {name} cannot be traced; write it with these: {', '.join(sorted(RULES))}"
-        )
+    _rule_of(ufunc)
     recording.rules.add(name)
     if dtype is not None and name not in _COMPARISONS:  # theirs is the result's, which is bool
         operands = [recording.lift(each, traced_dtype(dtype)) for each in operands]
@@ -60,6 +57,33 @@ def call_in_place(ufunc: np.ufunc, recording: Recording, out: Value, *args: Any,
     return result if recording.given is None else broadcast(result, out.shape)
 
 
+def _is_scipys(ufunc: np.ufunc) -> bool:
+    return getattr(sys.modules.get("scipy.special._ufuncs"), ufunc.__name__, None) is ufunc
+
+
+def _special_rules() -> dict[str, Callable[..., Any]]:
+    from registry.formula import special  # only now, so that `import registry` stays quick
+
+    return special.RULES
+
+
+def _rule_of(ufunc: np.ufunc) -> Callable[..., Any]:
+    """A name is not enough, since any library can make a ufunc of any name."""
+    name, is_scipys = ufunc.__name__, _is_scipys(ufunc)
+    rules = _special_rules() if is_scipys else RULES
+    if name not in rules or not (is_scipys or getattr(np, name, None) is ufunc):
+        raise TraceError(
+            f"the ufunc {name} cannot be traced; write it with these: {', '.join(sorted(rules))}"
+        )
+    return rules[name]
+
+
+@traces(np.i0)
+def _i0(recording: Recording, x: Any) -> Any:
+    x = as_value(recording, x)
+    return _special_rules()["i0"](x if is_float(x.dtype) else x.astype("float64"))
+
+
 def _apply(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> Any:
     name = ufunc.__name__
     dtypes = _loop(recording, ufunc, operands)
@@ -69,11 +93,13 @@ def _apply(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> Any:
                 return _compare_with_int(recording, ufunc, operands, side)
         if dtypes[0] != dtypes[1] and recording.corrects("comparing uint64 with signed integers"):
             return _compare_mixed_signs(name, *map(recording.lift, operands, dtypes))
-    if len(set(dtypes)) > 1:
+    if len(set(dtypes)) > 1 and name != "ldexp":
         dtypes = [promote(map(kind_of, operands))] * ufunc.nin
     lifted = list(map(recording.lift, operands, dtypes))
     with recording.rounding(False):  # NumPy too computes a ufunc of halves in float32
-        return RULES[name](*lifted)
+        if name == "power" and isinstance(operands[1], Scalar):
+            return RULES[name](*lifted, by_number=True)
+        return _rule_of(ufunc)(*lifted)
 
 
 def _loop(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> list[NumPyType]:
@@ -81,9 +107,9 @@ def _loop(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> list[Nu
     kinds = [kind_of(each) for each in operands]
     if ufunc.__name__.startswith("logical_"):
         return [BOOL] * ufunc.nin
-    if ufunc.__name__ in _SPECIAL:
-        if is_float(dtype := promote(kinds)):
-            return [dtype]
+    if _is_scipys(ufunc):  # it has no loops for halves, which here keep their dtype
+        if is_half(dtype := promote(kinds)):
+            return [dtype] * ufunc.nin
         if dtype.itemsize < 4 and not recording.corrects("SciPy's functions of small integers"):
             return [FLOAT32]
     asked, back = stand_ins(kinds)

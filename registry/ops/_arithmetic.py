@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import FLOAT32, FLOATS, NUMBERS, USUAL, DType, limits
+from registry.core.dtypes import FLOAT32, FLOATS, NUMBERS, USUAL, DType, limits, promote
 from registry.dispatch.declare import formula_op
 from registry.dispatch.traits import Role
-from registry.formula.operands import Scalar, Value, origin_of
+from registry.formula.operands import Scalar, Value, kind_of, origin_of
 from registry.ops import _special
 from registry.tensor import transfer
 
@@ -45,6 +45,8 @@ def floor_divide(x: Any, y: Any) -> Any:
 @formula_op(NUMBERS, arrays=2, special=(2, 3, 0.5, -0.5, -1, -2), checks_integers=True)
 def power(x: Any, y: Any) -> Any:
     """x ** y. An integer to a negative integer power is an error."""
+    if isinstance(y, Scalar):  # so that a number shares the kernel of an array
+        y = y.recording.lift(y, promote([kind_of(x), y.kind]))
     return x**y
 
 

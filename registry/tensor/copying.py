@@ -9,7 +9,7 @@ from registry.backends import launcher, loader
 from registry.backends.interface import Executor
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
-from registry.core.dtypes import USUAL, Array, DType
+from registry.core.dtypes import USUAL, Array, DType, as_dtype
 from registry.core.keys import Isa, Key, Layout
 from registry.formula.formula import Formula
 from registry.tensor.layout import LaidOutArray, pieces
@@ -41,7 +41,7 @@ class Copier:
         device = self._executor.device
         isa = self._isa or device.backend.choose_isa()
         if (ready := self._launchers.get(name := (op, device.place, isa, to.dtype))) is None:
-            dtype = DType(to.dtype) if to.dtype.name in USUAL else _OF_SIZE[to.itemsize]
+            dtype = as_dtype(to.dtype) if to.dtype.name in USUAL else _OF_SIZE[to.itemsize]
             spec = Spec(Key(op, device.place, dtype, Layout.plain, isa), RECIPE)
             trace = _IDENTITY.trace((to.dtype,))
             ready = launcher.make_launcher(self._address(spec), spec.symbol, trace, 1)

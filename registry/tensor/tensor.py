@@ -9,7 +9,7 @@ import numpy as np
 from registry.backends.device_views import device_of
 from registry.backends.interface import HOST
 from registry.backends.launcher import as_in_numpy
-from registry.core.dtypes import Array, DType, Shape
+from registry.core.dtypes import Array, DType, Shape, as_dtype
 from registry.core.errors import ArgumentError, DTypeError, ExportError, SignatureError
 from registry.core.keys import Layout, Place
 from registry.tensor import dlpack, transfer
@@ -25,7 +25,7 @@ class Placed:
 
     @property
     def dtype(self) -> DType:
-        return DType(self._array.dtype)
+        return as_dtype(self._array.dtype)
 
     @property
     def place(self) -> Place:

@@ -197,7 +197,7 @@ def masking(x):
         (lambda x: np.add.accumulate(x), "np.add.accumulate"),
         (lambda x: np.float32(x), "astype"),
         (lambda x: np.asarray_chkfinite(x), "np.asarray"),
-        (lambda x: scipy.special.gammaln(x), "gammaln"),
+        (lambda x: scipy.special.airy(x), "airy"),
         (lambda x: np.exp(x, where=x > 0), "where="),
         (lambda x: x * 1j, "no real number"),
         (lambda x: x.astype(complex), "complex128"),

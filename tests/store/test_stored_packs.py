@@ -13,7 +13,6 @@ import registry
 from registry.core.dtypes import USUAL, numpy_type
 from registry.dispatch.op import definition_of
 from registry.formula.expression import digest
-from registry.formula.rules import RULES
 
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="they are for x86-64")
 
@@ -113,8 +112,9 @@ for op in [*ops, *(op.grad for op in ops if hasattr(op, "grad"))]:
 def test_formulas_keep_the_digests_that_packs_know_them_by():
     """Format 1 knows a kernel by what revision 1 of each rule recorded, so that must be kept."""
     special = pytest.importorskip("scipy.special")
+    stored = json.loads((ROOT / "tests/data/pack_format_1/digests.json").read_text())
     found = {}
-    for name in sorted(RULES):
+    for name in stored:
         ufunc, digests = getattr(np, name, None) or getattr(special, name), []
         op = registry.transform(lambda x, y: ufunc(*(x, y)[: ufunc.nin]), name="pinned")  # noqa: B023
         for dtype in USUAL:
@@ -126,5 +126,4 @@ def test_formulas_keep_the_digests_that_packs_know_them_by():
             except registry.RegistryError:
                 continue
         found[name] = digest(*digests)[:8]
-    stored = json.loads((ROOT / "tests/data/pack_format_1/digests.json").read_text())
-    assert {name: found[name] for name in stored} == stored
+    assert found == stored

@@ -72,6 +72,8 @@ template <typename To, typename From> static To same_bits(From from) {
 }
 #define __uint_as_float same_bits<float, unsigned>
 #define __float_as_uint same_bits<unsigned, float>
+#define __longlong_as_double same_bits<double, long long>
+#define __double_as_longlong same_bits<long long, double>
 static inline unsigned __umulhi(unsigned a, unsigned b) { return (kr_u64)a * b >> 32; }
 static inline float kr_widen_f16(kr_f16 half) { return same_bits<_Float16>(half); }
 static inline kr_f16 kr_stored_f16(float x) { return same_bits<kr_f16>((_Float16)x); }

@@ -94,6 +94,17 @@ KR_INLINE vf32 kr_narrow_f64(vf64 x) {
     return __uint_as_float((__float_as_uint(nearest) - (fabs((vf64)nearest) > fabs(x))) | (nearest != x));
 }
 
+/* Each gives its operand's bits as the other kind of number. */
+KR_INLINE vi32 kr_reinterpret_f32(vf32 x) { return (vi32)__float_as_uint(x); }
+KR_INLINE vf32 kr_reinterpret_i32(vi32 x) { return __uint_as_float((vu32)x); }
+KR_INLINE vi64 kr_reinterpret_f64(vf64 x) { return __double_as_longlong(x); }
+KR_INLINE vf64 kr_reinterpret_i64(vi64 x) { return __longlong_as_double(x); }
+
+KR_INLINE vf32 kr_fma_f32(vf32 a, vf32 b, vf32 c) { return fma(a, b, c); }
+KR_INLINE vf64 kr_fma_f64(vf64 a, vf64 b, vf64 c) { return fma(a, b, c); }
+#define kr_cancel_f32 kr_fma_f32
+#define kr_cancel_f64 kr_fma_f64
+
 #define KR_UNARY(name, function)                                  \
     KR_INLINE vf32 kr_##name##_f32(vf32 x) { return function##f(x); } \
     KR_INLINE vf64 kr_##name##_f64(vf64 x) { return function(x); }
