@@ -14,4 +14,9 @@ int kr_share_streams(PyObject *producer, PyObject *other);
 /* Tells the library, if it is another's, that the tensor has changed. Returns -1 if that fails. */
 int kr_mark_written(PyObject *tensor);
 
+/* Set while registry.torch calls. It has checked the tensors itself, and sees to autograd and their versions. */
+extern _Thread_local int kr_is_vouched_for;
+PyObject *kr_torch_signature(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
+PyObject *kr_torch_launch(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
+
 #endif

@@ -2,6 +2,7 @@
 #define KR_IMPORTS_NUMPY
 #include "device.h"
 
+#include "exchange.h"
 #include "openmp.h"
 #include "pool.h"
 
@@ -104,19 +105,9 @@ static PyObject *entrance(PyObject *module, PyObject *paths) {
     return PyCFunction_NewEx(&method, paths, NULL);
 }
 
-/* call_in_team(a kr_team's bytes or None, function, args, kwargs) -> function(*args, **kwargs), whose launches
- * run on that team's threads. */
-static PyObject *call_in_team(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
-    if (argc != 4 || !PyTuple_Check(argv[2]) || !PyDict_Check(argv[3])) return PyErr_BadArgument(), NULL;
-    const kr_team *const before = kr_current_team;
-    kr_current_team = PyBytes_Check(argv[0]) ? (const kr_team *)PyBytes_AsString(argv[0]) : NULL;
-    PyObject *result = PyObject_Call(argv[1], argv[2], argv[3]);
-    kr_current_team = before;
-    return result;
-}
-
 static PyMethodDef functions[] = {
-    {"call_in_team", (PyCFunction)(void (*)(void))call_in_team, METH_FASTCALL, NULL},
+    {"torch_signature", (PyCFunction)(void (*)(void))kr_torch_signature, METH_FASTCALL, NULL},
+    {"torch_launch", (PyCFunction)(void (*)(void))kr_torch_launch, METH_FASTCALL, NULL},
     {"call_arranged", (PyCFunction)(void (*)(void))kr_call_arranged, METH_FASTCALL, NULL},
     {"replay", (PyCFunction)(void (*)(void))kr_replay, METH_FASTCALL, NULL},
     {"signature", (PyCFunction)(void (*)(void))kr_signature, METH_FASTCALL, NULL},

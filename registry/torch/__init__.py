@@ -7,6 +7,7 @@
 | `snapshots.py` | An op with its outer values fixed, and the keys that programs name it by |
 | `operators.py` | One form of call, or a derivative or batch of it, and its results' types |
 | `launches.py` | Allocates the results in torch, and runs the kernel |
+| `eager.py` | The short way for a call, and for its backward pass, past the dispatcher |
 | `autograd.py`, `vmap.py`, `in_place.py` | The rules for derivatives, batches and mutated tensors |
 | `supplied.py` | The call of a backward op that the user has supplied |
 | `schemas.py`, `library.py` | The ops that torch's dispatcher knows |

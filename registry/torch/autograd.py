@@ -4,72 +4,31 @@ A derivative is another Operator, called in the same way, so derivatives have de
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_fwd_grad_enabled,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._autograd import _profiler_enabled
+from torch._C import _is_fwd_grad_enabled
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from registry.core.errors import RegistryError
-from registry.torch import supplied
-from registry.torch.launches import Launch, launch_for
+from registry.torch import launches, supplied
 from registry.torch.operators import Numbers, Operator, Tensors
-
-_PLAIN = torch.Tensor, torch.nn.Parameter
-
-
-def is_unobserved(tensors: Tensors) -> bool:
-    """Whether torch's dispatcher would only take these to autograd and then to the kernel."""
-    if (
-        _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or _profiler_enabled()
-        or forward_ad._current_level >= 0
-    ):
-        return False
-    try:
-        for each in tensors:
-            if type(each) not in _PLAIN or not each.data_ptr() or each.is_neg() or each.is_conj():
-                return False
-    except RuntimeError:  # it has no memory of its own, as a sparse tensor or a transform's wrapper
-        return False
-    return True
 
 
 def call(operator: Operator, tensors: Tensors, numbers: Numbers) -> Sequence[Any]:
     """The results, by way of the dispatcher only if anything there could matter."""
-    if is_unobserved(tensors):
-        return call_directly(operator, tensors, numbers)
-    ints, floats = operator.form.parted(numbers)
-    key = operator.snapshot.key()
-    made: list[Any] = operator.snapshot.general(
-        list(tensors), ints, floats, key, operator.text, operator.steps_text
-    )
-    return made
-
-
-def call_directly(operator: Operator, tensors: Tensors, numbers: Numbers) -> Sequence[Any]:
-    """For tensors that `is_unobserved` has passed."""
-    launch = launch_for(operator, tensors, numbers)
-    if torch.is_grad_enabled():
-        for each in tensors:
-            if each.requires_grad:
-                return _apply(operator.snapshot.label)((operator, numbers, launch), *tensors)
-    return launch.run(tensors, numbers)
+    if launches.signature(False, tuple(tensors)) is None:
+        ints, floats = operator.form.parted(numbers)
+        where = operator.snapshot.key(), operator.text, operator.steps_text
+        made: list[Any] = operator.snapshot.general(list(tensors), ints, floats, *where)
+        return made
+    compute = partial(launches.run, operator, tensors, numbers)
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        return apply_of(_Node, operator.snapshot.label)((operator, numbers, compute), *tensors)
+    return compute()
 
 
 def call_below_autograd(
@@ -85,51 +44,44 @@ def call_below_autograd(
             _set_fwd_grad_enabled(forward),
             torch._C._AutoDispatchBelowAutograd(),  # noqa: SLF001
         ):
-            return tuple(redispatch())
+            return redispatch()  # type: ignore[no-any-return]
 
     if not (reverse or forward):
         return compute()
     with enable_single_level_autograd_function():
-        return _apply(operator.snapshot.label)((operator, numbers, compute), *tensors)
+        return apply_of(_Node, operator.snapshot.label)((operator, numbers, compute), *tensors)
 
 
 @cache
-def _apply(label: str) -> Callable[..., Sequence[Any]]:
-    """The C++ `apply` of a Function with this name, which `grad_fn` and the profiler show."""
-    function: Any = type(label, (_Differentiable,), {})
+def apply_of(base: type, label: str) -> Callable[..., Any]:
+    """The C++ `apply` of a Function like `base`, with the name that `grad_fn` is to show."""
+    function: Any = type(label, (base,), {})
+    function._backward_cls.apply = function.backward  # noqa: SLF001  # it saves two frames
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
-class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+class _Node(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, how: tuple[Operator, Numbers, Any], *tensors: Any) -> Any:
         operator, numbers, compute = how
         ctx.call = operator, numbers
         ctx.set_materialize_grads(False)
-        if type(compute) is not Launch:
-            ctx.save_for_backward(*tensors)
-            ctx.save_for_forward(*tensors)
-            results = compute()
-            ctx.floats = [_is_inexact(each) for each in results]
-            return results
-        if (unread := compute.notes.get(needs := ctx.needs_input_grad)) is None:
-            unread = compute.notes[needs] = _stand_ins(operator, tensors, numbers, needs[1:])
-        if unread:
-            ctx.save_for_backward(*map(unread.get, range(len(tensors)), tensors))
-        else:
-            ctx.save_for_backward(*tensors)
-        return tuple(compute.run(tensors, numbers))
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        results = tuple(compute())
+        ctx.floats = list(map(is_inexact, results))
+        return results
 
     @staticmethod
     def backward(ctx: Any, *douts: Any) -> Any:
-        if is_dynamo_compiling():  # it was called from a compiled function, and is no part of that
-            return _gradients_unseen(ctx, douts)
-        return _gradients(ctx, douts)
+        (operator, numbers), wanted = ctx.call, positions(ctx.needs_input_grad[1:])
+        found = gradients(operator, ctx.saved_tensors, numbers, wanted, douts)
+        return None, *map(found.get, range(operator.count))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        (operator, numbers), results = ctx.call, _positions(ctx.floats)
-        varying = _positions([each is not None for each in tangents])
+        (operator, numbers), results = ctx.call, positions(ctx.floats)
+        varying = positions([each is not None for each in tangents])
         given = [tangents[k] for k in varying]
         with _set_fwd_grad_enabled(True):  # for an outer transform, as in `jacfwd(jacfwd(f))`
             tensors = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]
@@ -142,42 +94,34 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         return tuple(map(dict(zip(results, made, strict=True)).get, range(len(ctx.floats))))
 
 
-def _is_inexact(tensor: Any) -> bool:
+def is_inexact(tensor: Any) -> bool:
     return bool(tensor.dtype.is_floating_point or tensor.dtype.is_complex)
 
 
-def _positions(flags: Sequence[bool]) -> tuple[int, ...]:
+def positions(flags: Sequence[bool]) -> tuple[int, ...]:
     return tuple([k for k, flag in enumerate(flags) if flag])
 
 
-def _stand_ins(
-    operator: Operator, tensors: Tensors, numbers: Numbers, needs: Sequence[bool]
+def _gradients(
+    operator: Operator, tensors: Tensors, numbers: Numbers, wanted: tuple[int, ...], douts: Tensors
 ) -> dict[int, Any]:
-    """For each tensor whose elements the gradient does not read, one to save in its place."""
-    types = operator.types(tensors, numbers)
-    results = _positions(list(map(_is_inexact, types)))
-    read: Any = range(len(tensors))
-    if results and operator.backward is None:
-        with suppress(RegistryError):  # the backward pass will say so, if there is one
-            gradient = operator.then("vjp", _positions(needs), results)
-            read = gradient.reads([*tensors, *(types[k] for k in results)], numbers)
-    return {k: x.new_zeros(()).expand(x.shape) for k, x in enumerate(tensors) if k not in read}
+    results = positions([each is not None for each in douts])
+    if not (results and wanted):
+        return {}
+    made = _pulled_back(operator, tensors, numbers, wanted, results, [douts[k] for k in results])
+    return dict(zip(wanted, made, strict=True))
 
 
-def _gradients(ctx: Any, douts: Sequence[Any]) -> tuple[Any, ...]:
-    (operator, numbers), needs = ctx.call, ctx.needs_input_grad
-    gradients: list[Any] = [None] * len(needs)
-    wanted = tuple([k - 1 for k, is_needed in enumerate(needs) if is_needed])
-    results = tuple([k for k, each in enumerate(douts) if each is not None])
-    if results:
-        given = douts if len(results) == len(douts) else [douts[k] for k in results]
-        made = _pulled_back(operator, ctx.saved_tensors, numbers, wanted, results, given)
-        for k, each in zip(wanted, made, strict=True):
-            gradients[k + 1] = each
-    return tuple(gradients)
+_unseen_gradients = torch._disable_dynamo(_gradients)  # noqa: SLF001
 
 
-_gradients_unseen = torch._disable_dynamo(_gradients)  # noqa: SLF001
+def gradients(*call: Any) -> dict[int, Any]:
+    """The gradients of the wanted tensors, by position. A result whose dout is None is left out.
+
+    It takes an Operator, its tensors and numbers, the wanted positions and the douts. Dynamo is
+    kept out of a backward pass that a compiled function starts.
+    """
+    return (_unseen_gradients if is_dynamo_compiling() else _gradients)(*call)
 
 
 def _pulled_back(

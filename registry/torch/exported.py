@@ -12,15 +12,13 @@ from registry.core.errors import SignatureError
 from registry.dispatch import derived
 from registry.dispatch.identity import usual_trace
 from registry.dispatch.op import Op, definition_of, dispatcher_of, traits_of
-from registry.torch import in_place, library
-from registry.torch.autograd import call_directly, is_unobserved
-from registry.torch.forms import Split, constant_for_dynamo
+from registry.torch import eager, in_place, library
+from registry.torch.forms import Slot, Split, constant_for_dynamo
+from registry.torch.launches import MOST_SIGNATURES, Launch, signature
 from registry.torch.operators import Operator, operator_for
 from registry.torch.snapshots import Snapshot, followers, label_of, outside_capture
 
 _NUMBERS = int, float
-_TENSORS = torch.Tensor, torch.nn.Parameter
-_OPTIONS = bool, str, type(None), torch.dtype
 _NUMPY = np.ndarray, np.generic
 #: Every ExportedOp, so that a function that Dynamo runs on constants can find one by its handle.
 _all: dict[str, "ExportedOp"] = {}
@@ -33,7 +31,7 @@ class ExportedOp(library.Definition):
     """
 
     __slots__ = (
-        "_arrays _by_kinds _first_digest _follows _general _guarded _is_list _latest _mutates "
+        "_arrays _by_value _first_digest _follows _general _guarded _is_list _latest _mutates "
         "_handle _own _remake first op parameters"
     ).split()
 
@@ -47,8 +45,8 @@ class ExportedOp(library.Definition):
         self._arrays, self._mutates = traits_of(op).arrays, bool(derived.mutated_by(op))
         self._is_list = definition_of(op).builtin and self._own.schema.results is None
         self._follows = self.first.op is not op
-        #: The form's text for each call that has come the short way, by its arguments' types.
-        self._by_kinds: dict[Any, str] = {}
+        #: Whether some call's launch has depended on the values of its numbers.
+        self._by_value = False
         # Dynamo would trace into a property, but it reads a module's attribute and guards on it.
         self._guarded = ModuleType("outer_values")
         vars(self._guarded)["__getattr__"] = self._read_for_dynamo
@@ -81,31 +79,30 @@ class ExportedOp(library.Definition):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or self.has_users_rules:
             return self._dispatch(args, kwargs)
-        tensors, numbers, kinds = [], [], [*kwargs]
-        for each in (*args, *kwargs.values()):
-            kind: Any = type(each)
-            if kind in _TENSORS:
-                tensors.append(each)
-            elif kind in _NUMBERS:
-                numbers.append(each)
-            elif kind in _OPTIONS:
-                kind = each
-            else:
-                return self._dispatch(args, kwargs)
-            kinds.append(kind)
-        if not is_unobserved(tensors):
+        if (key := signature(self._by_value, args, kwargs)) is None:
             return self._dispatch(args, kwargs)
-        if (text := self._by_kinds.get(key := tuple(kinds))) is None:
-            small = [type(each)(0) if type(each) in _NUMBERS else each for each in args]
-            named = {k: type(v)(0) if type(v) in _NUMBERS else v for k, v in kwargs.items()}
-            text = self._by_kinds[key] = Split(small, named).text
-        operator = operator_for(self._for_this_call() if self._follows else self.first, text)
-        if self._mutates:
-            if in_place.is_differentiated(tensors):
-                return self._dispatch(args, kwargs)
-            made = call_directly(operator, tensors, numbers)
-            return self._with_mutated(made, [tensors[k] for k in operator.written])
-        return self._presented(call_directly(operator, tensors, numbers), text)
+        snapshot = self._for_this_call() if self._follows else self.first
+        if (warm := snapshot.warm.get(key)) is None:
+            return self._call_first(snapshot, args, kwargs)
+        return warm((*args, *kwargs.values()) if kwargs else args)
+
+    def _call_first(self, snapshot: Snapshot, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make an eager call with a new signature, and keep the function that serves it."""
+        split, values = Split(args, kwargs), (*args, *kwargs.values())
+        operator = operator_for(snapshot, split.text)
+        if operator.written and in_place.is_differentiated(split.tensors):
+            return self._dispatch(args, kwargs)
+        launch = Launch(operator, split.tensors, split.numbers)
+        if written := [Slot(True, k) for k in operator.written]:
+            returned = self._with_mutated(launch.results, written)
+        else:
+            returned = self._presented(launch.results, split.text)
+        self._by_value |= not launch.takes_any_numbers
+        if len(snapshot.warm) >= MOST_SIGNATURES:
+            snapshot.warm.clear()
+        warm = eager.function_for(launch, values, returned)
+        snapshot.warm[signature(self._by_value, args, kwargs)] = warm
+        return warm(values)
 
     def _for_this_call(self) -> Snapshot:
         snapshot = self._present()

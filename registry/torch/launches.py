@@ -2,25 +2,52 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from registry.backends.native import native
 from registry.core.errors import NoCompilerError, RegistryError
+from registry.core.keys import Place
+from registry.dispatch.op import dispatcher_of
 from registry.formula.batching import NotBatchable
 from registry.formula.derived import Step
 from registry.torch.forms import Slot, to_numpy
 from registry.torch.operators import Numbers, Operator, Target, Tensors, allocate
 
-#: Past this many, an Operator's launches are prepared anew.
-_MOST_LAUNCHES = 1024
-#: Stands in `Operator.launches` for launches that are kept by the values of the numbers too.
-_BY_NUMBERS = object()
+#: Past this many signatures, a table of launches starts anew.
+MOST_SIGNATURES = 1024
+
+
+class _Torch(NamedTuple):
+    """What C needs of torch to read a call. registry/native/torch_calls.c reads it by position."""
+
+    #: Functions that each give the object beside them while no mode or transform is watching.
+    guards: list[tuple[Callable[[], Any], Any]]
+    is_grad_enabled: Any = torch.is_grad_enabled
+    tensor: type = torch.Tensor
+    parameter: type = torch.nn.Parameter
+    table: Any = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    is_neg: Any = torch.Tensor.is_neg
+    is_conj: Any = torch.Tensor.is_conj
+    requires_grad: str = "requires_grad"
+
+
+_GUARDS = [
+    (torch._C._len_torch_dispatch_stack, 0),  # noqa: SLF001
+    (torch._C._is_torch_function_mode_enabled, False),  # noqa: SLF001
+    (torch._C._are_functorch_transforms_active, False),  # noqa: SLF001
+    (torch._C._is_tracing, False),  # noqa: SLF001
+    (torch._C._autograd._profiler_enabled, False),  # noqa: SLF001
+    (partial(getattr, forward_ad, "_current_level"), -1),
+]
+#: From (whether numbers count by their values, args[, kwargs]) to all that a call depends on. It
+#: gives None unless torch's dispatcher would only take the call to autograd and to the kernel.
+signature = partial(native().torch_signature, _Torch(_GUARDS))
 
 
 def _openmp_team() -> bytes | None:
@@ -32,138 +59,183 @@ def _openmp_team() -> bytes | None:
     return struct.pack("3P", *(ctypes.cast(library[k], ctypes.c_void_p).value for k in names))
 
 
-_call = partial(native().call_in_team, _openmp_team())
+_TEAM = _openmp_team()
 
 
-def launch_for(operator: Operator, tensors: Tensors, numbers: Numbers) -> "Launch":
-    """The launch for tensors of these types, strides and devices."""
-    key: Any = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in tensors])
-    launch = known = operator.launches.get(key)
-    if launch is _BY_NUMBERS:
-        launch = operator.launches.get((key, *numbers))
-    if launch is None:
-        try:
-            launch = Launch(operator, tensors, numbers)
-        except RegistryError as error:
-            raise operator.explained(error) from error.__cause__
-        if len(operator.launches) >= _MOST_LAUNCHES:
-            operator.launches.clear()
-        if known or (numbers and not launch.is_elementwise):
-            operator.launches[key], key = _BY_NUMBERS, (key, *numbers)
-        operator.launches[key] = launch
-    found: Launch = launch
-    return found
+class _Plan(NamedTuple):
+    """A launch for C, which reads it by position.
+
+    Its *pool* is the call's values, then the new results, then the constants. A pattern is nested
+    tuples, lists and dicts of positions in that.
+    """
+
+    #: For each result: a function that allocates it, or the position of a tensor that it is like.
+    makers: tuple[Any, ...]
+    constants: tuple[Any, ...]
+    #: Each is a Runner, and the patterns of its arguments and keywords.
+    calls: tuple[tuple[Any, Any, Any], ...]
+    written: tuple[int, ...]
+    returned: Any
+    #: Takes the pool, and does the work of any call that is not warm yet.
+    in_python: Callable[[tuple[Any, ...]], None]
+    empty_like: Any
+    team: bytes | None
+    is_on_host: bool
 
 
-def _filler(target: Target, numbers: int) -> Callable[[Tensors, Numbers], Any]:
-    """`target.arguments`, but quicker."""
-    patterns = (*target.args, *target.kwargs.values())
-    if len(patterns) < 2 or any(type(each) in (list, tuple) for each in patterns):
-        return target.arguments
-    start, count, names = len(patterns), len(target.args), tuple(target.kwargs)
-    pick = itemgetter(
-        *(
-            start + numbers * each.is_tensor + each.index_ if type(each) is Slot else k
-            for k, each in enumerate(patterns)
-        )
-    )
+class Result(NamedTuple):
+    """Stands for one of a launch's results, as a Slot does for an argument."""
 
-    def fill(tensors: Tensors, numbers: Numbers) -> Any:
-        values = pick((*patterns, *numbers, *tensors))
-        return values[:count], dict(zip(names, values[count:], strict=False)) if names else {}
+    index_: int
 
-    return fill
+
+def _type_of(tensor: Any) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 class Launch:
     """All that can be settled before a call, given its tensors' types and strides."""
 
     def __init__(self, operator: Operator, tensors: Tensors, numbers: Numbers) -> None:
-        results = allocate(operator, tensors, numbers)
-        self._operator, self._written = operator, operator.written
-        self.is_elementwise = operator.is_elementwise(tensors, numbers)
-        #: What autograd.py has learned about calls like this one.
-        self.notes: dict[Any, Any] = {}
-        self._makers = [
-            partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=x.device)
-            for x in results
-        ]
-        target = operator.target(numbers)
-        self._op, self._fill = target.op, _filler(target, len(numbers))
-        self._is_sequence = len(results) != 1 or operator.returns_sequence(tensors, numbers)
-        is_mixed = not all(x.is_cpu for x in tensors)
-        self._scalars = [k for k, x in enumerate(tensors) if is_mixed and x.is_cpu and not x.ndim]
-        self._compute = self._call_op
-        if self.is_elementwise and operator.parent:
-            self._plan_sums(tensors, numbers, results)
-
-    def _plan_sums(self, tensors: Tensors, numbers: Numbers, results: Tensors) -> None:
-        """An elementwise kernel fills one shape. It adds up a smaller result as it goes."""
-        whole = self._operator.whole_shape(tensors, numbers)
-        self._rank = len(whole)
-        self._sums = [
-            (k, self._operator.then("sum", (), [k]).target(numbers).op)
-            for k, each in enumerate(results)
-            if (1,) * (self._rank - each.ndim) + tuple(each.shape) != whole
-        ]
-        if self._sums or any(each.ndim != self._rank for each in results):
-            self._compute = self._call_summing
-
-    def run(self, tensors: Tensors, numbers: Numbers) -> list[Any]:
-        results = [make() for make in self._makers]
-        arrays = [each.data for each in tensors]  # which never require a gradient
-        for k in self._scalars:  # torch lets one on the CPU stand beside a GPU's tensors
-            arrays[k] = np.array(arrays[k].item(), to_numpy(arrays[k].dtype))[()]
+        self.operator, self._given = operator, list(map(_type_of, tensors))
         try:
-            self._compute(arrays, numbers, results)
-        except (NoCompilerError, NotBatchable):
-            if not (substitute := self._substitute(tensors, numbers)):
-                raise
-            substitute(arrays, numbers, results)
-            self._compute = substitute
+            self._made = list(map(_type_of, allocate(operator, tensors, numbers)))
+            #: Whether it serves any other values of the numbers too.
+            self.takes_any_numbers = not numbers or operator.is_elementwise(tensors, numbers)
+            self._targets = self._with_outputs(tensors, numbers)
         except RegistryError as error:
-            raise self._operator.explained(error) from error.__cause__
-        if self._written:
-            torch.autograd.graph.increment_version([tensors[k] for k in self._written])
-        return results
+            raise operator.explained(error) from error.__cause__
+        self._is_on_host = all(x.is_cpu for x in tensors)
+        self._is_mixed = not self._is_on_host and any(x.is_cpu for x in tensors)
+        self._substitute: Any = None
 
-    def _call_op(self, arrays: Tensors, numbers: Numbers, results: Tensors) -> None:
-        args, kwargs = self._fill(arrays, numbers)
-        if self._written:
-            kwargs["out"] = self._operator.out_for(results)
-        else:
-            kwargs["out"] = tuple(results) if self._is_sequence else results[0]
-        _call(self._op, args, kwargs)
+    @property
+    def results(self) -> list[Result]:
+        return list(map(Result, range(len(self._made))))
 
-    def _call_summing(self, arrays: Tensors, numbers: Numbers, results: Tensors) -> None:
-        args, kwargs = self._fill(arrays, numbers)
-        views = [x if x.ndim == self._rank else x[(None,) * (self._rank - x.ndim)] for x in results]
-        outs = views.copy()
-        for k, _ in self._sums:
-            outs[k] = ...
-        if not self._sums:
-            _call(self._op, args, kwargs | {"out": tuple(outs)})
-        for k, op in self._sums:
-            _call(op, args, kwargs | {"out": (*outs, views[k])})
-            outs = [...] * len(outs)
+    def _with_outputs(self, tensors: Tensors, numbers: Numbers) -> list[Target]:
+        """The calls to make, each with the results that it fills as its `out`."""
+        operator, results = self.operator, self.results
+        target, smaller = operator.target(numbers), []
+        if operator.parent and operator.is_elementwise(tensors, numbers):
+            whole = operator.whole_shape(tensors, numbers)
+            smaller = [k for k, (shape, *_) in enumerate(self._made) if shape != whole]
+        if not smaller:
+            out = (*results, *(Slot(True, k) for k in operator.written))
+            is_sequence = len(out) != 1 or operator.returns_sequence(tensors, numbers)
+            return [target.with_out(out if is_sequence else out[0])]
+        # An elementwise kernel fills one shape, and can add up one smaller result as it goes.
+        outs = [... if k in smaller else each for k, each in enumerate(results)]
+        dropped = [...] * len(outs)
+        return [
+            operator.then("sum", (), [k])
+            .target(numbers)
+            .with_out((*(outs if k == smaller[0] else dropped), results[k]))
+            for k in smaller
+        ]
 
-    def _substitute(self, tensors: Tensors, numbers: Numbers) -> Any:
-        """Another way to the results, by kernels that a pack is likelier to have. None if none."""
-        parent, step = self._operator.parent, (self._operator.steps or [Step("pure")])[-1]
-        if parent and step.kind == "vmap":
-            return partial(_item_by_item, parent, step)
-        if not (parent and step.kind == "vjp"):
-            return None
-        given = tensors[: parent.count]
-        floats = tuple(k for k, each in enumerate(given) if each.is_floating_point())
-        results = tuple(range(len(parent.types(given, numbers))))
-        wider = step._replace(arrays=floats)
-        wider = wider._replace(results=results) if wider == step else wider
-        return wider != step and partial(_among_more, parent, step, wider)
+    def function(
+        self, tensors: Sequence[int], numbers: Sequence[int], count: int, returned: Any
+    ) -> Callable[[tuple[Any, ...]], Any]:
+        """A native function of `count` values, among which its arguments have these positions.
+
+        It gives what `returned` has in its place: nested tuples of Results, Slots and None.
+        """
+        constants: list[Any] = []
+        end = count + len(self._made)
+
+        def placed(pattern: Any) -> Any:
+            if type(pattern) is Slot:
+                return (tensors if pattern.is_tensor else numbers)[pattern.index_]
+            if type(pattern) is Result:
+                return count + pattern.index_
+            if type(pattern) is dict:
+                return {name: placed(each) for name, each in pattern.items()}
+            if type(pattern) in (list, tuple):
+                return type(pattern)(map(placed, pattern))
+            constants.append(pattern)
+            return end + len(constants) - 1
+
+        def in_python(pool: tuple[Any, ...]) -> None:
+            self._compute([pool[k] for k in tensors], [pool[k] for k in numbers], pool[count:end])
+
+        place = Place.cpu if self._is_on_host else Place.cuda
+        calls = tuple(
+            (dispatcher_of(op).runner(place), placed(args), placed(kwargs))
+            for op, args, kwargs in ([] if self._is_mixed else self._targets)
+        )
+        makers = tuple(
+            tensors[self._given.index(own)]
+            if own in self._given and 0 not in own[0]
+            else partial(torch.empty_strided, *own[:2], dtype=own[2], device=own[3])
+            for own in self._made
+        )
+        written, picks = tuple(tensors[k] for k in self.operator.written), placed(returned)
+        where = torch.empty_like, _TEAM, self._is_on_host
+        plan = _Plan(makers, tuple(constants), calls, written, picks, in_python, *where)
+        return partial(native().torch_launch, plan)
+
+    def _compute(self, tensors: Tensors, numbers: Numbers, results: Tensors) -> None:
+        """Fill the results by way of the runners' Python, which also warms them."""
+        arrays = [each.data for each in tensors]  # which never require a gradient
+        try:
+            (self._substitute or self._call)(arrays, numbers, results)
+        except (NoCompilerError, NotBatchable):
+            if self._substitute or not (found := _substitute(self.operator, tensors, numbers)):
+                raise
+            found(arrays, numbers, results)
+            self._substitute = found
+        except RegistryError as error:
+            raise self.operator.explained(error) from error.__cause__
+        torch.autograd.graph.increment_version([tensors[k] for k in self.operator.written])
+
+    def _call(self, arrays: Tensors, numbers: Numbers, results: Tensors) -> None:
+        if self._is_mixed:  # torch lets a lone number on the CPU stand beside a GPU's tensors
+            arrays = [
+                np.array(x.item(), to_numpy(x.dtype))[()] if x.is_cpu and not x.ndim else x
+                for x in arrays
+            ]
+
+        def taken(own: Any) -> Any:
+            if type(own) is Result:
+                return results[own.index_]
+            return arrays[own.index_] if type(own) is Slot else own
+
+        for target in self._targets:
+            args, kwargs = target.arguments(arrays, numbers)
+            out = target.kwargs["out"]
+            kwargs["out"] = tuple(map(taken, out)) if type(out) is tuple else taken(out)
+            dispatcher_of(target.op).call(*args, **kwargs)
+
+
+def _substitute(operator: Operator, tensors: Tensors, numbers: Numbers) -> Any:
+    """Another way to the results, by kernels that a pack is likelier to have. None if none."""
+    parent, step = operator.parent, (operator.steps or [Step("pure")])[-1]
+    if parent and step.kind == "vmap":
+        return partial(_item_by_item, parent, step)
+    if not (parent and step.kind == "vjp"):
+        return None
+    given = tensors[: parent.count]
+    floats = tuple(k for k, each in enumerate(given) if each.is_floating_point())
+    results = tuple(range(len(parent.types(given, numbers))))
+    wider = step._replace(arrays=floats)
+    wider = wider._replace(results=results) if wider == step else wider
+    return wider != step and partial(_among_more, parent, step, wider)
 
 
 def run(operator: Operator, tensors: Tensors, numbers: Numbers) -> list[Any]:
-    return launch_for(operator, tensors, numbers).run(tensors, numbers)
+    """The results of a call that autograd is not to see."""
+    values, known = (*tensors, *numbers), operator.launches
+    key: Any = tuple(map(_type_of, tensors))
+    if not (function := known.get(key) or known.get((key, *numbers))):
+        launch, positions = Launch(operator, tensors, numbers), range(len(values))
+        own = positions[: len(tensors)], positions[len(tensors) :]
+        function = launch.function(*own, len(values), launch.results)
+        if len(known) >= MOST_SIGNATURES:
+            known.clear()
+        known[key if launch.takes_any_numbers else (key, *numbers)] = function
+    results: list[Any] = function(values)
+    return results
 
 
 def _item_by_item(

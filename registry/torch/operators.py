@@ -44,6 +44,9 @@ class Target(NamedTuple):
         named = {name: filled(each, tensors, numbers) for name, each in self.kwargs.items()}
         return filled(self.args, tensors, numbers), named
 
+    def with_out(self, out: Any) -> "Target":
+        return self._replace(kwargs=self.kwargs | {"out": out})
+
     def on_phantoms(self, types: Tensors, numbers: Numbers) -> tuple[Any, dict[str, Any]]:
         """Its arguments, on arrays that take no memory."""
         phantoms = [np.broadcast_to(np.zeros((), to_numpy(x.dtype)), tuple(x.shape)) for x in types]
@@ -103,11 +106,6 @@ class Operator:
     def is_formula(self) -> bool:
         """Whether any step can be applied to it. A template's only step is to its gradient."""
         return bool(self.parent) or isinstance(self.snapshot.op, Transform)
-
-    def out_for(self, results: Tensors) -> Any:
-        """The `out` of an op with `mutates`, which has None where it returns a mutated array."""
-        picks = derived.returned_by(self.snapshot.op).picks
-        return tuple([results[k] if k < len(results) else None for k in picks]) if results else None
 
     def target(self, numbers: Numbers) -> Target:
         """The op that computes it."""

@@ -1,0 +1,135 @@
+"""The short way for an eager call that nothing but autograd watches, and for its backward pass.
+
+All is settled for each signature, so that a call runs only a few lines of Python. Its *values* are
+its arguments, positional and then named, in the order that they were given.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from registry.core.errors import RegistryError
+from registry.torch.autograd import apply_of, gradients, is_inexact, positions
+from registry.torch.launches import MOST_SIGNATURES, Launch, Result, signature
+from registry.torch.operators import Numbers, Operator, Tensors
+
+#: From this many elements, the engine is asked which gradients it needs. That can take 100 µs.
+_WORTH_ASKING = 2**20
+
+
+def function_for(launch: Launch, values: tuple[Any, ...], returned: Any) -> Callable[[Any], Any]:
+    """A function of the values of any call with this one's signature. See `Launch.function`."""
+    tensors = positions(list(map(torch.is_tensor, values)))
+    numbers = positions([type(each) in (int, float) for each in values])
+    if not (torch.is_grad_enabled() and any(values[k].requires_grad for k in tensors)):
+        return launch.function(tensors, numbers, len(values), returned)
+    is_list, apply = type(returned) is list, apply_of(_Node, launch.operator.snapshot.label)
+    run = launch.function(tensors, numbers, len(values), tuple(returned) if is_list else returned)
+    recorded = _Recorded(launch.operator, run, values, tensors, numbers)
+    if is_list:
+        return lambda values: list(apply(recorded, *values))
+    return lambda values: apply(recorded, *values)
+
+
+def _picker(at: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    return (
+        itemgetter(*at) if len(at) > 1 else itemgetter(slice(at[0], at[0] + 1) if at else slice(0))
+    )
+
+
+class _Recorded:
+    """What the autograd nodes of the calls with one signature share."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        run: Any,
+        values: Any,
+        tensors: Sequence[int],
+        numbers: Sequence[int],
+    ) -> None:
+        self.operator, self.run, self._tensors, self._count = operator, run, tensors, len(values)
+        self.numbers = _picker(numbers)
+        given = [values[k] for k in tensors]
+        self.wanted = positions([each.requires_grad for each in given])
+        read = _read_by_gradient(operator, given, self.numbers(values), self.wanted)
+        unread = [k for k in range(len(given)) if k not in read]
+        #: These are saved in place of tensors whose elements the gradient does not depend on.
+        self.stand_ins = tuple(given[k].new_zeros(()).expand(given[k].shape) for k in unread)
+        self.saved = _picker(
+            [len(values) + unread.index(k) if k in unread else at for k, at in enumerate(tensors)]
+        )
+        self.asks = len(self.wanted) > 1 and max(math.prod(x.shape) for x in given) >= _WORTH_ASKING
+        #: The functions that serve backward passes, by their signatures and the wanted tensors.
+        self.backward: dict[Any, Callable[[Any], Any]] = {}
+
+    def placed(self, found: dict[int, Any]) -> tuple[Any, ...]:
+        """Gradients by tensor as a node returns them: one for each of its arguments."""
+        by_value = {self._tensors[k]: each for k, each in found.items()}
+        return None, *map(by_value.get, range(self._count))
+
+    def backward_for(
+        self, key: Any, tensors: Tensors, douts: Tensors, numbers: Numbers, wanted: tuple[int, ...]
+    ) -> Any:
+        """Make and keep a function of those three in a row. None if a launch is not enough."""
+        results = positions([each is not None for each in douts])
+        if not (results and wanted) or self.operator.backward or torch.is_grad_enabled():
+            return None
+        gradient, first = self.operator.then("vjp", wanted, results), len(tensors) + len(douts)
+        launch = Launch(gradient, [*tensors, *(douts[k] for k in results)], numbers)
+        at = [*range(len(tensors)), *(len(tensors) + k for k in results)]
+        returned = self.placed({k: Result(own) for own, k in enumerate(wanted)})
+        if len(self.backward) >= MOST_SIGNATURES:
+            self.backward.clear()
+        count = first + len(numbers)
+        self.backward[key] = made = launch.function(at, range(first, count), count, returned)
+        return made
+
+
+def _read_by_gradient(
+    operator: Operator, tensors: Tensors, numbers: Numbers, wanted: Sequence[int]
+) -> Any:
+    types = operator.types(tensors, numbers)
+    if (results := positions(list(map(is_inexact, types)))) and operator.backward is None:
+        with suppress(RegistryError):  # the backward pass will say so, if there is one
+            gradient = operator.then("vjp", wanted, results)
+            return gradient.reads([*tensors, *(types[k] for k in results)], numbers)
+    return range(len(tensors))
+
+
+def _needed(ctx: Any, wanted: tuple[int, ...]) -> tuple[int, ...]:
+    """Those that this pass is for. `torch.autograd.grad` may want fewer than require a gradient."""
+
+    def is_needed(node: Any) -> bool:
+        try:
+            return bool(torch._C._will_engine_execute_node(node))  # noqa: SLF001
+        except RuntimeError:  # it is a leaf whose gradient is to be returned
+            return True
+
+    return tuple(k for k in wanted if is_needed(ctx.next_functions[k][0]))
+
+
+class _Node(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, recorded: _Recorded, *values: Any) -> Any:
+        ctx.call = recorded, recorded.numbers(values)
+        ctx.materialize_grads = False
+        ctx.to_save = recorded.saved(values + recorded.stand_ins)
+        return recorded.run(values)
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Any) -> Any:
+        (recorded, numbers), tensors = ctx.call, ctx.saved_tensors
+        wanted, given = recorded.wanted, tensors + douts
+        if not is_dynamo_compiling() and (key := signature(False, given)):
+            if recorded.asks:
+                key = key, (wanted := _needed(ctx, wanted))
+            run = recorded.backward.get(key)
+            if run or (run := recorded.backward_for(key, tensors, douts, numbers, wanted)):
+                return run(given + numbers)
+        return recorded.placed(gradients(recorded.operator, tensors, numbers, wanted, douts))
