@@ -114,7 +114,12 @@ def _variants(formula: Formula, given: Any) -> list[dict[str, Any]]:
             raise SignatureError(
                 f"a variant maps some of {', '.join(names)} to values, not {each!r}"
             )
-        arrays = {name: _array_in(each[name]) for name in names[: formula.arrays] if name in each}
+        own = [
+            k.name
+            for k in formula.parameters[: formula.arrays]
+            if type(k.default) not in (bool, str)
+        ]
+        arrays = {name: _array_in(each[name]) for name in own if name in each}
         listed.append({**each, **arrays})
     usual = formula.usual_kinds(FLOAT16, {})
     bools = {

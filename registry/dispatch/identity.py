@@ -25,8 +25,8 @@ from registry.dispatch.op import Op, dispatcher_of, formula_of
 from registry.formula import outer_values
 from registry.formula.closure import Closure
 from registry.formula.expression import digest
+from registry.formula.holders import Holder
 from registry.formula.independence import arithmetic_of
-from registry.formula.outer_values import Holder
 from registry.formula.trace import Trace
 
 #: All of a code object but its name and where it was written.

@@ -87,7 +87,9 @@ class Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if in_place := self._kept.in_place:
             return in_place.call(self._call, *args, **kwargs)
-        return (self._current_engine() if self._watches else self._engine).call(args, kwargs)
+        engine = self._current_engine() if self._watches else self._engine
+        result = engine.call(args, kwargs)
+        return engine.restructured(result, args, kwargs) if type(result) is tuple else result
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._current_engine().call(args, kwargs)

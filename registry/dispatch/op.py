@@ -19,13 +19,14 @@ from registry.dispatch.definition import Definition, FormulaDefinition
 from registry.dispatch.engine import Engine
 from registry.dispatch.gradient import GradientDefinition, GradientRunner
 from registry.dispatch.in_place import InPlace
+from registry.dispatch.nested import FlatCall, NestedCalls, is_numeric
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.dispatch.traits import ELEMENTWISE, ON_WHOLE_ARRAYS, Traits
 from registry.formula.closure import Closure
 from registry.formula.formula import Formula
 from registry.formula.functions import as_arguments
 from registry.formula.mutation import Mutation
-from registry.formula.tracers import ArrayTracer, Tracer, transcript_of
+from registry.formula.tracer_state import is_traced_array, is_tracer, transcript_of
 from registry.tensor.device_site import locate
 
 P = ParamSpec("P")
@@ -157,6 +158,7 @@ class Dispatcher:
         self.definition: Any = definition
         self._runners: dict[Place, Runner] = {}
         self._warm_paths: tuple[Any, ...] = ()
+        self._nested: NestedCalls | None = None
         #: What `lookup` has returned, by key.
         self.kernels: dict[Any, Any] = {}
         if hasattr(self, "op"):
@@ -184,19 +186,33 @@ class Dispatcher:
         """Serve any call that the runner's fast path declines."""
         values = (*args, *kwargs.values())
         for each in values:
-            if issubclass(type(each), Tracer):
+            if is_tracer(each):
                 return self._call_in_formula(each, args, kwargs)
         is_formula = self.definition.traits.elementwise or isinstance(self.op, Transform)
         if is_formula and (library := lazy.library_of(values)):
             return lazy.apply(library, self, args, kwargs)
+        if flat := self.flat_call(args, kwargs):
+            return flat.op(*flat.args, **flat.kwargs)
         site = locate(args, kwargs)
         runner = self.runner(site.place)
-        fast, result = runner.fast, runner.call_at(site, args, kwargs)
-        if runner.fast is not fast:
-            self._enter_warm()
-        return result
+        fast = runner.fast
+        try:
+            return runner.restructured(runner.call_at(site, args, kwargs), args, kwargs)
+        finally:
+            if runner.fast is not fast or runner.has_structures:
+                self._enter_warm()
 
-    def _call_in_formula(self, tracer: Tracer, args: Args, kwargs: Kwargs) -> Any:
+    def flat_call(self, args: Args, kwargs: Kwargs) -> FlatCall | None:
+        """What serves a call of a user's formula that passes dicts, tuples or other objects."""
+        if not isinstance(self.op, Transform) or self.definition.builtin or self.in_place:
+            return None
+        if self._nested is None:
+            self._nested = NestedCalls(self.definition.formula, self.around)
+        return self._nested.flat_call(
+            args, kwargs, lambda op: dispatcher_of(op or self.op).runner(Place.cpu)
+        )
+
+    def _call_in_formula(self, tracer: Any, args: Args, kwargs: Kwargs) -> Any:
         """Record a call on tracers: a built-in as one call, a user's op as those that it makes."""
         definition, transcript = self.definition, transcript_of(tracer)
         if not isinstance(self.op, Transform):
@@ -206,13 +222,16 @@ class Dispatcher:
         values = list(arguments.match(definition.name, formula.signature, args, kwargs).values())
         if formula.closure is None:
             return transcript.call(f"registry.ops.{definition.name}", definition.inline, *values)
-        arrays = transcript.call("arguments", as_arguments, values[: formula.arrays])
+        # An option, a dict or the like goes in as it is.
+        own = {k: x for k, x in enumerate(values[: formula.arrays]) if is_numeric(x)}
+        converted = transcript.call("arguments", as_arguments, [*own.values()])
+        arrays = dict(zip(own, converted, strict=True))
         for k in formula.mutation.positions if formula.mutation else ():
-            if type(values[k]) is not ArrayTracer:
+            if not is_traced_array(values[k]):
                 error = TraceError(f"{definition.name} cannot write to an outer value or a number")
                 raise transcript.noted(error)
             arrays[k] = values[k]
-        return formula.apply(formula.function, arrays + values[formula.arrays :])
+        return formula.apply(formula.function, [arrays.get(k, x) for k, x in enumerate(values)])
 
     def runner(self, place: Place) -> Runner:
         """The runner for a place, with the best ISA."""
@@ -225,7 +244,7 @@ class Dispatcher:
 
     def _enter_warm(self) -> None:
         """Make calls of the op try each runner's present warm path first."""
-        paths = tuple([self._runners[each].fast for each in Place if each in self._runners])
+        paths = tuple([self._runners[each].entrance() for each in Place if each in self._runners])
         closure, self._warm_paths = self.closure, paths
         general = self._follow_and_call if closure else self._general_call
         self.enter_by(native().entrance(paths, general, closure.guards if closure else []))

@@ -132,6 +132,22 @@ class Runner:
         """Whether this is a call of an array formula. Only its dtypes and options matter."""
         return False
 
+    def restructured(self, result: Any, args: Args, kwargs: Kwargs) -> Any:
+        """A call's results in the dicts, lists and records that a user's formula returns."""
+        return result
+
+    @property
+    def has_structures(self) -> bool:
+        """Whether `restructured` has had anything to do so far."""
+        return False
+
+    def entrance(self) -> Callable[[Args, Kwargs], Any]:
+        """`fast`, with the results as users get them."""
+        fast = self.fast
+        if not self.has_structures:
+            return fast
+        return lambda args, kwargs: self.restructured(fast(args, kwargs), args, kwargs)
+
     def _site(self, args: Args, kwargs: Kwargs) -> Site:
         site = locate(args, kwargs)
         if site.place != self.place:

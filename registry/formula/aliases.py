@@ -28,6 +28,8 @@ class Variable:
         self._value, self._link = value, link
         #: Every later value has this one's dtype and shape.
         self.first, self.is_view = value, link is not None
+        #: Whether NumPy would have an array here even at rank 0, and not a scalar.
+        self.is_array = False
         #: The value of the base that this one follows from.
         self._source = link.base.read() if link else None
 

@@ -3,20 +3,24 @@
 They are found by a walk from the function, through the names in its code, to the functions,
 objects, containers and arrays behind those. A formula that reaches something that cannot be looked
 into, such as a random generator, is *volatile*: it counts as changed at every call.
+
+Installed code often leads to more than can be watched, such as all of pandas. It is then watched
+only as far as the functions and plain data of its own package.
 """
 
 import copy
+import inspect
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from registry.core.dtypes import Array
 from registry.formula import outer_values
-from registry.formula.outer_values import Copier, Holder
+from registry.formula.holders import Copier, Holder, Slot, holder_of
 from registry.formula.sealed import Sealed, Use
 
 #: Past this many objects, checking each would take as long as tracing again.
@@ -33,22 +37,18 @@ class Closure:
         self._contents: dict[int, Callable[[], bool]] = {}
         #: While nothing has changed, each function gives the very object beside it. The native
         #: runtime holds this list and checks it at each call, so it is only changed in place.
-        self.guards: list[outer_values.Slot] = []
+        self.guards: list[Slot] = []
         self._walk()
 
     def _walk(self) -> None:
-        """An object's attributes matter only if some code names them, so go on until no more do."""
-        names: set[str] = set()
-        while True:
-            holders, arrays, volatile = _reach(self.function, names)
-            found = names.union(*(each.names for each in holders.values()))
-            if found == names or len(holders) >= _MAX_HOLDERS:
-                break
-            names = found
+        reached = _reach_all(self.function, prunes=False)
+        if reached.volatile and not (pruned := _reach_all(self.function, prunes=True)).volatile:
+            reached = pruned
+        holders, arrays, volatile, found = reached
         self.holders, self._arrays, self.volatile = holders, arrays, volatile
-        self._builtins = {name for each in holders.values() for name in each.builtins}
+        builtins = {name for each in holders.values() for name in each.builtins}
         #: Whether the code has any way to ask what type a value has.
-        self.asks_types = volatile or self.calls_type or not found.isdisjoint(_TYPE_QUESTIONS)
+        self.asks_types = volatile or "type" in builtins or not found.isdisjoint(_TYPE_QUESTIONS)
         self._slots = [slot for each in holders.values() for slot in each.slots()]
         contents = [(differs, False) for differs in self._contents.values()]
         self.guards[:] = [(object, None)] if volatile else self._slots + contents
@@ -98,9 +98,9 @@ class Closure:
             self._walk()
 
     @property
-    def calls_type(self) -> bool:
-        """Whether the code uses the built-in `type`."""
-        return "type" in self._builtins
+    def arrays(self) -> list[Array]:
+        """The outer NumPy arrays."""
+        return [each for each in self._arrays.values() if isinstance(each, np.ndarray)]
 
     def arrays_comparison(self) -> Callable[[], bool]:
         """A function that says whether any outer array has changed since now."""
@@ -112,20 +112,14 @@ class Closure:
 
         Changes inside objects and arrays still reach it.
         """
-        return self._copy(None, {})
+        return self._copy(None)
 
-    def copied(
-        self,
-        copy_leaf: Callable[[Any], Any],
-        substitute: Callable[[Any], Any] | None = None,
-        **builtins: Any,
-    ) -> Callable[..., Any]:
-        """The function with its own copy of all that it reads, and with other `builtins`.
+    def copied(self, copy_leaf: Callable[[Any], Any]) -> Callable[..., Any]:
+        """The function with its own copy of all that it reads.
 
-        `copy_leaf` gets the arrays, and whatever cannot be looked into. `substitute` may
-        replace a library's module or function.
+        `copy_leaf` gets the arrays, and whatever cannot be looked into.
         """
-        return self._copy(copy_leaf, builtins, substitute)
+        return self._copy(copy_leaf)
 
     def frozen(self) -> Callable[..., Any]:
         """The function with every outer value as it is now."""
@@ -137,24 +131,17 @@ class Closure:
 
         return self.copied(own_copy)
 
-    def _copy(
-        self,
-        copy_leaf: Callable[[Any], Any] | None,
-        builtins: dict[str, Any],
-        substitute: Callable[[Any], Any] | None = None,
-    ) -> Callable[..., Any]:
+    def _copy(self, copy_leaf: Callable[[Any], Any] | None) -> Callable[..., Any]:
         """Without `copy_leaf`, only functions are copied."""
         done: dict[int, Any] = {}
 
         def copy_of(value: Any) -> Any:
-            if substitute and (other := substitute(value)) is not value:
-                return other
             if (key := id(value)) in done or outer_values.is_constant(value):
                 return done.get(key, value)
             done[key], holder = value, self.holders.get(key)
             if holder and (holder.is_code or copy_leaf):
                 announce = partial(done.__setitem__, key)
-                done[key] = holder.copy(Copier(copy_of, announce, builtins, bool(substitute)))
+                done[key] = holder.copy(Copier(copy_of, announce))
             elif copy_leaf:
                 done[key] = copy_leaf(value)
             return done[key]
@@ -163,20 +150,58 @@ class Closure:
         return function
 
 
-def _reach(function: Any, names: set[str]) -> tuple[dict[int, Holder], dict[int, Any], bool]:
-    """By `id`, what holds other values and the arrays; and whether anything is out of sight."""
+class _Reached(NamedTuple):
+    #: By `id`, what holds other values, and the arrays.
+    holders: dict[int, Holder]
+    arrays: dict[int, Any]
+    #: Whether anything is out of sight.
+    volatile: bool
+    #: The names that the holders' code uses.
+    names: set[str]
+
+
+def _reach_all(function: Any, prunes: bool) -> _Reached:
+    """An object's attributes matter only if some code names them, so go on until no more do."""
+    names: set[str] = set()
+    while True:
+        reached = _reach(function, names, prunes)
+        if reached.names == names or len(reached.holders) >= _MAX_HOLDERS:
+            return reached
+        names = reached.names
+
+
+def _reach(function: Any, names: set[str], prunes: bool) -> _Reached:
     holders: dict[int, Holder] = {}
     arrays: dict[int, Any] = {}
-    volatile, pending, home = False, deque([function]), outer_values.package_of(function)
+    volatile, home = False, outer_values.package_of(function)
+    #: Each value, with the installed package whose code has led to it, if that is to be pruned.
+    pending = deque([(function, "")])
     while pending and len(holders) < _MAX_HOLDERS:
-        value = pending.popleft()
+        value, inside = pending.popleft()
         if id(value) in holders or outer_values.is_constant(value):
             continue
         if outer_values.is_array(value):
             arrays[id(value)] = value
-        elif holder := outer_values.holder_of(value, names, home):
+            continue
+        module = _module_of(value)
+        package = module.partition(".")[0] if prunes and outer_values.is_installed(module) else ""
+        if inside and package not in ("", inside):
+            continue
+        is_closed = inside or (package and isinstance(value, type))
+        if holder := holder_of(value, names, "" if is_closed else home):
             holders[id(value)] = holder
-            pending += holder.parts.values()
+            own = package if inspect.isfunction(value) else ""
+            pending += [(each, own or inside) for each in holder.parts.values()]
         else:
-            volatile = True
-    return holders, arrays, volatile or bool(pending)
+            volatile |= not inside or outer_values.is_impure(value)
+    found = names.union(*(each.names for each in holders.values()))
+    return _Reached(holders, arrays, volatile or bool(pending), found)
+
+
+def _module_of(value: Any) -> str:
+    """The module that defines a function, a class or the class of an object, or that it is."""
+    if inspect.ismodule(value):
+        return value.__name__
+    if inspect.isfunction(value):
+        return str(value.__globals__.get("__name__"))
+    return (value if isinstance(value, type) else type(value)).__module__

@@ -1,7 +1,5 @@
 """A Python function as a formula: its parameters, and tracing it into an expression."""
 
-import inspect
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -11,22 +9,19 @@ import numpy as np
 from registry.core import forks
 from registry.core.dtypes import NAMES, Kind, NumPyType, code_of, computed_as, numpy_type
 from registry.core.errors import (
-    ArgumentError,
-    BoundsError,
-    RegistryError,
     SignatureError,
     TraceError,
 )
-from registry.core.settings import PACKAGE
+from registry.formula import interception, signatures
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.closure import Closure
 from registry.formula.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
 from registry.formula.functions import as_value
 from registry.formula.mutation import Mutation
-from registry.formula.namespaces import Namespace
 from registry.formula.operands import NeedsShapes, Operand, Recording, Scalar, Value, origin_of
+from registry.formula.outer_values import package_of
+from registry.formula.refusals import located
 from registry.formula.trace import Trace
-from registry.formula.tracers import TracingType
 from registry.formula.transcript import Transcript
 
 
@@ -68,18 +63,10 @@ class Formula:
     ) -> None:
         self.function, self.summed, self.closure = function, summed, closure
         self.mutation = mutation
-        try:
-            self.signature = inspect.signature(function)
-        except (TypeError, ValueError):
-            raise SignatureError(
-                f"a formula must be a Python function, not {function!r}; wrap it in a lambda"
-            ) from None
+        #: The function's own parameters, and those that kernels are made for.
+        self.declared = signatures.declared_by(function)
+        self.signature = signatures.served(self.declared)
         self.parameters = list(self.signature.parameters.values())
-        for each in self.parameters:
-            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-                raise SignatureError(f"a formula cannot take {each}; name each parameter")
-            if each.name in ("out", "stream"):
-                raise SignatureError(f"every op already takes {each.name}=; rename that parameter")
         self.positional = sum(each.kind != each.KEYWORD_ONLY for each in self.parameters)
         self.arrays = self.positional if arrays is None else arrays
         if not 0 < self.arrays < MAX_OPERANDS or len(self.parameters) - self.arrays > MAX_SCALARS:
@@ -92,6 +79,8 @@ class Formula:
         self._shaped: dict[object, list[ArrayTrace]] = {}
         #: The labelled arrays that the latest trace captured. Arguments must agree with them.
         self.labelled: dict[str, Any] = {}
+        #: For each number of results: the containers that traces have returned that many in.
+        self.structures: dict[int, set[Any]] = {}
 
     def call(self, values: Sequence[Any]) -> Any:
         """Record the function's work on a Value, Scalar, number or option for every parameter."""
@@ -105,6 +94,7 @@ class Formula:
     def apply(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
         """Call a function that has this one's parameters."""
         named = [(each.name, value) for each, value in zip(self.parameters, values, strict=True)]
+        function = interception.routed(function)
         return function(*values[: self.positional], **dict(named[self.positional :]))
 
     def as_pure(self, function: Callable[..., Any], as_views: bool = False) -> Callable[..., Any]:
@@ -117,19 +107,22 @@ class Formula:
         closure, function = self.closure, self.function
         assert closure is not None
         recording = next(each.recording for each in values if isinstance(each, Operand))
-        transcript = Transcript(recording, closure.asks_types)
-        builtins = {"type": TracingType} if closure.calls_type else {}
-        if recording.given is not None:
-            stand_ins = Namespace(transcript)
-            function = closure.copied(seal or stand_ins.outer, stand_ins.substitute, **builtins)
-        elif seal or builtins:
-            function = closure.copied(seal or (lambda leaf: leaf), None, **builtins)
+        transcript = Transcript(recording, closure.asks_types, package_of(function))
+        recording.outer += closure.arrays
+        function = closure.copied(seal) if seal else function
+        if not recording.released:
+            function = partial(transcript.enter, function)
         return transcript.run(self.as_pure(function, recording.given is not None), values)
 
     def usual_kinds(self, dtype: NumPyType, given: Mapping[str, Any]) -> Kinds:
         """Every array in `dtype` and the other parameters like their defaults, unless `given`."""
         arrays = [given.get(each.name, dtype) for each in self.parameters[: self.arrays]]
-        kinds: list[Kind | Option] = [Option(k) if k is None else numpy_type(k) for k in arrays]
+        kinds: list[Kind | Option] = []
+        for each, own in zip(self.parameters, arrays, strict=False):
+            if isinstance(each.default, bool | str) and self.closure is not None:
+                own = given.get(each.name, each.default)
+            is_fixed = own is None or type(own) is type(each.default) in (bool, str)
+            kinds.append(Option(own) if is_fixed else numpy_type(own))
         for each in self.parameters[self.arrays :]:
             value = given.get(each.name, each.default)
             if value is each.empty:
@@ -154,7 +147,7 @@ class Formula:
             any(isinstance(each, Option) for each in kinds[: self.arrays])
             and self.closure is not None
         ):
-            return "an array is None, which only an array formula allows"
+            return "an option is given by position, which only an array formula allows"
         key = _key_of(kinds)
         if key not in self._traces:
             try:
@@ -178,8 +171,9 @@ class Formula:
     def _record_shaped(self, kinds: Kinds, given: Sequence[Any]) -> ArrayTrace:
         recording = Recording(self.arrays, len(kinds), given=given)
         results, many = self._run(recording, kinds)
-        if recording.guards and not recording.uses_shapes:  # it is elementwise after all
-            raise TraceError(str(self._elementwise(kinds)))
+        if recording.failures:
+            raise TraceError("an error that depends on the data cannot be traced; use np.where")
+        self._structure(recording, results)
         return ArrayTrace(
             tuple(recording.nodes),
             tuple(recording.shapes),
@@ -196,7 +190,14 @@ class Formula:
     @forks.postponed()
     def _record(self, kinds: Kinds, released: bool = False) -> Trace:
         recording = Recording(self.arrays, len(kinds), released)
-        return self._finish(recording, kinds, *self._run(recording, kinds))
+        recording.likely = [
+            each.default if type(each.default) is kind else kind(1) if type(kind) is type else None
+            for each, kind in zip(self.parameters, kinds, strict=True)
+        ]
+        results, many = self._run(recording, kinds)
+        if recording.conditions:
+            raise NeedsShapes("the formula tests its numbers or its arrays' shapes")
+        return self._finish(recording, kinds, results, many)
 
     def _run(self, recording: Recording, kinds: Kinds) -> tuple[list[Value], bool]:
         """The function's results, and whether it gives them in a sequence."""
@@ -218,9 +219,17 @@ class Formula:
                 for each in (returned if many else [returned])
             ]
         except Exception as error:
-            raise _located(error, recording.given is not None) from error
+            raise located(error, recording.given is not None, self.function) from error
         self.labelled = recording.labelled
         return results, many
+
+    def _structure(self, recording: Recording, results: list[Value]) -> Any:
+        """The containers of a user's results. A derivative has none, whatever its formula has."""
+        structure = None if self.closure is None else recording.structure
+        if structure and structure.kind is not list:
+            raise TraceError("a formula can return only arrays, or a tuple of them")
+        self.structures.setdefault(len(results), set()).add(structure)
+        return structure
 
     def _finish(
         self, recording: Recording, kinds: Kinds, results: list[Value], many: bool
@@ -269,6 +278,8 @@ class Formula:
             rules=frozenset(recording.rules | {node.op for node in nodes}),
             numbers=recording.numbers,
             as_released=cache(partial(self._record, kinds, released=True)),
+            conditions=tuple(recording.conditions.values()),
+            structure=self._structure(recording, results),
         )
 
 
@@ -282,6 +293,7 @@ def _in_a_new_recording(values: Sequence[Any]) -> list[Any]:
     """Operands like these, for a run whose work is thrown away."""
     given = next(each.recording.given for each in values if isinstance(each, Operand))
     recording = Recording(0, len(values), given=given)
+    recording.likely = next(k.recording.likely for k in values if isinstance(k, Operand))
     if given is not None:  # a gradient's numbers come after its douts
         recording.parameters = len(given)
     return [
@@ -296,18 +308,3 @@ def _in_a_new_recording(values: Sequence[Any]) -> list[Any]:
 
 def _port(name: str, dtype: NumPyType) -> Port:
     return Port(name, code_of(dtype), code_of(computed_as(dtype)))
-
-
-def _located(error: Exception, has_shapes: bool) -> RegistryError:
-    """The error again, with the line of the user's formula that caused it."""
-    ours = isinstance(error, RegistryError)
-    message = str(error) if ours else f"the formula raised {type(error).__name__}: {error}"
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith((f"{PACKAGE}/", f"{np.__path__[0]}/")):
-            message += f'\n  File "{frame.filename}", line {frame.lineno}\n    {frame.line}'
-            break
-    if isinstance(error, RegistryError):
-        return type(error)(message)
-    if has_shapes and isinstance(error, IndexError | ValueError):  # the call's fault, as in NumPy
-        return (BoundsError if isinstance(error, IndexError) else ArgumentError)(message)
-    return TraceError(message)

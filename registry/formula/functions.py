@@ -12,6 +12,7 @@ from registry.core.errors import TraceError
 from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
 from registry.formula.primitives import broadcast
 from registry.formula.sealed import Sealed
+from registry.formula.structures import leaves_of
 
 
 def traces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -44,6 +45,8 @@ def fixed(given: Any) -> Any:
         return type(given)(map(fixed, given))
     if type(given) is slice:
         return slice(*map(fixed, (given.start, given.stop, given.step)))
+    if isinstance(given, Value) and given.host:
+        return given.host.known(given.recording)
     if isinstance(given, Value):
         raise TraceError(
             "an axis or a size that depends on the data cannot be traced; "
@@ -60,12 +63,7 @@ def no_out(out: Any) -> None:
 
 
 @traces(np.where)
-def _where(recording: Recording, condition: Any, x: Any = None, y: Any = None) -> Value:
-    if x is None and y is None:
-        raise TraceError(
-            "np.where(mask) cannot be traced, since the result's size depends on the data; "
-            "write np.where(mask, a, b)"
-        )
+def _where(recording: Recording, condition: Any, x: Any, y: Any) -> Value:
     x, y = recording.operand(x), recording.operand(y)
     dtype = promote([kind_of(x), kind_of(y)])
     mask = recording.lift(recording.operand(condition), BOOL)
@@ -121,17 +119,28 @@ def _round(recording: Recording, a: Any, decimals: int = 0) -> Any:
 
 @traces(np.full_like)
 def _full_like(
-    recording: Recording, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None
+    recording: Recording,
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = None,
+    subok: Any = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
 ) -> Value:
     target = as_value(recording, a).dtype if dtype is None else traced_dtype(dtype)
     fill = recording.lift(recording.operand(fill_value), target)
     if shape is not None:
         return broadcast(fill, np.broadcast_to(0, fixed(shape)).shape)
-    return fill if recording.given is None else broadcast(fill, as_value(recording, a).shape)
+    if recording.given is not None:
+        return broadcast(fill, as_value(recording, a).shape)
+    fill.spans |= getattr(a, "spans", frozenset())
+    return fill
 
 
-def _filled_like(number: int, recording: Recording, a: Any, dtype: Any = None, **how: Any) -> Any:
-    return _full_like(recording, a, number, dtype, **how)
+def _filled_like(number: int, recording: Recording, a: Any, *args: Any, **how: Any) -> Any:
+    return _full_like(recording, a, number, *args, **how)
 
 
 def _size_of(function: Any, recording: Recording, a: Any, *args: Any, **named: Any) -> Any:
@@ -142,7 +151,12 @@ def _size_of(function: Any, recording: Recording, a: Any, *args: Any, **named: A
 
 @traces(np.nan_to_num)
 def _nan_to_num(
-    recording: Recording, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+    recording: Recording,
+    x: Any,
+    copy: Any = True,
+    nan: Any = 0.0,
+    posinf: Any = None,
+    neginf: Any = None,
 ) -> Any:
     x = as_value(recording, x)
     if not is_float(x.dtype):
@@ -166,7 +180,11 @@ def _sinc(recording: Recording, x: Any) -> Any:
 def _polyval(recording: Recording, p: Any, x: Any) -> Any:
     x = as_value(recording, x)
     result = np.zeros_like(x)
-    for coefficient in np.asarray(p):
+    is_traced = any(isinstance(each, Value | Scalar) for each in leaves_of(p))
+    if is_traced and not isinstance(p, Value):
+        dtype = promote(as_value(recording, each).dtype for each in p)
+        p = [recording.lift(recording.operand(each), dtype) for each in p]
+    for coefficient in np.unstack(p) if isinstance(p, Value) else p if is_traced else np.asarray(p):
         result = result * x + coefficient
     return result
 
@@ -189,7 +207,7 @@ FUNCTIONS.update(
         np.empty_like: partial(_filled_like, 0),
         np.ones_like: partial(_filled_like, 1),
         np.astype: lambda recording, x, dtype, copy=True: as_value(recording, x).astype(dtype),
-        np.copy: as_value,
+        np.copy: lambda recording, a, order=None, subok=False: as_value(recording, a),
         np.real: as_value,
         np.fix: lambda _, x: np.trunc(x),
         np.isposinf: lambda _, x: x == math.inf,

@@ -28,14 +28,14 @@ def items_of(key: Any) -> tuple[Any, ...]:
     return tuple(fixed(each) if isinstance(each, Scalar | slice) else each for each in items)
 
 
-def _is_basic(item: Any) -> bool:
+def is_basic(item: Any) -> bool:
     is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
     return is_integer or item is None or item is ... or isinstance(item, slice)
 
 
 def basic_map(shape: Shape, items: Sequence[Any]) -> IndexMap | None:
     """The map of a subscript that has no arrays in it. None for any other."""
-    if not all(map(_is_basic, items)):
+    if not all(map(is_basic, items)):
         return None
     whole = (*items, *[...] * (not any(each is ... for each in items)))  # never an element
     how: IndexMap = maps_of(lambda probe: probe[whole], shape)
@@ -49,7 +49,7 @@ def subscripted(recording: Recording, a: Any, key: Any) -> Value:
         return view(x, how)
     items = tuple(part for each in items for part in _without_mask(each, x.shape, items))
     # Beside an array, an integer counts as one too.
-    is_index = [not _is_basic(each) or isinstance(each, int | np.integer) for each in items]
+    is_index = [not is_basic(each) or isinstance(each, int | np.integer) for each in items]
     slices = [slice(None) if own else each for each, own in zip(items, is_index, strict=True)]
     x = subscripted(recording, x, tuple(slices))
     spare = len(x.shape) - sum(each is not ... for each in items)
@@ -65,7 +65,7 @@ def _without_mask(item: Any, shape: Shape, items: Sequence[Any]) -> Sequence[Any
     if isinstance(item, bool | np.bool_):
         raise TraceError("indexing by one bool cannot be traced; add an axis with None")
     item = list(item) if isinstance(item, tuple | range) else item
-    if isinstance(item, Value) or _is_basic(item) or not isinstance(item, list | np.ndarray):
+    if isinstance(item, Value) or is_basic(item) or not isinstance(item, list | np.ndarray):
         return [item]
     if (item if isinstance(item, np.ndarray) else np.asarray(item)).dtype != BOOL:
         return [np.zeros(0, int) if isinstance(item, list) and not item else item]
@@ -76,18 +76,19 @@ def _without_mask(item: Any, shape: Shape, items: Sequence[Any]) -> Sequence[Any
 def _phantom_index(item: Any) -> Any:
     if isinstance(item, Value):
         return np.broadcast_to(0, item.shape)
-    return item if _is_basic(item) else np.asarray(item)
+    return item if is_basic(item) else np.asarray(item)
 
 
 def _as_index(recording: Recording, given: Any) -> Value:
     index: Value = as_value(recording, given)
     if index.dtype == BOOL:
-        raise TraceError(
-            "indexing by a mask cannot be traced, since the result's size depends on the data; "
-            "use np.where(mask, x, 0), or the `where=` of a reduction"
-        )
+        raise TraceError("a mask beside another array in one subscript cannot be traced")
     if index.dtype.kind not in "iu":
         raise IndexError("arrays used as indices must be of integer type")
+    # What a mask or a branch has left out must not count as out of range.
+    for live in filter(None, [recording.path, recording.rows]):
+        padding = (1,) * (len(index.shape) - len(live.shape))
+        index = np.where(reshaped(live, live.shape + padding), index, 0)  # type: ignore[assignment]
     return index
 
 

@@ -26,6 +26,7 @@ from registry.core.errors import ArgumentError, DTypeError, RangeError, TraceErr
 from registry.core.meaning import axes_of, refuse_meaning
 from registry.formula.expression import Builder, Node, digest
 from registry.formula.sealed import Sealed
+from registry.formula.structures import leaves_of
 
 #: Computes a number on the host from one call's parameters.
 Host: TypeAlias = Callable[[Sequence[Any]], Any]
@@ -41,6 +42,9 @@ _CHOICES = ("abs", "negative", "select", "minimum", "maximum", "at_least", "at_m
 class NeedsShapes(TraceError):
     """The formula is not elementwise, so it must be traced again with a call's shapes."""
 
+
+#: Past this many assumptions about its numbers, an elementwise trace gives way to one with shapes.
+_MOST_CONDITIONS = 64
 
 NOT_ELEMENTWISE = (
     "the formula uses shapes, reductions or indexing, and only elementwise ones fit here"
@@ -92,6 +96,21 @@ class Recording(Builder):
         self.questioned: set[int] = set()
         #: Whether halves are now rounded at each step, as NumPy's are.
         self.rounds = False
+        #: Without `given`: a likely value for each parameter that is a number.
+        self.likely: Sequence[Any] = ()
+        #: Without `given`: tests of a call's parameters and captured arrays. A call that fails one
+        #: is traced with its shapes.
+        self.conditions: dict[object, Host] = {}
+        #: Whether the results must have NumPy's shapes, even if the formula is elementwise.
+        self.keeps_shapes = False
+        #: The containers that the results are in, unless there is none or one tuple.
+        self.structure: Any = None
+        #: Bools of rank 0, each with the error or warning that a call gives if it is true.
+        self.failures: list[tuple[Value, Exception]] = []
+        #: Inside a branch on the data: a bool of rank 0 that says whether the branch is taken.
+        self.path: Value | None = None
+        #: While a rule works on `x[mask]`: the mask along the first axis. See masks.py.
+        self.rows: Value | None = None
 
     def corrects(self, rule: str) -> bool:
         """Note the use of a rule that has changed. False if its revision 1 is wanted."""
@@ -117,6 +136,8 @@ class Recording(Builder):
         """Add a node. Its shape is that which its operands broadcast to, unless one is given."""
         if any(arg.recording is not self for arg in args):
             raise TraceError("the formula uses a value that was left over from another trace")
+        if shape is not None and self.given is None:
+            raise NeedsShapes(NOT_ELEMENTWISE)
         self.check_size()
         code = code_of(computed_as(dtype))
         if self.given is not None and shape is None:
@@ -124,7 +145,56 @@ class Recording(Builder):
         index = self.add(op, code, *(arg.index for arg in args), value=value)
         if shape is not None and self.given is not None and index == len(self.shapes):
             self.shapes.append(shape)
-        return Value(self, index, dtype)
+        made = Value(self, index, dtype)
+        made.spans = made.spans.union(*(arg.spans for arg in args))
+        return made
+
+    def sampled(self, host: Host) -> Any:
+        """What a host gives in this call or, in an elementwise trace, for likely numbers."""
+        if self.given is not None:
+            return host(self.given)
+        self.keeps_shapes = True
+        try:
+            return host(self.likely)
+        except (ArithmeticError, LookupError, TypeError, ValueError):
+            raise NeedsShapes(NOT_ELEMENTWISE) from None
+
+    def assumed(self, test: Host) -> Any:
+        """The outcome of a test of run-time numbers. The trace serves only the calls that agree."""
+        outcome = self.sampled(test)
+        if self.given is not None:
+            self.guards.append((test, outcome))
+        else:
+            self._require(test, lambda values: test(values) == outcome)
+        return outcome
+
+    def require_same_shapes(self, *spans: frozenset[int]) -> None:
+        """In an elementwise trace, serve only calls in which these Values' `spans` are alike."""
+        self.keeps_shapes = True
+        if self.given is None and len(distinct := frozenset(spans)) > 1:
+            self._require(
+                distinct, lambda values: len({_spanned(values, k) for k in distinct}) == 1
+            )
+
+    def require_rank(self, spans: frozenset[int], least: int) -> None:
+        self.keeps_shapes = True
+        if least:
+            self._require((spans, least), lambda values: len(_spanned(values, spans)) >= least)
+
+    def _require(self, key: object, condition: Host) -> None:
+        if self.released or len(self.conditions) == _MOST_CONDITIONS:
+            raise NeedsShapes(NOT_ELEMENTWISE)
+        self.conditions.setdefault(key, condition)
+
+    def fail_if(self, condition: Any, error: Exception) -> "Value":
+        """Have a call raise an error, or give a warning, if a condition holds anywhere."""
+        if self.given is None:
+            raise NeedsShapes(NOT_ELEMENTWISE)
+        holds: Any = np.any(self.lift(self.operand(condition), BOOL))  # type: ignore[call-overload]
+        if self.path is not None and self.path.index != holds.index:
+            holds = holds & self.path
+        self.failures.append((holds, error))
+        return holds  # type: ignore[no-any-return]
 
     def known(self, number: "Scalar") -> Any:
         """A run-time number's value in this call. The trace then serves only that value."""
@@ -138,13 +208,15 @@ class Recording(Builder):
         shapes = self.given and [*self.given, *(each.shape for each in self.captured)]
         shape = shapes[source] if shapes else None
         made = self.value("input", dtype, value=(source, code_of(dtype)), shape=shape)
-        made.origin = origin_of("array", source, dtype)
+        made.origin, made.spans = origin_of("array", source, dtype), frozenset([source])
         return made
 
     def operand(self, given: Any) -> Any:
         """A Value, Scalar or number. An array that the formula closes over becomes an input."""
         if isinstance(given, Operand) or type(given) in (bool, int, float):
             return given
+        if type(given) in (list, tuple) and any(isinstance(k, Operand) for k in leaves_of(given)):
+            return FUNCTIONS[np.stack](self, given)
         bare = given.for_the_kernel() if isinstance(given, Sealed) else given
         refuse_meaning(bare, "a value that the formula closes over")
         if axes_of(bare):
@@ -177,7 +249,9 @@ class Recording(Builder):
                 self.rules.add(ROUNDING)
             return self.value("constant", dtype, value=exact)
         if given.source is not None and given.source < self.arrays and self.given is None:
-            return self.input(given.source, dtype)  # so add(x, 1) and add(x, y) are one kernel
+            made = self.input(given.source, dtype)  # so add(x, 1) and add(x, y) are one kernel
+            made.spans = frozenset()
+            return made
         if rounds:
             self.rules.add(ROUNDING)
             given = given.derive(f"as {dtype.name}", lambda n: float(fitted(n, dtype)), given)
@@ -199,6 +273,10 @@ def _broadcast(shapes: set[Shape]) -> Shape:
     except ValueError:
         listed = " and ".join(map(str, sorted(shapes)))
         raise ArgumentError(f"the shapes {listed} do not broadcast") from None
+
+
+def _spanned(values: Sequence[Any], spans: frozenset[int]) -> Shape:
+    return _broadcast({getattr(values[source], "shape", ()) for source in spans})
 
 
 def _position(items: list[Any], item: object) -> int:
@@ -248,6 +326,8 @@ def fitted(number: Any, dtype: NumPyType) -> Any:
 def kind_of(given: Any) -> Kind:
     if isinstance(given, Scalar):
         return given.kind
+    if isinstance(given, Value) and given.weak and given.dtype != BOOL:
+        return int if given.dtype.kind == "i" else float
     if isinstance(given, Value | np.generic):
         return given.dtype
     return BOOL if isinstance(given, bool) else type(given)
@@ -280,6 +360,17 @@ class Operand(NDArrayOperatorsMixin):
 class Value(Operand):
     """An array. A half stays in float32 until it is stored or rounded."""
 
+    #: The arrays of the call that broadcast to its shape, in an elementwise trace.
+    spans: frozenset[int] = frozenset()
+    # A Transcript sets the rest, on the values that the formula itself holds.
+    #: If it depends on no array: the HostCall that computes it.
+    host: Any = None
+    #: Whether it stands for a Python number, and so is weakly typed.
+    weak = False
+    #: If it stands for `x[mask]`: the mask. And if for one of `np.nonzero(mask)`: the axis.
+    picked: "Value | None" = None
+    position_along: int | None = None
+
     def __init__(self, recording: Recording, index: int, dtype: NumPyType) -> None:
         self.recording, self.index, self.dtype = recording, index, dtype
 
@@ -290,7 +381,10 @@ class Value(Operand):
     @property
     def shape(self) -> Shape:
         if self.recording.given is None:
-            raise NeedsShapes(NOT_ELEMENTWISE)
+            if self.spans or self.recording.released:
+                raise NeedsShapes(NOT_ELEMENTWISE)
+            self.recording.keeps_shapes = True
+            return ()
         self.recording.uses_shapes = True
         return self.recording.shapes[self.index]
 
@@ -305,7 +399,9 @@ class Value(Operand):
 
     def converted(self, dtype: NumPyType) -> "Value":
         if computed_as(dtype) == computed_as(self.dtype):
-            return Value(self.recording, self.index, dtype)
+            made = Value(self.recording, self.index, dtype)
+            made.spans = self.spans
+            return made
         return self.then("convert", dtype=dtype)
 
     def astype(self, dtype: Any) -> "Value":

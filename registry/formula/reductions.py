@@ -34,6 +34,9 @@ class Terms:
         self.mask: Any = None
         if where is not True:
             self.mask = broadcast(self.recording.lift(self.recording.operand(where), BOOL), x.shape)
+        if (rows := self.recording.rows) is not None and 0 in self.axes:
+            rows = broadcast(reshaped(rows, rows.shape + (1,) * (rank - 1)), x.shape)
+            self.mask = rows if self.mask is None else rows & self.mask
 
     def without_nan(self) -> "Terms":
         if is_float(self.x.dtype):
@@ -50,8 +53,11 @@ class Terms:
         return reduced(x, kind, self.axes, detached).converted(dtype)
 
     def extreme(self, kind: str, x: Any, detached: bool = False) -> Any:
+        error = ValueError(f"zero-size array to reduction operation {kind} which has no identity")
         if not self.length:
-            raise ValueError(f"zero-size array to reduction operation {kind} which has no identity")
+            raise error
+        if (rows := self.recording.rows) is not None and 0 in self.axes:
+            self.recording.fail_if(~np.any(rows), error)  # type: ignore[call-overload]
         return self.fold(kind, x, detached)
 
     def count(self, dtype: NumPyType, less: Any = 0) -> Any:
@@ -289,7 +295,7 @@ def _average(
             shape = tuple(size if k in terms.axes else 1 for k, size in enumerate(x.shape))
             w = reshaped(np.transpose(w, np.argsort(terms.axes).tolist()), shape)  # type: ignore[arg-type]
         w = w.converted(np.result_type(_real(x.dtype), w))
-        scale = reduced(w, "add", terms.axes)
+        scale = reduced(w, "add", terms.axes) if terms.mask is None else terms.fold("add", w)
         result = terms.fold("add", x * w) / scale
     both = [terms.ended(each, keepdims) for each in (result, broadcast(scale, result.shape))]
     return tuple(both) if fixed(returned) else both[0]

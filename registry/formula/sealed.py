@@ -19,14 +19,6 @@ class Use:
     read: bool = False
 
 
-def looked_up_by_tracer(table: Any, key: Any) -> Any:
-    """`table[key]` if there is a tracer in the key, which then records it. Otherwise None."""
-    for item in key if type(key) is tuple else (key,):
-        if look_up := getattr(type(item), "__look_up__", None):
-            return look_up(item, table, key)
-    return None
-
-
 class Sealed(NDArrayOperatorsMixin):
     """It acts as its array. Only views, metadata and use by the kernel leave the array unread."""
 
@@ -60,8 +52,7 @@ class Sealed(NDArrayOperatorsMixin):
         return self._viewed(self._array.T) if name == "T" else getattr(self._opened(), name)
 
     def __getitem__(self, index: Any) -> Any:
-        made = looked_up_by_tracer(self, index)
-        return self._viewed(self._array[index]) if made is None else made
+        return self._viewed(self._array[index])
 
     def __len__(self) -> int:
         return len(self._array)

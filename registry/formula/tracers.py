@@ -8,170 +8,192 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from registry.core.errors import TraceError
-from registry.formula import indexing, movement, products, reductions
-from registry.formula.aliases import Link, Uncertain, Variable
-from registry.formula.functions import as_value
+from registry.formula import masks, numpy_calls, subscripts
+from registry.formula.aliases import Link
+from registry.formula.host_calls import HostCall, called_on_host
 from registry.formula.operands import (
     ARITHMETIC,
     FUNCTIONS,
-    NOT_ELEMENTWISE,
     OTHER_OPERATORS,
-    NeedsShapes,
     Scalar,
     Value,
     traced_dtype,
 )
-from registry.formula.primitives import IndexMap, maps_of, view
-from registry.formula.ufuncs import call_in_place, call_ufunc
+from registry.formula.tracer_state import (
+    Traced,
+    first_of,
+    has_shapes,
+    is_tracer,
+    need_shapes,
+    operand_of,
+    refuse,
+    transcript_of,
+    variable_of,
+)
 
 if TYPE_CHECKING:
     from registry.formula.transcript import Transcript
 
-_OUTSIDE = "do that outside the formula, and pass the result in"
-_AS_ARRAY = (
-    "np.asarray, np.float32 or the like of an argument",
-    "use it as it is, or .astype(dtype)",
-)
 _AS_NUMBER = (
-    "float(), int(), round() or a `math` function of an argument",
-    "use NumPy's function (np.exp, not math.exp) or .astype(dtype)",
+    "float(), int(), round() or a `math` function of an array",
+    "use NumPy's function (np.exp, not math.exp) or .astype(dtype), or registry.vectorize",
 )
-_AS_INDEX = "an array used as a count or size", "pass a Python number instead"
 _AS_TRUTH = (
-    "Python's `if`, `while`, `and`, `or`, `not`, `min` or `max` on an argument",
-    "write np.where(condition, a, b), the operators & | ~, or np.minimum and np.maximum",
+    "Python's `if`, `while`, `and`, `or`, `not`, `min` or `max` on an array",
+    "write np.where(condition, a, b), the operators & | ~, or np.minimum and np.maximum; "
+    "for a function of one element at a time, use registry.vectorize",
 )
-_UNCERTAIN = (
-    "an array is read after a write to another shape of it, which NumPy shares with it only in "
-    "some layouts; call .copy() after .reshape()"
+_AS_ARRAY = (
+    "handing an array to compiled code other than NumPy's functions",
+    "call that code outside the formula, and pass the result in",
 )
 _AN_ARRAY = np.zeros((1, 1))
-transcript_of: "Callable[[Tracer], Transcript]" = attrgetter("_transcript")
-operand_of: "Callable[[Tracer], Any]" = attrgetter("_operand")
-_variable_of: "Callable[[Tracer], Variable]" = attrgetter("_variable")
+_COMPARISONS = "lt le gt ge eq ne".split()
 
 
-def _refusing(
-    what: str, instead: str, as_numpy_does: bool = False, shapes_may_help: bool = False
-) -> Callable[..., NoReturn]:
-    """A method that refuses. A formula may catch the error only if NumPy would have raised too."""
-
-    def method(self: "Tracer", *_args: Any, **_kwargs: Any) -> NoReturn:
-        kind = NeedsShapes if shapes_may_help and not _has_shapes(self) else TraceError
-        error = kind(f"{what} cannot be traced; {instead}")
-        raise error if as_numpy_does else self._transcript.noted(error)
-
-    return method
-
-
-def _has_shapes(tracer: "Tracer") -> bool:
-    return transcript_of(tracer).recording.given is not None
-
-
-def _need_shapes(tracer: "Tracer") -> None:
-    if not _has_shapes(tracer):
-        raise transcript_of(tracer).noted(NeedsShapes(NOT_ELEMENTWISE))
-
-
-#: With shapes, the formula's own `np.asarray`, its tables and SciPy get stand-ins, which avoid it.
-_refuse_conversion = _refusing(*_AS_ARRAY, shapes_may_help=True)
-
-
-class Tracer(NDArrayOperatorsMixin):
+class Tracer(Traced):
     """What the stand-ins for arrays and for numbers have in common."""
 
-    __slots__ = ("_transcript", "_variable")
-
-    def __init__(self, transcript: "Transcript", operand: Any, link: Link | None = None) -> None:
-        self._transcript, self._variable = transcript, Variable(operand, link)
-
-    @property
-    def _operand(self) -> Any:
-        try:
-            return self._variable.read()
-        except Uncertain:
-            raise self._transcript.noted(TraceError(_UNCERTAIN)) from None
+    __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
         """Every attribute of the real thing exists, and no other, so that `hasattr` is right."""
         own = partial(object.__getattribute__, self)
-        if name in (*Tracer.__slots__, "_operand"):
+        if name in Traced.__slots__:
             return own(name)
-        operand, transcript = self._variable.first, self._transcript
-        real = operand.sample() if isinstance(operand, Scalar) else _AN_ARRAY
+        operand, transcript = first_of(self), transcript_of(self)
+        real = _sample(self)
         if name == "__class__":
             return type(real) if transcript.note_question(operand) else type(self)
         if name in ("__array_struct__", "__array_interface__"):  # np.asarray asks for these first
-            _refuse_conversion(self)
+            _on_host(self, *_AS_ARRAY)
+            raise AttributeError(name)
         if hasattr(type(self), name) and hasattr(real, name):
             return own(name)
         if not transcript.note_question(operand):
             return own(name)
         getattr(real, name)
-        if name not in _OF_ARRAYS or not isinstance(operand, Value):
-            return _Untraceable(partial(_refusing(f"the attribute .{name}", _OUTSIDE), self))
-        if _has_shapes(self):
-            return _OF_ARRAYS[name](self)
-        return _Untraceable(partial(_need_shapes, self))
+        if name in ("real", "conjugate") and not isinstance(real, np.ndarray | np.generic):
+            return self if name == "real" else lambda: self
+        if name == "is_integer":
+            return lambda: self % 1 == 0
+        if name not in _ATTRIBUTES or not isinstance(real, np.ndarray | np.generic):
+            return Unasked(partial(refuse, self, f"the attribute .{name}"))
+        array = transcript.as_array(self)
+        if name in _NEED_SHAPES and not has_shapes(self) and first_of(array).spans:
+            return Unasked(partial(need_shapes, self), array if name == "shape" else None)
+        return _ATTRIBUTES[name](array)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        name, transcript = ufunc.__name__, self._transcript
-        if method == "reduce" and name in reductions.OF_UFUNCS:
-            return reductions.OF_UFUNCS[name](*args, **{"axis": 0} | kwargs)
-        if method == "outer":
-            a, b = (transcript.call("asarray", as_value, each) for each in args)
-            return ufunc(a[(..., *[None] * b.ndim)], b, **kwargs)
-        if method != "__call__":
-            _refusing(f"np.{name}.{method}", _OUTSIDE)(self)
-        if ufunc is np.vecdot and "out" not in kwargs:
-            return transcript.call(name, products.vecdot, *args, **kwargs)
-        out, *others = kwargs.pop("out", (None,))
-        unknown = [*(kwargs.keys() - {"dtype"})]
-        if unknown or others or not (out is None or isinstance(out, ArrayTracer)):
-            instead = "return the value, and choose elements with np.where"
-            _refusing(f"np.{name}(..., {[*unknown, 'out'][0]}=)", instead)(self)
-        if out is None:
-            return transcript.call(name, partial(call_ufunc, ufunc), *args, **kwargs)
-        apply = partial(call_in_place, ufunc)
-        made = transcript.call(f"{name} in place", apply, out, *args, **kwargs)
-        if _has_shapes(out) and not _first(out).shape and not _variable_of(out).is_view:
-            return made  # NumPy's result of rank 0 is a scalar, which nothing can change
-        _variable_of(out).write(operand_of(made))
-        return out
+        return numpy_calls.ufunc_called(self, ufunc, method, args, kwargs)
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
-        if function is np.broadcast_arrays:
-            _need_shapes(self)
-            shape = np.broadcast_shapes(*map(np.shape, args))
-            return tuple(np.broadcast_to(each, shape) for each in args)
-        if function not in FUNCTIONS:
-            _refusing(f"np.{function.__name__}", _OUTSIDE)(self)
-        if function is np.real and isinstance(self, ArrayTracer):
-            return self  # a view, which later changes in place reach
-        transcript, name, rule = self._transcript, function.__name__, FUNCTIONS[function]
-        if function in movement.VIEWS | movement.RESHAPES:
-            _need_shapes(self)
-            if not args or (name.startswith("atleast") and args[1:]):
-                _refusing(f"this call of np.{name}", "give it one array, by position")(self)
-            if issubclass(type(x := args[0]), ArrayTracer):
-                rest, named = transcript.known(args[1:]), transcript.known([*kwargs.values()])
-                kwargs = dict(zip(kwargs, named, strict=True))
-                if function in movement.RESHAPES:
-                    read = partial(_recorded, transcript, name, rule, rest, kwargs)
-                    return _linked(x, read, None)
-                how = movement.view_function(function, *rest, **kwargs)
-                return _views(x, maps_of(how, _first(x).shape))
-        return transcript.call(name, rule, *args, **kwargs)
+        return numpy_calls.function_called(self, function, args, kwargs)
 
-    __bool__ = _refusing(*_AS_TRUTH)
-    __array__ = _refuse_conversion
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(_on_host(self, *_AS_ARRAY), dtype)
+
+    def __bool__(self) -> bool:
+        transcript = transcript_of(self)
+        if transcript.is_on_host(self):
+            truth = HostCall(bool, [operand_of(self)], {})
+            return bool(transcript.record("if", lambda own: own.assumed(truth)))
+        _check_is_one(self, *_AS_TRUTH)
+        return transcript.decide(self)
+
+    def __index__(self) -> int:
+        what = "an array used as a count or size", "pass a Python number instead"
+        return operator.index(_on_host(self, *what, as_numpy_does=True))
+
+    def __complex__(self) -> complex:
+        return complex(_on_host(self, *_AS_NUMBER, as_numpy_does=True))
+
+    def __float__(self) -> float:
+        return float(_on_host(self, *_AS_NUMBER, as_numpy_does=True))
+
+    def __int__(self) -> int:
+        return int(_on_host(self, *_AS_NUMBER, as_numpy_does=True))
+
+    def __trunc__(self) -> Any:
+        return math.trunc(_on_host(self, *_AS_NUMBER, as_numpy_does=True))
+
+    def __round__(self, digits: Any = None) -> Any:
+        transcript = transcript_of(self)
+        if transcript.is_on_host(self):
+            return transcript.call("round", partial(called_on_host, round), self, digits)
+        if digits is not None and first_of(self).weak:
+            refuse(self, "round() of a float to some digits", "use np.round")
+        return as_number(np.rint(self), int) if digits is None else np.round(self, digits)
+
+    def __format__(self, spec: str) -> str:
+        """For the message of an error or a warning."""
+        if transcript_of(self).is_on_host(self):
+            return format(transcript_of(self).known(self), spec)
+        return "<computed from the data>"
+
+    def __str__(self) -> str:
+        return format(self)
+
+
+def _sample(tracer: Tracer) -> Any:
+    """A real array or number of the type that the tracer stands for."""
+    operand = first_of(tracer)
+    if isinstance(operand, Scalar):
+        return operand.sample()
+    if operand.weak:
+        return operand.dtype.type(1).item()
+    return operand.dtype.type(1) if _is_numpy_scalar(tracer) else _AN_ARRAY
+
+
+def _is_numpy_scalar(tracer: Tracer) -> bool:
+    """NumPy's ufuncs and reductions give scalars for results of rank 0."""
+    variable, recording = variable_of(tracer), transcript_of(tracer).recording
+    if variable.is_array or variable.is_view or variable.first.picked or recording.released:
+        return False
+    if recording.given is None:
+        return not variable.first.spans
+    return not recording.shapes[variable.first.index]
+
+
+def _on_host(tracer: Tracer, what: str, instead: str, as_numpy_does: bool = False) -> Any:
+    """The real value of a tracer that depends on no array. Any other is refused.
+
+    A formula may catch the refusal only if NumPy would have raised too.
+    """
+    transcript = transcript_of(tracer)
+    if transcript.is_on_host(tracer):
+        return transcript.known(tracer)
+    if as_numpy_does and not (has_shapes(tracer) and math.prod(first_of(tracer).shape) == 1):
+        raise TraceError(f"{what} cannot be traced; {instead}")
+    refuse(tracer, what, instead)
+
+
+def _check_is_one(tracer: Any, what: str, instead: str) -> None:
+    """Refuse an array that may have other than one element."""
+    need_shapes(tracer)
+    if first_of(tracer).picked or math.prod(first_of(tracer).shape) != 1:
+        refuse(tracer, what, instead)
+
+
+def as_number(tracer: Any, kind: type) -> Any:
+    """`float(x)` or the like for an array of one element. The number stays in the kernel."""
+    transcript = transcript_of(tracer)
+    if not has_shapes(tracer) or math.prod(first_of(tracer).shape) == 1:
+        _check_is_one(tracer, *_AS_NUMBER)
+    else:  # NumPy raises too, and the formula may catch it
+        raise TraceError("{} cannot be traced; {}".format(*_AS_NUMBER))
+    if kind is int and first_of(tracer).dtype.kind == "f":
+        error = ValueError("NaN or infinity cannot be converted to an integer")
+        transcript.fail_if(~np.isfinite(tracer), error)
+    made = transcript.record("number", lambda _, x: np.reshape(x, ()).astype(kind), tracer)
+    made.weak = True
+    return transcript.traced(made)
 
 
 class ArrayTracer(Tracer):
@@ -181,104 +203,111 @@ class ArrayTracer(Tracer):
 
     @property
     def dtype(self) -> Any:
-        return _first(self).dtype
+        return first_of(self).dtype
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
-        made = self._transcript.call("astype", FUNCTIONS[np.astype], self, traced_dtype(dtype))
+    def astype(
+        self,
+        dtype: Any,
+        order: Any = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+            raise TypeError(f"{self.dtype} cannot be cast to {dtype} by the rule {casting!r}")
+        transcript, rule = transcript_of(self), FUNCTIONS[np.astype]
+        made = transcript.call_as(np.astype, "astype", rule, self, traced_dtype(dtype))
+        variable_of(made).is_array = not _is_numpy_scalar(self)
         if copy or made.dtype != self.dtype:
             return made
-        if not _has_shapes(self):  # the call is part of the formula's stored identity
-            self._variable.write(operand_of(made))
+        if not has_shapes(self):  # the call is part of the formula's stored identity
+            variable_of(self).write(operand_of(made))
         return self
 
-    def copy(self) -> Any:
-        return np.copy(self)
+    def copy(self, order: Any = "C") -> Any:
+        made: Any = np.copy(self)
+        variable_of(made).is_array = not _is_numpy_scalar(self)
+        return made
 
     def __deepcopy__(self, _memo: Any = None) -> Any:
         return self.copy()
 
     __copy__ = __deepcopy__
 
-    def clip(self, min: Any = None, max: Any = None) -> Any:
-        return np.clip(self, min, max)
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
+        return np.clip(self, min, max, out=out)
 
-    def round(self, decimals: int = 0) -> Any:
-        return np.round(self, decimals)
-
-    __float__ = __int__ = __complex__ = _refusing(*_AS_NUMBER, as_numpy_does=True)
-    __round__ = __trunc__ = __float__
-    __index__ = _refusing(*_AS_INDEX, as_numpy_does=True)
+    def round(self, decimals: int = 0, out: Any = None) -> Any:
+        return np.round(self, decimals, out=out)
 
     def __len__(self) -> int:
-        _need_shapes(self)
+        if first_of(self).picked:
+            refuse(self, "the length of x[mask] as a Python int", "use np.count_nonzero(mask)")
+        need_shapes(self)
         return len(_sizes(self))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[k] for k in range(len(self)))
 
-    def __getitem__(self, key: Any) -> Any:
-        _need_shapes(self)
-        items, how = _subscript(self, key)
-        is_element = how and not how.shape and not any(each is ... for each in items)
-        return _views(self, how) if how and not is_element else _look_up(self, self, key)
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        _need_shapes(self)
-        if (how := _subscript(self, key)[1]) is None:
-            what = "assignment to y[mask] or y[indices]"
-            _refusing(what, "write y = np.where(mask, value, y)")(self)
-        self._variable.write(self._transcript.record("assign", indexing.assigned, self, how, value))
-
-    def __look_up__(self, table: Any, key: Any) -> Any:
-        """`table[key]`, for an outer array and a key that has this tracer in it."""
-        return _look_up(self, table, key)
+    __getitem__ = subscripts.subscripted
+    __setitem__ = subscripts.assign
 
 
-def _look_up(tracer: Tracer, table: Any, key: Any) -> Any:
-    return transcript_of(tracer).call("subscript", indexing.subscripted, table, key)
+def _in_place(name: str) -> Callable[..., Any]:
+    def method(self: ArrayTracer, other: Any) -> Any:
+        """A NumPy scalar cannot change, so a new one takes its name."""
+        is_scalar = has_shapes(self) and _is_numpy_scalar(self)
+        return getattr(Tracer, f"__{name}__" if is_scalar else f"__i{name}__")(self, other)
+
+    return method
 
 
-def _first(tracer: Tracer) -> Value:
-    """A value with the tracer's dtype and shape, which can be had whatever it now holds."""
-    first: Value = _variable_of(tracer).first
-    return first
+for _name in ARITHMETIC:
+    setattr(ArrayTracer, f"__i{_name}__", _in_place(_name))
 
 
 def _sizes(tracer: Tracer) -> Any:
     """An array of the tracer's shape and dtype, to answer the formula's questions about sizes."""
     transcript_of(tracer).recording.reads_sizes = True
-    return np.broadcast_to(np.zeros((), _first(tracer).dtype), _first(tracer).shape)
+    return np.broadcast_to(np.zeros((), first_of(tracer).dtype), masks.shape_of(first_of(tracer)))
 
 
-def _subscript(tracer: Tracer, key: Any) -> tuple[tuple[Any, ...], IndexMap | None]:
-    """A subscript's items, and its map if it has no arrays in it."""
-    known = transcript_of(tracer).known
-    given = key if type(key) is tuple else (key,)
-    items = tuple(known(k) if type(k) in (slice, NumberTracer) else k for k in given)
-    if any(type(each) is ArrayTracer for each in items):
-        return items, None
-    return items, indexing.basic_map(_first(tracer).shape, items)
+def _shape(tracer: Tracer) -> tuple[Any, ...]:
+    shape: tuple[Any, ...] = _sizes(tracer).shape
+    if (mask := first_of(tracer).picked) is None:
+        return shape
+    return as_number(transcript_of(tracer).call("count", masks.count, mask), int), *shape[1:]
 
 
-def _recorded(transcript: "Transcript", name: str, rule: Any, args: Any, named: Any, x: Any) -> Any:
-    return transcript.record(name, rule, x, *args, **named)
+def _item(tracer: Any, *position: Any) -> Any:
+    if position:
+        tracer = tracer.ravel()[position] if len(position) == 1 else tracer[position]
+    transcript = transcript_of(tracer)
+    if transcript.is_on_host(tracer):
+        return transcript.call("item", partial(called_on_host, _real_item), tracer)
+    return as_number(tracer, type(tracer.dtype.type(1).item()))
 
 
-def _linked(base: Tracer, read: Any, write: Any) -> Tracer:
-    link = Link(_variable_of(base), read, write)
-    return ArrayTracer(transcript_of(base), read(operand_of(base)), link)
+def _real_item(array: Any) -> Any:
+    return np.asarray(array).item()
 
 
-def _views(base: Tracer, how: Any) -> Any:
-    """A tracer that shares the memory of `base`, for an IndexMap or for each of several."""
-    if not isinstance(how, IndexMap):
-        return type(how)(_views(base, each) for each in how)
-    record = transcript_of(base).record
-    return _linked(
-        base,
-        partial(record, "view", lambda _, x: view(x, how)),
-        partial(record, "assign", lambda own, x, piece: indexing.assigned(own, x, how, piece)),
-    )
+def _listed(tracer: Any) -> Any:
+    return [_listed(each) for each in tracer] if tracer.ndim else _item(tracer)
+
+
+def _reinterpreted(tracer: Any, dtype: Any = None, type: Any = None) -> Any:
+    """`x.view`."""
+    if dtype is None or dtype is np.ndarray or np.dtype(dtype) == tracer.dtype:
+        return tracer
+    own, new = tracer.dtype, np.dtype(dtype)
+    if own.itemsize != new.itemsize or own.kind not in "biu" or new.kind not in "iu":
+        refuse(tracer, f"a view of {own} as {new}")
+    record = transcript_of(tracer).recorder("astype", FUNCTIONS[np.astype], np.astype)
+    return subscripts.linked(tracer, lambda x: record(x, new), lambda _, x: record(x, own))
 
 
 def _spread(given: tuple[Any, ...]) -> Any:
@@ -292,22 +321,32 @@ def _as_method(function: Callable[..., Any]) -> Callable[[Tracer], Any]:
 
 _METHODS = """
     sum mean prod max min any all var std argmax argmin ravel squeeze swapaxes repeat take dot
-    diagonal trace
+    diagonal trace cumsum cumprod nonzero searchsorted choose put conj conjugate
 """.split()
-#: From a tracer to each of the attributes that only an array formula can use.
-_OF_ARRAYS: dict[str, Callable[[Any], Any]] = {
-    "shape": lambda x: _sizes(x).shape,
-    "size": lambda x: _sizes(x).size,
-    "itemsize": lambda x: _first(x).dtype.itemsize,
-    "ndim": lambda x: len(_first(x).shape),
+#: From an ArrayTracer to each of its other attributes.
+_ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
+    "shape": _shape,
+    "size": lambda x: math.prod(_shape(x)),
+    "ndim": lambda x: len(masks.shape_of(first_of(x))),
+    "itemsize": lambda x: x.dtype.itemsize,
+    "device": lambda x: "cpu",
+    "real": np.real,
+    "imag": np.imag,
     "T": np.transpose,
     "mT": np.matrix_transpose,
     "reshape": _as_method(lambda x, *shape, **how: np.reshape(x, _spread(shape), **how)),
     "transpose": _as_method(lambda x, *axes: np.transpose(x, _spread(axes) if axes else None)),
     "flatten": _as_method(lambda x, order="C": np.ravel(x, order).copy()),
     "fill": _as_method(lambda x, value: x.__setitem__(..., value)),
+    "item": _as_method(_item),
+    "tolist": _as_method(_listed),
+    "view": _as_method(_reinterpreted),
+    "__array_namespace__": lambda x: _AN_ARRAY.__array_namespace__,
+    "__array_wrap__": lambda x: lambda array, *_args, **_named: array,
     **{name: _as_method(getattr(np, name)) for name in _METHODS},
+    **{name: operator.attrgetter(name) for name in ("dtype", "astype", "copy", "clip", "round")},
 }
+_NEED_SHAPES = ("shape", "size", "ndim", "T", "mT")
 
 
 class NumberTracer(Tracer):
@@ -315,72 +354,96 @@ class NumberTracer(Tracer):
 
     __slots__ = ()
 
-    __complex__ = _refusing(*_AS_NUMBER)
+    def __hash__(self) -> int:
+        return hash(transcript_of(self).known(self))
+
+    def __getitem__(self, key: Any) -> Any:
+        _sample(self)[key]  # a Python number raises
+        return transcript_of(self).as_array(self)[key]
+
+    __iter__ = None
 
 
-def _conversion(function: Callable[..., Any], what: str, instead: str) -> Callable[..., Any]:
-    """A method that gives Python the number. An array formula is then traced for each value."""
+class DataNumberTracer(ArrayTracer):
+    """Stands for a Python number that comes from the data, such as `float(x.max())`."""
 
-    def method(self: NumberTracer, *args: Any) -> Any:
-        if not _has_shapes(self):
-            _refusing(what, instead, shapes_may_help=True)(self)
-        return function(transcript_of(self).known(self), *args)
+    __slots__ = ()
+
+
+def _is_python_number(given: Any) -> bool:
+    if is_tracer(given):
+        return type(_sample(given)) in (bool, int, float)
+    return type(given) in (bool, int, float)
+
+
+def _number_operator(name: str) -> Callable[..., Any]:
+    def method(self: NumberTracer, *others: Any) -> Any:
+        if any(type(k) in (DataNumberTracer, str, type(None)) for k in others):
+            return NotImplemented
+        if _is_python_number(self) and any(type(k) in (list, tuple) for k in others):
+            return NotImplemented
+        if not all(issubclass(type(other), NumberTracer | int | float) for other in others):
+            return getattr(Tracer, name)(self, *others)
+        transcript = transcript_of(self)
+        return transcript.call(name, lambda _, *a: getattr(Scalar, name)(*a), self, *others)
 
     return method
 
 
-for _name, _function, _refusal in (
-    ("bool", bool, _AS_TRUTH),
-    ("index", operator.index, ("an argument used as a count or index", "close over a constant")),
-    *((each.__name__, each, _AS_NUMBER) for each in (int, float, round, math.trunc)),
-):
-    setattr(NumberTracer, f"__{_name}__", _conversion(_function, *_refusal))
+def _data_number_operator(name: str) -> Callable[..., Any]:
+    operation = name.strip("_")
 
-
-def _python_operator(name: str) -> Callable[..., Any]:
-    def method(self: NumberTracer, *others: Any) -> Any:
-        if not all(issubclass(type(other), NumberTracer | int | float) for other in others):
-            return getattr(Tracer, name)(self, *others)
-        return self._transcript.call(name, lambda _, *a: getattr(Scalar, name)(*a), self, *others)
+    def method(self: DataNumberTracer, *others: Any) -> Any:
+        if any(type(each) in (str, type(None)) for each in others):
+            return NotImplemented
+        transcript = transcript_of(self)
+        if not all(map(_is_python_number, others)):
+            is_exact = operation in _COMPARISONS and first_of(self).dtype.kind == "i"
+            return getattr(Tracer, name)(transcript.as_array(self) if is_exact else self, *others)
+        own = transcript.as_array(self)
+        if operation.removeprefix("r") in ("truediv", "floordiv", "mod"):
+            divisor = self if operation[0] == "r" else others[0]
+            transcript.fail_if(divisor == 0, ZeroDivisionError("division by zero"))
+        elif operation not in (*_COMPARISONS, "and", "or", "xor") and own.dtype == bool:
+            own = own.astype(int)
+        made = getattr(Tracer, name)(own, *others)
+        return as_number(made, type(first_of(made).dtype.type(1).item()))
 
     return method
 
 
 for _name in (*ARITHMETIC, *(f"r{each}" for each in ARITHMETIC), *OTHER_OPERATORS):
-    setattr(NumberTracer, f"__{_name}__", _python_operator(f"__{_name}__"))
+    setattr(NumberTracer, f"__{_name}__", _number_operator(f"__{_name}__"))
+    setattr(DataNumberTracer, f"__{_name}__", _data_number_operator(f"__{_name}__"))
 for _name in ARITHMETIC:
-    setattr(NumberTracer, f"__i{_name}__", getattr(NumberTracer, f"__{_name}__"))
+    for _class in NumberTracer, DataNumberTracer:
+        setattr(_class, f"__i{_name}__", getattr(_class, f"__{_name}__"))
 
 
-class _Untraceable(NDArrayOperatorsMixin):
-    """An attribute that exists, and refuses every use."""
+class Unasked(NDArrayOperatorsMixin):
+    """An attribute that exists, so that `hasattr` is right, and refuses every use."""
 
-    def __init__(self, refuse: Callable[[], Any]) -> None:
-        self.refuse = refuse
+    def __init__(self, refuse: Callable[[], Any], array: Any = None) -> None:
+        self.refuse, self.array = refuse, array
 
-    def __getattribute__(self, *_args: Any, **_kwargs: Any) -> Any:
+    def shape_of(self) -> Any:
+        """The tracer whose `.shape` this is, if it is one."""
+        return object.__getattribute__(self, "array")
+
+    def __getattribute__(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         object.__getattribute__(self, "refuse")()
+        raise AssertionError
 
     __array_ufunc__ = __array_function__ = __getattribute__
 
 
-for _name in "call bool int float index len iter getitem hash".split():
-    setattr(_Untraceable, f"__{_name}__", _Untraceable.__getattribute__)
+for _name in "call bool int float index len iter getitem setitem hash format".split():
+    setattr(Unasked, f"__{_name}__", Unasked.__getattribute__)
 
 
-def tracer_for(transcript: "Transcript", operand: Value | Scalar) -> Tracer:
-    return (ArrayTracer if isinstance(operand, Value) else NumberTracer)(transcript, operand)
-
-
-class _AsksTheObject(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1:
-            return args[0].__class__ if issubclass(type(args[0]), Tracer) else type(args[0])
-        return type(*args, **kwargs)
-
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, type)
-
-
-class TracingType(metaclass=_AsksTheObject):
-    """Takes the place of the built-in `type`, which would otherwise give a tracer away."""
+def tracer_for(
+    transcript: "Transcript", operand: Value | Scalar, link: Link | None = None
+) -> Tracer:
+    if isinstance(operand, Scalar):
+        return NumberTracer(transcript, operand)
+    return (DataNumberTracer if operand.weak else ArrayTracer)(transcript, operand, link)

@@ -1,16 +1,40 @@
-"""One run of a user's function: the NumPy calls that it makes, as they were written.
+"""The runs of a user's function in one trace: the NumPy calls that it makes, as they were written.
 
 Each result gets its origin here, which is how a pack knows a kernel whatever the rules record.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from registry.core.dtypes import is_float, is_half
-from registry.core.errors import TraceError
+import numpy as np
+
+from registry.core.dtypes import BOOL, is_float, is_half
+from registry.core.errors import RegistryError, TraceError
+from registry.formula import interception, masks
+from registry.formula.aliases import Link
+from registry.formula.branches import Outcome, Paths
 from registry.formula.functions import as_value, fixed
-from registry.formula.operands import NeedsShapes, Operand, Recording, Value, origin_of
-from registry.formula.tracers import Tracer, operand_of, tracer_for, transcript_of
+from registry.formula.host_calls import HostCall, is_on_host
+from registry.formula.operands import (
+    NOT_ELEMENTWISE,
+    NeedsShapes,
+    Operand,
+    Recording,
+    Value,
+    origin_of,
+)
+from registry.formula.primitives import reshaped
+from registry.formula.structures import LEAF, Structure, flattened, items_of, leaves_of, mapped
+from registry.formula.tracer_state import (
+    first_of,
+    is_traced_array,
+    is_tracer,
+    operand_of,
+    tracer_in,
+    transcript_of,
+)
+from registry.formula.tracers import tracer_for
 
 #: Functions with float results that can jump when an operand moves by one rounding.
 _STEPS = """
@@ -26,6 +50,8 @@ class _Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: list[Value]
+    #: The Recording's, when the call was made.
+    path: Value | None
 
     @property
     def operands(self) -> list[Value]:
@@ -40,130 +66,226 @@ class _Call(NamedTuple):
         return steps or not all(is_float(each.dtype) for each in self.results)
 
 
-def _mapped(function: Callable[[Any], Any], given: Any) -> Any:
-    """The function is tried on a list first, and on its items if it leaves the list alone."""
-    if (made := function(given)) is not given:
-        return made
-    if type(given) is dict:
-        return {name: _mapped(function, each) for name, each in given.items()}
-    if type(given) is slice:
-        return slice(*_mapped(function, (given.start, given.stop, given.step)))
-    if type(given) in (tuple, list):
-        items = [_mapped(function, each) for each in given]
-        if any(new is not old for new, old in zip(items, given, strict=True)):
-            return type(given)(items)
-    return given
-
-
 def _values_in(given: Any) -> Iterator[Value]:
-    if type(given) in (tuple, list, dict):
-        for each in given.values() if type(given) is dict else given:
-            yield from _values_in(each)
-    elif type(given) is Value:
-        yield given
+    return (each for each in leaves_of(given) if type(each) is Value)
 
 
 class Transcript:
-    """`asks_types` says whether the function's code has any way to ask for a value's type."""
+    """`asks_types` says whether the function's code has any way to ask for a value's type.
 
-    def __init__(self, recording: Recording, asks_types: bool) -> None:
-        self.recording, self._asks_types = recording, asks_types
+    `home` is the package that the function belongs to.
+    """
+
+    def __init__(self, recording: Recording, asks_types: bool, home: str) -> None:
+        self.recording, self._asks_types, self._home = recording, asks_types, home
         self._calls: list[_Call] = []
         self._refusal: TraceError | None = None
+        self._paths = Paths(recording, self.record)
+        #: Calls a function as the formula's own code would.
+        self.enter: Callable[..., Any] = partial(interception.enter, self)
+        #: The functions of NumPy and SciPy whose own code is being traced.
+        self.entered: list[Any] = []
 
     def run(self, function: Callable[[list[Any]], Any], parameters: Sequence[Any]) -> Any:
         """What the function returns for these operands and options, as Values."""
+        recording, failures = self.recording, len(self.recording.failures)
         try:
-            returned = function([self._traced(each) for each in parameters])
+            results, structure = self._paths.explore(partial(self._run_once, function, parameters))
         except Exception as error:
-            if isinstance(self._refusal, NeedsShapes) and error is not self._refusal:
-                raise self._refusal from None  # a library has turned it into another error
+            is_unsure = recording.given is None and recording.keeps_shapes
+            if is_unsure and not isinstance(error, RegistryError):  # it may be our assumption's
+                raise NeedsShapes(NOT_ELEMENTWISE) from None
+            raise
+        if not results:
+            return None
+        is_tuple = structure == Structure(tuple, (), (LEAF,) * len(results))
+        recording.structure = None if structure is LEAF or is_tuple else structure
+        if recording.keeps_shapes or (recording.structure and structure.kind is not list):
+            whole = frozenset[int]().union(*(k.spans for k in _values_in([*parameters, *results])))
+            recording.require_same_shapes(whole, *(each.spans for each in results))
+        values = self._rounded_where_needed(parameters, results, failures)
+        return values[0] if structure is LEAF else tuple(values)
+
+    def _run_once(self, function: Callable[[list[Any]], Any], parameters: Sequence[Any]) -> Outcome:
+        try:
+            returned = function([self.traced(each) for each in parameters])
+        except Exception as error:
+            # A library may have turned a refusal into another error.
+            is_turned = isinstance(self._refusal, NeedsShapes) or not isinstance(error, TraceError)
+            if self._refusal and is_turned and error is not self._refusal:
+                raise self._refusal from None
             raise
         if self._refusal and self.recording.corrects("asking for an argument's type"):
             raise self._refusal  # the function caught it, and went another way than on arrays
-        if returned is None:
-            return None
-        many = issubclass(type(returned), tuple | list)
-        results = [
-            self.call("result", as_value, each) for each in (returned if many else [returned])
-        ]
-        values = self._rounded_where_needed(parameters, list(map(operand_of, results)))
-        return tuple(values) if many else values[0]
+        leaves: list[Any] = []
+        structure = flattened(returned, _is_result, leaves)
+        if any(is_traced_array(each) and first_of(each).picked for each in leaves):
+            raise TraceError(f"a result x[mask] {masks.DEPENDS_ON_THE_DATA}")
+        return Outcome([self.record("result", as_value, each) for each in leaves], structure)
 
     def call(self, name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Apply a rule to the operands behind some tracers, and give tracers for its results."""
-        return _mapped(self._traced, self.record(name, rule, *args, **kwargs))
+        return mapped(self.traced, self.record(name, rule, *args, **kwargs))
+
+    def call_as(self, function: Any, name: str, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """As `call`, for the rule of a function that the host could call on real arrays."""
+        return mapped(self.traced, self.recorder(name, rule, function)(*args, **kwargs))
+
+    def recorder(self, name: str, rule: Any, function: Any) -> Callable[..., Any]:
+        """`record` for a function's rule. A result that depends on no array keeps the real call."""
+
+        def record(*args: Any, **kwargs: Any) -> Any:
+            made = self.record(name, rule, *args, **kwargs)
+            given = mapped(self._untraced, (args, kwargs))
+            if type(made) is Value and is_on_host(given):
+                made.host = HostCall(function, *given)
+            return made
+
+        return record
 
     def record(self, name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """As `call`, but it gives the operands themselves."""
         recording, earlier = self.recording, len(self.recording.captures)
-        args, kwargs = _mapped(self._untraced, (args, kwargs))
+        args, kwargs = mapped(self._untraced, (args, kwargs))
+        has_picked = any(each.picked for each in _values_in((args, kwargs)))
+        rule = partial(masks.applied, name, rule) if has_picked else partial(_applied, rule)
         try:
-            made = rule(recording, *args, **kwargs)
+            made = rule(recording, args, kwargs)
         except TraceError as error:
             raise self.noted(error) from None
         if captures := {id(given): value for given, value in recording.captures[earlier:]}:
-            args, kwargs = _mapped(lambda each: captures.get(id(each), each), (args, kwargs))
-        # Values are copied, since a rule may return one of its operands.
-        made = _mapped(lambda each: each.copy() if type(each) is Value else each, made)
+            args, kwargs = mapped(lambda each: captures.get(id(each), each), (args, kwargs))
         if results := list(_values_in(made)):
             recording.rules.add(name.removesuffix(" in place"))
             for position, each in enumerate(results if recording.given is None else ()):
                 each.origin = origin_of(name, args, kwargs, position)
-            self._calls.append(_Call(name, rule, args, kwargs, results))
+                each.spans = each.spans.union(*(k.spans for k in _values_in((args, kwargs))))
+            self._calls.append(_Call(name, rule, args, kwargs, results, recording.path))
+        return made
+
+    def as_array(self, given: Any) -> Any:
+        """A tracer for what `np.asarray` gives."""
+        if is_traced_array(given) and not first_of(given).weak:
+            return given
+        self.recording.keeps_shapes = True
+        return self.call_as(np.asarray, "asarray", as_value, given)
+
+    def unmarked(self, picked: Value) -> Value:
+        """A new Value with all the elements of one that may be picked."""
+        made = picked.copy()
+        made.origin = picked.origin
+        copy = partial(_applied, as_value)
+        self._calls.append(_Call("copy", copy, (picked,), {}, [made], self.recording.path))
         return made
 
     def known(self, given: Any) -> Any:
         """An argument with the present value of each run-time number in it."""
-        return self.record("known", lambda _, own: fixed(own), given)
+        try:
+            return fixed(mapped(self._untraced, given))
+        except TraceError as error:
+            raise self.noted(error) from None
+
+    def is_on_host(self, given: Any) -> bool:
+        """Whether the host can find the value of every tracer in some arguments."""
+        return is_on_host(mapped(self._untraced, given))
+
+    def is_at_home(self, module: str | None) -> bool:
+        return (module or "").partition(".")[0] == self._home
+
+    def decide(self, tracer: Any) -> bool:
+        """The way that this run goes where Python tests an array of one element."""
+        condition = self.record("truth", lambda _, x: reshaped(x.converted(BOOL), ()), tracer)
+        try:
+            return self._paths.decide(condition)
+        except TraceError as error:
+            raise self.noted(error) from None
+
+    def fail_if(self, condition: Any, error: Exception) -> None:
+        """Have each call raise an error, or give a warning, if a condition holds anywhere."""
+        if condition is not False:
+            self.record("raise", lambda own, where: own.fail_if(where, error), condition)
 
     def noted(self, refusal: TraceError) -> TraceError:
         self._refusal = self._refusal or refusal
+        return refusal
+
+    def reworded(self, refusal: TraceError) -> TraceError:
+        """Note a refusal in the place of the one that caused it."""
+        self._refusal = refusal
         return refusal
 
     def note_question(self, operand: Operand) -> bool:
         """Note that the function asks what an operand is. False if the tracer is to own up."""
         if not self._asks_types:  # NumPy asks too, as it chooses who takes a call
             return True
-        if isinstance(operand, Value):
+        if isinstance(operand, Value) and operand.spans:
             self.recording.questioned.add(operand.index)
         return self.recording.corrects("asking for an argument's type")
 
-    def _traced(self, given: Any) -> Any:
-        return tracer_for(self, given) if issubclass(type(given), Operand) else given
+    def traced(self, given: Any, link: Link | None = None) -> Any:
+        return tracer_for(self, given, link) if issubclass(type(given), Operand) else given
 
     def _untraced(self, given: Any) -> Any:
-        if not issubclass(type(given), Tracer):
+        if not is_tracer(given):
             return given
         if transcript_of(given) is not self:
             raise TraceError("the formula uses a value that was left over from another trace")
         return operand_of(given)
 
-    def _rounded_where_needed(self, parameters: Sequence[Any], results: list[Value]) -> list[Value]:
+    def _rounded_where_needed(
+        self, parameters: Sequence[Any], results: list[Value], failures: int
+    ) -> list[Value]:
         """Make the calls again, rounding the halves that lead to a comparison or a step.
 
         Elsewhere a half keeps its float32 precision. There, that could change the answer wholly.
         """
+        recording, exact_calls = self.recording, set()
         rounded: dict[int, Value] = {}
-        exact_calls = set()
         for position, call in reversed(list(enumerate(self._calls))):
             if call.decides or any(id(each) in rounded for each in call.results):
                 rounded.update((id(each), each) for each in call.operands)
                 exact_calls.add(position)
-        if self.recording.released or not any(is_half(each.dtype) for each in rounded.values()):
+        if recording.released or not any(is_half(each.dtype) for each in rounded.values()):
             return results
         again: dict[int, Value] = {}
 
+        def renewed(given: Any) -> Any:
+            return again.get(id(given), given)
+
         def remember(old: Value, new: Value) -> None:
-            again[id(old)] = (new.rounded() if id(old) in rounded else new).copy()
-            again[id(old)].origin = old.origin
+            again[id(old)] = made = (new.rounded() if id(old) in rounded else new).copy()
+            made.origin, made.weak, made.host = old.origin, old.weak, old.host
+            made.picked = renewed(old.picked)
 
         for each in _values_in(list(parameters)):
             remember(each, each)
+        del recording.failures[failures:]
+        before = recording.path
         for position, call in enumerate(self._calls):
-            args, kwargs = _mapped(lambda each: again.get(id(each), each), (call.args, call.kwargs))
-            with self.recording.rounding(position in exact_calls):
-                made = call.rule(self.recording, *args, **kwargs)
+            recording.path = renewed(call.path)
+            with recording.rounding(position in exact_calls):
+                made = call.rule(recording, *mapped(renewed, (call.args, call.kwargs)))
             for old, new in zip(call.results, _values_in(made), strict=True):
                 remember(old, new)
+        recording.path = before
         return [again[id(each)] for each in results]
+
+
+def _applied(rule: Callable[..., Any], recording: Recording, args: Any, kwargs: Any) -> Any:
+    """A rule's results. Values are copied, since it may return one of its operands."""
+    made = rule(recording, *args, **kwargs)
+    return mapped(lambda each: each.copy() if type(each) is Value else each, made)
+
+
+def _is_result(given: Any) -> bool:
+    """Whether a part of what a formula returns is an array or a number."""
+    if is_tracer(given):
+        return True
+    if given is None or isinstance(given, str | np.dtype | type):
+        return False
+    if items_of(given) is None and tracer_in(getattr(given, "__dict__", None)) is not None:
+        raise TraceError(
+            f"the formula returns a {type(given).__name__}, which cannot be traced; "
+            "return arrays, or tuples, lists, dicts or dataclasses of them"
+        )
+    return items_of(given) is None

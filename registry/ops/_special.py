@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from registry.formula.operands import Value
-from registry.formula.tracers import Tracer, transcript_of
+from registry.formula.tracer_state import transcript_of
+from registry.formula.tracers import Tracer
 
 
 def _special(name: str, reference: Callable[[float], float]) -> Callable[[Any], Any]:

@@ -302,7 +302,7 @@ def shares_a_reshape(x):
         (lambda x: x[x > 0], r"(?s)depends on the data.*lambda x: x\[x > 0\]"),
         (lambda x: np.where(x > 0), "depends on the data"),
         (lambda x: x[: x.argmax()], "depends on the data"),
-        (lambda x: x if x.sum() > 0 else -x, "np.where"),
+        (lambda x: x if x.sum() > 0 else x[0], "depend on a test of its data"),
         (lambda x: np.sort(x), "np.sort"),
         (lambda x: x.cumsum(), "cumsum"),
         (lambda x: np.pad(x, 1, "median"), "median"),

@@ -149,7 +149,7 @@ def test_what_numpy_refuses_too_may_be_caught():
         return (x + attempt(float, x) + attempt(len, k),)
 
     check(lambda op: op, formula, np.ones(2), k=2.0)
-    refused(TypeError, "float", registry.transform(lambda x, k: x + attempt(float, k)), [1], 2.0)
+    check(lambda op: op, lambda x, k: x + attempt(float, k), np.ones(2), 2.0)
 
 
 def test_a_numpy_scalar_is_never_taken_for_an_array():

@@ -180,25 +180,17 @@ def branching(x):
     return x if x > 0 else -x
 
 
-def masking(x):
-    x[x < 0] = 0
-    return x
-
-
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
         (branching, r"(?s)`if`.*np\.where.*return x if x > 0"),
-        (masking, r"np\.where\(mask"),
+        (lambda x: x[x < 0], r"np\.where\(mask"),
         (lambda x: max(x, 0), "np.maximum"),
         (lambda x: math.exp(x), "np.exp, not math.exp"),
         (lambda x: x - x.cumsum(), r"\.cumsum"),
         (lambda x: x / np.median(x), "np.median"),
         (lambda x: np.add.accumulate(x), "np.add.accumulate"),
-        (lambda x: np.float32(x), "astype"),
-        (lambda x: np.asarray_chkfinite(x), "np.asarray"),
         (lambda x: scipy.special.airy(x), "airy"),
-        (lambda x: np.exp(x, where=x > 0), "where="),
         (lambda x: x * 1j, "no real number"),
         (lambda x: x.astype(complex), "complex128"),
         (lambda x: x & 1, "bitwise_and is not defined for float32"),

@@ -1,0 +1,186 @@
+"""NumPy's ufuncs and functions on tracers: `out=`, `where=`, views, and the choice of a rule."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from registry.core.dtypes import stand_ins
+from registry.core.errors import TraceError
+from registry.formula import masks, movement, products, reductions, subscripts, tables  # noqa: F401
+from registry.formula.composed import COMPOSED
+from registry.formula.functions import as_value
+from registry.formula.host_calls import called_on_host
+from registry.formula.operands import FUNCTIONS, NeedsShapes
+from registry.formula.primitives import maps_of
+from registry.formula.tracer_state import (
+    OUTSIDE,
+    first_of,
+    has_shapes,
+    is_traced_array,
+    need_shapes,
+    refuse,
+    transcript_of,
+    variable_of,
+)
+from registry.formula.ufuncs import call_in_place, call_ufunc
+
+#: Where `out` is among these functions' positional arguments.
+_OUT_AT = {np.clip: 3, np.round: 2, np.around: 2, np.fix: 1, np.dot: 2}
+#: These give an array even at rank 0, where the others give a NumPy scalar.
+_KEEP_ARRAYS = {np.where, np.select, np.copy, np.full_like}
+_KEEP_ARRAYS |= {np.zeros_like, np.ones_like, np.empty_like}
+#: They change only how NumPy lays out a result.
+_LAYOUT = ("order", "subok")
+_LEAST_RANKS = {np.atleast_1d: 1, np.atleast_2d: 2, np.atleast_3d: 3}
+
+
+def writable(tracer: Any, target: Any) -> Any:
+    """The array that a call on this tracer is to write to, which must be traced too."""
+    if not is_traced_array(target):
+        need_shapes(tracer)
+        instead = "write to a copy that np.zeros, np.empty or the like has made"
+        refuse(tracer, "writing to a constant array, or to one from outside the formula,", instead)
+    return target
+
+
+def ufunc_called(tracer: Any, ufunc: Any, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`__array_ufunc__`."""
+    name, transcript = ufunc.__name__, transcript_of(tracer)
+    outs, mask = kwargs.pop("out", None) or (None,) * ufunc.nout, True
+    if method != "__call__":
+        made = _ufunc_method(tracer, ufunc, method, args, kwargs)
+        return made if outs[0] is None else _stored(tracer, made, outs[0])
+    if ufunc is np.vecdot:
+        made = transcript.call(name, products.vecdot, *args, **kwargs)
+        return made if outs[0] is None else _stored(tracer, made, outs[0])
+    mask, casting = kwargs.pop("where", mask), kwargs.pop("casting", "same_kind")
+    kwargs = {key: each for key, each in kwargs.items() if key not in _LAYOUT}
+    if unknown := [*(kwargs.keys() - {"dtype"})] + ["casting"] * (casting in ("no", "equiv")):
+        refuse(tracer, f"np.{name}(..., {unknown[0]}=)", "convert the operands with .astype")
+    if ufunc.nout == 1 and outs[0] is not None and mask is True and casting == "same_kind":
+        out, rule = writable(tracer, outs[0]), partial(call_in_place, ufunc)
+        record = transcript.recorder(f"{name} in place", rule, partial(_in_place, ufunc))
+        variable_of(out).write(record(out, *args, **kwargs))
+        return out
+    made = transcript.call_as(ufunc, name, partial(call_ufunc, ufunc), *args, **kwargs)
+    results = [
+        own if out is None else _stored(tracer, own, out, casting, mask)
+        for own, out in zip(made if ufunc.nout > 1 else [made], outs, strict=True)
+    ]
+    return tuple(results) if ufunc.nout > 1 else results[0]
+
+
+def _in_place(ufunc: Any, out: Any, *args: Any, **kwargs: Any) -> Any:
+    return ufunc(*args, out=np.array(out), **kwargs)
+
+
+def _ufunc_method(tracer: Any, ufunc: Any, method: str, args: Any, kwargs: Any) -> Any:
+    name, transcript = ufunc.__name__, transcript_of(tracer)
+    if method == "reduce" and name in reductions.OF_UFUNCS:
+        array = transcript.as_array(args[0])
+        return reductions.OF_UFUNCS[name](array, *args[1:], **{"axis": 0} | kwargs)
+    if method == "outer":
+        a, b = (transcript.call("asarray", as_value, each) for each in args)
+        return ufunc(a[(..., *[None] * b.ndim)], b, **kwargs)
+    if (rule := FUNCTIONS.get(f"ufunc.{method}")) is None:
+        refuse(tracer, f"np.{name}.{method}")
+    if method != "at":
+        return transcript.call(f"{name}.{method}", partial(rule, ufunc), *args, **kwargs)
+    target = writable(tracer, args[0])
+    variable_of(target).write(transcript.record(f"{name}.at", partial(rule, ufunc), *args))
+
+
+def _stored(
+    tracer: Any, result: Any, out: Any, casting: Any = "same_kind", mask: Any = True
+) -> Any:
+    """Write a result to `out`, where the mask holds."""
+    out, result = writable(tracer, out), transcript_of(tracer).as_array(result)
+    (found, wanted), _ = stand_ins([result.dtype, out.dtype])
+    if not np.can_cast(found, wanted, casting):
+        raise TypeError(f"{result.dtype} cannot be put into an `out` of {out.dtype}")
+    out[...] = result if mask is True else np.where(mask, result.astype(out.dtype), out)
+    return out
+
+
+def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`__array_function__`."""
+    transcript, name = transcript_of(tracer), function.__name__
+    if function in FUNCTIONS:
+        kwargs = dict(kwargs)
+        at = _OUT_AT.get(function, len(args))
+        args, out = args[:at], args[at] if args[at:] else kwargs.pop("out", None)
+        if out is not None:
+            return _stored(tracer, function_called(tracer, function, args, kwargs), out)
+    if function in COMPOSED:
+        made = transcript.enter(COMPOSED[function], *args, **kwargs)
+        if made is not NotImplemented:
+            return made
+    first = args[0] if args else None
+    if function is np.nonzero or (function is np.where and len(args) == 1):
+        return subscripts.nonzero(transcript.as_array(first))
+    if function not in FUNCTIONS:
+        return through_its_code(tracer, function, args, kwargs)
+    if is_traced_array(first):
+        if function is np.real and first_of(first).dtype.kind != "c":
+            return first  # a view, which later changes in place reach
+        if function in (np.shape, np.size) and first_of(first).picked and not args[1:]:
+            return getattr(first, name)
+    if function in movement.VIEWS | movement.RESHAPES:
+        return _view_or_reshape(tracer, function, args, kwargs)
+    made = transcript.call_as(function, name, FUNCTIONS[function], *args, **kwargs)
+    if function in _KEEP_ARRAYS:
+        variable_of(made).is_array = True
+    return made
+
+
+def _view_or_reshape(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    transcript, name = transcript_of(tracer), function.__name__
+    if function in _LEAST_RANKS and args[1:]:
+        return tuple(map(function, args))
+    if not args:
+        own = next(iter(inspect.signature(function).parameters))
+        args = (kwargs.pop(own),)
+    x, rest = transcript.as_array(args[0]), transcript.known(args[1:])
+    if function in _LEAST_RANKS and not has_shapes(x) and first_of(x).spans:
+        transcript.recording.require_rank(first_of(x).spans, _LEAST_RANKS[function])
+        return x
+    need_shapes(x)
+    kwargs = dict(zip(kwargs, transcript.known([*kwargs.values()]), strict=True))
+    if function in movement.RESHAPES:
+        read = transcript.recorder(name, FUNCTIONS[function], function)
+        return subscripts.linked(x, lambda own: read(own, *rest, **kwargs), None)
+    how = movement.view_function(function, *rest, **kwargs)
+    return subscripts.views(x, maps_of(how, masks.shape_of(first_of(x))))
+
+
+def through_its_code(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a function of NumPy or SciPy that has no rule. Many are written in terms of others."""
+    transcript = transcript_of(tracer)
+    module = function.__module__.partition("._")[0]
+    name = f"{module}.{function.__name__}".replace("numpy.", "np.")
+    if transcript.is_on_host((args, kwargs)):
+        return transcript.call(name, partial(called_on_host, function), *args, **kwargs)
+    code = getattr(function, "__wrapped__", function) if is_dispatched(function) else function
+    # Some call the array's method of their own name, and that calls them.
+    if not inspect.isfunction(code) or function in _NEVER or function in transcript.entered:
+        refuse(tracer, name)
+    transcript.entered.append(function)
+    try:
+        return transcript.enter(code, *args, **kwargs)
+    except NeedsShapes:
+        raise
+    except TraceError as error:
+        raise transcript.reworded(TraceError(f"{name} cannot be traced; {OUTSIDE}")) from error
+    finally:
+        transcript.entered.pop()
+
+
+def is_dispatched(function: Any) -> bool:
+    """Whether it is a NumPy function that calls `__array_function__`."""
+    return type(function) is type(np.sum)
+
+
+#: Their code would answer about the tracer, not about the array.
+_NEVER = {np.array2string, np.array_repr, np.array_str, np.shares_memory, np.may_share_memory}

@@ -1,0 +1,77 @@
+"""The errors of tracing as users get them: with their own line, and of a class that they expect."""
+
+import copy
+import traceback
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from inspect import unwrap
+from typing import Any
+
+import numpy as np
+
+from registry.core.errors import ArgumentError, BoundsError, RegistryError, TraceError
+from registry.core.settings import PACKAGE
+
+
+def _lines_of(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The formula's own line, and the line of the innermost helper if that is another."""
+    own = [k for k in frames if not k.filename.startswith((f"{PACKAGE}/", f"{np.__path__[0]}/"))]
+    shown = own[:1] + own[1:][-1:]
+    return "".join(f'\n  File "{k.filename}", line {k.lineno}\n    {k.line}' for k in shown)
+
+
+def located(error: Exception, has_shapes: bool, function: Any) -> RegistryError:
+    """The error again, with the lines of the user's code that caused it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = isinstance(error, RegistryError)
+    message = str(error) if ours else f"the formula raised {type(error).__name__}: {error}"
+    if not (lines := _lines_of(frames)) and (code := getattr(unwrap(function), "__code__", None)):
+        lines = _lines_of([traceback.FrameSummary(code.co_filename, code.co_firstlineno, "")])
+    message += lines
+    if isinstance(error, RegistryError):
+        return type(error)(message)
+    base: type[RegistryError] = TraceError
+    if has_shapes and isinstance(error, IndexError | ValueError):  # the call's fault, as in NumPy
+        base = BoundsError if isinstance(error, IndexError) else ArgumentError
+    return _of_both(base, type(error), message)
+
+
+def _of_both(ours: type[RegistryError], theirs: type[Exception], message: str) -> RegistryError:
+    """An error that is caught as either class."""
+    try:
+        made: RegistryError = Exception.__new__(_joined(ours, theirs))
+    except TypeError:  # their class is laid out in C in a way of its own
+        return ours(message)
+    made.args = (message,)
+    return made
+
+
+@cache
+def _joined(ours: type[RegistryError], theirs: type[Exception]) -> Any:
+    if issubclass(ours, theirs):
+        return ours
+    members = {
+        "__module__": theirs.__module__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda self: (_of_both, (ours, theirs, *self.args)),
+    }
+    bases = (theirs,) if issubclass(theirs, ours) else (ours, theirs)
+    return type(theirs.__name__, bases, members)
+
+
+def for_calls(error: Exception) -> Exception:
+    """What a call gives when its data takes the branch on which tracing met this."""
+    if isinstance(error, Warning) and not error.__traceback__:
+        return error
+    message = f"{error}{_lines_of(traceback.extract_tb(error.__traceback__))}"
+    return _of_both(RegistryError, type(error), message)
+
+
+def report(flags: Sequence[Any], failures: Sequence[Exception]) -> None:
+    """Give each warning whose flag a call has set, and raise the first such error."""
+    for flag, failure in zip(flags, failures, strict=True):
+        if np.asarray(flag):
+            if isinstance(failure, RegistryError):
+                raise copy.copy(failure)
+            warnings.warn(failure, stacklevel=2)  # type: ignore[call-overload]

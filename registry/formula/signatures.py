@@ -1,0 +1,35 @@
+"""The parameters of a formula, from those of a function that was not written to be one."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from registry.core.errors import SignatureError
+
+
+def declared_by(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        raise SignatureError(
+            f"a formula must be a Python function, not {function!r}; wrap it in a lambda"
+        ) from None
+
+
+def served(declared: inspect.Signature) -> inspect.Signature:
+    """The parameters that kernels are made for.
+
+    `*args` and `**kwargs` are left out, and a call that uses them gets a formula of its own. So is
+    `out=None`, since every op takes that itself.
+    """
+    kept: list[inspect.Parameter] = []
+    for each in declared.parameters.values():
+        if each.name in ("out", "stream") and each.default is not None:
+            raise SignatureError(f"every op already takes {each.name}=; rename that parameter")
+        if each.kind == each.VAR_POSITIONAL and not kept:
+            kept.append(each.replace(kind=each.POSITIONAL_ONLY))
+        elif each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            kept.append(each)
+    own = next((k for k, each in enumerate(kept) if each.name in ("out", "stream")), len(kept))
+    later = [k.replace(kind=k.KEYWORD_ONLY) for k in kept[own:] if k.name not in ("out", "stream")]
+    return declared.replace(parameters=[*kept[:own], *later])
