@@ -90,11 +90,25 @@ int kr_mark_written(PyObject *tensor) {
 
 static int is_sequence(PyObject *value) { return PyList_CheckExact(value) || PyTuple_CheckExact(value); }
 
-/* The value with a view in place of each tensor, or null if one cannot be read. Counts them in `found`. */
-static PyObject *with_views(PyObject *value, int writes, int depth, int *found) {
+/* A call's positional arguments, and the views that stand for them. */
+typedef struct {
+    PyObject *given, *views;
+} positional;
+
+/* An output that is also an input, as in a call in place, is read once. */
+static PyObject *output_view(PyObject *producer, PyObject *tensor, const positional *inputs) {
+    int number;
+    for (Py_ssize_t k = 0; PyTuple_GetItem(producer, MARK_WRITTEN) != Py_None && k < PyTuple_Size(inputs->given); k++)
+        if (PyTuple_GetItem(inputs->given, k) == tensor) return Py_NewRef(PyTuple_GetItem(inputs->views, k));
+    return kr_foreign_view(producer, tensor, 1, DL_CPU, &number);
+}
+
+/* The value with a view in place of each tensor, or null if one cannot be read. Counts them in `found`.
+ * `writes` is null for an input. */
+static PyObject *with_views(PyObject *value, const positional *writes, int depth, int *found) {
     PyObject *producer = kr_producer_of(value);
     int number;
-    if (producer) return ++*found, kr_foreign_view(producer, value, writes, DL_CPU, &number);
+    if (producer) return ++*found, writes ? output_view(producer, value, writes) : kr_foreign_view(producer, value, 0, DL_CPU, &number);
     if (!depth || !is_sequence(value)) return Py_NewRef(value);
     const int is_list = PyList_CheckExact(value);
     const Py_ssize_t size = PySequence_Size(value);
@@ -133,10 +147,10 @@ static PyObject *with_tensors(PyObject *result, PyObject *out, PyObject *views) 
 PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs) {
     if (!PyDict_Size(kr_producers)) Py_RETURN_NOTIMPLEMENTED;
     int inputs = 0, outputs = 0;
-    PyObject *views = with_views(args, 0, 2, &inputs), *named = views ? PyDict_New() : NULL, *name, *value;
+    PyObject *views = with_views(args, NULL, 2, &inputs), *named = views ? PyDict_New() : NULL, *name, *value;
     for (Py_ssize_t position = 0; named && PyDict_Next(kwargs, &position, &name, &value);) {
         const int writes = !PyUnicode_CompareWithASCIIString(name, "out");
-        PyObject *view = with_views(value, writes, 1, writes ? &outputs : &inputs);
+        PyObject *view = with_views(value, writes ? &(positional){args, views} : NULL, 1, writes ? &outputs : &inputs);
         if (!view || PyDict_SetItem(named, name, view) < 0) Py_CLEAR(named);
         Py_XDECREF(view);
     }
