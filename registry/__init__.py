@@ -18,6 +18,7 @@ from registry.tensor.tensor import Tensor
 if TYPE_CHECKING:
     from registry.backends.cuda.stream import Stream, empty_cache
     from registry.checking.check import check
+    from registry.dispatch.declare_scalar import vectorize
     from registry.dispatch.declare_template import template
     from registry.graph.plan import Plan, compile
     from registry.graph.source import Graph
@@ -27,6 +28,7 @@ else:
         **dict.fromkeys(("Stream", "empty_cache"), "backends.cuda.stream"),
         "check": "checking.check",
         "template": "dispatch.declare_template",
+        "vectorize": "dispatch.declare_scalar",
     }
 
     @_forks.postponed()
@@ -60,4 +62,5 @@ __all__ = [
     "set_num_threads",
     "template",
     "transform",
+    "vectorize",
 ]

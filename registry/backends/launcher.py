@@ -37,6 +37,7 @@ def make_launcher(
         program.summed,
         trace.returns_tuple,
         mutates,
+        any(node.op == "loop" for node in program.nodes),
     )
 
 

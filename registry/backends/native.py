@@ -8,13 +8,12 @@ from typing import Any
 
 from registry.backends.interface import HOST, toolchain_for
 from registry.codegen import fingerprint
-from registry.core import forks, settings
+from registry.core import failures, forks, settings
 from registry.core.errors import (
     BoundsError,
     BuildError,
     LaunchError,
     OutOfMemoryError,
-    RegistryError,
 )
 from registry.store.manifest import RUNTIME_MODULE, Manifest
 
@@ -39,11 +38,13 @@ def bounds_error(symbol: str) -> BoundsError:
     return BoundsError(f"an index is out of bounds for the axis that it looks up, in {symbol}")
 
 
-def _status_error(symbol: str, status: int) -> RegistryError:
+def _status_error(symbol: str, status: int) -> BaseException:
     if status == _NO_MEMORY:
         return OutOfMemoryError(f"{symbol} could not allocate its scratch memory")
     if status == _OUT_OF_BOUNDS:
         return bounds_error(symbol)
+    if status <= -failures.LEAST_CODE:
+        return failures.error_for(-status)
     return LaunchError(f"{symbol} failed with status {status}")
 
 

@@ -4,10 +4,13 @@ Integers narrower than 32 bits are widened, and wrapped after each step that can
 whole vector formula fits in bytes. A bool becomes a mask as wide as the values that it came from.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from registry.codegen.control import Block, planned
 from registry.core.dtypes import ELEMENTS, WIDENED
-from registry.formula.expression import Builder, Node, Port, Program
+from registry.formula.expression import Builder, Loop, Node, Port, Program, every_node
 
 _BYTES = {code for code, each in ELEMENTS.items() if each.size == 1 and each.register == "i32"}
 _NARROW = {code for code, register in WIDENED.items() if register == "i32"} - {"bool"}
@@ -15,6 +18,10 @@ _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!=
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _WIDE_ONLY = {"power", "left_shift", "right_shift"}
+#: The operations of functions of scalars, besides a `select` whose value is "branch".
+_CONTROL = {"loop", "table", "checked"}
+#: The type of a scalar that is an address, and so has no lanes.
+_ADDRESS = "p0"
 _OVERFLOWS = {"add", "subtract", "multiply", "negative", "not", "left_shift", "power", "convert"}
 #: Their vector form takes a `kr_rare *`.
 _RARE = {"sin", "cos", "tan", "fmod", "floor_divide"}
@@ -29,6 +36,8 @@ _MATH_COSTS = {
 }
 #: The functions that have a header of their own, which only their kernels include.
 _HEADERS = {"number_power": "number_power.h", "gcd": "gcd.h"}
+#: A guess at how often a loop repeats.
+_USUAL_TURNS = 8
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,8 @@ class Body:
     has_integers: bool
     has_rare: bool
     cost: int
+    #: The nodes as statements, for a program with control flow.
+    block: Block | None
     headers: tuple[str, ...]
 
 
@@ -56,6 +67,10 @@ def _mask_of(code: str) -> str:
     return f"m{_bits(code)}"
 
 
+def _is_branch(node: Node) -> bool:
+    return node.op == "select" and node.value == "branch"
+
+
 class _Lowering(Builder):
     def __init__(self, program: Program, vectors: bool) -> None:
         super().__init__()
@@ -63,10 +78,56 @@ class _Lowering(Builder):
         types = {each.type for each in (*program.inputs, *program.outputs)}
         types |= {node.type for node in program.nodes}
         ops = {node.op for node in program.nodes}
-        self.in_bytes = self.vectors and types <= _BYTES and not ops & _WIDE_ONLY
-        self.lowered: list[int] = []
-        for node in program.nodes:
-            self.lowered.append(self.lower(node))
+        self.has_control = bool(ops & _CONTROL) or any(map(_is_branch, program.nodes))
+        is_wide = ops & _WIDE_ONLY or self.has_control
+        self.in_bytes = self.vectors and types <= _BYTES and not is_wide
+        #: The names of the scalars that are addresses.
+        self.addresses = {
+            program.nodes[k.args[2]].value for k in program.nodes if k.op == "checked"
+        }
+        self.lowered = self.lower_all(program.nodes, range(len(program.nodes)), {})
+
+    def lower_all(
+        self, nodes: Sequence[Node], wanted: Iterable[int], lowered: dict[int, int]
+    ) -> dict[int, int]:
+        """Add some nodes to those that have been lowered. A loop is, once for all its results."""
+        wanted = [index for index in wanted if index not in lowered]
+        for index in wanted:
+            if (node := nodes[index]).op != "loop":
+                lowered[index] = self.lower(node, [lowered[arg] for arg in node.args])
+            elif index not in lowered:
+                alike = [k for k in wanted if nodes[k].op == "loop" and nodes[k].args == node.args]
+                own = {
+                    k: nodes[k].value.position
+                    for k in alike
+                    if nodes[k].value.loop == node.value.loop
+                }
+                # An operand that is missing is one that these results do not read.
+                results = self.loop(node.value.loop, own.values(), [*map(lowered.get, node.args)])
+                lowered |= {k: results[position] for k, position in own.items()}
+        return lowered
+
+    def loop(self, loop: Loop, wanted: Iterable[int], operands: list[Any]) -> dict[int, int]:
+        """The nodes for some of a loop's results, by position."""
+        kept = sorted({0, *wanted})
+        needed = sorted(loop.needed_for(kept))
+        carried = [*kept, *(k for k in needed if k < len(loop.nexts) and k not in kept)]
+        compared = [loop.nodes[k].type for k in needed if loop.nodes[k].type != "bool"]
+        mask = "m64" if any(_bits(code) == 64 for code in compared) else "m32"
+        lowered = {
+            k: operands[loop.nodes[k].value] for k in needed if loop.nodes[k].op == "operand"
+        }
+        for k in carried:
+            code = mask if loop.nodes[k].type == "bool" else self.type(operands[k])
+            lowered[k] = self.add("carried", code, value=len(self.nodes))
+        self.lower_all(loop.nodes, needed, lowered)
+        args = []
+        for k in carried:
+            ends = operands[k], lowered[loop.nexts[k]]
+            is_mask = loop.nodes[k].type == "bool"
+            args += [lowered[k], *(self.resized(own, mask) if is_mask else own for own in ends)]
+        made = self.add("loop", mask, *args, value=len(kept))
+        return {k: self.add("result", self.type(lowered[k]), made, lowered[k]) for k in kept}
 
     def register(self, code: str) -> str:
         code = "u8" if code == "bool" else code
@@ -74,7 +135,8 @@ class _Lowering(Builder):
 
     def port(self, port: Port) -> Port:
         stored = "u8" if port.type == "bool" else port.type
-        return Port(port.name, stored, self.register(port.register))
+        register = _ADDRESS if port.name in self.addresses else self.register(port.register)
+        return Port(port.name, stored, register)
 
     def type(self, index: int) -> str:
         return self.nodes[index].type
@@ -96,9 +158,10 @@ class _Lowering(Builder):
             return mask
         return self.add("call", code, mask, value=f"i{_bits(code)}_from_i{_bits(self.type(mask))}")
 
-    def select(self, mask: int, yes: int, no: int) -> int:
+    def select(self, mask: int, yes: int, no: int, may_skip: bool = False) -> int:
         code = self.type(yes)
-        return self.call("select", code, self.resized(mask, _mask_of(code)), yes, no)
+        args = self.resized(mask, _mask_of(code)), yes, no
+        return self.add("branch" if may_skip else "call", code, *args, value=f"select_{code}")
 
     def convert(self, x: int, to: str) -> int:
         start = self.type(x)
@@ -133,8 +196,13 @@ class _Lowering(Builder):
         spare = self.constant("i32", 32 - _bits(code))
         return self.call("right_shift", "i32", self.call("left_shift", "i32", x, spare), spare)
 
-    def lower(self, node: Node) -> int:
-        args = [self.lowered[arg] for arg in node.args]
+    def lower(self, node: Node, args: list[int]) -> int:
+        if node.op == "scalar" and node.value in self.addresses:
+            return self.add("scalar", _ADDRESS, value=node.value)
+        if node.op == "table":
+            return self.add("table", self.register(node.type), *args, value=node.value)
+        if node.op == "checked":
+            return self.add("call", self.type(args[0]), *args, value="checked")
         if node.op in ("input", "scalar", "constant"):
             leaf = self.add(node.op, self.register(node.type), value=node.value)
             return self.nonzero(leaf) if node.type == "bool" else leaf
@@ -166,7 +234,7 @@ class _Lowering(Builder):
         if op == "convert":
             return self.convert(args[0], code)
         if op == "select":
-            return self.select(*args)
+            return self.select(args[0], args[1], args[2], may_skip=_is_branch(node))
         if op == "reinterpret" and self.vectors:
             return self.add("retype", code, *args)
         if op == "quotient":
@@ -186,7 +254,18 @@ def cost_of(node: Node) -> int:
         return _MATH_COSTS[node.op] * (3 if node.type == "f64" else 2) // 2
     if node.op in ("input", "scalar", "constant"):
         return 0
+    if node.op == "loop":
+        return _USUAL_TURNS * sum(map(cost_of, node.value.loop.nodes))
     return {"divide": 6, "sqrt": 8, "quotient": 40, "gcd": 300}.get(node.op, 1)
+
+
+def _lowered_cost(node: Node) -> int:
+    """As `cost_of`, for a node in the vocabulary's terms."""
+    if node.op in ("loop", "table"):
+        return 100
+    name = {"/": "divide" if node.type[0] == "f" else "quotient"}.get(node.value, str(node.value))
+    is_named = node.op in ("call", "call_rare", "infix")
+    return cost_of(node._replace(op=name.removesuffix(f"_{node.type}")) if is_named else node)
 
 
 def lower(program: Program, vectors: bool) -> Body:
@@ -202,7 +281,8 @@ def lower(program: Program, vectors: bool) -> Body:
     nodes, results = lowering.needed_for(roots)
     inputs = tuple(map(lowering.port, program.inputs))
     types = {node.type for node in nodes} | {port.register for port in inputs}
-    with_math = {node.type for node in program.nodes if node.op in _MATH_COSTS}
+    every = every_node(program.nodes)
+    with_math = {node.type for node in every if node.op in _MATH_COSTS}
     return Body(
         inputs,
         tuple(map(lowering.port, program.scalars)),
@@ -212,7 +292,8 @@ def lower(program: Program, vectors: bool) -> Body:
         lane_bytes=max(map(_bits, types)) // 8,
         reals=tuple((_bits(code), code in with_math) for code in ("f32", "f64") if code in types),
         has_integers=any(node.op == "call" and node.type[0] in "iu" for node in nodes),
-        has_rare=any(node.op == "call_rare" for node in nodes),
+        has_rare=not lowering.has_control and any(node.op == "call_rare" for node in nodes),
         cost=sum(map(cost_of, program.nodes)),
-        headers=tuple(sorted({_HEADERS[each.op] for each in program.nodes if each.op in _HEADERS})),
+        block=planned(nodes, results, _lowered_cost) if lowering.has_control else None,
+        headers=tuple(sorted({_HEADERS[each.op] for each in every if each.op in _HEADERS})),
     )

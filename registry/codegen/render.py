@@ -42,7 +42,7 @@ def environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    made.filters.update(literal=_literal, temporary="t{}".format)
+    made.filters.update(literal=_literal, temporary="t{}".format, in_stream="{}_{}".format)
     made.globals.update(halves=HALVES, widened=WIDENED)
     return made
 

@@ -4,6 +4,7 @@ import inspect
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -34,6 +35,8 @@ from registry.formula.trace import Trace
 
 #: With up to this many numbers, a build covers every mix of ints and floats among them.
 _ALL_MIXES = 4
+#: Of a vectorized function, the last so many arrays are tried as integers.
+_MOST_COUNTS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +132,11 @@ class FormulaDefinition(Definition):
         signature = inspect.signature(self.arrange) if self.arrange else self.formula.signature
         return list(signature.parameters.values())
 
+    @property
+    def takes_counts(self) -> bool:
+        """Whether it is made by `vectorize`, so that some arrays may have to be integers."""
+        return getattr(self.formula.function, "takes_counts", False)
+
     def inline(self, recording: Recording, *values: Any) -> Any:
         """Record this op's work on operands, numbers and options, as part of a larger formula."""
         count = self.formula.arrays
@@ -139,6 +147,10 @@ class FormulaDefinition(Definition):
     def key_dtype(self, kinds: Kinds) -> DType:
         """The dtype that the array arguments promote to, which must be one of this op's."""
         arrays = [kind for kind in kinds[: self.formula.arrays] if not isinstance(kind, Option)]
+        if self.takes_counts:
+            arrays = [
+                k for k in arrays if isinstance(k, np.dtype) and k.kind not in "biu"
+            ] or arrays
         promoted = promote(arrays)
         if self.promotes and not is_float(promoted):
             promoted = promote([promoted, FLOAT16])
@@ -181,7 +193,19 @@ class FormulaDefinition(Definition):
         ]
 
     def usual_kinds(self, dtype: DType, variant: Mapping[str, Any]) -> Kinds:
-        return self.formula.usual_kinds(numpy_type(dtype), dtypes_in(variant))
+        """Each array has `dtype`, unless the variant gives another or it must be an integer."""
+        given, own = dtypes_in(variant), numpy_type(dtype)
+        usual = self.formula.usual_kinds(own, given)
+        if not self.takes_counts or own.kind in "biu":
+            return usual
+        free = [name for name in reversed(self.traits.arrays) if name not in given][:_MOST_COUNTS]
+        for count in range(min(len(free) + 1, self.formula.arrays)):
+            for names in itertools.combinations(free, count):
+                kinds = self.formula.usual_kinds(own, dict.fromkeys(names, "int64") | given)
+                with suppress(DTypeError):
+                    self.formula.needs_shapes(kinds)
+                    return kinds
+        return usual
 
     def samples(self, dtype: DType) -> Iterator[Sample]:
         """For the variants that make it an array formula: calls with shapes that suit it."""

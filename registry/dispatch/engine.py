@@ -25,10 +25,13 @@ from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import arguments, blocked, in_place
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.launch_plans import LaunchPlans
+from registry.dispatch.reported import report_address
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
 from registry.formula.array_trace import ArrayTrace
+from registry.formula.expression import needs_real_elements
 from registry.formula.formula import Kinds, Option, is_option
 from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, fitted
+from registry.formula.reports import is_report, reporting_to
 from registry.formula.trace import Trace
 from registry.tensor import transfer
 from registry.tensor.device_site import locate
@@ -122,7 +125,8 @@ class Engine(Runner):
         def on_arrays(inputs: list[Any], outs: Any) -> Any:
             return self._emit_arrays(site, inputs + rest, outs)
 
-        results = None if trace.captured else blocked.emit(site, operands, out, dtypes, on_arrays)
+        unblocks = trace.captured or needs_real_elements(trace.program.nodes)
+        results = None if unblocks else blocked.emit(site, operands, out, dtypes, on_arrays)
         if results is None:
             return on_arrays(list(operands.values()), out)
         return tuple(results) if trace.returns_tuple else results[0]
@@ -191,7 +195,13 @@ class Engine(Runner):
         staged = self._stage(site, values, outs, dtypes[0] if converts else None)
         if converts:
             spec, trace = self.definition.plan(self._kinds(staged[:count]), self.place, self.isa)
-        make = partial(launcher.make_launcher, self.address(spec), self.symbol(spec), trace, count)
+        make = partial(launcher.make_launcher, self.address(spec), self.symbol(spec))
+        if site.device and any(map(is_report, trace.scalars)):  # a CPU kernel returns its error
+            with report_address(site) as address:
+                reporting = make(reporting_to(trace, address), count, staged[count:])
+                site.launch(call := launcher.bind(reporting, staged[:count], outs, site.device))
+            return native().result(call)
+        make = partial(make, trace, count)
         call = launcher.bind(make(staged[count:]), staged[:count], outs, site.device)
         reads_in_place = all(map(operator.is_, staged, values))
         if reads_in_place and not converts and not (trace.captured and site.device):

@@ -72,6 +72,10 @@ class GradientDefinition(FormulaDefinition):
             own = [kinds for kinds in calls if is_float(numpy_type(kinds[k]))]
             yield from each.specs_for(own, place, isa)
 
+    @property
+    def takes_counts(self) -> bool:
+        return self.forward.takes_counts
+
     def is_array_formula(self, dtype: DType) -> bool:
         return self.forward.is_array_formula(dtype)
 

@@ -101,10 +101,10 @@ def _matmul(batch: _Batch, y: Value, *operands: int) -> Value:
 
 
 def _elementwise(batch: _Batch, y: Value, *operands: int) -> Value:
-    if y.node.value is not None:
+    if y.node.value is not None and y.node.op not in ("select", "loop", "table"):
         raise NotBatchable(f"{y.node.op} has no rule for a batch")
     own = [batch.operand(each, len(y.shape)) for each in operands]
-    return y.recording.value(y.node.op, y.dtype, *own)
+    return y.recording.value(y.node.op, y.dtype, *own, value=y.node.value)
 
 
 #: From a node and its operands' positions to the node for the whole batch.

@@ -1,14 +1,14 @@
 """The gradient of a formula, as another formula: reverse-mode differentiation of its trace."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from registry.core.dtypes import NAMES, Shape, is_float, numpy_type
 from registry.core.errors import ArgumentError, DTypeError
-from registry.formula import adjoints, slopes
+from registry.formula import adjoints, loops, slopes
 from registry.formula.formula import Formula
 from registry.formula.functions import as_value
 from registry.formula.operands import Recording, Value, origin_of
@@ -25,6 +25,8 @@ _BOUNDED = "input scalar constant sin cos tanh expit erf ndtr arcsin arccos arct
 _STEPS = ("floor", "ceil", "trunc", "rint", "floor_divide")
 #: Each gives one of its operands. The first operand of `at_least` and `at_most` is a constant.
 _CHOICES = ("select", "minimum", "maximum", "at_least", "at_most")
+#: Their slopes are finite wherever their operands are, so a tangent of 0 stays 0.
+_FINITE = ("add", "subtract", "multiply", "negative", "convert", "abs", "sin", "cos", "loop")
 _OVERFLOW = "the gradient after an overflow"
 
 
@@ -76,14 +78,21 @@ def _function_of(result: Value) -> tuple[str, tuple[int, ...]]:
     return (name, args) if is_known else (node.op, node.args)
 
 
-def _backward(flow: _Flow, result: Value, name: str, args: Sequence[int]) -> Sequence[_Flow | None]:
-    """The flow into each operand."""
+def _backward(
+    flow: _Flow, result: Value, name: str, args: Sequence[int], varying: Collection[int]
+) -> Sequence[_Flow | None]:
+    """The flow into each operand. Only that into the `varying` nodes is of use."""
     recording, operands = result.recording, [_at(result.recording, arg) for arg in args]
     recording.rules.add(f"the gradient of {name}")
     if name in _STEPS:
         return [None] * len(operands)
     if name.rpartition(" ")[2] in _CHOICES:
         return _chosen(flow, name, *operands)
+    if name == "checked":
+        return [flow]
+    if name == "loop":
+        found = loops.slopes_of(result, varying, _tangent)
+        return [None if k is None else flow._replace(value=_times(flow.value, k)) for k in found]
     if name in adjoints.RULES:
         parts = adjoints.RULES[name](broadcast(flow.settled(), result.shape), result, *operands)
         flow = flow._replace(saturated=flow.saturated and name != "reduce")
@@ -98,6 +107,30 @@ def _backward(flow: _Flow, result: Value, name: str, args: Sequence[int]) -> Seq
         saturated=flow.saturated or name in _SATURATING, damped=flow.damped or name in _DAMPING
     )
     return [None if each is None else flow._replace(value=each) for each in parts]
+
+
+def _times(g: Value, slope: Value) -> Any:
+    return slopes.guarded(g == 0, g, g * slope.converted(g.dtype))
+
+
+def _tangent(result: Value, tangents: Mapping[int, Value]) -> Value | None:
+    """An elementwise node's tangent. Its slope by an operand is the same in either direction."""
+    name, args = _function_of(result)
+    if name == "select" and not tangents.keys().isdisjoint(args[1:]):
+        zero = result.recording.lift(0, result.dtype)
+        sides = (tangents.get(each, zero) for each in args[1:])
+        mask = _at(result.recording, args[0])
+        return result.recording.value(name, result.dtype, mask, *sides, value=result.node.value)
+    total = None
+    for position, arg in enumerate(args):
+        if arg in tangents:
+            given = tangents[arg].converted(result.dtype)
+            flows = _backward(_Flow(given), result, name, args, tangents)
+            if position < len(flows) and (flow := flows[position]) is not None:
+                part = flow.settled().converted(result.dtype)
+                part = part if name in _FINITE else slopes.guarded(given == 0, given, part)
+                total = part if total is None else total + part
+    return total
 
 
 def _chosen(flow: _Flow, name: str, a: Any, b: Any, *_: Any) -> Sequence[_Flow | None]:
@@ -177,7 +210,8 @@ def gradients(inputs: list[Value], results: list[Value], douts: list[Value]) -> 
     for index in sorted(varying - {each.index for each in inputs}, reverse=True):
         if index in flows:
             name, args = _function_of(result := _at(recording, index))
-            for arg, flow in zip(args, _backward(flows[index], result, name, args), strict=False):
+            parts = _backward(flows[index], result, name, args, varying)
+            for arg, flow in zip(args, parts, strict=False):
                 add(arg, flow, None if name in adjoints.RULES else result)
     return [
         _spread(flows[x.index].settled().converted(x.dtype), x)

@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from registry.core.cached import cached_property
@@ -69,12 +69,99 @@ class Program:
         )
 
 
+class Constants:
+    """The value of a `table` node, whose operand is a position among these."""
+
+    def __init__(self, entries: Sequence[float]) -> None:
+        self.entries, self._text = tuple(entries), f"Constants({digest(repr(list(entries)))})"
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return self._text == repr(other)
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The body of a loop, which each element repeats for as long as its own first value is true.
+
+    The first operands of a `loop` node start the values that are carried from turn to turn. In the
+    body, a `carried` node is one of those, and an `operand` node is any other operand, by position.
+    Further turns may run on an element that has finished, so a result must keep its value in them.
+    """
+
+    nodes: tuple[Node, ...] = field(repr=False, compare=False)
+    #: For each carried value, the node that gives it for the next turn.
+    nexts: tuple[int, ...] = field(repr=False, compare=False)
+    #: As in a Recording, for the derivative.
+    composites: Mapping[int, tuple[str, tuple[int, ...]]] = field(repr=False, compare=False)
+    digest: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        text = repr([*map(tuple, self.nodes), self.nexts])
+        object.__setattr__(self, "digest", digest(text))
+
+    def needed_for(self, results: Collection[int]) -> set[int]:
+        """The nodes that some results depend on. The first of all are the carried values."""
+        found, pending = set[int](), [0, *results]
+        while pending:
+            if (index := pending.pop()) not in found:
+                found.add(index)
+                node = self.nodes[index]
+                pending += [self.nexts[index]] if node.op == "carried" else operands_read(node)
+        return found
+
+    def depending_on(self, operands: Collection[int]) -> list[int]:
+        """The carried floats that change smoothly with some operands."""
+        found = {k for k, node in enumerate(self.nodes) if node.op in ("carried", "operand")}
+        found, count = {k for k in found if self.nodes[k].value in operands}, 0
+        while count < (count := len(found)):
+            for k, node in enumerate(self.nodes):
+                reads = [self.nexts[k]] if node.op == "carried" else node.args
+                if node.type[0] == "f" and not found.isdisjoint(reads):
+                    found.add(k)
+        return [k for k in range(len(self.nexts)) if k in found]
+
+
+class LoopResult(NamedTuple):
+    """The value of a `loop` node, which gives one of the carried values after the last turn."""
+
+    loop: Loop
+    position: int
+
+
+def operands_read(node: Node) -> Sequence[int]:
+    """A node's operands, less those of a loop that this result does not depend on."""
+    if node.op != "loop":
+        return node.args
+    loop, position = node.value
+    used = (loop.nodes[k] for k in sorted(loop.needed_for([position])))
+    return [node.args[each.value] for each in used if each.op in ("carried", "operand")]
+
+
+def every_node(nodes: Sequence[Node]) -> list[Node]:
+    """Some nodes, and once each, those in the bodies of their loops."""
+    loops = dict.fromkeys(node.value.loop for node in nodes if node.op == "loop")
+    return [*nodes, *(node for each in loops for node in every_node(each.nodes))]
+
+
+def needs_real_elements(nodes: Sequence[Node]) -> bool:
+    """Whether the nodes might raise, or never finish, on the padding around an array."""
+    return any(node.op in ("loop", "checked") for node in nodes)
+
+
 class Builder:
     """Collects nodes, keeping one copy of each."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._seen: dict[tuple[Node, str], int] = {}
+        #: How many of the nodes are left over from work that was given up.
+        self.discarded = 0
 
     def add(self, op: str, type: str, *args: int, value: Any = None) -> int:
         node = Node(op, type, args, value)
@@ -84,7 +171,7 @@ class Builder:
         return index
 
     def check_size(self) -> None:
-        if len(self.nodes) > MAX_NODES:
+        if len(self.nodes) - self.discarded > MAX_NODES:
             raise TraceError(
                 f"the formula has more than {MAX_NODES} operations; split it into smaller ones"
             )

@@ -28,7 +28,7 @@ static PyObject *launcher_bind(kr_launcher *self, PyObject *args) {
                           .arguments = frame->elements ? (kr_i64 *)&frame->space : NULL,
                           .words = (size - offsetof(kr_frame, space)) / sizeof(kr_i64),
                           .operands = operands,
-                          .length = kr_length_of(frame)};
+                          .length = kr_length_of(self, frame)};
     PyObject *held = PyTuple_Pack(3, self, given, result);
     kr_plan *plan = held ? kr_plan_of(step, held, device) : NULL;
     if (plan) plan->result = Py_NewRef(result), plan->fresh = frame->fresh;
@@ -44,16 +44,16 @@ static void launcher_free(kr_launcher *self) {
 }
 
 /* Launcher(address, symbol, (parameters, inputs, outputs), slots, captured, derive, summed, returns_tuple,
- * mutates), where slots holds a (dtype, parameter index) for each input, output and scalar. */
+ * mutates, loops), where slots holds a (dtype, parameter index) for each input, output and scalar. */
 static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     kr_launcher *self = (kr_launcher *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->owned = Py_NewRef(args);
     unsigned long long address;
     PyObject *slots;
-    if (!PyArg_ParseTuple(args, "KU(iii)O!O!Oppp", &address, &self->symbol, &self->parameters, &self->inputs,
+    if (!PyArg_ParseTuple(args, "KU(iii)O!O!Opppp", &address, &self->symbol, &self->parameters, &self->inputs,
                           &self->outputs, &PyTuple_Type, &slots, &PyTuple_Type, &self->captured, &self->derive,
-                          &self->summed, &self->returns_tuple, &self->mutates))
+                          &self->summed, &self->returns_tuple, &self->mutates, &self->loops))
         goto fail;
     self->entry = (kr_entry)address;
     self->scalars = (int)PyTuple_Size(slots) - self->inputs - self->outputs;

@@ -26,6 +26,7 @@ typedef struct {
     kr_entry entry;
     int parameters, inputs, outputs, scalars;
     int summed, returns_tuple;
+    int loops;   /* the formula may take any time, however few its elements */
     int mutates; /* an output may lie on one input only, since the formula would see a second one change */
     PyObject *symbol;
     PyObject *captured; /* arrays that the formula closes over; they follow the parameters */

@@ -18,6 +18,7 @@ typedef struct kr_watch {
     pthread_t owner;
     kr_i64 due; /* the time of the next poll; 0 until the clock is first read */
     _Atomic int stopped;
+    _Atomic int has_looped; /* a kernel has asked whether to stop, so its time depends on its data */
 } kr_watch;
 
 /* The watch over this thread's work, or null. Workers take their caller's. */

@@ -21,12 +21,23 @@ __attribute__((constructor)) static void measure_cache(void) {
     uncached_bytes = size > 16 << 20 ? size : 16 << 20;
 }
 
+static int loop_should_stop(void) {
+    kr_watch *const watch = kr_current_watch;
+    if (watch && !watch->has_looped) watch->has_looped = 1;
+    return kr_should_stop();
+}
+
+static int was_brief(const kr_watch *watch, kr_i64 start) {
+    return !watch->stopped && !watch->has_looped && kr_now() - start < BRIEF_NANOSECONDS;
+}
+
 static kr_context cpu_context(int fresh, int watched) {
     return (kr_context){.run = kr_run,
                         .uncached_bytes = fresh ? 0 : uncached_bytes,
                         .parallel = watched ? kr_parallel_or_leave : kr_parallel,
                         .parallel_with_scratch = watched ? kr_parallel_with_scratch_or_leave : kr_parallel_with_scratch,
-                        .threads = kr_threads()};
+                        .threads = kr_threads(),
+                        .should_stop = loop_should_stop};
 }
 
 static int checked(int status, PyObject *symbol) {
@@ -55,14 +66,15 @@ static int launch_on(PyObject *device, kr_entry entry, const void *arguments, Py
     return ((kr_device *)device)->place->launch((kr_device *)device, entry, arguments, symbol);
 }
 
-enum kr_length kr_length_of(const kr_frame *frame) {
+enum kr_length kr_length_of(const kr_launcher *launcher, const kr_frame *frame) {
+    if (launcher->loops) return KR_LONG;
     return frame->elements < TINY_ELEMENTS ? KR_TINY : frame->elements < BRIEF_ELEMENTS ? KR_BRIEF : KR_LONG;
 }
 
 int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device) {
     if (!frame->elements) return 0;
     if (device) return launch_on(device, launcher->entry, &frame->space, launcher->symbol);
-    return run_on_cpu(launcher->entry, &launcher->symbol, &frame->space, frame->fresh, kr_length_of(frame));
+    return run_on_cpu(launcher->entry, &launcher->symbol, &frame->space, frame->fresh, kr_length_of(launcher, frame));
 }
 
 /* One run of a plan, and the symbol of the step that it has reached. */
@@ -107,7 +119,7 @@ static int enter_watched(const void *state, const kr_context *context) {
         if (is_long) {
             const kr_i64 step_start = k ? kr_now() : start;
             status = run_step(run, step, context);
-            if (!status && !watch->stopped && kr_now() - step_start < BRIEF_NANOSECONDS) step->length = KR_BRIEF;
+            if (!status && was_brief(watch, step_start)) step->length = KR_BRIEF;
         } else {
             kr_current_watch = NULL;
             status = run_step(run, step, &plain);
@@ -115,7 +127,7 @@ static int enter_watched(const void *state, const kr_context *context) {
         }
         if (k + 1 < run->plan->count && (is_long || k % BRIEF_STEPS_PER_CHECK == 0)) kr_should_stop();
     }
-    if (!status && !watch->stopped && kr_now() - start < BRIEF_NANOSECONDS) run->plan->length = KR_BRIEF;
+    if (!status && was_brief(watch, start)) run->plan->length = KR_BRIEF;
     return status;
 }
 

@@ -107,7 +107,8 @@ void kr_run_tile(const kr_tiling *t, kr_stage *stage, const kr_tile *tile) {
         } else if (stage->held[k].data != views[k].data || stage->held[k].width != width ||
                    stage->held[k].height < height) {
             kr_gather(stage->buffer[k], views[k], height, width, size);
-            if (padding) memset(stage->buffer[k] + elements * size, 0, padding * size);
+            /* Spare lanes repeat a real element, since a formula may loop or raise on any other. */
+            if (padding) kr_gather(stage->buffer[k] + elements * size, (kr_view){views[k].data, 0, 0}, 1, padding, size);
             stage->held[k].data = views[k].data;
             stage->held[k].height = height;
             stage->held[k].width = width;

@@ -31,6 +31,8 @@ def _vectors_in_flight(body: "Body", tuned: bool) -> int:
     """How far to unroll. Each vector holds registers, and is another copy to compile."""
     if not tuned:
         return 2 if body.cost <= 8 else 1
+    if body.block:  # a loop's turns wait for each other, but more lanes also diverge more
+        return 2 if len(body.nodes) <= 400 else 1
     if body.cost <= 8 * len(body.inputs):  # memory sets the pace, and wide bursts upset prefetching
         return 2
     return 4 if body.cost <= 64 else 2 if body.cost <= 200 else 1

@@ -11,7 +11,7 @@ from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.dispatch import arguments, table
 from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
 from registry.dispatch.templated import Job
-from registry.formula.expression import Program
+from registry.formula.expression import Program, needs_real_elements
 from registry.formula.formula import Option, is_option
 from registry.tensor.layout import LaidOutArray
 
@@ -93,6 +93,7 @@ def as_activation(given: Any, dtype: NumPyType) -> Activation:
         )
     widened = lower(trace.program, vectors=True).lane_bytes > real.itemsize
     fits = len(trace.scalars) <= len(Scalars._fields) and not (trace.captured or trace.checks)
+    fits &= not needs_real_elements(trace.program.nodes)
     if widened or not fits or trace.program.outputs[0].dtype != real:
         # A bound call would read its outer arrays afresh, but not what is computed from them.
         dispatcher = dispatcher_of(op)

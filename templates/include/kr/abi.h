@@ -101,6 +101,9 @@ typedef struct kr_context {
     void (*parallel)(kr_task task, const void *state, kr_i64 count, int threads);
     int (*parallel_with_scratch)(kr_scratch_task task, const void *state, kr_i64 count, int threads, kr_i64 bytes);
     int threads;
+    /* CPU: whether the run has been interrupted. A loop that may never end asks at the start,
+     * which keeps the launch watched for signals, and then now and again. */
+    int (*should_stop)(void);
 } kr_context;
 
 /* The threads to use for work that is enough for `worthwhile` of them. */

@@ -1,0 +1,42 @@
+"""The errors that the elements of a vectorized function can raise, each known by a code."""
+
+import zlib
+from functools import cache
+
+from registry.core.errors import RegistryError
+
+#: A kernel's status is the negative of a code. Those above this one's have other meanings.
+LEAST_CODE = 256
+_known: dict[int, tuple[type[BaseException], str]] = {}
+
+
+def register(error: type[BaseException], message: str, where: str, *identity: object) -> int:
+    """The code for an error. Kernels hold it, so it does not depend on `where`, a file and line."""
+    hashed = zlib.crc32(repr((error.__name__, message, *identity)).encode())
+    code = LEAST_CODE + hashed % 2**30
+    _known[code] = error, f"{message or 'raised for an element'}{where}"
+    return code
+
+
+@cache
+def _also_ours(error: type[BaseException]) -> type[BaseException]:
+    if issubclass(error, RegistryError):
+        return error
+    members = {
+        "__init__": Exception.__init__,
+        "__str__": Exception.__str__,
+        "__module__": error.__module__,
+        "__reduce__": lambda self: (_made, (error, *self.args)),
+    }
+    return type(
+        error.__name__, (RegistryError,) if error is Exception else (RegistryError, error), members
+    )
+
+
+def _made(error: type[BaseException], message: str) -> BaseException:
+    return _also_ours(error)(message)  # type: ignore[arg-type]
+
+
+def error_for(code: int) -> BaseException:
+    """An instance of the class that the function raises, which is a RegistryError too."""
+    return _made(*_known.get(code, (RuntimeError, "a vectorized function raised for an element")))

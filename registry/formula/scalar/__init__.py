@@ -1,0 +1,1 @@
+"""Tracing a function of scalars, with Python's control flow, for all elements at once."""
