@@ -26,6 +26,7 @@ from registry.dispatch.samples import samples
 from registry.dispatch.traits import ON_WHOLE_ARRAYS
 from registry.formula.derived import Step, derived
 from registry.formula.formula import Formula, Kinds, Option
+from registry.formula.mutation import Returned
 
 
 def after(op: Op, step: Step) -> Transform[...]:
@@ -58,15 +59,12 @@ def built_in_as_transform(op: Op, count: int, named: Callable[[Sequence[Any]], K
     return user_transform(function, op.name, tuple(DType), [{}])
 
 
-def mutated_by(op: Op) -> tuple[str, ...]:
-    """The parameters that an op writes to."""
-    mutation = isinstance(op, Transform) and getattr(definition_of(op).formula, "mutation", None)
-    return mutation.names if mutation else ()
-
-
-def returned_by(op: Op) -> Any:
+def returned_by(op: Op) -> Returned:
     """What an op with `mutates` returns. It must have been traced."""
-    return formula_of(op).formula.mutation.returned
+    mutation = formula_of(op).formula.mutation
+    assert mutation is not None
+    assert mutation.returned is not None
+    return mutation.returned
 
 
 def arrays_read(op: Op, args: Args, kwargs: Kwargs) -> set[int]:
@@ -95,7 +93,7 @@ def result_count(op: Op) -> int | None:
         return None if "num_or_sections" in parameters else definition.traits.results or 1
     assert isinstance(definition, FormulaDefinition)
     counts = set(_result_counts(definition))
-    return counts.pop() - len(mutated_by(op)) if len(counts) == 1 else None
+    return counts.pop() - len(definition.traits.mutates) if len(counts) == 1 else None
 
 
 def _result_counts(definition: FormulaDefinition) -> Iterator[int]:

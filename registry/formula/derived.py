@@ -90,8 +90,8 @@ def derived(formula: Formula, step: Step) -> Formula:
         values = [*args, *scalars.values()]
         recording = next(each.recording for each in values if isinstance(each, Operand))
         lacks_an_array = formula.closure is not None and any(k is None for k in values[:count])
-        if lacks_an_array and recording.given is None:
-            raise NeedsShapes(NOT_ELEMENTWISE)  # as the formula itself does
+        if (lacks_an_array or formula.mutation) and recording.given is None:
+            raise NeedsShapes(NOT_ELEMENTWISE)  # its results may differ in shape
 
         def run(arrays: list[Any]) -> list[Any]:
             return results_of(formula, [*arrays, *values[total:]])

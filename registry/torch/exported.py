@@ -31,7 +31,7 @@ class ExportedOp(library.Definition):
     """
 
     __slots__ = (
-        "_arrays _by_value _first_digest _follows _general _guarded _is_list _latest _mutates "
+        "_arrays _by_value _first_digest _follows _general _guarded _is_list _latest "
         "_handle _own _remake first op parameters"
     ).split()
 
@@ -42,7 +42,7 @@ class ExportedOp(library.Definition):
         self._first_digest, self._own = self.first.digest, library.own_op(self.first)
         self.__dict__ = vars(self._own.definition)  # type: ignore[misc]
         self.parameters = [each.name for each in definition_of(op).parameters]
-        self._arrays, self._mutates = traits_of(op).arrays, bool(derived.mutated_by(op))
+        self._arrays = traits_of(op).arrays
         self._is_list = definition_of(op).builtin and self._own.schema.results is None
         self._follows = self.first.op is not op
         #: Whether some call's launch has depended on the values of its numbers.

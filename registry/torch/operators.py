@@ -99,7 +99,7 @@ class Operator:
     @cached_property
     def written(self) -> list[int]:
         """The tensors that it writes to."""
-        names = () if self.parent else derived.mutated_by(self.snapshot.op)
+        names = () if self.parent else traits_of(self.snapshot.op).mutates
         return [self.form.named[name].index_ for name in names if name in self.form.owners]
 
     @cached_property
@@ -147,10 +147,19 @@ class Operator:
         op = self.snapshot.op
         if not (isinstance(op, Transform) or (self.parent and not definition_of(op).builtin)):
             return False
+        if traits_of(op).mutates and (self.parent or not self._writes_whole(types)):
+            return False
         target, samples = self.root._as_formula(numbers), symbolic.samples(numbers)  # noqa: SLF001
         scalars = [Type((), each.dtype) for each in types]
         with outside_capture():
             return not target.runner.needs_shapes(*target.on_phantoms(scalars, samples))
+
+    def _writes_whole(self, types: Tensors) -> bool:
+        """Whether the written tensors have the shape that all broadcast to."""
+        whole = types[self.written[0]].shape
+        return all(
+            x.shape == whole or not (x.shape or k in self.written) for k, x in enumerate(types)
+        )
 
     def types(self, given: Tensors, numbers: Numbers) -> list[Type]:
         """The types of its results. It raises what the bare op would for a wrong call."""

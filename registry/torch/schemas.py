@@ -36,7 +36,7 @@ def _type_of_option(parameter: inspect.Parameter, is_built_in: bool) -> str:
 
 def _declared(op: Op, parameter: inspect.Parameter) -> _Parameter:
     name, default, traits = parameter.name, parameter.default, traits_of(op)
-    mutated = derived.mutated_by(op)
+    mutated = traits_of(op).mutates
     if name in mutated:
         kind = f"Tensor(a{mutated.index(name)}!)"
     elif name in traits.ops:
