@@ -27,7 +27,7 @@ def call(operator: Operator, tensors: Tensors, numbers: Numbers) -> Sequence[Any
         return made
     compute = partial(launches.run, operator, tensors, numbers)
     if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
-        return apply_of(_Node, operator.snapshot.label)((operator, numbers, compute), *tensors)
+        return _apply(operator.snapshot.label)((operator, numbers, compute), *tensors)
     return compute()
 
 
@@ -49,49 +49,52 @@ def call_below_autograd(
     if not (reverse or forward):
         return compute()
     with enable_single_level_autograd_function():
-        return apply_of(_Node, operator.snapshot.label)((operator, numbers, compute), *tensors)
+        return _apply(operator.snapshot.label)((operator, numbers, compute), *tensors)
 
 
-@cache
-def apply_of(base: type, label: str) -> Callable[..., Any]:
-    """The C++ `apply` of a Function like `base`, with the name that `grad_fn` is to show."""
-    function: Any = type(label, (base,), {})
-    function._backward_cls.apply = function.backward  # noqa: SLF001  # it saves two frames
+def apply_of(label: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
+    """The C++ `apply` of a new autograd.Function, with the name that `grad_fn` is to show."""
+    own = {name: staticmethod(each) for name, each in methods.items()}
+    function: Any = type(label, (torch.autograd.Function,), own)
+    function._backward_cls.apply = methods["backward"]  # noqa: SLF001  # it saves two frames
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
-class _Node(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, how: tuple[Operator, Numbers, Any], *tensors: Any) -> Any:
-        operator, numbers, compute = how
-        ctx.call = operator, numbers
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
-        results = tuple(compute())
-        ctx.floats = list(map(is_inexact, results))
-        return results
+@cache
+def _apply(label: str) -> Callable[..., Any]:
+    return apply_of(label, forward=_forward, backward=_backward, jvp=_jvp)
 
-    @staticmethod
-    def backward(ctx: Any, *douts: Any) -> Any:
-        (operator, numbers), wanted = ctx.call, positions(ctx.needs_input_grad[1:])
-        found = gradients(operator, ctx.saved_tensors, numbers, wanted, douts)
-        return None, *map(found.get, range(operator.count))
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        (operator, numbers), results = ctx.call, positions(ctx.floats)
-        varying = positions([each is not None for each in tangents])
-        given = [tangents[k] for k in varying]
-        with _set_fwd_grad_enabled(True):  # for an outer transform, as in `jacfwd(jacfwd(f))`
-            tensors = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]
-            if not results:
-                made: Sequence[Any] = []
-            elif operator.is_formula and operator.backward is None:
-                made = call(operator.then("jvp", varying, results), [*tensors, *given], numbers)
-            else:
-                made = _transposed(operator, tensors, numbers, varying, results, given)
-        return tuple(map(dict(zip(results, made, strict=True)).get, range(len(ctx.floats))))
+def _forward(ctx: Any, how: tuple[Operator, Numbers, Any], *tensors: Any) -> Any:
+    operator, numbers, compute = how
+    ctx.call = operator, numbers
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors)
+    ctx.save_for_forward(*tensors)
+    results = tuple(compute())
+    ctx.floats = list(map(is_inexact, results))
+    return results
+
+
+def _backward(ctx: Any, *douts: Any) -> Any:
+    (operator, numbers), wanted = ctx.call, positions(ctx.needs_input_grad[1:])
+    found = gradients(operator, ctx.saved_tensors, numbers, wanted, douts)
+    return None, *map(found.get, range(operator.count))
+
+
+def _jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+    (operator, numbers), results = ctx.call, positions(ctx.floats)
+    varying = positions([each is not None for each in tangents])
+    given = [tangents[k] for k in varying]
+    with _set_fwd_grad_enabled(True):  # for an outer transform, as in `jacfwd(jacfwd(f))`
+        tensors = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]
+        if not results:
+            made: Sequence[Any] = []
+        elif operator.is_formula and operator.backward is None:
+            made = call(operator.then("jvp", varying, results), [*tensors, *given], numbers)
+        else:
+            made = _transposed(operator, tensors, numbers, varying, results, given)
+    return tuple(map(dict(zip(results, made, strict=True)).get, range(len(ctx.floats))))
 
 
 def is_inexact(tensor: Any) -> bool:

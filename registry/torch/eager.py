@@ -22,18 +22,16 @@ from registry.torch.operators import Numbers, Operator, Tensors
 _WORTH_ASKING = 2**20
 
 
-def function_for(launch: Launch, values: tuple[Any, ...], returned: Any) -> Callable[[Any], Any]:
+def function_for(launch: Launch, values: tuple[Any, ...], returned: Any) -> Callable[..., Any]:
     """A function of the values of any call with this one's signature. See `Launch.function`."""
     tensors = positions(list(map(torch.is_tensor, values)))
     numbers = positions([type(each) in (int, float) for each in values])
     if not (torch.is_grad_enabled() and any(values[k].requires_grad for k in tensors)):
         return launch.function(tensors, numbers, len(values), returned)
-    is_list, apply = type(returned) is list, apply_of(_Node, launch.operator.snapshot.label)
+    is_list = type(returned) is list  # which an autograd.Function cannot return
     run = launch.function(tensors, numbers, len(values), tuple(returned) if is_list else returned)
-    recorded = _Recorded(launch.operator, run, values, tensors, numbers)
-    if is_list:
-        return lambda values: list(apply(recorded, *values))
-    return lambda values: apply(recorded, *values)
+    apply = _Recorded(launch.operator, run, values, tensors, numbers).function()
+    return (lambda *values: list(apply(*values))) if is_list else apply
 
 
 def _picker(at: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
@@ -66,12 +64,37 @@ class _Recorded:
         )
         self.asks = len(self.wanted) > 1 and max(math.prod(x.shape) for x in given) >= _WORTH_ASKING
         #: The functions that serve backward passes, by their signatures and the wanted tensors.
-        self.backward: dict[Any, Callable[[Any], Any]] = {}
+        self.backward: dict[Any, Callable[..., Any]] = {}
+
+    def function(self) -> Callable[..., Any]:
+        """The `apply` of an autograd.Function for these calls."""
+        run, saved, stand_ins, numbers_of = self.run, self.saved, self.stand_ins, self.numbers
+        known, asks, has_numbers = self.backward, self.asks, self._count > len(self._tensors)
+        operator, usual = self.operator, self.wanted
+
+        def forward(ctx: Any, *values: Any) -> Any:
+            ctx.materialize_grads = False
+            ctx.to_save = saved(values + stand_ins)
+            if has_numbers:
+                ctx.numbers = numbers_of(values)
+            return run(*values)
+
+        def backward(ctx: Any, *douts: Any) -> Any:
+            tensors, numbers, wanted = ctx.saved_tensors, ctx.numbers if has_numbers else (), usual
+            if not is_dynamo_compiling() and (key := signature(False, douts)):
+                if asks:
+                    key = key, (wanted := _needed(ctx, wanted))
+                launch = known.get(key) or self.backward_for(key, tensors, douts, numbers, wanted)
+                if launch:
+                    return launch(*tensors, *douts, *numbers)
+            return self.placed(gradients(operator, tensors, numbers, wanted, douts))
+
+        return apply_of(operator.snapshot.label, forward=forward, backward=backward)
 
     def placed(self, found: dict[int, Any]) -> tuple[Any, ...]:
         """Gradients by tensor as a node returns them: one for each of its arguments."""
         by_value = {self._tensors[k]: each for k, each in found.items()}
-        return None, *map(by_value.get, range(self._count))
+        return tuple(map(by_value.get, range(self._count)))
 
     def backward_for(
         self, key: Any, tensors: Tensors, douts: Tensors, numbers: Numbers, wanted: tuple[int, ...]
@@ -112,24 +135,3 @@ def _needed(ctx: Any, wanted: tuple[int, ...]) -> tuple[int, ...]:
             return True
 
     return tuple(k for k in wanted if is_needed(ctx.next_functions[k][0]))
-
-
-class _Node(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, recorded: _Recorded, *values: Any) -> Any:
-        ctx.call = recorded, recorded.numbers(values)
-        ctx.materialize_grads = False
-        ctx.to_save = recorded.saved(values + recorded.stand_ins)
-        return recorded.run(values)
-
-    @staticmethod
-    def backward(ctx: Any, *douts: Any) -> Any:
-        (recorded, numbers), tensors = ctx.call, ctx.saved_tensors
-        wanted, given = recorded.wanted, tensors + douts
-        if not is_dynamo_compiling() and (key := signature(False, given)):
-            if recorded.asks:
-                key = key, (wanted := _needed(ctx, wanted))
-            run = recorded.backward.get(key)
-            if run or (run := recorded.backward_for(key, tensors, douts, numbers, wanted)):
-                return run(given + numbers)
-        return recorded.placed(gradients(recorded.operator, tensors, numbers, wanted, douts))

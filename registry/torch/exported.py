@@ -84,7 +84,7 @@ class ExportedOp(library.Definition):
         snapshot = self._for_this_call() if self._follows else self.first
         if (warm := snapshot.warm.get(key)) is None:
             return self._call_first(snapshot, args, kwargs)
-        return warm((*args, *kwargs.values()) if kwargs else args)
+        return warm(*args, *kwargs.values()) if kwargs else warm(*args)
 
     def _call_first(self, snapshot: Snapshot, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make an eager call with a new signature, and keep the function that serves it."""
@@ -102,7 +102,7 @@ class ExportedOp(library.Definition):
             snapshot.warm.clear()
         warm = eager.function_for(launch, values, returned)
         snapshot.warm[signature(self._by_value, args, kwargs)] = warm
-        return warm(values)
+        return warm(*values)
 
     def _for_this_call(self) -> Snapshot:
         snapshot = self._present()

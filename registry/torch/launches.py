@@ -10,44 +10,19 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from registry.backends.interface import HOST
 from registry.backends.native import native
 from registry.core.errors import NoCompilerError, RegistryError
 from registry.core.keys import Place
 from registry.dispatch.op import dispatcher_of
 from registry.formula.batching import NotBatchable
 from registry.formula.derived import Step
+from registry.tensor import exchange
 from registry.torch.forms import Slot, to_numpy
 from registry.torch.operators import Numbers, Operator, Target, Tensors, allocate
 
 #: Past this many signatures, a table of launches starts anew.
 MOST_SIGNATURES = 1024
-
-
-class _Torch(NamedTuple):
-    """What C needs of torch to read a call. registry/native/torch_calls.c reads it by position."""
-
-    #: Functions that each give the object beside them while no mode or transform is watching.
-    guards: list[tuple[Callable[[], Any], Any]]
-    is_grad_enabled: Any = torch.is_grad_enabled
-    tensor: type = torch.Tensor
-    parameter: type = torch.nn.Parameter
-    table: Any = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    is_neg: Any = torch.Tensor.is_neg
-    is_conj: Any = torch.Tensor.is_conj
-    requires_grad: str = "requires_grad"
-
-
-_GUARDS = [
-    (torch._C._len_torch_dispatch_stack, 0),  # noqa: SLF001
-    (torch._C._is_torch_function_mode_enabled, False),  # noqa: SLF001
-    (torch._C._are_functorch_transforms_active, False),  # noqa: SLF001
-    (torch._C._is_tracing, False),  # noqa: SLF001
-    (torch._C._autograd._profiler_enabled, False),  # noqa: SLF001
-    (partial(getattr, forward_ad, "_current_level"), -1),
-]
-#: From (whether numbers count by their values, args[, kwargs]) to all that a call depends on. It
-#: gives None unless torch's dispatcher would only take the call to autograd and to the kernel.
-signature = partial(native().torch_signature, _Torch(_GUARDS))
 
 
 def _openmp_team() -> bytes | None:
@@ -59,7 +34,35 @@ def _openmp_team() -> bytes | None:
     return struct.pack("3P", *(ctypes.cast(library[k], ctypes.c_void_p).value for k in names))
 
 
-_TEAM = _openmp_team()
+class _Torch(NamedTuple):
+    """What C needs of torch. registry/native/torch_calls.c reads it by position."""
+
+    #: Functions that each give the object beside them while no mode or transform is watching.
+    guards: list[tuple[Callable[[], Any], Any]]
+    is_grad_enabled: Any = torch.is_grad_enabled
+    tensor: type = torch.Tensor
+    parameter: type = torch.nn.Parameter
+    table: Any = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    is_neg: Any = torch.Tensor.is_neg
+    is_conj: Any = torch.Tensor.is_conj
+    requires_grad: str = "requires_grad"
+    empty_like: Any = torch.empty_like
+    team: bytes | None = _openmp_team()
+
+
+_TORCH = _Torch(
+    [
+        (torch._C._len_torch_dispatch_stack, 0),  # noqa: SLF001
+        (torch._C._is_torch_function_mode_enabled, False),  # noqa: SLF001
+        (torch._C._are_functorch_transforms_active, False),  # noqa: SLF001
+        (torch._C._is_tracing, False),  # noqa: SLF001
+        (partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled"), False),
+        (partial(vars(forward_ad).get, "_current_level"), -1),
+    ]
+)
+#: From (whether numbers count by their values, args[, kwargs]) to all that a call depends on. It
+#: gives None unless torch's dispatcher would only take the call to autograd and to the kernel.
+signature = partial(native().torch_signature, _TORCH)
 
 
 class _Plan(NamedTuple):
@@ -78,9 +81,9 @@ class _Plan(NamedTuple):
     returned: Any
     #: Takes the pool, and does the work of any call that is not warm yet.
     in_python: Callable[[tuple[Any, ...]], None]
-    empty_like: Any
-    team: bytes | None
-    is_on_host: bool
+    #: On the CPU, a list of one item, where C keeps its NumPy views between calls.
+    spare_views: list[Any] | None
+    torch: _Torch = _TORCH
 
 
 class Result(NamedTuple):
@@ -136,7 +139,7 @@ class Launch:
 
     def function(
         self, tensors: Sequence[int], numbers: Sequence[int], count: int, returned: Any
-    ) -> Callable[[tuple[Any, ...]], Any]:
+    ) -> Callable[..., Any]:
         """A native function of `count` values, among which its arguments have these positions.
 
         It gives what `returned` has in its place: nested tuples of Results, Slots and None.
@@ -171,13 +174,15 @@ class Launch:
             for own in self._made
         )
         written, picks = tuple(tensors[k] for k in self.operator.written), placed(returned)
-        where = torch.empty_like, _TEAM, self._is_on_host
-        plan = _Plan(makers, tuple(constants), calls, written, picks, in_python, *where)
+        spare = [None] if self._is_on_host else None
+        plan = _Plan(makers, tuple(constants), calls, written, picks, in_python, spare)
         return partial(native().torch_launch, plan)
 
     def _compute(self, tensors: Tensors, numbers: Numbers, results: Tensors) -> None:
         """Fill the results by way of the runners' Python, which also warms them."""
         arrays = [each.data for each in tensors]  # which never require a gradient
+        for each in tensors:  # the runners see no Parameter, but C must be able to read one
+            exchange.admit(each, np.empty(0, to_numpy(each.dtype)), HOST)
         try:
             (self._substitute or self._call)(arrays, numbers, results)
         except (NoCompilerError, NotBatchable):
@@ -234,7 +239,7 @@ def run(operator: Operator, tensors: Tensors, numbers: Numbers) -> list[Any]:
         if len(known) >= MOST_SIGNATURES:
             known.clear()
         known[key if launch.takes_any_numbers else (key, *numbers)] = function
-    results: list[Any] = function(values)
+    results: list[Any] = function(*values)
     return results
 
 

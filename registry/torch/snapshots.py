@@ -51,7 +51,7 @@ class Snapshot:
         #: The Operators that have been made of it, by their form's text and their steps.
         self.operators: dict[Any, Any] = {}
         #: The functions that serve its eager calls, by their signatures.
-        self.warm: dict[Any, Callable[[Any], Any]] = {}
+        self.warm: dict[Any, Callable[..., Any]] = {}
         #: The ops that have been derived from it, which forms share.
         self.derived: dict[Any, Op] = {}
         self._digest, self._token = deferred_digest(op), uuid.uuid4().hex
