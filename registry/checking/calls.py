@@ -10,8 +10,10 @@ from registry.checking.memory import Buffer, poison
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import CheckError
 from registry.core.keys import Key, Layout
+from registry.dispatch.custom import allocate_scratch
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.tensor.asarray import asarray
+from registry.tensor.site import Site
 from registry.tensor.tensor import Tensor
 
 _POISONS = (0x7B, 0xEC)  # large and finite in every float type
@@ -57,7 +59,20 @@ def _in_buffers(
         inputs.remove(shared := alike[case.turn % len(alike)])
         outputs[first] = shared
     outs = tuple(outputs[k].argument if k in outputs else None for k in range(len(blanks)))
-    engine.call(args, {**kwargs, "out": outs if many else outs[0]})
+    scratch: list[Buffer] = []
+
+    def poisoned(site: Site, shape: Shape, dtype: NumPyType) -> Array:
+        junk = poison(shape, dtype, 0xFF if case.way == "start" else _POISONS[0])  # 0xFF is NaN
+        scratch.append(Buffer(junk, case.key.place, False, case.way != "start"))
+        return site.output(scratch[-1].argument, "scratch")
+
+    token = allocate_scratch.set(poisoned)
+    try:
+        engine.call(args, {**kwargs, "out": outs if many else outs[0]})
+    finally:
+        allocate_scratch.reset(token)
+    if any(each.was_written(inside=False) for each in scratch):
+        raise CheckError("memory beside a scratch array was written to")
     if any(each.was_written(inside=True) for each in inputs):
         raise CheckError("an input was written to")
     if any(each.was_written(inside=False) for each in outputs.values()):

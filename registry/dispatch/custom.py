@@ -5,6 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Real
@@ -15,7 +16,18 @@ import numpy as np
 from registry.codegen.recipe import Recipe, structs
 from registry.codegen.template_files import TemplateFile
 from registry.core.cached import cached_property
-from registry.core.dtypes import CODES, Array, DType, NumPyType, numpy_type, stand_ins
+from registry.core.dtypes import (
+    CODES,
+    ELEMENTS,
+    NAMES,
+    Array,
+    DType,
+    NumPyType,
+    Shape,
+    as_dtype,
+    numpy_type,
+    stand_ins,
+)
 from registry.core.errors import DTypeError, MissError, RangeError, SignatureError
 from registry.core.keys import Layout, Place
 from registry.dispatch import arguments
@@ -27,6 +39,7 @@ from registry.dispatch.shape_rule import ShapeRule
 from registry.dispatch.templated import Job, Planner, TemplateDefinition, Variant
 from registry.dispatch.traits import Traits
 from registry.tensor.layout import LaidOutArray
+from registry.tensor.site import Site
 
 #: Words that C, C++ or the vocabulary would not take as a struct's member, or Python as a field.
 _RESERVED = """
@@ -39,6 +52,10 @@ _FIXED_LOADS = "loading and storing an array of fixed dtype"
 _KINDS: dict[Any, type] = {
     key: kind for kind in (bool, int, float) for key in (kind, kind.__name__)
 }
+#: Makes a call's scratch arrays. The checker has them made where a stray access shows.
+allocate_scratch: ContextVar[Callable[[Site, Shape, NumPyType], Array]] = ContextVar(
+    "allocate_scratch", default=lambda site, shape, dtype: site.empty(shape, dtype)
+)
 
 
 def _stored(dtype: DType) -> str:
@@ -78,13 +95,13 @@ class UserTemplate:
                 f"({', '.join(map(str, own))}); they must agree in order and have no defaults, "
                 "and scalars go after a *"
             )
-        members = [*rule.inputs, *rule.outputs, *rule.sizes, *self.scalars]
+        members = [*rule.inputs, *rule.outputs, *rule.scratch, *rule.sizes, *self.scalars]
         for name in members:
             if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", str(name)) or name in _RESERVED:
                 raise SignatureError(f"{name!r} cannot name a member of a C struct; rename it")
             if members.count(name) > 1:
                 raise SignatureError(f"{name!r} names two of the arrays, sizes and scalars")
-        if unknown := set(self.fixed) - {*rule.inputs, *rule.outputs}:
+        if unknown := set(self.fixed) - {*rule.inputs, *rule.written}:
             raise SignatureError(f"fixed_dtypes names {unknown.pop()!r}, which is no array")
         if set(rule.inputs) <= set(self.fixed):
             raise SignatureError("fixed_dtypes must leave an input to choose the kernel's dtype")
@@ -94,7 +111,9 @@ class UserTemplate:
         return scalar_kinds(self.reference)
 
     def dtype_of(self, array: str, dtype: DType) -> NumPyType:
-        return numpy_type(self.fixed.get(array, dtype))
+        """An array's dtype in a kernel. Scratch holds the kernel's `real`, unless it is fixed."""
+        real = NAMES[ELEMENTS[CODES[dtype]].register]
+        return numpy_type(self.fixed.get(array, real if array in self.rule.scratch else dtype))
 
     @cached_property
     def variant(self) -> Callable[[Place, DType], Variant]:
@@ -107,8 +126,8 @@ class UserTemplate:
                 f"{self.name} has no template for place {place}; it has {', '.join(self.files)}"
             )
         inputs, outputs = (
-            {name: self.fixed.get(name, dtype) for name in arrays}
-            for arrays in (self.rule.inputs, self.rule.outputs)
+            {name: as_dtype(self.dtype_of(name, dtype)) for name in arrays}
+            for arrays in (self.rule.inputs, self.rule.written)
         )
         usual = {name: f"kr_{_stored(each)}" for name, each in (inputs | outputs).items()}
         pointers, retyped = pointers_of(place, dtype, inputs, outputs)
@@ -116,7 +135,7 @@ class UserTemplate:
             "T": _stored(dtype),
             "dtype": str(dtype),
             "pointers": pointers,
-            "has_other_dtypes": any(each != dtype for each in self.fixed.values()),
+            "has_other_dtypes": any(each != dtype for each in (inputs | outputs).values()),
             # The recipe's digest is of the usual types. These differ from them only in name.
             "structs": structs(self._struct(usual | retyped)),
         }
@@ -138,7 +157,7 @@ class UserTemplate:
     def _struct(self, elements: Mapping[str, str]) -> Any:
         """The type of `args`, given the C type of each array's elements."""
         fields: list[tuple[str, Any]] = []
-        for qualifier, arrays in ("const ", self.rule.inputs), ("", self.rule.outputs):
+        for qualifier, arrays in ("const ", self.rule.inputs), ("", self.rule.written):
             fields += [
                 (name, Annotated[Array, f"{qualifier}{elements[name]} *"]) for name in arrays
             ]
@@ -156,6 +175,8 @@ class UserTemplate:
         job.choose_dtype(*(each.array for name, each in laid.items() if name not in self.fixed))
         numbers = self.numbers(given)
         sizes, shapes = self.rule.apply([each.shape for each in laid.values()], numbers)
+        scratch = dict(zip(self.rule.scratch, shapes[len(self.rule.outputs) :], strict=True))
+        shapes = shapes[: len(self.rule.outputs)]
         wanted = {name: self.dtype_of(name, job.key.dtype) for name in laid}
         for name, each in laid.items():
             kinds, _ = stand_ins([each.dtype.newbyteorder("="), wanted[name]])
@@ -176,6 +197,10 @@ class UserTemplate:
                 for each in results
             ]
             inputs = [_dense(job, each, name, wanted[name], outputs) for name, each in laid.items()]
+            outputs += [
+                allocate_scratch.get()(site, shape, self.dtype_of(name, job.key.dtype))
+                for name, shape in scratch.items()
+            ]
             struct: Any = variant.recipe.arguments
             job.launch(variant, struct(*inputs, *outputs, *sizes, *numbers.values()))
         return tuple(results) if many else results[0]

@@ -21,6 +21,7 @@ def template(
     *,
     inputs: Patterns,
     outputs: Patterns,
+    scratch: Patterns | None = None,
     cpu: str | os.PathLike[str] | None = None,
     cuda: str | os.PathLike[str] | None = None,
     name: str | None = None,
@@ -32,7 +33,8 @@ def template(
 
     Positional parameters are arrays, and keyword-only ones are scalars. `inputs` and `outputs` give
     each array's axes, as in `{"x": (..., "n")}`: `...` for any leading ones, then names and sizes.
-    An output's axis may also be a function of those names and of scalars.
+    An output's axis may also be a function of those names and of scalars. `scratch` gives the axes
+    of temporary arrays in the same way.
 
     `cpu` and `cuda` are paths from the folder of the function's file. Arrays have the kernel's
     dtype, one of `dtypes`, except those in `fixed_dtypes`. `sample(rng, **arrays)` gets the random
@@ -50,7 +52,7 @@ def template(
         given = UserTemplate(
             name_of(reference, name),
             reference,
-            ShapeRule(inputs, outputs, scalar_kinds(reference)),
+            ShapeRule(inputs, outputs, {} if scratch is None else scratch, scalar_kinds(reference)),
             {place: template_files.read(folder / path) for place, path in paths.items()},
             dtypes_of(dtypes),
             {array: as_dtype(dtype) for array, dtype in (fixed_dtypes or {}).items()},

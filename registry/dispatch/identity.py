@@ -68,7 +68,7 @@ def deferred_digest(op: Op) -> Callable[[], str]:
 
 def _of_template(template: UserTemplate) -> str:
     rule = template.rule
-    parts = [template.reference, [*rule.inputs.items()], [*rule.outputs.items()]]
+    parts = [template.reference, [*rule.inputs.items()], [*rule.written.items()]]
 
     def reach() -> Any:
         return parts

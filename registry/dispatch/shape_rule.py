@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
-from types import EllipsisType
+from types import EllipsisType, MappingProxyType
 from typing import Any, TypeAlias
 
 from registry.core.dtypes import Shape
@@ -21,9 +21,14 @@ def _shown(pattern: Sequence[Axis]) -> str:
 
 
 class ShapeRule:
-    def __init__(self, inputs: Patterns, outputs: Patterns, scalars: Collection[str]) -> None:
-        for what, patterns in ("inputs", inputs), ("outputs", outputs):
-            valid = isinstance(patterns, Mapping) and patterns
+    #: Temporary arrays, whose axes are given as an output's are. An old pickle has none.
+    scratch: Patterns = MappingProxyType({})
+
+    def __init__(
+        self, inputs: Patterns, outputs: Patterns, scratch: Patterns, scalars: Collection[str]
+    ) -> None:
+        for what, patterns in ("inputs", inputs), ("outputs", outputs), ("scratch", scratch):
+            valid = isinstance(patterns, Mapping) and (patterns or what == "scratch")
             if not valid or not all(isinstance(each, tuple | list) for each in patterns.values()):
                 raise SignatureError(
                     f'{what} must give each array\'s axes, as in {{"x": (..., "n")}}, '
@@ -31,14 +36,15 @@ class ShapeRule:
                 )
         self.inputs = {name: tuple(pattern) for name, pattern in inputs.items()}
         self.outputs = {name: tuple(pattern) for name, pattern in outputs.items()}
+        self.scratch = {name: tuple(pattern) for name, pattern in scratch.items()}
         axes = [axis for pattern in self.inputs.values() for axis in pattern]
         self.batched = ... in axes
         self.named = list(dict.fromkeys(axis for axis in axes if isinstance(axis, str)))
         #: An output's axis that a function computes is the size `{output}_{position}`.
         self._computed: dict[str, tuple[Callable[..., int], list[str]]] = {}
-        for name, pattern in (*self.inputs.items(), *self.outputs.items()):
+        for name, pattern in (*self.inputs.items(), *self.written.items()):
             for position, axis in enumerate(pattern):
-                if callable(axis) and name in self.outputs:
+                if callable(axis) and name in self.written:
                     needs = list(inspect.signature(axis).parameters)
                     self._check_known(name, needs, [*self.named, *scalars, *[BATCH] * self.batched])
                     self._computed[f"{name}_{position}"] = axis, needs
@@ -52,6 +58,11 @@ class ShapeRule:
                     )
         self.sizes = [*[BATCH] * self.batched, *self.named, *self._computed]
 
+    @property
+    def written(self) -> Patterns:
+        """The outputs, and then the scratch arrays."""
+        return {**self.outputs, **self.scratch}
+
     @staticmethod
     def _check_known(array: str, names: Sequence[str], known: Sequence[str]) -> None:
         if unknown := [name for name in names if name not in known]:
@@ -62,13 +73,13 @@ class ShapeRule:
 
     def uses(self, scalar: str) -> bool:
         """Whether any shape depends on a scalar."""
-        patterns = [*self.inputs.values(), *self.outputs.values()]
+        patterns = [*self.inputs.values(), *self.written.values()]
         return any(scalar in each for each in patterns + [n for _, n in self._computed.values()])
 
     def apply(
         self, shapes: Sequence[Shape], scalars: Mapping[str, Any]
     ) -> tuple[list[int], list[Shape]]:
-        """The value of each of `sizes`, and the outputs' shapes."""
+        """The value of each of `sizes`, and the shape of each of `written`."""
         found = self._matched(shapes)
         leading = found.pop(..., ())
         known = {**scalars, **found} | ({BATCH: math.prod(leading)} if self.batched else {})
@@ -78,7 +89,7 @@ class ShapeRule:
             except (ArithmeticError, ValueError) as error:
                 raise ArgumentError(f"the size {name} cannot be computed: {error}") from error
         results = []
-        for name, pattern in self.outputs.items():
+        for name, pattern in self.written.items():
             shape: list[Any] = []
             for position, axis in enumerate(pattern):
                 own = f"{name}_{position}" if callable(axis) else axis

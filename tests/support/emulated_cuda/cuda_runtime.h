@@ -63,6 +63,8 @@ static inline float copysign(float x, float y) { return copysignf(x, y); }
 static inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 static inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 static inline double normcdf(double x) { return __builtin_erfcl(-x * __builtin_sqrtl(0.5)) / 2; }
+static inline double rsqrt(double x) { return 1 / sqrt(x); }
+static inline float rsqrtf(float x) { return rsqrt(x); }
 static inline float normcdff(float x) { return normcdf(x); }
 
 template <typename To, typename From> static To same_bits(From from) {
