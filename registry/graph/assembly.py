@@ -13,6 +13,7 @@ from registry.core.errors import ArgumentError, RegistryError
 from registry.dispatch import arguments, table
 from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
 from registry.graph.ir import COPY, RESHAPE, VIEW, Movement, Net, OpNode, Value, constant
+from registry.graph.shapes import broadcast_shapes
 from registry.tensor import intake, transfer
 from registry.tensor.layout import LaidOutArray
 
@@ -143,6 +144,28 @@ class Assembler:
             if x.constant is not None
             else self._add(COPY, {"x": part}, [(shape, x.dtype)]).outputs[0]
         )
+
+    def expand(self, x: Value, shape: Sequence[int]) -> Value:
+        """Add a copy of x that is broadcast to a shape."""
+        sizes = tuple(shape)
+        if broadcast_shapes(x.shape, sizes) != sizes:
+            raise ArgumentError(f"shape {x.shape} does not broadcast to {sizes}")
+        if sizes == x.shape:
+            return x
+        whole = self._view(VIEW, x, sizes, lambda array: np.broadcast_to(array, sizes, subok=True))
+        if x.constant is not None:
+            return whole
+        return self._add(COPY, {"x": whole}, [(sizes, x.dtype)]).outputs[0]
+
+    def sizes(self, sizes: Sequence[int]) -> Value:
+        """A vector of int64 that holds some sizes."""
+        return constant(np.array(sizes, np.int64))
+
+    def computed(
+        self, make: Callable[..., Array], numbers: tuple[Any, ...], shape: Shape, dtype: NumPyType
+    ) -> Value:
+        """The constant that a function makes of some numbers."""
+        return constant(make(*numbers))
 
     def evaluate(self, value: Value) -> Array:
         """Compute a value's array now, because a shape or an index depends on it."""

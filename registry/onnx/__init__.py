@@ -1,5 +1,17 @@
 """ONNX models as graphs. This needs the `onnx` package: install the extra of that name."""
 
+from registry.onnx import (  # noqa: F401 - each adds operators to the table
+    attention,
+    elementwise,
+    layers,
+    lookups,
+    norms,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+    ufuncs,
+)
 from registry.onnx.backend import Backend
 from registry.onnx.model import load
 

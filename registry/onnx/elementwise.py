@@ -1,6 +1,5 @@
-"""ONNX's elementwise operators, and its normalizations."""
+"""ONNX's elementwise arithmetic and activations."""
 
-import math
 from functools import partial, reduce
 from typing import Any
 
@@ -8,18 +7,12 @@ import ml_dtypes
 import numpy as np
 
 from registry.backends.loader import can_compile
-from registry.core.dtypes import FLOAT32, FLOATS, is_float
-from registry.core.errors import ArgumentError, DTypeError, UnsupportedError
+from registry.core.dtypes import FLOAT32, is_float
+from registry.core.errors import ArgumentError, UnsupportedError
 from registry.dispatch import table
-from registry.dispatch.definition import FormulaDefinition
-from registry.dispatch.op import Transform, traits_of
-from registry.formula.formula import Formula
+from registry.dispatch.op import traits_of
 from registry.graph.ir import OpNode, Value, constant
-from registry.onnx import limits
 from registry.onnx.operators import DTYPES, Context, operator
-
-#: A batch norm's mean, in standard deviations, up to which it may be folded into the shift.
-_MOST_DEVIATIONS = 32
 
 
 def _unary(op: str, c: Context, x: Value) -> Any:
@@ -31,8 +24,7 @@ def _variadic(op: str, c: Context, first: Value, *rest: Value) -> Any:
 
 
 def _binary(op: str, c: Context, a: Value, b: Value) -> Any:
-    if others := [each for each in c.dtypes if each != c.dtypes[0]]:
-        raise DTypeError(f"its inputs are {c.dtypes[0]} and {others[0]}, and must have one dtype")
+    c.check_one_dtype()
     return c(op, a, b)
 
 
@@ -46,6 +38,16 @@ for _name, _op in {"Add": "add", "Sub": "subtract", "Mul": "multiply"}.items():
     operator(_name)(partial(_binary, _op))
 for _name, _op in {"Sum": "add", "Max": "maximum", "Min": "minimum"}.items():
     operator(_name)(partial(_variadic, _op))
+
+
+@operator("Mean")
+def _mean(c: Context, first: Value, *rest: Value) -> Any:
+    return c("divide", _variadic("add", c, first, *rest), 1 + len(rest))
+
+
+@operator("Reciprocal")
+def _reciprocal(c: Context, x: Value) -> Any:
+    return c("divide", 1, x)
 
 
 @operator("Div")
@@ -66,12 +68,6 @@ def _below_one(x: Any) -> Any:
 
 def _log_of_terms(small: Any, ones: Any) -> Any:
     return np.log1p(small + (ones - 1))
-
-
-_BELOW_ONE, _LOG_OF_TERMS = (
-    Transform[...](FormulaDefinition(each.__name__.strip("_"), FLOATS, Formula(each)))
-    for each in (_below_one, _log_of_terms)
-)
 
 
 def _made_by(value: Any, *names: str) -> list[OpNode]:
@@ -96,9 +92,9 @@ def _log(c: Context, x: Value) -> Any:
     total, [shifted] = chain[0].args, chain[2].outputs
     if tops[0].args != {"x": chain[2].args["x"], "axis": total["axis"], "keepdims": True}:
         return _unary("log", c, x)
-    terms = c(_BELOW_ONE, shifted)
+    terms = c.formula(_below_one, shifted)
     sums = [c("sum", each, total["axis"], total["keepdims"]) for each in terms]
-    return c(_LOG_OF_TERMS, *sums)
+    return c.formula(_log_of_terms, *sums)
 
 
 @operator("Pow")
@@ -106,12 +102,19 @@ def _power(c: Context, x: Value, y: Value) -> Any:
     return c.cast(c("power", x, y), x.dtype)
 
 
-@operator("Cast", computes=False, to=DTYPES)
+@operator("Cast", computes=False, like=None, to=DTYPES)
 def _cast(c: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     """Convert Cast. The other two attributes concern only 8-bit floats."""
     if not is_float(DTYPES[to]):  # a half that is 3 must not be cut from 2.9999
         x = c.cast(x, c.dtypes[0])
     return c.cast(x, DTYPES[to])
+
+
+@operator("CastLike", computes=False, like=None)
+def _cast_like(
+    c: Context, x: Value, model: Value, *, saturate: int = 1, round_mode: str = "up"
+) -> Any:
+    return _cast(c, x, to=next(code for code, each in DTYPES.items() if each == c.dtypes[1]))
 
 
 @operator("Clip")
@@ -172,52 +175,3 @@ def _dropout(
     if c.numbers(training, [0])[0] and c.numbers(rate, [ratio])[0]:
         raise UnsupportedError("training mode is not supported")
     return [x, constant(np.broadcast_to(np.ones((), bool if c.opset >= 10 else x.dtype), x.shape))]
-
-
-def _is_near_zero(mean: Value, variance: Value, epsilon: float) -> bool:
-    """Whether x * factor - mean * factor would keep the digits of (x - mean) * factor."""
-    if mean.constant is None or variance.constant is None:
-        return False
-    with np.errstate(all="ignore"):
-        deviation = np.sqrt(variance.constant + epsilon)
-        return bool(np.all(abs(mean.constant) <= _MOST_DEVIATIONS * deviation))
-
-
-@operator("BatchNormalization", training_mode=[0], spatial=[1])
-def _batch_norm(
-    c: Context,
-    x: Value,
-    scale: Value,
-    bias: Value,
-    mean: Value,
-    variance: Value,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,  # it concerns only training
-    training_mode: int = 0,
-    spatial: int = 1,
-) -> Any:
-    factor = c("divide", scale, c("sqrt", c("add", variance, epsilon)))
-    shape, y = (*x.shape[1:2], *[1] * (x.ndim - 2)), x
-    if _is_near_zero(mean, variance, epsilon):
-        bias = c("subtract", bias, c("multiply", mean, factor))
-    else:
-        y = c("subtract", x, c.reshape(mean, shape))
-    y = c("add", c("multiply", y, c.reshape(factor, shape)), c.reshape(bias, shape))
-    return c.cast(y, x.dtype)
-
-
-@operator("LRN")
-def _local_response_norm(
-    c: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Any:
-    """Convert LRN, whose window runs along the channels, to a pool with those as its rows."""
-    limits.check(size, limits.WINDOW, "its size")
-    squares = c.reshape(c("multiply", x, x), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
-    margins = ((size - 1) // 2, size // 2, 0, 0)
-    means = c("avg_pool2d", squares, (size, 1), 1, margins, count_include_pad=True)
-    base = c("add", c("multiply", c.reshape(means, x.shape), alpha), bias)
-    if beta == 0.75:  # the default, for which two roots are several times faster than a power
-        root = c("sqrt", base)
-        return c.cast(c("divide", x, c("multiply", root, c("sqrt", root))), x.dtype)
-    return c.cast(c("multiply", x, c("power", base, -beta)), x.dtype)

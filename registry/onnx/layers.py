@@ -1,8 +1,6 @@
-"""ONNX's convolutions, pools, products, reductions and Resize."""
+"""ONNX's convolutions, pools and products."""
 
 import math
-from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +9,7 @@ from registry.core.dtypes import FLOAT32
 from registry.core.errors import ArgumentError, UnsupportedError
 from registry.graph.ir import Value
 from registry.onnx import limits
-from registry.onnx.operators import Context, axis_in, operator
-from registry.ops._resize import COORDINATES, ROUNDINGS, Proportional
+from registry.onnx.operators import Context, operator
 
 _AUTO_PAD = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -176,42 +173,6 @@ def _average_pool(
     )
 
 
-def _global_pool(op: str, c: Context, x: Value) -> Any:
-    return c(op, x, tuple(range(2, x.ndim)), True)
-
-
-def _reduce(
-    op: str,
-    c: Context,
-    x: Value,
-    given: Any = None,
-    *,
-    axes: Any = None,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
-) -> Any:
-    axes = c.ints(given, axes)
-    if not axes and noop_with_empty_axes:
-        return x
-    counted = c.cast(x, np.dtype("u1")) if x.dtype.kind == "b" else x
-    return c.cast(c(op, counted, axes or None, bool(keepdims)), x.dtype)
-
-
-operator("GlobalAveragePool")(partial(_global_pool, "mean"))
-operator("GlobalMaxPool")(partial(_global_pool, "max"))
-for _name in ("Max", "Mean", "Sum"):
-    operator(f"Reduce{_name}")(partial(_reduce, _name.lower()))
-
-
-@operator("Softmax")
-def _softmax(c: Context, x: Value, *, axis: int | None = None) -> Any:
-    if c.opset >= 13:
-        return c("softmax", x, -1 if axis is None else axis)
-    axis = axis_in(x.ndim, 1 if axis is None else axis)  # it took in all the later axes
-    rows = c.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
-    return c.reshape(c("softmax", rows), x.shape)
-
-
 @operator("MatMul")
 def _matmul(c: Context, a: Value, b: Value) -> Any:
     return c("matmul", a, b)
@@ -243,55 +204,12 @@ def _gemm(
     return total
 
 
-def _resize_10(c: Context, x: Value, scales: list[float], mode: str) -> Any:
-    """Convert opset 10's Resize, whose nearest rounds up where an axis shrinks, else down."""
-    axes = list(range(x.ndim))
-    if mode == "nearest" and min(scales) < 1:
-        x = c("resize", x, None, [min(k, 1) for k in scales], mode, "asymmetric", "ceil", axes)
-        if max(scales) <= 1:
-            return x
-        scales = [max(k, 1) for k in scales]
-    return c("resize", x, None, scales, mode, "asymmetric", "floor", axes)
+def _einsum(*operands: Any) -> Any:
+    *arrays, equation = operands
+    return np.einsum(equation, *arrays)
 
 
-@operator("Upsample", mode=("nearest", "linear"))
-def _upsample(c: Context, x: Value, scales: Value, *, mode: str = "nearest") -> Any:
-    return _resize_10(c, x, c.numbers(scales), mode)
-
-
-@operator(
-    "Resize",
-    mode=("nearest", "linear"),
-    coordinate_transformation_mode=COORDINATES,
-    nearest_mode=ROUNDINGS,
-    keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
-    antialias=[0],
-)
-def _resize(
-    c: Context,
-    x: Value,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
-    *,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
-    axes: Any = None,
-    keep_aspect_ratio_policy: str = "stretch",
-    antialias: int = 0,
-    # These, and roi, concern only the modes that are refused.
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-) -> Any:
-    if c.opset == 10:
-        return _resize_10(c, x, c.numbers(roi), mode)
-    axes, sizes = axes or list(range(x.ndim)), c.ints(sizes) or None
-    scales = None if sizes else c.numbers(scales)
-    if sizes and keep_aspect_ratio_policy != "stretch":
-        old = [x.shape[axis_in(x.ndim, axis)] for axis in axes]
-        choose = min if keep_aspect_ratio_policy == "not_larger" else max
-        scale = choose(Fraction(new, size) for new, size in zip(sizes, old, strict=True))
-        sizes = Proportional([(2 * scale * size + 1) // 2 for size in old], scale)
-    return c("resize", x, sizes, scales, mode, coordinate_transformation_mode, nearest_mode, axes)
+@operator("Einsum")
+def _einstein_sum(c: Context, first: Value, *rest: Value, equation: str) -> Any:
+    c.check_one_dtype()
+    return c.apply(_einsum, [first, *rest], equation.replace(" ", ""))

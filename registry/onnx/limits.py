@@ -36,11 +36,12 @@ def check_shape(shape: Sequence[int | None], what: str) -> None:
     check(math.prod(sizes), ELEMENTS, f"the number of elements in {what}")
 
 
-def check_graph(graph: onnx.GraphProto) -> None:
-    check(len(graph.node), NODES, "the number of nodes")
-    check(len(graph.output), LIST, "the number of outputs")
-    total = len(graph.input) + len(graph.output) + len(graph.initializer)
-    for node in graph.node:
+def check_graphs(graphs: Sequence[onnx.GraphProto]) -> None:
+    """Check a model's graph and its subgraphs together."""
+    check(sum(len(each.node) for each in graphs), NODES, "the number of nodes")
+    check(max(len(each.output) for each in graphs), LIST, "the number of outputs")
+    total = sum(len(each.input) + len(each.output) + len(each.initializer) for each in graphs)
+    for node in (node for each in graphs for node in each.node):
         inputs, outputs = len(node.input), len(node.output)
         check(max(inputs, outputs), LIST, "the number of one node's inputs or outputs")
         total += inputs + outputs + len(node.attribute)

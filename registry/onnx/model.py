@@ -5,13 +5,12 @@ import heapq
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from registry.core.dtypes import FLOAT32, is_half
 from registry.core.errors import (
     MissingFileError,
     ModelError,
@@ -22,30 +21,16 @@ from registry.core.errors import (
 )
 from registry.graph import weight_file
 from registry.graph.assembly import Assembler
-from registry.graph.ir import Value, constant
-from registry.graph.source import Graph, InputType, Source, Symbol, located
-from registry.onnx import elementwise, layers, limits, shapes, tensors  # noqa: F401 - three fill the table
-from registry.onnx.halves import Typed, Widener
-from registry.onnx.operators import DTYPES, FIRST_OPSET, OPERATORS, Context, check_attribute_type
+from registry.graph.source import Graph, InputType, Source, Symbol
+from registry.onnx import limits, tensors
+from registry.onnx.conversion import MALFORMED, Body, Conversion, Node, explained
+from registry.onnx.operators import DTYPES, FIRST_OPSET, OPERATORS, check_attribute_type
 
 _DOMAINS = ("", "ai.onnx")
-#: What onnx, protobuf and NumPy raise on contents that make no sense.
-_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError)
 
 
-class _Node(NamedTuple):
-    kind: str
-    name: str
-    inputs: list[str]
-    outputs: list[str]
-    attributes: dict[str, Any]
-
-
-def _explained(error: RegistryError, where: str) -> RegistryError:
-    """The error as one short, printable line, though it may quote a model's names and lists."""
-    text = str(located(error, where))
-    text = text if text.isprintable() else repr(text)[1:-1]
-    return type(error)(text if len(text) <= 1000 else f"{text[:700]} ... {text[-200:]}")
+#: The name that stored pickles have for it.
+_Node = Node
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
@@ -53,11 +38,15 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
         return tensors.as_array(attribute.t) if attribute.t.data_type in DTYPES else None
     if attribute.name != "value_ints":
         limits.check(len(attribute.ints), limits.LIST, f"the length of {attribute.name!r}")
+    if attribute.type == attribute.STRINGS:
+        return [each.decode(errors="replace") for each in attribute.strings]
+    if attribute.type == attribute.GRAPH:
+        return None  # it is read once the whole model is known to be supported
     value = onnx.helper.get_attribute_value(attribute)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _node(proto: onnx.NodeProto) -> _Node:
+def _node(proto: onnx.NodeProto) -> Node:
     inputs, outputs = list(proto.input), list(proto.output)
     for names in (inputs, outputs):
         while names and not names[-1]:
@@ -66,10 +55,10 @@ def _node(proto: onnx.NodeProto) -> _Node:
     for each in proto.attribute if kind in OPERATORS else ():
         check_attribute_type(kind, each)
     attributes = {each.name: _attribute(each) for each in proto.attribute}
-    return _Node(kind, proto.name or next(iter(outputs), ""), inputs, outputs, attributes)
+    return Node(kind, proto.name or next(iter(outputs), ""), inputs, outputs, attributes)
 
 
-def _check_names(graph: onnx.GraphProto, nodes: list[_Node]) -> None:
+def _check_names(graph: onnx.GraphProto, nodes: list[Node]) -> None:
     """Refuse names that are not UTF-8, which protobuf hands over as bytes."""
     names = [each.name for each in (*graph.input, *graph.output)]
     names += [each.name for each in graph.initializer]
@@ -79,7 +68,7 @@ def _check_names(graph: onnx.GraphProto, nodes: list[_Node]) -> None:
             raise ModelError(f"the name {name!r:.80} is not UTF-8")
 
 
-def _objections(graph: onnx.GraphProto, nodes: list[_Node]) -> Iterator[str]:
+def _objections(graph: onnx.GraphProto, nodes: list[Node]) -> Iterator[str]:
     for node in nodes:
         if operator := OPERATORS.get(node.kind):
             found = operator.objections(node.attributes, len(node.inputs), len(node.outputs))
@@ -101,18 +90,18 @@ def _objections(graph: onnx.GraphProto, nodes: list[_Node]) -> Iterator[str]:
         yield "sparse initializers"
 
 
-def _ordered(nodes: list[_Node], given: set[str], outputs: list[str]) -> list[_Node]:
+def _ordered(nodes: list[Node], given: set[str], outer: set[str], outputs: list[str]) -> list[Node]:
     """The nodes in an order that they can run in, as near to the file's as may be."""
     producers: dict[str, int] = {}
     for k, node in enumerate(nodes):
         for name in filter(None, node.outputs):
             if producers.setdefault(name, k) != k or name in given:
                 raise ModelError(f"the value {name!r} is defined twice")
-    for name in [*outputs, *(name for node in nodes for name in node.inputs if name)]:
-        if name not in producers and name not in given:
+    for name in [*outputs, *(name for node in nodes for name in node.reads)]:
+        if name not in producers and name not in given and name not in outer:
             raise ModelError(f"the value {name!r} is used, but nothing defines it")
     needs = {
-        k: [producers[n] for n in node.inputs if n in producers] for k, node in enumerate(nodes)
+        k: [producers[n] for n in node.reads if n in producers] for k, node in enumerate(nodes)
     }
     sorter, ready, order = graphlib.TopologicalSorter(needs), list[int](), []
     try:
@@ -127,6 +116,33 @@ def _ordered(nodes: list[_Node], given: set[str], outputs: list[str]) -> list[_N
         sorter.done(k := heapq.heappop(ready))
         order.append(nodes[k])
     return order
+
+
+def _body(graph: onnx.GraphProto, read: Iterator[list[Node]], outer: set[str]) -> Body:
+    """`read` gives the nodes of the graph and then of its subgraphs. It sees the `outer` names."""
+    nodes, stored = next(read), {each.name: each for each in graph.initializer}
+    constants = {  # nothing uses the other dtypes
+        name: tensors.as_array(each) for name, each in stored.items() if each.data_type in DTYPES
+    }
+    given = {*constants, *(each.name for each in graph.input if each.name not in stored)}
+    visible = outer | given | {name for node in nodes for name in node.outputs}
+    for node, proto in zip(nodes, graph.node, strict=True):
+        for each in proto.attribute:
+            if each.type == each.GRAPH:
+                if each.g.input:
+                    raise ModelError(f"the branch {each.name!r} of {node.name!r} takes inputs")
+                node.attributes[each.name] = _body(each.g, read, visible)
+    outputs = [each.name for each in graph.output]
+    return Body(constants, _ordered(nodes, given, outer, outputs), outputs)
+
+
+def _holders(body: Body) -> Iterator[dict[str, Any]]:
+    """The dicts that may hold arrays of the model's."""
+    yield body.constants
+    for node in body.nodes:
+        yield node.attributes
+        for branch in node.branches:
+            yield from _holders(branch)
 
 
 def _input_type(value: onnx.ValueInfoProto) -> InputType:
@@ -145,35 +161,34 @@ class _ModelSource(Source):
     def __init__(self, owner: Graph, model: onnx.ModelProto, folder: Path | None) -> None:
         super().__init__()
         graph, newest = model.graph, onnx.defs.onnx_opset_version()
-        limits.check_graph(graph)
+        graphs = list(tensors.graphs_in(graph))
+        limits.check_graphs(graphs)
         if not graph.output:
             raise ModelError("the model has no graph with outputs; it may be cut short")
         opsets = [each.version for each in model.opset_import if each.domain in _DOMAINS]
         if not opsets and any(node.domain in _DOMAINS for node in graph.node):
             raise ModelError("the model names no opset; it may be cut short")
         if folder:
-            tensors.read_external_data(graph, folder)
-        self.opset, nodes = max(opsets, default=newest), list(map(_node, graph.node))
-        _check_names(graph, nodes)
-        problems = list(dict.fromkeys(_objections(graph, nodes)))
+            tensors.read_external_data(graphs, folder)
+        self.opset = max(opsets, default=newest)
+        nodes, found = [list(map(_node, each.node)) for each in graphs], list[str]()
+        for pair in zip(graphs, nodes, strict=True):
+            _check_names(*pair)
+            found += _objections(*pair)
+        problems = list(dict.fromkeys(found))
         if not FIRST_OPSET <= self.opset <= newest:
             problems.insert(0, f"opset {self.opset} (only {FIRST_OPSET} to {newest} are)")
         if problems:
             raise UnsupportedError(f"the model uses what is not supported: {'; '.join(problems)}")
-        stored = {each.name: each for each in graph.initializer}
-        self.constants = {
-            name: tensors.as_array(each)
-            for name, each in stored.items()
-            if each.data_type in DTYPES  # nothing uses the others
-        }
+        stored = {each.name for each in graph.initializer}
         self.inputs = {
             each.name: _input_type(each) for each in graph.input if each.name not in stored
         }
         self.outputs = {each.name: Symbol(owner, each.name) for each in graph.output}
-        self.nodes = _ordered(nodes, {*self.constants, *self.inputs}, list(self.outputs))
+        self.constants, self.nodes, _ = body = _body(graph, iter(nodes), set())
         places = [
             (holder, name)
-            for holder in (self.constants, *(node.attributes for node in nodes))
+            for holder in _holders(body)
             for name, each in holder.items()
             if isinstance(each, np.ndarray)
         ]
@@ -182,50 +197,8 @@ class _ModelSource(Source):
             holder[name] = array
 
     def given(self, assembler: Assembler) -> dict[str | int, Any]:
-        values = {name: constant(array, name) for name, array in self.constants.items()}
-        fixed, folded = set(values), 0
-        budget = limits.FOLDED_BYTES + limits.FOLDED_FACTOR * sum(v.nbytes for v in values.values())
-        for name, value in assembler.net.inputs.items():
-            limits.check_shape(value.shape, f"input {name!r}")
-        typed = {name: Typed(v, v.dtype) for name, v in (values | assembler.net.inputs).items()}
-        widener = Widener(assembler)
-        for node in self.nodes:
-            where = f"{node.kind} {node.name!r}"
-            try:
-                results = self._convert(node, assembler, widener, typed)
-                if node.kind == "Shape" or fixed.issuperset(filter(None, node.inputs)):
-                    fixed.update(node.outputs)
-                    folded += sum(each.value.nbytes for each in results)
-                    limits.check(folded, budget, "the size in bytes of the computed constants")
-            except RegistryError as error:
-                raise _explained(error, where) from error
-            except MemoryError as error:
-                raise OutOfMemoryError(f"{where}: there is not enough memory for it") from error
-            except (*_MALFORMED, AttributeError) as error:
-                raise _explained(ModelError(f"it is malformed ({error})"), where) from error
-            typed.update(zip(node.outputs, results, strict=True))
-        return {name: widener.rounded(typed[name]) for name in self.outputs}
-
-    def _convert(
-        self, node: _Node, assembler: Assembler, widener: Widener, typed: dict[str, Typed]
-    ) -> list[Typed]:
-        assembler.name, operator = node.name, OPERATORS[node.kind]
-        given = [typed[name] for name in node.inputs if name]
-        inputs = [typed[name].value if name else None for name in node.inputs]
-        if operator.computes or any(each.is_widened for each in given):
-            inputs = [each and widener.widened(each) for each in inputs]
-        context = Context(assembler, self.opset, len(node.outputs), [each.dtype for each in given])
-        made = operator.convert(context, *inputs, **node.attributes)
-        results: list[Value] = (made if isinstance(made, list) else [made])[: len(node.outputs)]
-        for each in results:
-            limits.check_shape(each.shape, "its result")
-        limits.check(assembler.net.count, limits.CALLS, "the number of calls that the graph needs")
-        # Every operator but Cast gives its floats the dtype of its first input.
-        of_halves = node.kind != "Cast" and given and is_half(given[0].dtype)
-        return [
-            Typed(each, given[0].dtype if of_halves and each.dtype == FLOAT32 else each.dtype)
-            for each in results
-        ]
+        body = Body(self.constants, self.nodes, list(self.outputs))
+        return dict(Conversion(assembler, self.opset).outputs_of(body).items())
 
 
 class _Model(Graph):
@@ -256,5 +229,5 @@ def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
         raise ModelError(f"{label} is not a whole ONNX model; it may be cut short") from error
     except MemoryError as error:
         raise OutOfMemoryError(f"there is not enough memory to read {label}") from error
-    except (OSError, RuntimeError, onnx.checker.ValidationError, *_MALFORMED) as error:
-        raise _explained(ModelError(str(error)), f"{label} cannot be read") from error
+    except (OSError, RuntimeError, onnx.checker.ValidationError, *MALFORMED) as error:
+        raise explained(ModelError(str(error)), f"{label} cannot be read") from error

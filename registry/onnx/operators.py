@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from registry.core.dtypes import USUAL, Array, NumPyType, listed
+from registry.core.dtypes import Array, DType, NumPyType
 from registry.core.errors import ArgumentError, DTypeError, ModelError, UnsupportedError
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
-from registry.onnx import limits
+from registry.onnx import formulas, limits
 
 FIRST_OPSET = 9
 _Attribute = onnx.AttributeProto
@@ -26,6 +26,9 @@ _BY_ANNOTATION = {
     int: _Attribute.INT,
     int | None: _Attribute.INT,
     float: _Attribute.FLOAT,
+    float | None: _Attribute.FLOAT,
+    list[float] | None: _Attribute.FLOATS,
+    list[str] | None: _Attribute.STRINGS,
     str: _Attribute.STRING,
 }
 #: The attributes of any other annotation that are not lists of integers.
@@ -34,6 +37,7 @@ _BY_NAME = {
     "value_floats": _Attribute.FLOATS,
     "value_int": _Attribute.INT,
     "value": _Attribute.TENSOR,
+    **dict.fromkeys(("then_branch", "else_branch"), _Attribute.GRAPH),
 }
 
 
@@ -44,9 +48,22 @@ class Context:
     outputs: int  # how many the node names
     #: The dtypes that the model gives the node's inputs. A half may arrive as a float32.
     dtypes: list[NumPyType]
+    #: Converts a subgraph, which sees the values around the node, and gives its outputs.
+    inline: Callable[[Any], list[Any]]
 
     def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.assembler.call(op, *args, **kwargs)
+
+    def formula(self, function: formulas.Function, /, *arrays: Value | None, **options: Any) -> Any:
+        """Add a call of a NumPy function, as a formula. Several results come as a list."""
+        if not all(k is None or (k.constant is not None and k.size <= limits.LIST) for k in arrays):
+            return self(formulas.op_of(function), *arrays, **options)
+        made = formulas.on_constants(function, [k and k.constant for k in arrays], options)
+        return list(map(constant, made)) if isinstance(made, tuple) else constant(made)
+
+    def apply(self, function: formulas.Function, arrays: list[Value], *options: Any) -> Any:
+        """As `formula`, for `function(*arrays, *options)`. Each set of options is a formula."""
+        return self.formula(formulas.of_arrays(function, len(arrays), *options), *arrays)
 
     def reshape(self, x: Value, shape: Any) -> Value:
         return self.assembler.reshape(x, shape)
@@ -66,6 +83,13 @@ class Context:
     def cast(self, x: Value, dtype: NumPyType) -> Value:
         return x if x.dtype == dtype else self("cast", x, dtype)
 
+    def check_one_dtype(self, first: int = 0) -> None:
+        """Refuse inputs, from the `first` on, that differ in dtype. ONNX promotes none."""
+        if others := [each for each in self.dtypes[first:] if each != self.dtypes[first]]:
+            raise DTypeError(
+                f"its inputs are {self.dtypes[first]} and {others[0]}, and must have one dtype"
+            )
+
 
 @cache
 def _parameters(convert: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -79,6 +103,8 @@ class Operator(NamedTuple):
     outputs: int | None
     #: Whether it does arithmetic, which it does on halves in float32.
     computes: bool
+    #: The input whose dtype its floats have, or None if it chooses their dtype itself.
+    like: int | None
 
     def objections(self, attributes: dict[str, Any], inputs: int, outputs: int) -> Iterator[str]:
         parameters = _parameters(self.convert)
@@ -99,10 +125,14 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    name: str, outputs: int | None = 1, computes: bool = True, **allowed: Collection[Any]
+    name: str,
+    outputs: int | None = 1,
+    computes: bool = True,
+    like: int | None = 0,
+    **allowed: Collection[Any],
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def declare(convert: Callable[..., Any]) -> Callable[..., Any]:
-        OPERATORS[name] = Operator(convert, allowed, outputs, computes)
+        OPERATORS[name] = Operator(convert, allowed, outputs, computes, like)
         return convert
 
     return declare
@@ -111,7 +141,7 @@ def operator(
 DTYPES = {
     code: dtype
     for code in onnx.helper.get_all_tensor_dtypes()
-    if listed(dtype := np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))) in USUAL
+    if (dtype := np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))).name in DType.__members__
 }
 
 
@@ -140,6 +170,6 @@ def axis_in(rank: int, axis: int) -> int:
 
 
 def as_constant(array: Array) -> Value:
-    if listed(array.dtype) not in USUAL:
+    if array.dtype not in DTYPES.values():
         raise UnsupportedError(f"dtype {array.dtype} is not supported")
     return constant(array)

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from registry.core.dtypes import Array, NumPyType, is_float
 from registry.core.errors import ArgumentError
 from registry.graph.ir import Value, constant
+from registry.graph.shapes import broadcast_shapes
 from registry.onnx import limits
 from registry.onnx.operators import Context, as_constant, axis_in, operator
 
@@ -39,12 +41,12 @@ def _constant(
 def _constant_of_shape(c: Context, shape: Value, *, value: Any = None) -> Any:
     filler = np.zeros((), "f4") if value is None else value.reshape(())
     limits.check_shape(sizes := c.ints(shape), "its result")
-    return as_constant(np.broadcast_to(filler, sizes))
+    return c.assembler.expand(as_constant(filler), sizes)
 
 
 @_moves("Shape")
 def _shape(c: Context, x: Value, *, start: int = 0, end: int | None = None) -> Any:
-    return constant(np.array(x.shape[start:end], np.int64))
+    return c.assembler.sizes(x.shape[start:end])
 
 
 @_moves("Reshape")
@@ -134,23 +136,6 @@ def _slice(
     return c.assembler.slice(x, tuple(index))
 
 
-@_moves("Gather")
-def _gather(c: Context, x: Value, indices: Value, *, axis: int = 0) -> Any:
-    """Convert Gather to a slice for each run of indices, which are fixed for the plan."""
-    axis = axis_in(x.ndim, axis)
-    extent, taken = x.shape[axis], np.array(c.ints(indices, most=limits.INDICES), np.int64)
-    if ((taken < -extent) | (taken >= extent)).any():
-        raise ArgumentError(f"an index is out of range for axis {axis} of shape {x.shape}")
-    taken %= max(extent, 1)
-    breaks = np.flatnonzero(np.diff(taken) != 1) + 1
-    limits.check(len(breaks) + 1, limits.INDEX_RUNS, "the number of runs of consecutive indices")
-    runs = np.split(taken, breaks)
-    ranges = [slice(run[0], run[-1] + 1) if run.size else slice(0) for run in runs]
-    parts = [c.assembler.slice(x, (*[slice(None)] * axis, each)) for each in ranges]
-    joined = parts[0] if len(parts) == 1 else c("concat", parts, axis)
-    return c.reshape(joined, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-
-
 @_moves("Pad", mode=("constant", "reflect", "edge", "wrap"))
 def _pad(
     c: Context,
@@ -165,3 +150,74 @@ def _pad(
 ) -> Any:
     [value] = c.numbers(filler) or [value]
     return c("pad", x, c.ints(given, pads), mode, value, c.ints(axes))
+
+
+@_moves("Size")
+def _size(c: Context, x: Value) -> Any:
+    return c.reshape(c.assembler.sizes([x.size]), ())
+
+
+@_moves("Expand")
+def _expand(c: Context, x: Value, shape: Value) -> Any:
+    limits.check_shape(sizes := broadcast_shapes(x.shape, tuple(c.ints(shape))), "its result")
+    return c.assembler.expand(x, sizes)
+
+
+@_moves("Tile")
+def _tile(c: Context, x: Value, repeats: Value) -> Any:
+    pairs = list(zip(c.ints(repeats), x.shape, strict=True))
+    limits.check_shape(shape := [count * size for count, size in pairs], "its result")
+    spaced = c.reshape(x, [size for _, own in pairs for size in (1, own)])
+    return c.reshape(c.assembler.expand(spaced, [size for each in pairs for size in each]), shape)
+
+
+def _progression(dtype: NumPyType, start: Any, delta: Any, count: int) -> Array:
+    return (start + delta * np.arange(count, dtype=np.result_type(type(start)))).astype(dtype)
+
+
+@operator("Range")
+def _range(c: Context, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Any:
+    c.check_one_dtype()
+    read = c.numbers if is_float(start.dtype) else c.ints
+    [first], [end], [step] = map(read, (start, limit, delta))
+    count = max(
+        math.ceil((end - first) / step) if is_float(start.dtype) else -((first - end) // step), 0
+    )
+    limits.check(count, limits.INDICES * 64, "the number of elements in its result")
+    make = partial(_progression, start.dtype)
+    return c.assembler.computed(make, (first, step, count), (count,), start.dtype)
+
+
+def _blocks(x: Value, blocksize: int) -> int:
+    if x.ndim != 4 or blocksize < 1:
+        raise ArgumentError(f"it takes an image and a block size, not {x.shape} and {blocksize}")
+    return blocksize
+
+
+@_moves("DepthToSpace", mode=("DCR", "CRD"))
+def _depth_to_space(c: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
+    b, (n, depth, h, w) = _blocks(x, blocksize), x.shape
+    channels = depth // (b * b)
+    if mode == "DCR":
+        y = c("transpose", c.reshape(x, (n, b, b, channels, h, w)), (0, 3, 4, 1, 5, 2))
+    else:
+        y = c("transpose", c.reshape(x, (n, channels, b, b, h, w)), (0, 1, 4, 2, 5, 3))
+    return c.reshape(y, (n, channels, h * b, w * b))
+
+
+@_moves("SpaceToDepth", mode=("DCR", "CRD"))
+def _space_to_depth(c: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
+    b, (n, channels, h, w) = _blocks(x, blocksize), x.shape
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    y = c("transpose", c.reshape(x, (n, channels, h // b, b, w // b, b)), order)
+    return c.reshape(y, (n, channels * b * b, h // b, w // b))
+
+
+def _triangle(x: Any, k: Any, *, upper: bool) -> Any:
+    diagonal = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    return np.where(diagonal >= k if upper else diagonal <= k, x, np.zeros_like(x))
+
+
+@_moves("Trilu")
+def _trilu(c: Context, x: Value, k: Any = None, *, upper: int = 1) -> Any:
+    return c.formula(_triangle, x, c.reshape(k or constant(0), ()), upper=bool(upper))

@@ -25,9 +25,17 @@ def in_attributes(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     return (each.t for node in graph.node for each in node.attribute if each.type == each.TENSOR)
 
 
-def read_external_data(graph: onnx.GraphProto, folder: Path) -> None:
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, and then each of its subgraphs with those inside that one."""
+    yield graph
+    for each in (each for node in graph.node for each in node.attribute):
+        if each.type == each.GRAPH:
+            yield from graphs_in(each.g)
+
+
+def read_external_data(graphs: list[onnx.GraphProto], folder: Path) -> None:
     """Load the tensors that are in other files, with checks that not every onnx release makes."""
-    stored = [*graph.initializer, *in_attributes(graph)]
+    stored = [each for graph in graphs for each in (*graph.initializer, *in_attributes(graph))]
     tensors = list(filter(external_data_helper.uses_external_data, stored))
     sizes, wanted = {}, 0
     for tensor in tensors:

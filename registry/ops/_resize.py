@@ -83,6 +83,7 @@ COORDINATES: dict[str, Callable[[Array, Stretch], Any]] = {
     "pytorch_half_pixel": lambda i, by: (by.unscaled(i + 0.5) - 0.5) * (len(i) > 1),
     "align_corners": lambda i, by: i * (by.old - 1) / (len(i) - 1 or 1),
     "asymmetric": lambda i, by: by.unscaled(i),
+    "tf_half_pixel_for_nn": lambda i, by: by.unscaled(i + 0.5),
 }
 ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "round_prefer_floor": lambda x: np.ceil(x - (0.5 + _TIE_SLACK)),
@@ -117,6 +118,17 @@ def _stretches(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, St
         raise ArgumentError(f"there are {len(numbers)} sizes or scales for {len(chosen)} axes")
     make = Stretch.by if sizes is None else Stretch
     return {k: make(shape[k], each) for k, each in zip(chosen, numbers, strict=True)}
+
+
+def stretches_to(
+    shape: Shape, sizes: Any, scales: Any, axes: Any
+) -> dict[int, tuple[Stretch, int]]:
+    """The Stretch and the new size of each axis that a resize changes."""
+    by = _stretches(shape, sizes.sizes if isinstance(sizes, Proportional) else sizes, scales, axes)
+    new = {axis: int(each.span) for axis, each in by.items()}
+    if isinstance(sizes, Proportional):
+        by = {axis: Stretch(shape[axis], float(shape[axis] * sizes.scale)) for axis in by}
+    return {k: (by[k], size) for k, size in new.items() if not size == by[k].span == shape[k]}
 
 
 def _sources(at: Array) -> Array:
@@ -208,12 +220,9 @@ def resize(
     rule = as_choice(coordinate_transformation_mode, "coordinate_transformation_mode", COORDINATES)
     rounding = as_choice(nearest_mode, "nearest_mode", ROUNDINGS)
     old = source.shape
-    by = _stretches(old, sizes.sizes if isinstance(sizes, Proportional) else sizes, scales, axes)
-    new = {axis: int(each.span) for axis, each in by.items()}
-    if isinstance(sizes, Proportional):
-        by = {axis: Stretch(old[axis], float(old[axis] * sizes.scale)) for axis in by}
-    new = {axis: size for axis, size in new.items() if not size == by[axis].span == old[axis]}
-    result = job.output(tuple(new.get(k, size) for k, size in enumerate(old)), source.layout)
+    new = stretches_to(old, sizes, scales, axes)
+    shape = tuple(new[k][1] if k in new else size for k, size in enumerate(old))
+    result = job.output(shape, source.layout)
     if not result.array.size:
         return result
     if not source.array.size:
@@ -224,8 +233,8 @@ def resize(
 
     current, y, order = _dense.in_memory_order(job, *_dense.arrays(job, source, result, new))
     tables = {}
-    for axis, size in new.items():
-        positions = by[axis].positions(rule, None if linear else rounding, size)
+    for axis, (by, size) in new.items():
+        positions = by.positions(rule, None if linear else rounding, size)
         tables[order.index(axis)] = _sources(positions)
     while tables:
         at = max(tables)
