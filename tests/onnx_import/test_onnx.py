@@ -168,14 +168,14 @@ def test_attributes_have_the_types_of_onnxs_schemas():
 
 def test_one_error_lists_all_that_is_unsupported():
     nodes = [
-        node("Einsum", ["x"], ["a"], equation="i->i"),
-        node("Resize", ["a", "", "x"], ["b"], mode="cubic"),
+        node("NonZero", ["x"], ["a"]),
+        node("Resize", ["a", "", "x"], ["b"], mode="area"),
         node("Relu", ["b"], ["c"], leak=1),
         node("MaxPool", ["c"], ["d", "where"], kernel_shape=[1]),
         node("Relu", ["d"], ["y"], domain="other"),
     ]
     listed = (
-        "'Einsum'; Resize with mode='cubic'; Relu with attribute 'leak'; "
+        "'NonZero'; Resize with mode='area'; Relu with attribute 'leak'; "
         "MaxPool with 2 outputs; operator 'other.Relu'"
     )
     one_line(ValueError, listed, registry.onnx.load, model(nodes, {"x": [1]}))
@@ -215,7 +215,7 @@ def test_the_backend_runs_a_node():
         backend.run_model(conv_model(), [sample((1, 3, 8, 8))])["y"],
         run(conv_model(), x=sample((1, 3, 8, 8)))[0],
     )
-    assert not backend.is_compatible(model([node("Cos", ["x"], ["y"])], {"x": [1]}))
+    assert not backend.is_compatible(model([node("NonZero", ["x"], ["y"])], {"x": [1]}))
 
 
 def test_the_commands(tmp_path, capsys, monkeypatch):

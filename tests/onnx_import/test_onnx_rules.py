@@ -52,7 +52,8 @@ def test_attributes_default_as_in_the_schemas_of_every_opset():
                 kind = each.default_value.type
                 made = onnx.helper.make_attribute(name, ours[name], attr_type=kind)
                 assert made == each.default_value, (schema.name, schema.since_version)
-    assert left == {("Clip", "min"), ("Clip", "max"), ("Softmax", "axis")}
+    softmaxes = {("Softmax", "axis"), ("LogSoftmax", "axis")}
+    assert left == {("Clip", "min"), ("Clip", "max"), ("RNN", "activations"), *softmaxes}
 
 
 @pytest.mark.parametrize(("opset", "given", "default"), [(11, 12, 12), (13, 3, 4)])
