@@ -63,6 +63,8 @@ _PLAIN = {
     "IMPORT_NAME": "import",
     "IMPORT_FROM": "import_from",
 }
+#: Steps that two expressions may not share, since their operands must be the same on every path.
+_OWN = "call call_with_tuple function equip import slice text binary unary".split()
 _ADVICE = {
     ("PUSH_EXC_INFO", "BEFORE_WITH", "LOAD_SPECIAL"): (
         "`try` or `with`",
@@ -91,6 +93,8 @@ class Step(NamedTuple):
     argument: Any
     line: int
     then: tuple[Any, ...] = ()
+    #: Tells it from a like step of another expression, but not from the compiler's copies of it.
+    source: Any = None
 
 
 class Flow(NamedTuple):
@@ -199,9 +203,11 @@ def _translated(code: CodeType) -> dict[Any, Step]:
             keywords = code.co_consts[each.arg or 0] if name == "KW_NAMES" else keywords
             then = (target,) if name.startswith("JUMP") else then
             then = () if own[-1][0] in ("return", "raise") else then
+        has_columns = each.positions and each.positions.col_offset is not None
         for k, (op, argument) in enumerate(own):
             following = then if k == len(own) - 1 else ((each.offset, k + 1),)
-            steps[each.offset, k] = Step(op, argument, line, following)
+            source = (each.positions if has_columns else each.offset) if op in _OWN else None
+            steps[each.offset, k] = Step(op, argument, line, following, source)
     handlers = {each.offset for each in listed if each.opname == "PUSH_EXC_INFO"}
     for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
         if entry.target in handlers:
@@ -229,7 +235,7 @@ def _without_copies(steps: dict[Any, Step]) -> tuple[dict[int, Step], int]:
     order, _ = _searched({label: each.then for label, each in steps.items()}, (0, 0))
     steps = {label: steps[label] for label in order}
     then = {label: [past_jumps(k) for k in each.then] for label, each in steps.items()}
-    groups = numbered((each.op, spelled(each.argument), each.line) for each in steps.values())
+    groups = numbered((k.op, spelled(k.argument), k.line, k.source) for k in steps.values())
     while groups != (finer := numbered((groups[k], *map(groups.get, then[k])) for k in steps)):
         groups = finer
     merged = {
@@ -274,7 +280,7 @@ def _liveness(steps: tuple[Step, ...]) -> tuple[frozenset[str], ...]:
     previous = None
     while live != previous:
         previous = list(live)
-        for k, (op, name, _, then) in reversed(list(enumerate(steps))):
+        for k, (op, name, _, then, _) in reversed(list(enumerate(steps))):
             after = frozenset[str]().union(*(live[each] for each in then))
             live[k] = after | {name} if op in ("load", "set_aside") else after
             live[k] -= {name} if op in ("store", "delete") else set()
