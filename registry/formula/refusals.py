@@ -26,7 +26,8 @@ def located(error: Exception, has_shapes: bool, function: Any) -> RegistryError:
     frames = traceback.extract_tb(error.__traceback__)
     ours = isinstance(error, RegistryError)
     message = str(error) if ours else f"the formula raised {type(error).__name__}: {error}"
-    if not (lines := _lines_of(frames)) and (code := getattr(unwrap(function), "__code__", None)):
+    lines, code = _lines_of(frames), getattr(unwrap(function), "__code__", None)
+    if code and "\n  File " not in message + lines:
         lines = _lines_of([traceback.FrameSummary(code.co_filename, code.co_firstlineno, "")])
     message += lines
     if isinstance(error, RegistryError):

@@ -1,12 +1,20 @@
 """`registry.vectorize` against calling the function on each element."""
 
+import logging
 import math
 import os
+import pickle
 import signal
+import subprocess
+import sys
 import threading
+import warnings
 
 import numpy as np
 import pytest
+from support import random_scalar_programs
+from support.errors import refused
+from support.processes import without_compiler
 from support.scalar_functions import (
     COUNTS,
     EXAMPLES,
@@ -19,6 +27,8 @@ from support.scalar_functions import (
 )
 
 import registry
+from registry.dispatch.engine import kinds_of
+from registry.dispatch.op import formula_of
 
 
 def assert_same(got, function, *arrays, rtol=1e-12, **named):
@@ -58,6 +68,17 @@ def test_each_place_and_isa(find):
         kernel(np.where(np.arange(101) == 77, 4.5, REALS), OTHER_REALS, COUNTS)
 
 
+@pytest.mark.slow(but=["2"])
+@pytest.mark.parametrize("seed", range(2, 10))
+def test_random_programs_equal_python(seed):
+    random_scalar_programs.check(seed)
+
+
+@pytest.mark.slow
+def test_a_random_program_on_each_place_and_isa(find):
+    random_scalar_programs.check(13, lambda op: find(op, "f8"))
+
+
 def test_range_and_or_and_max_are_pythons(find):
     table = (5, 0, 7)
 
@@ -75,7 +96,7 @@ def test_range_and_or_and_max_are_pythons(find):
     np.testing.assert_array_equal(got, expected)
 
 
-def test_types_that_meet_after_a_branch():
+def test_types_that_meet_after_a_branch(place):
     def large(x):
         v = 0
         if x > 5:
@@ -89,11 +110,14 @@ def test_types_that_meet_after_a_branch():
         v = x if x > 5 else 0
         return v - 10
 
+    def call(function, x):
+        return registry.vectorize(function)(registry.asarray(x, place)).numpy().tolist()
+
     x = np.array([2**53 + 1, 3], np.uint64)
-    assert registry.vectorize(large)(x).tolist() == [2**53 + 1, 0]
+    assert call(large, x) == [2**53 + 1, 0]
     with pytest.raises(OverflowError, match="does not fit in float64"):
-        registry.vectorize(or_float)(x)
-    assert registry.vectorize(wraps_on_one_path)(np.uint8([7, 3])).tolist() == [253, -10]
+        call(or_float, x)
+    assert call(wraps_on_one_path, np.uint8([7, 3])) == [253, -10]
 
 
 def test_spare_lanes_neither_loop_nor_raise():
@@ -174,6 +198,103 @@ def test_gradients_go_through_branches_and_loops():
     slope = 1 / (1 - eccentricity * np.cos(angle))
     found = op.grad(mean, eccentricity, OTHER_REALS)
     np.testing.assert_allclose(found, OTHER_REALS * [slope, slope * np.sin(angle)], rtol=1e-9)
+
+
+class Wrapped:
+    def __init__(self, x):
+        self.is_set = bool(x)
+
+
+def _factorial(n):
+    return 1 if n < 2 else n * _factorial(n - 1)
+
+
+def _with_try(x):
+    try:
+        return 1 / x
+    except ZeroDivisionError:
+        return 0.0
+
+
+def test_refusals_name_the_cause_and_one_line():
+    signs = np.vectorize(math.copysign)
+    for function, message in (
+        (_with_try, "`try` or `with`"),
+        (lambda x: _factorial(int(x)), "recursion whose depth varies"),
+        (lambda x: print(x) or x, r"print\(\) may have an effect"),
+        (lambda x: x > 9 and warnings.warn("large", stacklevel=1), "may have an effect"),
+        (lambda x: x > 9 and logging.error("large"), "may have an effect"),
+        (lambda x: np.random.rand() * x, "another result each time"),
+        (lambda x: Wrapped(x).is_set, "a Wrapped cannot be made of values that vary"),
+        (lambda x: signs(x, x), "use copysign.pyfunc"),
+        (lambda x: x[0], "each argument here is one element"),
+        (lambda x: math.sqrt(x, 2), "takes 1 arguments, not 2"),
+        (lambda x: (x, x) if x > 0 else x, "the number of results differs"),
+    ):
+        with pytest.raises(registry.RegistryError, match=message) as caught:
+            registry.vectorize(function)(REALS)
+        assert str(caught.value).count("test_vectorize.py") == 1
+    refused(TypeError, "use copysign.pyfunc", registry.vectorize, signs)
+
+
+def test_it_pickles_and_follows_outer_values():
+    limit = 5
+
+    @registry.vectorize
+    def halvings(n):
+        count = 0
+        while n > limit:
+            n, count = n // 2, count + 1
+        return count
+
+    copies = [
+        pickle.loads(pickle.dumps(k)) for k in (halvings, registry.lookup(halvings, dtype="i8"))
+    ]
+    for op in halvings, *copies:
+        assert op(np.array([5, 6, 48])).tolist() == [0, 1, 4]
+    limit = 0
+    assert halvings(np.array([5, 6, 48])).tolist() == [3, 3, 6]
+
+
+PACKED = """
+import registry
+
+@registry.vectorize(dtypes=["float32"])
+def root(a, *, tolerance=1e-6):
+    if a < 0:
+        raise ValueError("negative")
+    x = a + 1
+    while x * x - a > tolerance * a:
+        x = (x + a / x) / 2
+    return x
+"""
+
+
+@pytest.mark.slow
+def test_it_ships_in_a_pack_with_its_gradient_and_its_errors(prebuilt, tmp_path):
+    (tmp_path / "roots.py").write_text(PACKED)
+    command = [sys.executable, "-m", "registry", "build", "roots", "--isas", "baseline"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    (tmp_path / "roots.py").write_text(f"# Lines and names play no part.\n{PACKED}")
+    code = """from roots import root
+print(root(9 * x).round(4), root.grad(4 * x, x, tolerance=1e-7).round(4))
+try: root(-x)
+except ValueError as error: print(error)"""
+    output = without_compiler(code, tmp_path, REGISTRY_ISA="baseline")
+    assert output.startswith("[3.] [0.25]\nnegative\n")
+    assert 'roots.py", line 8' in output
+
+
+def test_a_pack_knows_a_function_by_one_digest_on_each_python():
+    def origin(name):
+        function, arrays = EXAMPLES[name]
+        return formula_of(registry.vectorize(function)).formula.trace(kinds_of(arrays)).origin
+
+    assert [origin(k) for k in ("collatz_steps", "loops_with_exits", "generators")] == [
+        "13efdeea021c7a594954",
+        "2a836802893cf5e20b87",
+        "f421db3e600c866b36ee",
+    ]
 
 
 def test_ctrl_c_ends_an_endless_loop():

@@ -1,7 +1,9 @@
 """Functions of scalars with each kind of control flow, and arguments that take all their paths."""
 
+import bisect
 import math
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -170,6 +172,55 @@ def optional(x, n):
         if best is None or x * k > best:
             best = x * k
     return -1 if best is None else best
+
+
+RATES = {1: 2.5, 3: -1.0}
+
+
+@dataclass
+class Point:
+    x: float
+    y: float
+
+
+@cache
+def _halved(x):
+    return x / 2
+
+
+@example(REALS, COUNTS)
+def searching_and_sorting(x, n):
+    point = Point(_halved(x), RATES.get(n % 4, 0.5))
+    match n % 4:
+        case 0:
+            k = bisect.bisect_left(SQUARES, n)
+        case 1 | 2:
+            k = bisect.bisect((1, 9, 9, 30), n)
+        case _:
+            k = int(n).bit_count() + math.perm(n, n % 5)
+    return k, *sorted((point.x, point.y, x * x)), math.dist((x, 1), (2, n))
+
+
+@example(REALS)
+def like_calls_on_one_line(x):
+    y = math.sqrt(abs(3)) if x > 0 else abs(x)
+    return y + (_horner(x, WEIGHTS, scale=2) if x > 1 else _horner(x, WEIGHTS, 2))
+
+
+_OF_ANY_REAL = """
+    atan asinh cbrt cos cosh degrees erf erfc exp exp2 expm1 fabs gamma lgamma radians sin sinh tan
+    tanh
+""".split()
+
+
+@example(REALS, OTHER_REALS)
+def math_of_reals(x, y):
+    total = sum(getattr(math, name)(x) for name in _OF_ANY_REAL)
+    total += math.asin(x / 3) + math.acos(x / 3) + math.atanh(x / 3) + math.acosh(x + 4)
+    total += math.log(abs(x), 3) + math.log2(abs(x)) + math.log10(abs(x)) + math.pow(abs(x), y)
+    total += math.atan2(x, y) + math.hypot(x, y, 1) + math.fmod(x, y) + math.copysign(x, y)
+    mantissa, exponent = math.frexp(math.ldexp(round(x * 2) / 2, int(y * 340)))
+    return total, mantissa, exponent, *math.modf(x), math.ceil(x), math.isclose(x, y, abs_tol=1)
 
 
 def reference(function, *arrays, **named):

@@ -29,6 +29,7 @@ from registry.formula.scalar.lanes import (
     kind_of,
     range_of,
 )
+from registry.formula.scalar.library import refuse_if_decorated
 from registry.formula.scalar.masks import ALL
 from registry.formula.scalar.merging import Cases, cases_of, merge_numbers
 from registry.formula.tracer_state import is_tracer, operand_of, transcript_of
@@ -43,6 +44,7 @@ class ScalarFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise SignatureError(f"vectorize takes a Python function, not {function!r}")
+        refuse_if_decorated(function)
         functools.update_wrapper(self, function, updated=())
         self.function = function
 

@@ -18,6 +18,40 @@ def found(best: Any, default: Any) -> Any:
     return default if best is None else best
 
 
+def ordered(item: Any) -> Any:
+    if item != item:
+        raise ValueError("NaN has no place in a sorted list")
+    return item
+
+
+def in_order(a: Any, b: Any) -> Any:
+    return (b, a) if b < a else (a, b)
+
+
+def bisect_left(a: Any, x: Any, lo: Any = 0, hi: Any = None) -> Any:
+    if lo < 0:
+        raise ValueError("lo must be non-negative")
+    hi = len(a) if hi is None else hi
+    while lo < hi:
+        middle = (lo + hi) // 2
+        lo, hi = (middle + 1, hi) if a[middle] < x else (lo, middle)
+    return lo
+
+
+def bisect_right(a: Any, x: Any, lo: Any = 0, hi: Any = None) -> Any:
+    if lo < 0:
+        raise ValueError("lo must be non-negative")
+    hi = len(a) if hi is None else hi
+    while lo < hi:
+        middle = (lo + hi) // 2
+        lo, hi = (lo, middle) if x < a[middle] else (middle + 1, hi)
+    return lo
+
+
+def get(mapping: Any, key: Any, default: Any = None) -> Any:
+    return mapping[key] if key in mapping else default  # noqa: SIM401
+
+
 def each_of(items: Any) -> Any:
     for each in items:  # noqa: UP028  (`yield from` is not traced)
         yield each
@@ -86,6 +120,19 @@ def comb(n: Any, k: Any) -> Any:
     return result if k <= n else 0
 
 
+def perm(n: Any, k: Any = None) -> Any:
+    n, k, result = int(n), int(n if k is None else k), 1
+    if n < 0 or k < 0:
+        raise ValueError("n and k must be non-negative integers")
+    for i in range(k if k <= n else 0):
+        result *= n - i
+    return result if k <= n else 0
+
+
+def dist(p: Any, q: Any) -> Any:
+    return hypot(*[float(a) - float(b) for a, b in zip(p, q, strict=True)])
+
+
 def log(x: Any, base: Any) -> Any:
     return math.log(x) / math.log(base)
 
@@ -100,6 +147,17 @@ def ldexp(x: Any, i: Any) -> Any:
     return float(x) * math.exp2(third) * math.exp2(third) * math.exp2(i - 2 * third)
 
 
+def frexp(x: Any) -> Any:
+    x = float(x)
+    if x == 0 or not math.isfinite(x):
+        return x, 0
+    exponent = math.floor(math.log2(abs(x))) + 1  # it may be off by one
+    mantissa = ldexp(x, -exponent)
+    if abs(mantissa) < 0.5:
+        return mantissa * 2, exponent - 1
+    return (mantissa / 2, exponent + 1) if abs(mantissa) >= 1 else (mantissa, exponent)
+
+
 def isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
     a, b = float(a), float(b)
     is_near = abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol)
@@ -110,6 +168,13 @@ def bit_length(n: Any) -> Any:
     n, count = abs(n), 0
     while n:
         n, count = n >> 1, count + 1
+    return count
+
+
+def bit_count(n: Any) -> Any:
+    n, count = abs(int(n)), 0
+    while n:
+        n, count = n & (n - 1), count + 1
     return count
 
 

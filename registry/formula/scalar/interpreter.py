@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from registry.formula.scalar.merging import Choice, cases_of, distributed, is_co
 from registry.formula.scalar.sequences import Cursor, List
 
 _DEEPEST_CALLS = 24
+_CACHED: Any = type(cache(abs))
 
 
 class _Cell:
@@ -68,6 +69,8 @@ class Interpreter:
 
     def call(self, function: Any, args: Sequence[Any], named: dict[str, Any]) -> Any:
         function = self._unwrap(function)
+        if isinstance(function, _CACHED):
+            return self.call(function.__wrapped__, args, named)
         if isinstance(function, partial):
             return self.call(function.func, (*function.args, *args), function.keywords | named)
         if isinstance(function, MethodType) and _is_followed(function.__func__):

@@ -1,8 +1,12 @@
 """What the built-ins, `math` and NumPy's functions do with numbers that vary."""
 
+import bisect
 import builtins
+import cmath
+import dataclasses
 import math
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,10 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from registry.core.dtypes import code_of
-from registry.core.errors import RegistryError
+from registry.core.errors import RegistryError, TraceError
 from registry.formula import outer_values
 from registry.formula.operands import NeedsShapes, Value
-from registry.formula.rules import RULES
 from registry.formula.scalar import arithmetic, in_python, sequences
 from registry.formula.scalar.arithmetic import to_dtype, to_float, to_int
 from registry.formula.scalar.lanes import FLOAT64, Lanes, Varying, family_of, is_number, is_weak
@@ -31,6 +34,7 @@ _OF_VALUES = ArithmeticError, LookupError, ValueError
 _READING = {"get", "items", "keys", "values", "index", "count", "tolist", "astype", "item", "sum"}
 _READING |= {"min", "max", "mean", "copy", "reshape", "ravel"}
 _EFFECTS = print, input, open, exec, eval, setattr, delattr, next, iter, locals, globals
+_EFFECTS += (warnings.warn,)
 
 #: The rule for each function, which takes the Interpreter and then the arguments.
 _RULES: dict[Any, Callable[..., Any]] = {}
@@ -102,6 +106,8 @@ def binary(lanes: Lanes, symbol: str, a: Any, b: Any) -> Any:
         return arithmetic.binary(lanes, symbol, a, b)
     if any(isinstance(each, np.ndarray) for each in (a, b)) and not is_constant((a, b)):
         lanes.refuse("an element meets a whole array; index that, or pass it as an argument")
+    if any(map(dataclasses.is_dataclass, (a, b))) and a is not None is not b:
+        lanes.refuse(f"{symbol} of a dataclass cannot be vectorized; apply it to the fields")
     if symbol in ("==", "!=") and not any(isinstance(each, np.ndarray) for each in (a, b)):
         same = sequences.equals(lanes, a, b)
         return lanes.as_bool(same if symbol == "==" else lanes.masks.without(ALL, same))
@@ -201,15 +207,24 @@ def _call(interpreter: "Interpreter", function: Any, args: Any, named: dict[str,
     if rule and not (is_plain and function not in _NEVER_PLAIN):
         return rule(interpreter, *args, **named)
     owner = getattr(function, "__self__", None)
+    if isinstance(owner, dict) and name == "get" and not is_plain:
+        return interpreter.call(in_python.get, (owner, *args), named)
     reads = name in _READING and isinstance(owner, dict | list | tuple | np.ndarray)
     is_class = isinstance(function, type) and not outer_values.is_library_module(
         function.__module__
     )
-    if function in _EFFECTS or not (outer_values.is_constant(function) or reads or is_class):
+    is_logging = (
+        type(owner).__module__ == "logging" or outer_values.package_of(function) == "logging"
+    )
+    has_effect = is_logging or any(function is each for each in _EFFECTS)
+    if has_effect or not (outer_values.is_constant(function) or reads or is_class):
+        refuse_if_decorated(function)
         lanes.refuse(
             f"{name}() may have an effect, or another result each time, and a kernel cannot call "
             "it; call it outside, and pass in what it gives"
         )
+    if is_class and not (is_plain or _only_holds(function)):
+        lanes.refuse(f"a {name} cannot be made of values that vary; use a NamedTuple")
     if is_plain or is_class:
         given = [list(each) if type(each) is List else each for each in args]
         return List(made) if type(made := function(*given, **named)) is list else made
@@ -222,6 +237,23 @@ def _call(interpreter: "Interpreter", function: Any, args: Any, named: dict[str,
     if isinstance(function, np.ufunc) or outer_values.package_of(function) in ("numpy", "registry"):
         return _numpy(lanes, function, args, named)
     lanes.refuse(f"{name}() of a value that varies cannot be vectorized; write it in Python")
+
+
+def refuse_if_decorated(function: Any) -> None:
+    """Refuse another compiler's or vectorizer's function, whose rules for types are its own."""
+    package = outer_values.package_of(type(function))
+    if package == "numba" or isinstance(function, np.vectorize):
+        name = function.__name__
+        raise TraceError(
+            f"{name} has a decorator of {package}'s, whose rules for types are not Python's; "
+            f"remove it, or use {name}.{'__wrapped__' if package == 'numba' else 'pyfunc'}"
+        )
+
+
+def _only_holds(cls: type) -> bool:
+    """Whether making an instance runs none of the user's code."""
+    is_generated = dataclasses.is_dataclass(cls) and cls.__init__.__code__.co_filename[0] == "<"
+    return is_generated and not hasattr(cls, "__post_init__")
 
 
 def _numpy(lanes: Lanes, function: Any, args: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -271,7 +303,9 @@ def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
 def _math(function: Callable[..., Any], interpreter: "Interpreter", *args: Any) -> Any:
     """A function of `math`, which computes in float64 and gives a Python number."""
     lanes = interpreter.lanes
-    if len(args) != getattr(function, "nin", 1):
+    if len(args) != (count := getattr(function, "nin", 1)):
+        if function not in (np.log, np.hypot):
+            raise TypeError(f"{function.__name__}() takes {count} arguments, not {len(args)}")
         return interpreter.call(getattr(in_python, function.__name__), args, {})
     made = lanes.numpy(function, *(lanes.cast(to_float(lanes, each), FLOAT64) for each in args))
     if isinstance(made, tuple):
@@ -281,6 +315,8 @@ def _math(function: Callable[..., Any], interpreter: "Interpreter", *args: Any) 
 
 def _special(name: str, interpreter: "Interpreter", x: Any) -> Any:
     """One that NumPy lacks, by its name in SciPy."""
+    from registry.formula.special import RULES  # only now, so that `import registry` stays quick
+
     lanes = interpreter.lanes
     made = lanes.transcript.record(name, lambda _, own: RULES[name](own), to_float(lanes, x).value)
     return lanes.varying(made, float)
@@ -319,6 +355,21 @@ def _extreme(
     fold = Fold(None, lambda *pair: interpreter.call(better, pair, {}))
     best = _folded(interpreter, args[0] if len(args) == 1 else args, fold)
     return interpreter.call(in_python.found, (best, default), {})
+
+
+def _sorted(interpreter: "Interpreter", given: tuple[Any, ...]) -> List:
+    """An insertion sort with no branch. Python's order of NaN is its algorithm's, so NaN raises."""
+    done = [interpreter.call(in_python.ordered, [each], {}) for each in given]
+    for end in range(1, len(done)):
+        for k in range(end, 0, -1):
+            done[k - 1 : k + 1] = interpreter.call(in_python.in_order, done[k - 1 : k + 1], {})
+    return List(done)
+
+
+def _cmath(function: np.ufunc, interpreter: "Interpreter", z: Any) -> Any:
+    lanes = interpreter.lanes
+    made = lanes.numpy(function, lanes.cast(z, np.dtype(complex)))
+    return lanes.varying(made, {"c": complex, "f": float, "b": bool}[made.dtype.kind])
 
 
 @_rule(round)
@@ -392,6 +443,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "conjugate": _conjugate,
     "conj": _conjugate,
     "bit_length": _as_python(in_python.bit_length),
+    "bit_count": _as_python(in_python.bit_count),
     "is_integer": _as_python(in_python.is_integer),
 }
 _RULES.update(
@@ -414,6 +466,9 @@ _RULES.update(
         all: partial(_any, False),
         max: partial(_extreme, in_python.larger),
         min: partial(_extreme, in_python.smaller),
+        sorted: lambda own, x: distributed(own.lanes, partial(_sorted, own), items(own, x)),
+        bisect.bisect_left: _as_python(in_python.bisect_left),
+        bisect.bisect_right: _as_python(in_python.bisect_right),
         divmod: _as_python(in_python.divmod),
         pow: _as_python(in_python.pow),
         operator.index: _on_lanes(sequences.as_index),
@@ -437,7 +492,10 @@ for _name in """
     _RULES[getattr(math, _name)] = partial(_math, getattr(np, _name))
 for _name in "sin cos tan sinh cosh tanh".split():
     _RULES[getattr(math, f"a{_name}")] = partial(_math, getattr(np, f"arc{_name}"))
-for _name in "gcd lcm isqrt factorial comb ldexp isclose".split():
+for _name in "sqrt exp log10 sin cos tan sinh cosh tanh isnan isinf isfinite".split():
+    _RULES[getattr(cmath, _name)] = partial(_cmath, getattr(np, _name))
+_RULES[cmath.log], _RULES[cmath.phase] = partial(_cmath, np.log), partial(_cmath, np.angle)
+for _name in "gcd lcm isqrt factorial comb ldexp frexp isclose dist perm".split():
     _RULES[getattr(math, _name)] = _as_python(getattr(in_python, _name))
 for _symbol, (_function, _) in arithmetic.OPERATORS.items():
     _RULES[_function] = _on_lanes(binary, _symbol)
