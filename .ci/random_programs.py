@@ -13,6 +13,8 @@ seeds, failures = range(*map(int, sys.argv[1:])), 0
 for seed in seeds:
     try:
         random_programs.check(seed)
+        if seed % 4 == 0:
+            random_programs.check_other_sizes(seed)
     except Exception:
         failures += 1
         traceback.print_exc()

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from registry._commands import build
+from registry._commands import build, coverage
 from registry.backends import aot
 from registry.codegen.spec import Spec
 from registry.core.dtypes import FLOATS, DType
@@ -104,12 +104,13 @@ def _build(options: argparse.Namespace) -> None:
         ]
     dtypes = build.chosen(options.dtypes, DType)
     specs = [spec for op in ops for spec in _specs(op, targets, dtypes)]
+    schedules = coverage.packed(ops, dtypes, targets, specs)
     if not specs:
         raise MissError(f"no op of {module.__name__} has any of those places and dtypes")
     folder = Path(module.__file__).absolute().parent / pack_format.FOLDER / module.__name__
     folder.mkdir(parents=True, exist_ok=True)
     with cache.entry("kr_pack", digest(str(folder))) as work:
-        compiled = aot.build_pack(specs, folder, work, options.jobs)
+        compiled = aot.build_pack(specs, schedules, folder, work, options.jobs)
     count, seconds = len({spec.symbol for spec in specs}), time.perf_counter() - started
     print(f"{count} kernels in {folder}: {compiled} compiled, {seconds:.1f} s")
 

@@ -64,13 +64,19 @@ def build(specs: Sequence[Spec], folder: Path, jobs: int | None = None, stamp: s
     return compiled
 
 
-def build_pack(specs: Sequence[Spec], folder: Path, work: Path, jobs: int | None = None) -> int:
+def build_pack(
+    specs: Sequence[Spec],
+    schedules: pack_format.Schedules,
+    folder: Path,
+    work: Path,
+    jobs: int | None,
+) -> int:
     """As `build`, for a kernel pack. Its sources and objects stay in `work`, a cache entry."""
     unique, compilers = {spec.symbol: spec for spec in specs}, _compilers(specs)
     (work / "objects").mkdir(parents=True, exist_ok=True)
     sources = {_source_path(work, spec): spec for spec in unique.values()}
     objects, compiled = _compile(sources, compilers, work, [], jobs)
-    pack_format.write(folder, _link(objects, compilers, folder), specs)
+    pack_format.write(folder, _link(objects, compilers, folder), specs, schedules)
     _remove_outdated(work, {*sources, *objects})
     return compiled
 

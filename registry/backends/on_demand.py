@@ -46,7 +46,7 @@ def from_pack(spec: Spec) -> tuple[int, Path, Adapter | None] | None:
     if match is None or (match.corrected and _can_make(spec)):
         return None
     if match.corrected:
-        packs.warn_once(spec.key.op, match)
+        packs.warn_once(spec.key.op, match.entry.library.parent, match.corrected)
     advice = "it may need a newer C library; run `registry build` here"
     return *_opened(spec.key.place, *match.entry, advice), match.adapt
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from registry.codegen.spec import Spec
-from registry.codegen.stages import Buffer, Stage
+from registry.codegen.stages import Buffer, Stage, StageKernel
 from registry.codegen.sweeps import Sweep
+from registry.codegen.tape import one_step
 from registry.core import forks
 from registry.core.dtypes import NAMES, numpy_type
 from registry.core.keys import Key, Place
@@ -22,7 +23,8 @@ from registry.formula.operands import Scalar, fitted
 class LoadedKernel(NamedTuple):
     address: int
     symbol: str
-    spec: Spec
+    stages: tuple[Stage, ...]
+    facts: Mapping[str, Any]
 
 
 Kernels: TypeAlias = Mapping[Stage, LoadedKernel]
@@ -45,14 +47,14 @@ class Walk(NamedTuple):
 
 
 class Walker(Protocol):
-    def specs(self, stages: Sequence[Stage], key: Key) -> dict[Stage, Spec]:
-        """The kernel that holds each of a schedule's stages."""
+    def kernels(self, stages: Sequence[Stage], key: Key) -> list[StageKernel]:
+        """The kernels that hold a schedule's stages."""
 
     def helpers(self, key: Key) -> list[Spec]:
         """The kernel, if any, that runs the stages of every formula."""
 
     def walks(
-        self, group: list[Sweep], private: Collection[Buffer], kernels: Kernels
+        self, group: list[Sweep], private: Collection[Buffer], loaded: Kernels
     ) -> Iterator[Walk]:
         """The launches for a group. `private` has the temporaries that nothing outside it uses."""
 
@@ -72,6 +74,7 @@ def append_scalars(sweep: Sweep, words: list[int], pending: list[tuple[int, Scal
         words.append(0 if isinstance(given, Scalar) else word_of(given, port.type))
 
 
+@one_step
 def word_of(number: Any, code: str) -> int:
     """The eight bytes of a kr_scalar that holds a number."""
     dtype = numpy_type(NAMES[code])

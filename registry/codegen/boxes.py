@@ -2,16 +2,18 @@
 
 An index is followed from the domain down through views, reshapes and pastes to a buffer. Where a
 step is not affine over the whole box, the box is cut or an axis is split, and the parts start over.
+Sizes may be symbols. Each comparison that a box relies on is then a guard.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from registry.codegen.stages import Access, Buffer, Constant, Lookup, Position
 from registry.core.dtypes import Shape
 from registry.formula.array_trace import ArrayTrace
-from registry.formula.primitives import IndexMap, Region
+from registry.formula.index_maps import IndexMap, Region
+from registry.formula.sizes import exact_quotient, is_unit, literal, present, same, weight
 
 Index: TypeAlias = tuple[Position, ...]
 #: The movement nodes between a stage's result and an operand. For a paste, True means its piece.
@@ -40,8 +42,8 @@ class Domain(NamedTuple):
     @classmethod
     def whole(cls, shape: Shape) -> "Domain":
         axes = range(len(shape))
-        index = (Position(0, tuple(int(k == own and shape[k] > 1) for k in axes)) for own in axes)
-        return cls(shape, tuple(index), tuple(axes))
+        steps = (tuple(int(k == own and not is_unit(shape[k])) for k in axes) for own in axes)
+        return cls(shape, tuple(Position(0, each) for each in steps), tuple(axes))
 
     def part(self, axis: int, first: int, *runs: tuple[int, int]) -> "Domain":
         """The box with an axis replaced by axes that have these lengths and steps along it."""
@@ -52,7 +54,7 @@ class Domain(NamedTuple):
         index = tuple(
             Position(
                 each.offset + first * each.steps[axis],
-                spliced(each.steps, [each.steps[axis] * step * (n > 1) for n, step in runs]),
+                spliced(each.steps, [0 if is_unit(n) else each.steps[axis] * k for n, k in runs]),
             )
             for each in self.positions
         )
@@ -68,10 +70,15 @@ class _Refine(Exception):
 
 
 def in_boxes(shape: Shape, whole_axes: set[int], read: Callable[[Domain], T]) -> list[T]:
-    """`read` of each box of a domain, in order. No box cuts across any of `whole_axes`."""
+    """`read` of each box of a domain, in order. No box cuts across any of `whole_axes`.
+
+    One that is empty in this call is left out. Any other may turn out empty in a later call.
+    """
     pending, done = [Domain.whole(shape)], list[T]()
     while pending:
         domain = pending.pop()
+        if any(not present(size) and not size for size in domain.shape):
+            continue
         try:
             done.append(read(domain))
         except _Refine as refine:
@@ -84,8 +91,8 @@ def in_boxes(shape: Shape, whole_axes: set[int], read: Callable[[Domain], T]) ->
 
 def _combined(offset: int, terms: Sequence[tuple[int, Position]], rank: int) -> Position:
     """`offset` plus a sum of multiples of positions."""
-    terms = [each for each in terms if each[0]]
-    if len(terms) == 1 and terms[0][0] == 1:
+    terms = [each for each in terms if literal(each[0]) != 0]
+    if len(terms) == 1 and is_unit(terms[0][0]):
         own = terms[0][1]
         return Position(own.offset + offset, own.steps, own.lookups)
     return Position(
@@ -97,13 +104,13 @@ def _combined(offset: int, terms: Sequence[tuple[int, Position]], rank: int) -> 
 
 def _groups(source: Shape, result: Shape) -> list[tuple[list[int], list[int]]]:
     """The runs of axes that a reshape turns into one another. Axes of size 1 are in none."""
-    axes = [[k for k, size in enumerate(shape) if size != 1] for shape in (source, result)]
+    axes = [[k for k, size in enumerate(shape) if not is_unit(size)] for shape in (source, result)]
     groups: list[tuple[list[int], list[int]]] = []
     sizes = [1, 1]
     while axes[0] or axes[1]:
-        if sizes[0] == sizes[1]:
+        if same(*sizes):
             groups.append(([], []))
-        side = int(sizes[1] < sizes[0])
+        side = int(weight(sizes[1]) < weight(sizes[0]) if all(axes) else not axes[0])
         groups[-1][side].append(axis := axes[side].pop(0))
         sizes[side] *= (source, result)[side][axis]
     return groups
@@ -168,15 +175,15 @@ class Reader:
             if isinstance(read, Constant) or any(each.lookups for each in read.positions):
                 raise MustStore(node)
             made[axis] = self._zero._replace(lookups=(Lookup(1, source[axis], read),))
-        # An index into an axis of size 1 moves nothing, but it must still be checked.
-        checked = tuple(k for each in index for k in each.lookups if k.extent == 1)
-        return self._with_checks(tuple(made), checked)
+        return self._with_checks(tuple(made), index)
 
-    def _with_checks(self, index: Index, checked: tuple[Lookup, ...]) -> Index:
-        if not checked or not index:
+    def _with_checks(self, index: Index, earlier: Index) -> Index:
+        """A lookup along an axis of size 1 moves nothing, but it must still be checked."""
+        added = [k._replace(step=0) for each in earlier for k in each.lookups if is_unit(k.extent)]
+        if not added or not index:
             return index
-        added = tuple(each._replace(step=0) for each in checked)
-        return (*index[:-1], index[-1]._replace(lookups=(*{*index[-1].lookups, *added},)))
+        lookups = {repr(each): each for each in (*index[-1].lookups, *added)}
+        return (*index[:-1], index[-1]._replace(lookups=tuple(lookups.values())))
 
     def _stored_type(self, node: int) -> str:
         while node not in self._buffers and self._nodes[node].args:
@@ -187,9 +194,9 @@ class Reader:
         """The index of an operand that is broadcast from this shape."""
         index = index[len(index) - len(shape) :]
         return tuple(
-            each
-            if size != 1
-            else self._zero._replace(lookups=tuple(k for k in each.lookups if k.extent == 1))
+            self._zero._replace(lookups=tuple(k for k in each.lookups if is_unit(k.extent)))
+            if is_unit(size)
+            else each
             for each, size in zip(index, shape, strict=True)
         )
 
@@ -202,41 +209,47 @@ class Reader:
             return self.mapped(value, self._shapes[source], indices, index)
         old, made = self._shapes[source], [self._zero] * len(self._shapes[source])
         for old_axes, new_axes in _groups(old, value):
-            weights = [math.prod(value[j] for j in new_axes if j > k) for k in new_axes]
-            terms = [(weight, index[k]) for weight, k in zip(weights, new_axes, strict=True)]
+            terms = [(math.prod(value[j] for j in new_axes if j > k), index[k]) for k in new_axes]
             flat = _combined(0, terms, self._rank)
             for axis in reversed(old_axes[1:]):
                 flat, made[axis] = self._divided(flat, old[axis], source)
-            made[old_axes[0]] = flat
-        checked = tuple(k for each in index for k in each.lookups if k.extent == 1)
-        return self._with_checks(tuple(made), checked)
+            for axis in old_axes[:1]:
+                made[axis] = flat
+        return self._with_checks(tuple(made), index)
 
     def _divided(self, flat: Position, size: int, source: int) -> tuple[Position, Position]:
         """`divmod(flat, size)`, if both parts are affine or a split of an axis makes them so."""
-        if any(each.step % size for each in flat.lookups):
+        lookups = tuple(k._replace(step=exact_quotient(k.step, size)) for k in flat.lookups)
+        if any(each.step is None for each in lookups):
             raise MustStore(source)
-        low = Position(flat.offset % size, tuple(k if k % size else 0 for k in flat.steps))
-        least, most = self._bounds(low)
-        if least < 0 or most >= size:
+        high = [exact_quotient(step, size) for step in flat.steps]
+        steps = tuple(step if k is None else 0 for step, k in zip(flat.steps, high, strict=True))
+        least, most = self._bounds(low := Position(flat.offset % size, steps))
+        if weight(most) >= weight(size) or least < 0 or most >= size:
             for axis, (step, length) in enumerate(zip(low.steps, self._domain.shape, strict=True)):
-                period = size // math.gcd(step, size)
-                if 1 < period < length and length % period == 0:
-                    runs = (length // period, period), (period, 1)
+                period = _period(step, size)
+                count = None if period is None else exact_quotient(length, period)
+                if count is not None and not is_unit(period) and not is_unit(count):
+                    runs = (count, period), (period, 1)
                     raise _Refine(source, axis, [self._domain.part(axis, 0, *runs)])
             raise MustStore(source)
-        steps = tuple(0 if k % size else k // size for k in flat.steps)
-        lookups = tuple(each._replace(step=each.step // size) for each in flat.lookups)
-        return Position(flat.offset // size, steps, lookups), low
+        return Position(
+            flat.offset // size, tuple(0 if k is None else k for k in high), lookups
+        ), low
 
     def _bounds(self, position: Position) -> tuple[int, int]:
-        spans = [step * (n - 1) for step, n in zip(position.steps, self._domain.shape, strict=True)]
-        least = position.offset + sum(span for span in spans if span < 0)
-        return least, least + sum(map(abs, spans))
+        least = most = position.offset
+        for step, length in zip(position.steps, self._domain.shape, strict=True):
+            if step < 0:
+                least += step * (length - 1)
+            elif literal(step) != 0:
+                most += step * (length - 1)
+        return least, most
 
     def _inside(self, node: int, index: Index) -> Index | None:
         """The index into a paste's piece, or None if the box lies outside its region."""
         region: Region = self._nodes[node].value
-        axes = [k for k, size in enumerate(self._shapes[node]) if len(region[k]) != size]
+        axes = [k for k, size in enumerate(self._shapes[node]) if not same(region[k].length, size)]
         if any(index[k].lookups for k in axes):
             raise MustStore(node)
         bounds = {k: self._bounds(index[k]) for k in axes}
@@ -244,9 +257,9 @@ class Reader:
             span, own = region[k], index[k]
             in_step = not any(step % span.step for step in own.steps)
             if (
-                most < span[0]
-                or least > span[-1]
-                or (in_step and (own.offset - span[0]) % span.step)
+                most < span.start
+                or least > span.last
+                or (in_step and (own.offset - span.start) % span.step)
             ):
                 return None
         made = list(index)
@@ -254,28 +267,38 @@ class Reader:
             span, own = region[k], index[k]
             for axis, step in enumerate(own.steps):
                 if step % span.step:
-                    raise self._by_residue(node, axis, span.step // math.gcd(step, span.step))
-            if least < span[0] or most > span[-1]:
-                raise self._cut(node, own, span[0] if least < span[0] else span[-1] + 1)
+                    raise self._by_residue(node, axis, span.step)
+            if least < span.start or most > span.last:
+                raise self._cut(node, own, span.start if least < span.start else span.last + 1)
             steps = tuple(step // span.step for step in own.steps)
-            made[k] = Position((own.offset - span[0]) // span.step, steps)
+            made[k] = Position((own.offset - span.start) // span.step, steps)
         return tuple(made)
 
     def _by_residue(self, node: int, axis: int, period: int) -> Exception:
         length = self._domain.shape[axis]
-        if min(period, length) > _MOST_RESIDUES:
+        if min(period, weight(length)) > _MOST_RESIDUES:
             return MustStore(node)
-        starts = range(min(period, length))
-        runs = [(len(range(first, length, period)), period) for first in starts]
+        starts = range(min(period, literal(length) or period))
+        runs = [((length - first + period - 1) // period, period) for first in starts]
         return _Refine(node, axis, [self._domain.part(axis, k, runs[k]) for k in starts])
 
     def _cut(self, node: int, position: Position, edge: int) -> Exception:
         """Cut the box where a position passes an edge, along the axis that moves it fastest."""
-        axis = max(range(self._rank), key=lambda k: abs(position.steps[k]))
-        step, length = position.steps[axis], self._domain.shape[axis]
+        steps, shape = position.steps, self._domain.shape
+        longer = (k for k in range(self._rank) if literal(steps[k]) != 0 and shape[k] > 1)
+        axis = max(longer, key=lambda k: abs(weight(steps[k])))
+        step, length = steps[axis], shape[axis]
         least, most = self._bounds(position)
         span = abs(step) * (length - 1)
         room = edge - (most - span) if step > 0 else least + span - edge + 1
         first = min(max(-(-room // abs(step)), 1), length - 1)
         runs = (0, first), (first, length - first)
         return _Refine(node, axis, [self._domain.part(axis, at, (n, 1)) for at, n in runs])
+
+
+def _period(step: int, size: int) -> Any:
+    """After how many steps a position is the same again, modulo a size. None if that is unknown."""
+    if literal(step) is not None and literal(size) is not None:
+        return literal(size) // math.gcd(literal(step), literal(size))
+    period = exact_quotient(size, step)
+    return period if period is None or weight(period) > 0 else -period

@@ -1,4 +1,8 @@
-"""Chooses which nodes of an array formula are stored. Every other is computed where it is read."""
+"""Chooses which nodes of an array formula are stored. Every other is computed where it is read.
+
+The choice goes by the `weight` of sizes and not by their values, so that a new size needs no new
+kernel.
+"""
 
 import math
 from collections import defaultdict
@@ -8,8 +12,9 @@ from typing import Any
 from registry.codegen.lowering import cost_of
 from registry.core.dtypes import HALVES, NAMES, numpy_type
 from registry.formula.array_trace import ArrayTrace
+from registry.formula.index_maps import Region, Span, lengths
 from registry.formula.operands import fitted
-from registry.formula.primitives import Region
+from registry.formula.sizes import literal, same, weight
 
 MOVES = ("view", "reshape", "paste")
 NUMBERS = ("constant", "scalar", "size")
@@ -24,8 +29,9 @@ class Fusion:
     """`forced` has the nodes that have turned out to need a buffer."""
 
     def __init__(self, trace: ArrayTrace, forced: Collection[int]) -> None:
-        self._nodes, self._shapes = nodes, shapes = trace.nodes, trace.shapes
-        self.live = sorted(self._reached(trace.results, lambda node: 0 not in shapes[node]))
+        self._nodes, self._shapes = nodes, _ = trace.nodes, trace.shapes
+        self.live = sorted(self._reached(trace.results, lambda _: True))
+        self._weights = {node: weight(*self._shapes[node]) for node in self.live}
         self._readers: dict[int, list[int]] = defaultdict(list)
         for node in self.live:
             for arg in dict.fromkeys(nodes[node].args):
@@ -113,16 +119,17 @@ class Fusion:
             self._types.clear()
 
     def _repeats(self, reader: int, operand: int) -> bool:
-        own, size = self._nodes[reader], math.prod(self._shapes[operand])
+        own, size = self._nodes[reader], self._weights[operand]
         if own.op == "paste" and operand == own.args[1]:
-            return math.prod(map(len, own.value)) > size
-        return math.prod(self._shapes[reader]) > size
+            return weight(*lengths(own.value)) > size
+        looks_up = own.op == "view" and bool(own.value.lookups)  # a table is most often the smaller
+        return self._weights[reader] + looks_up > size
 
     def _computing(self, node: int) -> int:
         """The node behind any views and reshapes of it that leave out none of its elements."""
         while node not in self.stored and self._nodes[node].op in ("view", "reshape"):
             source = self._nodes[node].args[0]
-            if math.prod(self._shapes[source]) > math.prod(self._shapes[node]):
+            if self._nodes[node].op == "view" and self._weights[source] > self._weights[node]:
                 break
             node = source
         return node
@@ -131,11 +138,11 @@ class Fusion:
         """Whether computing it for each of its overlapping views costs more than storing it."""
         if self._nodes[node].op in ("view", "reshape") or self.storage(node) is not None:
             return False
-        views, pending, size = 0, [node], math.prod(self._shapes[node])
+        views, pending, size = 0, [node], self._weights[node]
         while pending:
             readers = self._readers[at := pending.pop()]
             moves = [each for each in readers if self._nodes[each].op in MOVES]
-            views += len(moves) < len(readers) and 2 * math.prod(self._shapes[at]) > size
+            views += len(moves) < len(readers) and 2 * self._weights[at] > size
             pending += moves
             if views > _FOR_VIEWS:
                 break
@@ -168,8 +175,11 @@ class Fusion:
             _, _, (start, piece), region = self._nodes[start]
             pieces.insert(0, (region, piece))
         regions = [region for region, _ in pieces]
-        covered = sum(math.prod(map(len, each)) for each in regions)
-        is_tiled = covered == math.prod(self._shapes[node]) and not any(_overlaps(regions))
+        covered, size = sum(math.prod(lengths(k)) for k in regions), math.prod(self._shapes[node])
+        # The lengths of strided pieces are quotients, whose sum only a guard can tell.
+        is_strided = any(span.step > 1 for each in regions for span in each)
+        is_tiled = covered == size if is_strided else same(covered, size)
+        is_tiled = is_tiled and not any(_overlaps(regions))
         return None if is_tiled else start, pieces
 
 
@@ -179,7 +189,9 @@ def _overlaps(regions: list[Region]) -> Iterator[bool]:
             yield all(map(_meet, own, other))
 
 
-def _meet(a: range, b: range) -> bool:
-    """Whether two ranges may have a position in common."""
-    in_step = (a.start - b.start) % math.gcd(a.step, b.step) == 0
-    return in_step and a[0] <= b[-1] and b[0] <= a[-1]
+def _meet(a: Span, b: Span) -> bool:
+    """Whether two spans may have a position in common."""
+    if same(a, b) or literal((a.start - b.start) % math.gcd(a.step, b.step)):
+        return same(a, b)
+    a, b = sorted((a, b), key=lambda each: weight(each.start))
+    return b.start <= a.last and a.start <= b.last

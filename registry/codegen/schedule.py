@@ -5,36 +5,74 @@ share a stage. Nothing is refused: a node that cannot be computed where it is re
 and scheduling starts again.
 """
 
-import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from registry.codegen.boxes import Domain, Index, MustStore, Path, Reader, in_boxes
-from registry.codegen.fusion import MOVES, NUMBERS, Fusion
-from registry.codegen.stages import Access, Box, Buffer, Position, Product, Schedule, Stage
-from registry.core.dtypes import HALVES, Shape, code_of
+from registry.codegen.bodies import Body, reading_once, repeated_inputs
+from registry.codegen.boxes import Domain, Index, MustStore, Reader, in_boxes
+from registry.codegen.fusion import MOVES, Fusion
+from registry.codegen.lowering import cost_of
+from registry.codegen.stages import (
+    Access,
+    Box,
+    Buffer,
+    Position,
+    Product,
+    Schedule,
+    Stage,
+    SymbolicSchedule,
+    Visit,
+)
+from registry.core.dtypes import Shape, code_of
 from registry.formula.array_trace import ArrayTrace
-from registry.formula.expression import Builder, Node, Port, Program
-from registry.formula.primitives import Region
+from registry.formula.expression import Node
+from registry.formula.index_maps import Region, lengths, whole
+from registry.formula.sizes import is_unit, same, weight
 
-#: The most arrays that one target reads, and the most targets in a stage.
-_MOST_INPUTS, _MOST_TARGETS = 56, 8
-_schedules: WeakKeyDictionary[ArrayTrace, Schedule] = WeakKeyDictionary()
+_MOST_TARGETS = 8
+#: An axis of this size is longer than the borders that formulas usually have.
+_LONG = 96
+_schedules: WeakKeyDictionary[ArrayTrace, list["_Scheduler"]] = WeakKeyDictionary()
 
 
-def schedule(trace: ArrayTrace) -> Schedule:
-    """The steps for a trace, which are kept as long as it is."""
-    forced: set[int] = set()
-    while trace not in _schedules:
+def schedule(trace: ArrayTrace, given: Sequence[Any]) -> tuple[SymbolicSchedule, list[int]]:
+    """A schedule for a call that the trace holds for, and its atoms' values in that call.
+
+    The first is made for long axes. Short ones may need other boxes, but they follow its choices,
+    and so run the same kernels.
+    """
+    shapes = trace.shapes_in(given)
+    if not (known := _schedules.get(trace)):
+        known = _schedules[trace] = [_scheduled(trace, _lengthened(trace, shapes), None)]
+    for each in known:
+        if (values := each.result.validity.values_at(shapes)) is not None:
+            return each.result, values
+    known.append(made := _scheduled(trace, shapes, known[0]))
+    return made.result, made.symbols.values
+
+
+def _lengthened(trace: ArrayTrace, shapes: list[Any]) -> list[Any]:
+    """Shapes that the trace holds for too, with as few short axes as can be."""
+    symbols, validity = trace.symbols, trace.symbols.validity
+    for atom, (source, axis) in symbols.free():
+        if (size := shapes[source][axis]) < _LONG:
+            tries = (symbols.resized(shapes, atom, n) for n in (size + _LONG, size * _LONG))
+            shapes = next((k for k in tries if validity.values_at(k) is not None), shapes)
+    return shapes
+
+
+def _scheduled(trace: ArrayTrace, shapes: list[Any], model: "_Scheduler | None") -> "_Scheduler":
+    forced = set(model.forced if model else ())
+    while True:
         try:
-            _schedules[trace] = _Scheduler(trace, Fusion(trace, forced)).run()
+            return _Scheduler(trace.at(shapes), forced, model.repeats if model else {})
         except MustStore as needed:
             if needed.node in forced:
                 raise
             forced.add(needed.node)
-    return _schedules[trace]
 
 
 @dataclass(eq=False)
@@ -54,6 +92,8 @@ class _Target:
     after: dict["_Target", bool] = field(default_factory=dict)
     #: The length of the longest chain of targets that wait for it.
     height: int = 0
+    #: The stored nodes of its own size that it reads.
+    reads: set[int] = field(default_factory=set)
 
     @property
     def op(self) -> str:
@@ -65,14 +105,18 @@ class _Target:
 
 
 class _Scheduler:
-    def __init__(self, trace: ArrayTrace, fusion: Fusion) -> None:
-        self._trace, self._fusion = trace, fusion
+    def __init__(self, trace: ArrayTrace, forced: set[int], repeats: dict[str, list[int]]) -> None:
+        """`repeats` has, by a program's digest, the inputs that another schedule found alike."""
+        self.symbols, self.forced, self.repeats = trace.symbols, forced, dict(repeats)
+        self._trace, self._fusion = trace, Fusion(trace, forced)
         self._nodes, self._shapes = trace.nodes, trace.shapes
         self._buffers: dict[int, Buffer] = {}
         self._writers: dict[int, list[_Target]] = {}
         self._targets: list[_Target] = []
+        inputs = tuple(Buffer("input", *each.value) for each in trace.nodes if each.op == "input")
+        self.result = SymbolicSchedule(self._run(), self.symbols.validity, inputs, trace.captured)
 
-    def run(self) -> Schedule:
+    def _run(self) -> Schedule:
         nodes, stored, trace = self._nodes, self._fusion.stored, self._trace
         results = tuple(Buffer("output", k, code_of(own)) for k, own in enumerate(trace.dtypes))
         outputs = []
@@ -82,7 +126,7 @@ class _Scheduler:
             is_own = node in stored and nodes[node].op != "input" and node not in self._buffers
             if is_own and buffer.type == nodes[node].type:
                 self._buffers[node] = buffer
-            elif 0 not in self._shapes[node]:
+            else:
                 outputs.append((node, buffer))
         for node in sorted(stored):
             if nodes[node].op == "input":
@@ -99,10 +143,10 @@ class _Scheduler:
         for target in reversed(self._targets):
             for earlier in target.after:
                 earlier.height = max(earlier.height, target.height + 1)
-        shapes = {
-            own: self._shapes[k] for k, own in self._buffers.items() if own.kind == "temporary"
-        }
-        return Schedule(tuple(map(self._step, self._batches())), shapes, results)
+        kept = [
+            (own, self._shapes[k]) for k, own in self._buffers.items() if own.kind == "temporary"
+        ]
+        return Schedule(tuple(map(self._step, self._batches())), tuple(kept))
 
     def _add_targets(self, node: int, buffer: Buffer) -> list[_Target]:
         """Those that together put a node's value in a buffer."""
@@ -116,7 +160,7 @@ class _Scheduler:
         start, pieces = self._fusion.pieces(node)
         made = [] if start is None else [self._add(_Target(start, shape, buffer, shape))]
         for region, piece in pieces:
-            target = _Target(piece, tuple(map(len, region)), buffer, shape, region)
+            target = _Target(piece, lengths(region), buffer, shape, region)
             made.append(self._add(target, [] if start is None else made[-1:]))
         return made
 
@@ -127,9 +171,11 @@ class _Scheduler:
         seen = set(pending)
         while pending:
             node, in_place = pending.pop()
+            if node in self._buffers and weight(*self._shapes[node]) >= weight(*target.domain):
+                target.reads.add(node)
             if node in self._writers:
                 for each in self._writers[node]:
-                    is_alike = each.node == node and each.domain == target.domain
+                    is_alike = each.node == node and same(each.domain, target.domain)
                     shares = in_place and is_alike and node not in self._fusion.forced
                     target.after[each] = target.after.get(each, True) and shares
             else:
@@ -145,9 +191,10 @@ class _Scheduler:
         pending, done, batches = list(self._targets), set[_Target](), []
         while pending:
             ready = [each for each in pending if done.issuperset(each.after)]
-            batch = [min(ready, key=lambda each: (math.prod(each.domain), -each.height))]
+            batch = [min(ready, key=lambda each: (weight(*each.domain), -each.height))]
             while len(batch) < _MOST_TARGETS:
                 joining = [each for each in pending if _can_join(each, batch, done)]
+                joining = [k for k in joining if not _is_better_later(k, batch, pending, done)]
                 if not joining:
                     break
                 batch.append(max(joining, key=lambda each: each.height))
@@ -156,7 +203,7 @@ class _Scheduler:
             batches.append(batch)
         return batches
 
-    def _step(self, batch: list[_Target]) -> Stage | Product:
+    def _step(self, batch: list[_Target]) -> Visit | Product:
         if (first := batch[0]).through and first.op == "matmul":
             result = Access(first.buffer, first.shape, Domain.whole(first.shape).positions, "")
             a, b = map(self._matrix, first.through.args)
@@ -168,25 +215,51 @@ class _Scheduler:
             if each.buffer.kind == "output" or any(each in other.after for other in others)
         ]
         own = {each.node for each in batch if each in self._writers.get(each.node or 0, ())}
-        body = _Body(self._trace, self._fusion, own)
-        program = body.program(written)
+        body = Body(self._trace, self._fusion, own)
+        program = body.program([(each.node, each.buffer.type) for each in written])
         folds = [each.through.value.kind if each.op == "reduce" else "" for each in written]  # type: ignore[union-attr]
         whole_axes = {axis for each in written for axis in each.reduced}
         boxes = in_boxes(first.domain, whole_axes, partial(self._box, body, written))
-        return _reading_once(Stage(program, tuple(folds), tuple(boxes), first.op == "scatter"))
+        alike = repeated_inputs(program, boxes, self.repeats.get(program.digest))
+        self.repeats.setdefault(program.digest, alike)
+        program, boxes = reading_once(program, boxes, alike)
+        by_row = [
+            k
+            for k, own in enumerate(sorted(set(alike)))
+            if self._is_by_row(body.inputs[own][0], first.domain)
+        ]
+        last = len(first.domain) - 1
+        by_row += (
+            len(program.inputs) + k for k, each in enumerate(written) if last in each.reduced
+        )
+        cost = sum(map(cost_of, program.nodes))
+        stage = Stage(program, tuple(folds), first.op == "scatter", cost, tuple(by_row))
+        return Visit(stage, first.domain, tuple(boxes), tuple(each.buffer for each in written))
+
+    def _is_by_row(self, node: int, domain: Shape) -> bool:
+        """Whether an input is a stored result with one value for each line along the last axis."""
+        while node not in self._buffers and self._nodes[node].op == "view":
+            how, node = self._nodes[node].value, self._nodes[node].args[0]
+            if how.lookups or any(row[-1:] != (0,) for row in how.steps):
+                return False
+        is_unit_last = is_unit((1, *self._shapes[node])[-1])
+        return node in self._writers and is_unit_last and not is_unit((1, *domain)[-1])
 
     def _matrix(self, node: int) -> tuple[Shape, Access]:
         def read(domain: Domain) -> Any:
             reader = Reader(self._trace, self._buffers, domain)
             return domain.shape, reader.access(node, domain.positions, self._nodes[node].type)
 
-        (shape, access), *others = in_boxes(self._shapes[node], set(), read)
+        whole_shape = self._shapes[node]
+        (shape, access), *others = in_boxes(whole_shape, set(), read) or [
+            read(Domain.whole(whole_shape))
+        ]
         is_view = isinstance(access, Access) and not any(each.lookups for each in access.positions)
-        if others or shape != self._shapes[node] or not is_view:
+        if others or not same(shape, whole_shape) or not is_view:
             raise MustStore(node)
         return shape, access
 
-    def _box(self, body: "_Body", targets: list[_Target], domain: Domain) -> Box:
+    def _box(self, body: Body, targets: list[_Target], domain: Domain) -> Box:
         buffers = {k: each for k, each in self._buffers.items() if k not in body.own}
         reader = Reader(self._trace, buffers, domain)
         return Box(
@@ -207,7 +280,7 @@ class _Scheduler:
         if target.through and target.op == "scatter":
             how, shape = target.through.value
             return reader.mapped(how, shape, target.through.args[1:], domain.positions)
-        region = target.region or map(range, target.domain)
+        region = target.region or whole(target.domain)
         return tuple(
             Position(0, (0,) * len(domain.shape))
             if axis in target.reduced
@@ -218,35 +291,31 @@ class _Scheduler:
         )
 
 
-def _reading_once(stage: Stage) -> Stage:
-    """The stage with one input for any that reach the same elements by different paths."""
-    program, builder = stage.program, Builder()
-    first: dict[object, int] = {}
-    same = [
-        first.setdefault((port[1:], repr(reads)) if Access in map(type, reads) else k, k)
-        for k, port in enumerate(program.inputs)
-        for reads in [[box.inputs[k] for box in stage.boxes]]
-    ]
-    kept = list(first.values())
-    if len(kept) == len(same):
-        return stage
-    names = {port.name: f"in{kept.index(k)}" for port, k in zip(program.inputs, same, strict=True)}
-    moved: list[int] = []
-    for op, code, args, value in program.nodes:
-        own = names[value] if op == "input" else value
-        moved.append(builder.add(op, code, *(moved[arg] for arg in args), value=own))
-    nodes, results = builder.needed_for([moved[each] for each in program.results])
-    inputs = tuple(program.inputs[k]._replace(name=f"in{at}") for at, k in enumerate(kept))
-    return replace(
-        stage,
-        program=replace(program, inputs=inputs, nodes=nodes, results=results),
-        boxes=tuple(box._replace(inputs=tuple(box.inputs[k] for k in kept)) for box in stage.boxes),
+def _is_better_later(
+    target: _Target, batch: list[_Target], pending: list[_Target], done: set[_Target]
+) -> bool:
+    """Whether a sum that nothing needs should wait for a later pass, which reads all that it does.
+
+    The pass that it would join here, such as a norm's first, may read less or have less to spare.
+    """
+    return (
+        not target.height
+        and target.op == "reduce"
+        and any(
+            not other.op
+            and not other.height
+            and same(other.domain, target.domain)
+            and target.reads <= other.reads
+            and not _can_join(other, batch, done)
+            and other not in batch
+            for other in pending
+        )
     )
 
 
 def _can_join(target: _Target, batch: list[_Target], done: set[_Target]) -> bool:
     """A stage's reductions are all along the same axes, or along all the others."""
-    if target in batch or target.domain != batch[0].domain:
+    if target in batch or not same(target.domain, batch[0].domain):
         return False
     if {target.op, batch[0].op} - {"", "reduce"}:
         return False
@@ -254,95 +323,3 @@ def _can_join(target: _Target, batch: list[_Target], done: set[_Target]) -> bool
         return False
     axes = next((each.reduced for each in batch if each.reduced), target.reduced)
     return target.reduced in (frozenset(), axes, frozenset(range(len(target.domain))) - axes)
-
-
-class _Body(Builder):
-    """The program of one stage, which computes the stored nodes in `own` rather than read them."""
-
-    def __init__(self, trace: ArrayTrace, fusion: Fusion, own: set[int | None]) -> None:
-        super().__init__()
-        self._trace, self._fusion, self.own = trace, fusion, own
-        #: For each input: its node, the path to it, and its type in memory.
-        self.inputs: list[tuple[int, Path, str]] = []
-        #: For each scalar: a number, a Scalar, or a path that says whether a box is in a paste.
-        self.scalars: list[Any] = []
-        self._ports: dict[str, list[Port]] = {"input": [], "scalar": []}
-        self._made: dict[tuple[int, Path], int] = {}
-        self._reads: dict[int, frozenset[int]] = {}
-
-    def program(self, targets: list[_Target]) -> Program:
-        roots = [
-            self._node("constant", each.buffer.type, value=0.0)
-            if each.node is None
-            else self._value(each.node)
-            for each in targets
-        ]
-        outputs = tuple(
-            Port(f"out{k}", code, "f32" if code in HALVES else code)
-            for k, code in enumerate(each.buffer.type for each in targets)
-        )
-        inputs, scalars = map(tuple, self._ports.values())
-        return Program(inputs, scalars, outputs, *self.needed_for(roots), summed=False)
-
-    def _node(self, op: str, code: str, *args: int, value: Any = None) -> int:
-        index = self.add(op, code, *args, value=value)
-        own = [index] * (op == "input")
-        self._reads[index] = frozenset(own).union(*(self._reads[arg] for arg in args))
-        return index
-
-    def _leaf(self, op: str, stored: str, code: str) -> int:
-        ports = self._ports[op]
-        ports.append(Port(f"{'in' if op == 'input' else 's'}{len(ports)}", stored, code))
-        return self._node(op, code, value=ports[-1].name)
-
-    def _value(self, root: int) -> int:
-        pending: list[tuple[int, Path]] = [(root, ())]
-        while pending:
-            node, path = key = pending[-1]
-            operands = self._operands(node, path)
-            if waiting := [each for each in operands or () if each not in self._made]:
-                pending += reversed(waiting)
-            elif pending.pop() not in self._made:
-                self._made[key] = self._translated(node, path, operands)
-        return self._made[root, ()]
-
-    def _storage(self, node: int) -> str | None:
-        op, code, args, _ = self._trace.nodes[node]
-        if node not in self.own:
-            return self._fusion.storage(node)
-        return code if op == "iota" else self._fusion.storage(args[0]) if op in MOVES else None
-
-    def _operands(self, node: int, path: Path) -> list[tuple[int, Path]] | None:
-        """Each with the path to it. None for a node that is read from memory."""
-        op, _, args, _ = self._trace.nodes[node]
-        storage = self._storage(node)
-        if storage or (storage == "" and op == "paste"):
-            return None
-        if op in MOVES:
-            sources = enumerate(args[: 1 + (op == "paste")])
-            found = [(arg, (*path, (node, bool(side)))) for side, arg in sources]
-        else:
-            found = [(arg, path) for arg in args]
-        return [(k, () if self._trace.nodes[k].op in NUMBERS else own) for k, own in found]
-
-    def _translated(self, node: int, path: Path, operands: list[tuple[int, Path]] | None) -> int:
-        op, code, _, value = self._trace.nodes[node]
-        if operands is None:
-            self.inputs.append((node, path, stored := self._storage(node) or code))
-            return self._leaf("input", stored, code)
-        if op in NUMBERS and (op != "constant" or self._may_be_a_size(value, code)):
-            given = self._trace.scalars[value] if op == "scalar" else value
-            self.scalars.append(given[0] if op == "size" else given)
-            return self._leaf("scalar", code, code)
-        args = [self._made[each] for each in operands]
-        if op == "paste":
-            self.scalars.append((*path, (node, True)))
-            op, args, value = "select", [self._leaf("scalar", "bool", "bool"), *args[::-1]], None
-        made = args[0] if op in MOVES else self._node(op, code, *args, value=value)
-        if len(self._reads[made]) > _MOST_INPUTS:
-            raise MustStore(max(operands, key=lambda each: len(self._reads[self._made[each]]))[0])
-        return made
-
-    def _may_be_a_size(self, number: Any, code: str) -> bool:
-        """If so it is given at run time, so that another size needs no other kernel."""
-        return self._trace.reads_sizes and code != "bool" and number != 0 and math.isfinite(number)

@@ -4,15 +4,18 @@ A stage reads and writes buffers at positions that are affine in the domain's. I
 all that a kernel is compiled from, holds no size, stride or offset.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
-from registry.core.dtypes import Shape
+from registry.core.cached import cached_property
+from registry.core.dtypes import Array, Shape
 from registry.core.keys import Key
 from registry.formula.expression import Program
 from registry.formula.operands import Scalar
+from registry.formula.sizes import Validity, evaluator
 
 
 class Buffer(NamedTuple):
@@ -71,18 +74,42 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One pass over a domain."""
+    """What a kernel is compiled from."""
 
     program: Program
     #: For each output: "" to store it, or add, multiply, maximum or minimum to reduce it.
     folds: tuple[str, ...]
-    boxes: tuple[Box, ...]
     #: Whether its one output is added to what is there, where several points may meet.
-    scatters: bool = False
+    scatters: bool
+    #: Roughly, the vector instructions of its arithmetic.
+    cost: int
+    #: The operands that most often have one element for each row. A kernel is fastest for those.
+    by_row: tuple[int, ...] = ()
 
     def spec(self, key: Key) -> Spec:
-        recipe = Recipe("stage", None, (("folds", self.folds),), self.program)
+        recipe = Recipe(
+            "stage", None, (("folds", self.folds), ("by_row", self.by_row)), self.program
+        )
         return Spec(key, recipe, (recipe.digest[:8],))
+
+
+class StageKernel(NamedTuple):
+    """A kernel, and the stages that it holds."""
+
+    spec: Spec
+    stages: tuple[Stage, ...]
+    #: What else a launch must know of how it was compiled. Packs store these, as JSON.
+    facts: Mapping[str, Any]
+
+
+class Visit(NamedTuple):
+    """One pass of a stage over its domain. Some of the boxes may be empty."""
+
+    stage: Stage
+    domain: Shape
+    boxes: tuple[Box, ...]
+    #: For each output.
+    buffers: tuple[Buffer, ...]
 
 
 class Product(NamedTuple):
@@ -93,15 +120,29 @@ class Product(NamedTuple):
     result: tuple[Shape, Access]
 
 
-@dataclass(frozen=True, eq=False)
-class Schedule:
+class Schedule(NamedTuple):
     """The steps that compute an array formula's results, in order."""
 
-    steps: tuple[Stage | Product, ...]
-    #: The shape of each temporary.
-    temporaries: dict[Buffer, Shape]
-    outputs: tuple[Buffer, ...]
+    steps: tuple[Visit | Product, ...]
+    #: Each with its shape.
+    temporaries: tuple[tuple[Buffer, Shape], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class SymbolicSchedule:
+    """A schedule whose numbers may be Sizes, with the calls that it holds for."""
+
+    schedule: Schedule
+    validity: Validity
+    inputs: tuple[Buffer, ...]
+    #: The arrays that follow a call's parameters.
+    captured: tuple[Array, ...]
 
     @property
     def stages(self) -> list[Stage]:
-        return [each for each in self.steps if isinstance(each, Stage)]
+        return [each.stage for each in self.schedule.steps if isinstance(each, Visit)]
+
+    @cached_property
+    def at(self) -> Callable[[Sequence[int]], Schedule]:
+        """From the atoms' values to the schedule in ints."""
+        return evaluator(self.schedule)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from registry.codegen.stages import Access, Box, Buffer, Constant, Stage
+from registry.codegen.stages import Access, Box, Buffer, Constant, Stage, Visit
 from registry.core.dtypes import ELEMENTS, Shape
 
 #: From a buffer and the shape that it is seen with to its strides in bytes.
@@ -68,9 +68,11 @@ class Sweep:
     operands: tuple[Operand, ...]
     outer: tuple[Axis, ...]
     inner: tuple[Axis, ...] = ()
+    #: Whether the box is the stage's only one.
+    is_whole: bool = True
 
     @classmethod
-    def of(cls, stage: Stage, box: Box, strides_of: StridesOf) -> "Sweep":
+    def of(cls, visit: Visit, box: Box, strides_of: StridesOf) -> "Sweep":
         """A reduction's rows are its first result's elements. Any other sweep is all outer axes."""
         pending: list[tuple[Access | Constant, int, int]] = []
         pending += ((each, 0, 0) for each in (*box.inputs, *box.outputs))
@@ -93,7 +95,8 @@ class Sweep:
                 tuple(sum(at.steps[k] * n for at, n in pairs) for k in range(len(box.shape)))
             )
         axes = [Axis(n, tuple(each[k] for each in strides)) for k, n in enumerate(box.shape)]
-        made = cls(stage, box, tuple(operands), tuple(each for each in axes if each.size != 1))
+        longer = tuple(each for each in axes if each.size != 1)
+        made = cls(visit.stage, box, tuple(operands), longer, is_whole=len(visit.boxes) == 1)
         return made.by_rows()
 
     def by_rows(self) -> "Sweep":
@@ -152,11 +155,7 @@ def groups(sweeps: Iterable[Sweep]) -> Iterator[list[Sweep]]:
 
 def _joined(group: list[Sweep], sweep: Sweep) -> list[Sweep] | None:
     """The group with the sweep added, if that reads a result of the group's, and only by rows."""
-    if (
-        not group[0].folds
-        or sweep.stage.scatters
-        or len(sweep.stage.boxes + group[0].stage.boxes) > 2
-    ):
+    if not group[0].folds or sweep.stage.scatters or not (sweep.is_whole and group[0].is_whole):
         return None
     writers = {own.operands[k].buffer: (at, k) for at, own in enumerate(group) for k in own.outputs}
     reads = [k for k, each in enumerate(sweep.operands) if each.buffer in writers]

@@ -1,15 +1,16 @@
 """Runs an array formula on one place and ISA: one with reductions, movement or lookups.
 
-A call is traced and scheduled for its shapes, and its launches are planned for its strides. Both
-are kept. From the third such call on, C replays the launches without running Python.
+A formula is traced and scheduled with its sizes as symbols. A new shape only evaluates those, and
+plans the launches for its strides. From the third such call on, C replays the launches without
+running Python.
 """
 
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from itertools import groupby, islice
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,30 +19,43 @@ from registry.backends import loader
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import bounds_error, native
 from registry.backends.walk import Kernels, LoadedKernel, Walk, Walker, walker_for, word_of
-from registry.codegen.schedule import schedule
-from registry.codegen.stages import Access, Buffer, Product, Schedule, Stage
+from registry.codegen.stages import Access, Buffer, Product, Schedule, SymbolicSchedule, Visit
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
+from registry.codegen.tape import Tapes
 from registry.core.cached import cached_property
-from registry.core.dtypes import NAMES, Array, Shape, numpy_type
+from registry.core.dtypes import NAMES, Array, Shape, code_of, numpy_type
 from registry.core.keys import Key, Layout
 from registry.dispatch import arguments
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.runner import BUILT_INS, Runner
+from registry.dispatch.schedules import Scheduled, Schedules
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds
+from registry.formula.primitives import identity
 from registry.tensor import transfer
 from registry.tensor.site import Site
 
-_MOST_LAYOUTS = 16
+#: Of an array that is not contiguous: its shape and strides.
+_Strided: TypeAlias = dict[Buffer, tuple[Shape, Shape]]
+
+
+class _Fill(NamedTuple):
+    """The results of reducing no elements."""
+
+    buffer: Buffer
+    value: Any
+
+
+_Step: TypeAlias = Walk | Product | _Fill
 
 
 class _Plan(NamedTuple):
-    """The launches for one trace on arrays of given strides."""
+    """The launches for one trace on arrays of given shapes and strides."""
 
-    steps: list[Walk | Product]
+    steps: list[_Step]
     #: The inputs and outputs that must be replaced by contiguous copies.
     dense: frozenset[Buffer]
-    temporaries: dict[Buffer, Shape]
+    temporaries: list[tuple[Buffer, Shape]]
 
 
 class _NotDense(Exception):
@@ -59,91 +73,128 @@ class ArrayEngine:
 
     def __init__(self, runner: Runner, definition: FormulaDefinition) -> None:
         self._runner, self._definition = runner, definition
-        self._plans: WeakKeyDictionary[ArrayTrace, dict[object, _Plan]] = WeakKeyDictionary()
+        self._schedules = Schedules(definition.formula)
+        self._plans: WeakKeyDictionary[SymbolicSchedule, dict[object, Tapes[_Plan]]] = (
+            WeakKeyDictionary()
+        )
+        self._kernels: WeakKeyDictionary[SymbolicSchedule, Kernels] = WeakKeyDictionary()
         self._helper: int | None = None
 
     @cached_property
     def _matmul(self) -> Runner:
         return BUILT_INS["matmul"](self._runner.place, self._runner.isa)
 
-    def trace(self, kinds: Kinds, values: Sequence[Any]) -> ArrayTrace:
+    def trace(self, kinds: Kinds, values: Sequence[Any]) -> tuple[ArrayTrace, tuple[Shape, ...]]:
+        """The trace that serves a call, and the shapes of that call's results."""
+        self._runner.check_dtype(self._definition.array_dtype(kinds))
+        return self._definition.formula.trace_symbolic(kinds, shapes_of(values))
+
+    def trace_in_ints(self, kinds: Kinds, values: Sequence[Any]) -> ArrayTrace:
         self._runner.check_dtype(self._definition.array_dtype(kinds))
         return self._definition.formula.trace_shaped(kinds, shapes_of(values))
 
     def emit(self, site: Site, kinds: Kinds, values: list[Any], out: Any) -> Any:
         """As `Runner.emit`, for arguments that have been read."""
-        trace = self.trace(kinds, values)
-        shapes = [shape for shape, _ in trace.types]
+        runner, dtype, read = self._runner, self._definition.array_dtype(kinds), shapes_of(values)
+        runner.check_dtype(dtype)
+        trace, shapes = self._definition.formula.trace_symbolic(kinds, read)
+        key = Key(runner.name, runner.place, dtype, Layout.plain, runner.isa)
+        scheduled, sizes = self._schedules.for_call(key, kinds, trace, read)
         given = arguments.outputs(site, out, shapes, trace.dtypes)
         for check in trace.checks:
             site.steps.append(partial(as_in_numpy, check, transfer.readable(values)))
-        arrays = [*values, *map(site.mirrored, trace.captured)]
+        arrays = [*values, *map(site.mirrored, scheduled.schedule.captured)]
         inputs = {
-            Buffer("input", *node.value): _readable(site, arrays[node.value[0]], given)
-            for node in trace.nodes
-            if node.op == "input"
+            each: _readable(site, arrays[each.number], given) for each in scheduled.schedule.inputs
         }
         results = [
             site.empty(shape, dtype, _model(shape, inputs)) if own is None else own
-            for own, (shape, dtype) in zip(given, trace.types, strict=True)
+            for own, shape, dtype in zip(given, shapes, trace.dtypes, strict=True)
         ]
-        outputs = dict(zip(schedule(trace).outputs, results, strict=True))
-        self._launch(site, kinds, trace, values, inputs | outputs)
+        outputs = {Buffer("output", k, code_of(trace.dtypes[k])): y for k, y in enumerate(results)}
+        self._launch(site, scheduled, sizes, values, inputs | outputs)
         return tuple(results) if trace.returns_tuple else results[0]
 
     def _launch(
         self,
         site: Site,
-        kinds: Kinds,
-        trace: ArrayTrace,
+        scheduled: Scheduled,
+        sizes: list[int],
         values: list[Any],
         given: dict[Buffer, Array],
     ) -> None:
-        known = self._plans.setdefault(trace, {})
-        layout = tuple([(each.strides, each.flags.aligned) for each in given.values()])
-        if (plan := known.get(layout)) is None:
-            if len(known) >= _MOST_LAYOUTS:
-                known.clear()
-            runner, dtype = self._runner, self._definition.array_dtype(kinds)
-            key = Key(runner.name, runner.place, dtype, Layout.plain, runner.isa)
-            plan = known[layout] = self._plan(key, schedule(trace), given)
+        plan = self._plan_for(scheduled, sizes, given)
         arrays = dict(given)
         for each in plan.dense:
             own = given[each]
             arrays[each] = (
                 site.copy_of(own) if each.kind == "input" else site.empty(own.shape, own.dtype)
             )
-        for each, shape in plan.temporaries.items():
+        for each, shape in plan.temporaries:
             arrays[each] = site.empty(shape, numpy_type(NAMES[each.type]))
         for step in plan.steps:
             if isinstance(step, Product):
                 a, b, result = (_viewed(arrays, *each) for each in step)
                 self._matmul.emit(site, (a, b), {}, result)
+            elif isinstance(step, _Fill):
+                site.copy(arrays[step.buffer], step.value)
             else:
                 self._walk(site, step, values, arrays)
         for each in plan.dense:
             if each.kind == "output":
                 site.copy(given[each], arrays[each])
 
-    def _plan(self, key: Key, steps: Schedule, given: dict[Buffer, Array]) -> _Plan:
-        runner, walker = self._runner, walker_for(key.place)
-        specs = walker.specs(steps.stages, key)
-        loader.load_together([*walker.helpers(key), *specs.values()])
-        self._helper = next(map(runner.address, walker.helpers(key)), None)
-        kernels = {
-            each: LoadedKernel(runner.address(own), runner.symbol(own), own)
-            for each, own in specs.items()
+    def _loaded(self, scheduled: Scheduled) -> Kernels:
+        if (known := self._kernels.get(scheduled.schedule)) is not None:
+            return known
+        runner, specs = self._runner, [each.spec for each in scheduled.kernels]
+        helpers = [own for each in specs[:1] for own in walker_for(runner.place).helpers(each.key)]
+        loader.load_together([*helpers, *specs])
+        self._helper = next(map(runner.address, helpers), self._helper)
+        self._kernels[scheduled.schedule] = kernels = {
+            stage: LoadedKernel(runner.address(spec), runner.symbol(spec), stages, facts)
+            for spec, stages, facts in scheduled.kernels
+            for stage in stages
         }
-        dense = {own for own, x in given.items() if own.kind == "output" and not x.flags.aligned}
+        return kernels
+
+    def _plan_for(
+        self, scheduled: Scheduled, sizes: list[int], given: dict[Buffer, Array]
+    ) -> _Plan:
+        strided = _strided(given)
+        unaligned = [
+            own for own, x in given.items() if own.kind == "output" and not x.flags.aligned
+        ]
+        numbers = [*sizes, *[n for shape, strides in strided.values() for n in shape + strides]]
+
+        def plan(taped: list[int]) -> _Plan:
+            rest = iter(taped[len(sizes) :])
+            own = {
+                k: tuple(tuple(islice(rest, len(n))) for n in pair) for k, pair in strided.items()
+            }
+            return self._plan(scheduled, taped[: len(sizes)], own, set(unaligned))  # type: ignore[arg-type]
+
+        known = self._plans.setdefault(scheduled.schedule, {})
+        if (tapes := known.get(layout := (*strided, None, *unaligned))) is None:
+            tapes = known[layout] = Tapes()
+        return tapes.result(plan, numbers)
+
+    def _plan(
+        self, scheduled: Scheduled, sizes: list[int], strided: _Strided, dense: set[Buffer]
+    ) -> _Plan:
+        walker, steps = walker_for(self._runner.place), scheduled.schedule.at(sizes)
+        runs = any(type(each) is Visit and 0 not in each.domain for each in steps.steps)
+        kernels = self._loaded(scheduled) if runs else {}
         while True:
             try:
-                made = list(_launches(walker, steps, partial(_strides, given, dense), kernels))
+                made = list(_launches(walker, steps, partial(_strides, strided, dense), kernels))
                 break
             except _NotDense as needed:
                 dense.add(needed.buffer)
         used = {own for each in made for own in _buffers_in(each)}
-        temporaries = {own: shape for own, shape in steps.temporaries.items() if own in used}
-        return _Plan(made, frozenset(dense), temporaries)
+        return _Plan(
+            made, frozenset(dense), [each for each in steps.temporaries if each[0] in used]
+        )
 
     def _walk(self, site: Site, walk: Walk, values: list[Any], arrays: dict[Buffer, Array]) -> None:
         module, words, codes = native(), walk.words.copy(), ["q"] * len(walk.words)
@@ -182,13 +233,14 @@ def _model(shape: Shape, inputs: dict[Buffer, Array]) -> Array | None:
     return next((x for x in inputs.values() if x.shape == shape and all(x.strides)), None)
 
 
-def _strides(given: dict[Buffer, Array], dense: set[Buffer], buffer: Buffer, shape: Shape) -> Shape:
-    if buffer in dense or buffer not in given or given[buffer].flags.c_contiguous:
+def _strided(arrays: dict[Buffer, Array]) -> _Strided:
+    return {own: (x.shape, x.strides) for own, x in arrays.items() if not x.flags.c_contiguous}
+
+
+def _strides(strided: _Strided, dense: set[Buffer], buffer: Buffer, shape: Shape) -> Shape:
+    if buffer in dense or buffer not in strided:
         return dense_strides(shape, buffer.type)
-    array = given[buffer]
-    own = [
-        (size, stride) for size, stride in zip(array.shape, array.strides, strict=True) if size != 1
-    ]
+    own = [(size, stride) for size, stride in zip(*strided[buffer], strict=True) if size != 1]
     if [size for size, _ in own] != [size for size in shape if size != 1]:
         raise _NotDense(buffer)
     return tuple(0 if size == 1 else own.pop(0)[1] for size in shape)
@@ -196,18 +248,14 @@ def _strides(given: dict[Buffer, Array], dense: set[Buffer], buffer: Buffer, sha
 
 def _launches(
     walker: Walker, steps: Schedule, strides_of: StridesOf, kernels: Kernels
-) -> Iterator[Walk | Product]:
+) -> Iterator[_Step]:
     runs: list[list[Any]] = []
-    for is_stage, neighbours in groupby(steps.steps, lambda each: isinstance(each, Stage)):
-        own: list[Any] = list(neighbours)
-        sweeps = (Sweep.of(each, box, strides_of) for each in own for box in each.boxes)
-        runs += groups(sweeps) if is_stage else ([each] for each in own)
+    for is_sweep, own in groupby(_parts(steps, strides_of), lambda each: type(each) is Sweep):
+        alike = list(own)
+        runs += groups(alike) if is_sweep else ([each] for each in alike)
     users = Counter(own for run in runs for own in {k for each in run for k in _buffers_in(each)})
     for run in runs:
-        if isinstance(run[0], Product):
-            for _, access in run[0]:  # it may need a dense copy
-                assert access.buffer is not None
-                strides_of(access.buffer, access.shape)
+        if type(run[0]) is not Sweep:
             yield run[0]
             continue
         written = Counter(each.operands[k].buffer for each in run for k in each.outputs)
@@ -215,7 +263,26 @@ def _launches(
         yield from walker.walks(run, private, kernels)
 
 
-def _buffers_in(step: Sweep | Walk | Product) -> list[Buffer | None]:
+def _parts(steps: Schedule, strides_of: StridesOf) -> Iterator[Any]:
+    """The sweeps, products and fills of a schedule, in order."""
+    for step in steps.steps:
+        if isinstance(step, Product):
+            for _, access in step:  # it may need a dense copy
+                assert access.buffer is not None
+                strides_of(access.buffer, access.shape)
+            yield step
+        elif 0 in step.domain:
+            for buffer, kind in zip(step.buffers, step.stage.folds, strict=True):
+                if kind:
+                    dtype = numpy_type(NAMES[buffer.type])
+                    yield _Fill(buffer, dtype.type(identity(kind, dtype)))
+        else:
+            yield from (Sweep.of(step, k, strides_of) for k in step.boxes if 0 not in k.shape)
+
+
+def _buffers_in(step: Sweep | _Step) -> list[Buffer | None]:
+    if isinstance(step, _Fill):
+        return [step.buffer]
     if isinstance(step, Sweep):
         return [each.buffer for each in step.operands]
     if isinstance(step, Product):
@@ -228,7 +295,11 @@ def _viewed(arrays: dict[Buffer, Array], shape: Shape, access: Access) -> Array:
     assert access.buffer is not None
     array = arrays[access.buffer]
     pairs = list(
-        zip(access.positions, _strides(arrays, set(), access.buffer, access.shape), strict=True)
+        zip(
+            access.positions,
+            _strides(_strided(arrays), set(), access.buffer, access.shape),
+            strict=True,
+        )
     )
     address = native().address(array) + sum(at.offset * stride for at, stride in pairs)
     strides = [sum(at.steps[k] * stride for at, stride in pairs) for k in range(len(shape))]

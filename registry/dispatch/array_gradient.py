@@ -64,7 +64,7 @@ class ArrayGradient:
                         )
                     continue
                 is_array_formula = True
-                if len(self._forward.shaped_trace_of(*self._forward_call(call)).results) == results:
+                if len(self._forward.infer(*self._forward_call(call)).types) == results:
                     return self._read(site, args, kwargs, given, results)
             except RegistryError as error:
                 failure = failure or error

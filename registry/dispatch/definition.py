@@ -18,6 +18,7 @@ from registry.core.dtypes import (
     USUAL,
     DType,
     NumPyType,
+    Shape,
     is_float,
     numpy_type,
     promote,
@@ -97,9 +98,12 @@ def _ints_and_floats(kinds: Kinds, dtype: DType) -> Iterator[Kinds]:
             )
 
 
+_COPY = Formula(lambda x: x)
+
+
 def _copying(dtype: DType) -> Sample:
     kinds = (numpy_type(dtype),)
-    return Sample(kinds, [(2,)], Formula(lambda x: x).trace_shaped(kinds, [(2,)]))
+    return Sample(kinds, [(2,)], _COPY.trace_shaped(kinds, [(2,)]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,27 +226,51 @@ class FormulaDefinition(Definition):
         if first_error and not found and self.is_array_formula(dtype):
             raise first_error
 
+    @property
+    def origin(self) -> "FormulaDefinition":
+        """The op that the user wrote, whose sample calls lead to this one's."""
+        return self
+
+    def call_after(
+        self,
+        kinds: Kinds,
+        given: list[Any],
+        results: Sequence[tuple[Shape, NumPyType]],
+        dtype: DType,
+    ) -> tuple[Kinds, list[Any]] | None:
+        """This op's call that goes with a call of its `origin`, which has these results."""
+        return kinds, given
+
+    def stage_key(self, kinds: Kinds, place: Place, isa: Isa | None) -> Key:
+        return Key(self.name, place, self.array_dtype(kinds), Layout.plain, isa)
+
     def is_array_formula(self, dtype: DType) -> bool:
         """Whether the call that a key names needs shapes."""
         return self.formula.needs_shapes(self.usual_kinds(dtype, self.variants[0]))
 
     def stage_specs(
-        self, calls: Iterable[Sample], dtype: DType, place: Place, isa: Isa | None
+        self,
+        calls: Iterable[Sample],
+        dtype: DType,
+        place: Place,
+        isa: Isa | None,
+        own: Formula | None = None,
     ) -> Iterator[Spec]:
         """The kernels of these calls of an array formula, starting with the first one's last."""
         seen: set[str] = set()
-        for kinds, _, trace in calls:
+        for kinds, given, _ in calls:
             with forks.postponed():  # only now, so that `import registry` stays quick
-                from registry.backends.walk import walker_for
-                from registry.codegen.schedule import schedule
+                from registry.dispatch.schedules import Schedules
 
-            key = Key(self.name, place, self.array_dtype(kinds), Layout.plain, isa)
-            for spec in reversed(walker_for(place).specs(schedule(trace).stages, key).values()):
+            key, formula = self.stage_key(kinds, place, isa), own or self.formula
+            for spec in reversed(Schedules(formula).specs(key, kinds, given)):
                 if spec.symbol not in seen:
                     seen.add(spec.symbol)
                     yield spec
-        if not seen and self.is_array_formula(dtype):  # no shapes suit it, so a call must say
-            yield from self.stage_specs([_copying(dtype)], dtype, place, isa)
+        if not (seen or own) and self.is_array_formula(
+            dtype
+        ):  # no shapes suit it, so a call must say
+            yield from self.stage_specs([_copying(dtype)], dtype, place, isa, _COPY)
 
     def calls(self, dtype: DType) -> Iterator[Kinds]:
         """The argument types that a build covers. The first are those that a key names."""

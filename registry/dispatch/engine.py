@@ -102,7 +102,7 @@ class Engine(Runner):
 
     def shaped_trace_of(self, args: Sequence[Any], kwargs: Kwargs) -> ArrayTrace:
         values = self._matched(args, kwargs)
-        return self._array_engine.trace(self._kinds(values), values)
+        return self._array_engine.trace_in_ints(self._kinds(values), values)
 
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         formula = self.definition.formula
@@ -136,8 +136,8 @@ class Engine(Runner):
         try:
             trace = self._plan(values)[1]
         except NeedsShapes:
-            shaped = self._array_engine.trace(self._kinds(values), values)
-            return Inferred(shaped.types, shaped.returns_tuple)
+            shaped, shapes = self._array_engine.trace(self._kinds(values), values)
+            return Inferred(list(zip(shapes, shaped.dtypes, strict=True)), shaped.returns_tuple)
         shape = self._broadcast([*values, *trace.captured], trace)
         return Inferred(
             [(shape, port.dtype) for port in trace.program.outputs], trace.returns_tuple

@@ -1,6 +1,6 @@
 """`op.grad`: a transform's gradients in one pass, and one more for each further broadcast input."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,7 +11,7 @@ import numpy as np
 
 from registry.backends.interface import HOST, Executor
 from registry.codegen.spec import Spec
-from registry.core.dtypes import FLOATS, DType, Shape, is_float, numpy_type, promote
+from registry.core.dtypes import FLOATS, DType, NumPyType, Shape, is_float, numpy_type, promote
 from registry.core.errors import (
     ArgumentError,
     DTypeError,
@@ -79,14 +79,28 @@ class GradientDefinition(FormulaDefinition):
     def is_array_formula(self, dtype: DType) -> bool:
         return self.forward.is_array_formula(dtype)
 
-    def samples(self, dtype: DType) -> Iterator[Sample]:
+    @property
+    def origin(self) -> FormulaDefinition:
+        return self.forward
+
+    def call_after(
+        self,
+        kinds: Kinds,
+        given: list[Any],
+        results: Sequence[tuple[Shape, NumPyType]],
+        dtype: DType,
+    ) -> tuple[Kinds, list[Any]] | None:
         count = self.forward.formula.arrays
+        if len(results) != self.formula.arrays - count:
+            return None
+        douts = [each if is_float(each) else numpy_type(dtype) for _, each in results]
+        shapes = [*given[:count], *(shape for shape, _ in results), *given[count:]]
+        return (*kinds[:count], *douts, *kinds[count:]), shapes
+
+    def samples(self, dtype: DType) -> Iterator[Sample]:
         for kinds, given, trace in self.forward.samples(dtype):
-            if len(trace.results) == self.formula.arrays - count:
-                douts = [each if is_float(each) else numpy_type(dtype) for each in trace.dtypes]
-                own = (*kinds[:count], *douts, *kinds[count:])
-                shapes = [*given[:count], *(shape for shape, _ in trace.types), *given[count:]]
-                yield Sample(own, shapes, self.formula.trace_shaped(own, shapes))
+            if call := self.call_after(kinds, given, trace.types, dtype):
+                yield Sample(*call, self.formula.trace_shaped(*call))
 
     def _calls(self, dtype: DType) -> Iterator[Kinds]:
         """The argument types to prebuild: `dout` in this dtype, and in that of the result."""

@@ -6,7 +6,6 @@ the usual arrangements are tried in turn.
 
 import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,8 +61,6 @@ def samples(formula: Formula, kinds: Kinds, variant: Mapping[str, Any]) -> Itera
             if has_guessed and not _looks_up(trace):
                 continue
             yield Sample(own, given, trace)
-            if not found:
-                yield from _with_unit_axes(formula, own, given)
             found += 1
             if earlier or found >= _MOST_SAMPLES:
                 break
@@ -77,15 +74,6 @@ def samples(formula: Formula, kinds: Kinds, variant: Mapping[str, Any]) -> Itera
 
 def _looks_up(trace: ArrayTrace) -> bool:
     return any(node.op == "view" and node.value.lookups for node in trace.nodes)
-
-
-def _with_unit_axes(formula: Formula, kinds: Kinds, given: list[Any]) -> Iterator[Sample]:
-    """The call with some sizes set to 1, as in a batch of one. That may fuse otherwise."""
-    sizes = sorted({size for each in given if type(each) is tuple for size in each} - {1})
-    for units in [*([size] for size in sizes), sizes]:
-        own = [tuple(1 if n in units else n for n in k) if type(k) is tuple else k for k in given]
-        with suppress(RegistryError):
-            yield Sample(kinds, own, formula.trace_shaped(kinds, own))
 
 
 def _options(

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from registry.formula.index_maps import IndexMap, along, region_map
 from registry.formula.operands import Value
 from registry.formula.primitives import (
-    IndexMap,
-    along,
     broadcast,
     filled,
     pasted,
@@ -20,16 +19,14 @@ from registry.formula.primitives import (
     scattered,
     summed_to,
     view,
-    views_by,
     written,
 )
+from registry.formula.sizes import is_unit, literal
 
 
 def _view(g: Any, y: Value, x: Value, *indices: Any) -> Any:
     how: IndexMap = y.node.value
     zeros = filled(x.recording, x.shape, 0, g.dtype)
-    if 0 in how.shape:
-        return zeros
     if how.is_slicing:
         g = reduced(g, "add", how.repeated_axes)
         return written(zeros, how._replace(shape=g.shape), g)
@@ -48,14 +45,20 @@ def _view(g: Any, y: Value, x: Value, *indices: Any) -> Any:
 
 def _lines(how: IndexMap, x: Value) -> list[int | None] | None:
     """For a lookup of one element in each line of x: x's axis along each axis of the result."""
-    if not how._replace(lookups=()).is_slicing or how.repeated_axes or any(how.offsets):
+    if not how._replace(lookups=()).is_slicing or how.repeated_axes:
         return None
     axes = [
         next((k for k, row in enumerate(how.steps) if row[own] == 1), None)
         for own in range(len(how.shape))
     ]
-    lines = math.prod(size for k, size in enumerate(x.shape) if k not in how.lookups)
-    return axes if lines == math.prod(how.shape) else None
+    counts = {k: size for k, size in zip(axes, how.shape, strict=True) if not is_unit(size)}
+    others = (k for k in range(len(x.shape)) if k not in how.lookups)
+    is_whole = None not in counts and all(literal(each) == 0 for each in how.offsets)
+    if is_whole and all(
+        x.shape[k] == counts[k] if k in counts else is_unit(x.shape[k]) for k in others
+    ):
+        return axes
+    return None
 
 
 def _checked(index: Value, numbers: Value) -> Value:
@@ -66,9 +69,7 @@ def _checked(index: Value, numbers: Value) -> Value:
 
 def _paste(g: Any, y: Value, x: Value, piece: Value) -> Any:
     region = y.node.value
-    slices = tuple(slice(each.start, each.stop, each.step) for each in region)
-    inside = views_by(lambda probe: probe[slices], g)
-    return pasted(g, region, g.recording.lift(0, g.dtype)), inside
+    return pasted(g, region, g.recording.lift(0, g.dtype)), view(g, region_map(region))
 
 
 def _reduce(g: Any, y: Any, x: Any) -> Any:

@@ -1,17 +1,21 @@
 """What tracing an array formula gives: an expression whose every node has a shape."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from registry.core.cached import cached_property
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.formula.expression import Node
-from registry.formula.operands import Host, Scalar
+from registry.formula.operands import Generality, Host, Recording, Scalar
+from registry.formula.sizes import Symbols, Validity, evaluator, with_sizes
+
+_CHEAP = "view reshape paste convert select add subtract multiply negative abs".split()
 
 
 @dataclass(frozen=True, eq=False)
 class ArrayTrace:
-    """It serves one set of shapes. The kernels that are made from it do not depend on any size."""
+    """Its numbers may be Sizes. It serves every call that passes its guards and its symbols'."""
 
     #: An input's value is its parameter and its type's code; captured arrays follow the parameters.
     nodes: tuple[Node, ...]
@@ -27,10 +31,63 @@ class ArrayTrace:
     guards: tuple[tuple[Host, Any], ...]
     #: Whether the formula's constants may have been computed from sizes.
     reads_sizes: bool
+    symbols: Symbols
+    generality: Generality
+    #: The digest of the argument types and ranks, and of the calls that the user wrote.
+    origin: str
+    #: The names of the rules that turned those calls into the nodes.
+    rules: frozenset[str]
+    #: Every Scalar that was made, by its origin, and the value of each that a rule has asked for.
+    numbers: Mapping[str, Scalar]
+    assumed: Mapping[str, Any]
+    #: The positions in `captured` of those that the user's calls were given. Rules made the rest.
+    given_arrays: tuple[int, ...]
 
     @property
     def types(self) -> list[tuple[Shape, NumPyType]]:
         return [(self.shapes[k], own) for k, own in zip(self.results, self.dtypes, strict=True)]
 
-    def holds_for(self, parameters: Sequence[Any]) -> bool:
-        return all(host(parameters) == value for host, value in self.guards)
+    @cached_property
+    def _validity(self) -> Validity:
+        return self.symbols.validity
+
+    @cached_property
+    def _result_shapes(self) -> Callable[[Sequence[int]], tuple[Shape, ...]]:
+        return evaluator(tuple(self.shapes[k] for k in self.results))
+
+    def shapes_in(self, given: Sequence[Any]) -> list[Any]:
+        """A call's parameters as tracing takes them, and then the captured arrays' shapes."""
+        return [*given, *[each.shape for each in self.captured]]
+
+    def results_for(self, given: Sequence[Any]) -> tuple[Shape, ...] | None:
+        """The shapes of a call's results. None if the trace does not hold for that call."""
+        values = self._validity.values_at(self.shapes_in(given))
+        holds = values is not None and self.takes_the_same_path(given)
+        return self._result_shapes(values) if holds else None  # type: ignore[arg-type]
+
+    def takes_the_same_path(self, given: Sequence[Any]) -> bool:
+        """Whether a call has the same value of each number that Python needed."""
+        try:
+            return all(host(given) == value for host, value in self.guards)
+        except (ArithmeticError, ValueError):  # tracing again will raise it, with the user's line
+            return False
+
+    def at(self, shapes: Sequence[Any]) -> "ArrayTrace":
+        """The trace on symbols of its own, which have their values in another call."""
+        symbols = self.symbols.at(shapes)
+        nodes, own = with_sizes(lambda k: symbols.size(k.polynomial), (self.nodes, self.shapes))
+        return replace(self, nodes=nodes, shapes=own, symbols=symbols)
+
+
+def computes_a_table(recording: Recording) -> bool:
+    """Whether floats are computed from `np.arange` alone. NumPy had better do that, just once."""
+    counted, varying = set(recording.counts), set[int]()
+    for index, node in enumerate(recording.nodes if counted else ()):
+        is_argument = node.op == "input" and node.value[0] < recording.parameters
+        if is_argument or not varying.isdisjoint(node.args):
+            varying.add(index)
+        elif not counted.isdisjoint(node.args):
+            counted.add(index)
+            if node.type[0] == "f" and node.op not in _CHEAP:
+                return True
+    return False

@@ -9,10 +9,9 @@ from typing import Any
 
 from registry.core.dtypes import NAMES, Shape, numpy_type
 from registry.core.errors import TraceError
+from registry.formula.index_maps import IndexMap, Span, along
 from registry.formula.operands import Value
 from registry.formula.primitives import (
-    IndexMap,
-    along,
     broadcast,
     pasted,
     product,
@@ -85,7 +84,7 @@ def _scatter(batch: _Batch, y: Value, x: int, *indices: int) -> Value:
 
 
 def _paste(batch: _Batch, y: Value, x: int, piece: int) -> Value:
-    region = range(batch.size), *y.node.value
+    region = Span(0, batch.size), *y.node.value
     return pasted(batch.whole(x), region, batch.operand(piece, len(y.shape)))
 
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from registry.core.dtypes import NAMES, Shape, is_float, numpy_type
 from registry.core.errors import ArgumentError, DTypeError
-from registry.formula import adjoints, loops, slopes
+from registry.formula import adjoints, linear_sums, loops, shifts, slopes
 from registry.formula.formula import Formula
 from registry.formula.functions import as_value
 from registry.formula.operands import Recording, Value, origin_of
-from registry.formula.primitives import broadcast, summed_to
+from registry.formula.primitives import broadcast
+from registry.formula.sizes import same
 
 #: As an operand of one of these grows without bound, the result settles and the slope goes to 0.
 _SATURATING = "divide exp exp2 expm1 power tanh expit erf ndtr arctan arctan2 logaddexp".split()
@@ -21,7 +22,9 @@ _DAMPING = "log log2 log10 log1p sqrt cbrt arcsinh arccosh".split()
 #: These can overflow, or underflow to 0, at a modest argument.
 _EXPONENTIAL = "exp exp2 expm1 sinh cosh power number_power expit ndtr".split()
 #: These cannot overflow.
-_BOUNDED = "input scalar constant sin cos tanh expit erf ndtr arcsin arccos arctan arctan2".split()
+_BOUNDED = (
+    "input scalar size constant sin cos tanh expit erf ndtr arcsin arccos arctan arctan2".split()
+)
 _STEPS = ("floor", "ceil", "trunc", "rint", "floor_divide")
 #: Each gives one of its operands. The first operand of `at_least` and `at_most` is a constant.
 _CHOICES = ("select", "minimum", "maximum", "at_least", "at_most")
@@ -51,14 +54,14 @@ class _Flow(NamedTuple):
 
     def summed(self, shape: Shape, to: Shape) -> "_Flow":
         """The flow into an operand of shape `to`, which was broadcast to `shape`."""
-        if shape == to:
+        if same(shape, to):
             return self
-        return self._replace(value=summed_to(broadcast(self.settled(), shape), to), live=None)
+        return self._replace(value=linear_sums.summed(self.settled(), shape, to), live=None)
 
     def joined(self, other: "_Flow") -> "_Flow":
         history = self.saturated or other.saturated, self.damped or other.damped
         if self.live is other.live:
-            return _Flow(self.value + other.value, self.live, *history)
+            return _Flow(linear_sums.added(self.value, other.value), self.live, *history)
         everywhere = self.live is None or other.live is None
         live = None if everywhere else self.live | other.live
         return _Flow(self.settled() + other.settled(), live, *history)
@@ -100,7 +103,11 @@ def _backward(
             None if each is None else flow._replace(value=each, live=None)
             for each in ([parts] if isinstance(parts, Value) else parts)
         ]
-    by_few = name == "divide" and recording.given is not None and operands[1].shape != result.shape
+    by_few = (
+        name == "divide"
+        and recording.given is not None
+        and not same(operands[1].shape, result.shape)
+    )
     parts = slopes.RULES["divide by few" if by_few else name](flow.value, result, *operands)
     parts = _despite_overflow(flow, result, name, operands, parts)
     flow = flow._replace(
@@ -192,8 +199,9 @@ def gradients(inputs: list[Value], results: list[Value], douts: list[Value]) -> 
     recording = inputs[0].recording
     flows: dict[int, _Flow] = {}
     varying = {each.index for each in inputs}
+    idle = set(shifts.cancelling(recording, [each.index for each in results]))
     for index, node in enumerate(recording.nodes):
-        if node.type[0] == "f" and not varying.isdisjoint(node.args):
+        if node.type[0] == "f" and not varying.isdisjoint(node.args) and index not in idle:
             varying.add(index)
 
     def add(index: int, flow: _Flow | None, reader: Value | None = None) -> None:

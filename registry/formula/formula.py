@@ -1,24 +1,34 @@
 """A Python function as a formula: its parameters, and tracing it into an expression."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from registry.core import forks
-from registry.core.dtypes import NAMES, Kind, NumPyType, code_of, computed_as, numpy_type
+from registry.core.dtypes import NAMES, Kind, NumPyType, Shape, code_of, computed_as, numpy_type
 from registry.core.errors import (
+    RegistryError,
     SignatureError,
     TraceError,
 )
 from registry.formula import interception, signatures
-from registry.formula.array_trace import ArrayTrace
+from registry.formula.array_trace import ArrayTrace, computes_a_table
 from registry.formula.closure import Closure
 from registry.formula.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
 from registry.formula.functions import as_value
 from registry.formula.mutation import Mutation
-from registry.formula.operands import NeedsShapes, Operand, Recording, Scalar, Value, origin_of
+from registry.formula.operands import (
+    Generality,
+    NeedsShapes,
+    Operand,
+    Recording,
+    Scalar,
+    Value,
+    origin_of,
+)
 from registry.formula.outer_values import package_of
 from registry.formula.refusals import located
 from registry.formula.trace import Trace
@@ -34,8 +44,12 @@ class Option(NamedTuple):
 #: What a trace depends on, for each parameter.
 Kinds: TypeAlias = tuple[Kind | Option, ...]
 
-#: Past this many sets of shapes, an array formula's oldest trace is dropped.
-_MOST_SHAPES = 256
+#: Past this many traces for one set of types and ranks, or this many sets, the oldest is dropped.
+_MOST_TRACES = 256
+
+
+class _TooGeneral(Exception):
+    """A trace that leaves less as symbols would be better."""
 
 
 def is_option(value: object) -> bool:
@@ -157,23 +171,62 @@ class Formula:
         return self._traces[key]
 
     def trace_shaped(self, kinds: Kinds, given: Sequence[Any]) -> ArrayTrace:
-        """An array formula's trace. `given` has each array's shape, and each other argument."""
-        key = _key_of(kinds), *(each for each in given if type(each) is tuple)
+        """An array formula's trace in ints. `given` has each array's shape, and other arguments."""
+        return self.trace_symbolic(kinds, given, Generality.NONE)[0]
+
+    def trace_symbolic(
+        self, kinds: Kinds, given: Sequence[Any], most: Generality = Generality.ALL
+    ) -> tuple[ArrayTrace, tuple[Shape, ...]]:
+        """The most general trace that serves a call, and the shapes of that call's results."""
+        shapes = [each for each in given if type(each) is tuple]
+        key = _key_of(kinds), most, *(map(len, shapes) if most else shapes)
         known = self._shaped.get(key, [])
-        if found := next((each for each in known if each.holds_for(given)), None):
-            return found
-        self._shaped[key] = [found := self._record_shaped(kinds, given), *known[:7]]
-        if len(self._shaped) > _MOST_SHAPES:
+        for trace in known:
+            if (results := trace.results_for(given)) is not None:
+                return trace, results
+        trace = self._most_general(kinds, given, most)
+        if most and not trace.generality:  # it has no guards on its shapes
+            trace.symbols.pin_shapes(given)
+        self._shaped[key] = [trace, *known[: _MOST_TRACES - 1]]
+        if len(self._shaped) > _MOST_TRACES:
             self._shaped.pop(next(iter(self._shaped)), None)
-        return found
+        if (results := trace.results_for(given)) is None:
+            raise TraceError("the formula computes other numbers each time that it is run")
+        return trace, results
+
+    def _most_general(self, kinds: Kinds, given: Sequence[Any], most: Generality) -> ArrayTrace:
+        """Whatever cannot be done with symbols is done with ints. Only those report errors."""
+        in_ints = None
+        for generality in map(Generality, range(most, Generality.NONE, -1)):
+            with suppress(_TooGeneral):
+                try:
+                    return self._record_shaped(kinds, given, generality)
+                except RegistryError:
+                    in_ints = in_ints or self._record_shaped(kinds, given, Generality.NONE)
+        return in_ints or self._record_shaped(kinds, given, Generality.NONE)
 
     @forks.postponed()
-    def _record_shaped(self, kinds: Kinds, given: Sequence[Any]) -> ArrayTrace:
-        recording = Recording(self.arrays, len(kinds), given=given)
-        results, many = self._run(recording, kinds)
+    def _record_shaped(self, kinds: Kinds, given: Sequence[Any], most: Generality) -> ArrayTrace:
+        recording = Recording(self.arrays, len(kinds), given=given, generality=most)
+        try:
+            results, many = self._run(recording, kinds)
+        finally:
+            recording.is_finished = True
+        if most and recording.has_raised:
+            if most > Generality.RULES:  # the error that the formula caught may be a symbol's doing
+                raise _TooGeneral
+            recording.symbols.pin_all()
+        if computes_a_table(recording):
+            raise _TooGeneral
         if recording.failures:
             raise TraceError("an error that depends on the data cannot be traced; use np.where")
         self._structure(recording, results)
+        typed = zip(kinds, given, strict=True)
+        arrays = [(kind, len(shape)) for kind, shape in typed if isinstance(kind, np.dtype)]
+        captured = [
+            (recording.captured[k].dtype, recording.captured[k].ndim)
+            for k in recording.given_arrays
+        ]
         return ArrayTrace(
             tuple(recording.nodes),
             tuple(recording.shapes),
@@ -184,7 +237,14 @@ class Formula:
             tuple(recording.scalars),
             tuple(recording.checks),
             tuple(recording.guards),
-            recording.reads_sizes,
+            recording.reads_sizes or recording.symbols.has_pinned,
+            recording.symbols,
+            most,
+            origin_of("array formula", arrays, captured, results),
+            frozenset(recording.rules | {node.op for node in recording.nodes} | {"scheduling"}),
+            recording.numbers,
+            recording.fixed_numbers,
+            tuple(recording.given_arrays),
         )
 
     @forks.postponed()

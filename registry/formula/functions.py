@@ -9,6 +9,7 @@ import numpy as np
 
 from registry.core.dtypes import BOOL, is_float, limits, promote
 from registry.core.errors import TraceError
+from registry.formula.index_maps import as_shape
 from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
 from registry.formula.primitives import broadcast
 from registry.formula.sealed import Sealed
@@ -39,12 +40,14 @@ def as_arguments(recording: Recording, given: Sequence[Any]) -> list[Any]:
     return [as_value(recording, each) for each in operands]
 
 
-def fixed(given: Any) -> Any:
-    """An argument that Python must know, such as an axis or a size, with no stand-in left in it."""
+def fixed(given: Any, keeps_sizes: bool = False) -> Any:
+    """An argument that Python must know, such as an axis, with no stand-in left in it."""
     if type(given) in (tuple, list):
-        return type(given)(map(fixed, given))
+        return type(given)(fixed(each, keeps_sizes) for each in given)
     if type(given) is slice:
-        return slice(*map(fixed, (given.start, given.stop, given.step)))
+        return slice(*fixed((given.start, given.stop, given.step), keeps_sizes))
+    if keeps_sizes and isinstance(given, Scalar) and given.size is not None:
+        return given.size
     if isinstance(given, Value) and given.host:
         return given.host.known(given.recording)
     if isinstance(given, Value):
@@ -55,6 +58,11 @@ def fixed(given: Any) -> Any:
     if isinstance(given, Scalar):
         return given.recording.known(given)
     return np.asarray(given) if type(given) is Sealed else given
+
+
+def sized(given: Any) -> Any:
+    """As `fixed`, for a shape or a position: a number that follows from shapes becomes a Size."""
+    return fixed(given, keeps_sizes=True)
 
 
 def no_out(out: Any) -> None:
@@ -132,7 +140,7 @@ def _full_like(
     target = as_value(recording, a).dtype if dtype is None else traced_dtype(dtype)
     fill = recording.lift(recording.operand(fill_value), target)
     if shape is not None:
-        return broadcast(fill, np.broadcast_to(0, fixed(shape)).shape)
+        return broadcast(fill, as_shape(sized(shape)))
     if recording.given is not None:
         return broadcast(fill, as_value(recording, a).shape)
     fill.spans |= getattr(a, "spans", frozenset())
@@ -145,7 +153,7 @@ def _filled_like(number: int, recording: Recording, a: Any, *args: Any, **how: A
 
 def _size_of(function: Any, recording: Recording, a: Any, *args: Any, **named: Any) -> Any:
     phantom = np.broadcast_to(False, as_value(recording, a).shape)
-    recording.reads_sizes |= function is not np.ndim
+    recording.reads_sizes = True
     return function(phantom, *fixed(args), **named)
 
 
@@ -201,7 +209,7 @@ def _isclose(
 FUNCTIONS.update(
     {
         np.shape: partial(_size_of, np.shape),
-        np.ndim: partial(_size_of, np.ndim),
+        np.ndim: lambda recording, a: len(as_value(recording, a).shape),
         np.size: partial(_size_of, np.size),
         np.zeros_like: partial(_filled_like, 0),
         np.empty_like: partial(_filled_like, 0),

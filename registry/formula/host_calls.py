@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.formula.operands import Recording, Scalar, Value, kind_of, origin_of
+from registry.formula.operands import Recording, Scalar, Value, kind_of, origin_in
 from registry.formula.structures import leaves_of, mapped
 
 
@@ -73,5 +73,5 @@ def called_on_host(
     if type(sample) not in (bool, int, float) and not isinstance(sample, np.number | np.bool_):
         return call.known(recording)
     name = f"{getattr(function, '__module__', '')}.{function.__name__}"
-    origin = origin_of(name, args, kwargs) if recording.given is None else name
+    origin = origin_in(recording, name, args, kwargs)
     return Scalar(recording, call, kind_of(sample), f"from_{function.__name__}", origin)

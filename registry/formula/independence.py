@@ -66,7 +66,7 @@ def _links(trace: ArrayTrace, node: int) -> Iterator[tuple[_Axis, _Axis]]:
                 to = None
             yield (arg, axis), mixed if to is None or shape[to] != own[axis] else (node, to)
     for axis, size in enumerate(shape):
-        is_cut = op == "paste" and len(value[axis]) != size
+        is_cut = op == "paste" and value[axis].length != size
         steps = {row[axis] for row in value.steps} if op == "view" else set()
         if op in ("iota", "scatter") or is_cut or steps - {0, 1}:
             yield (node, axis), mixed

@@ -1,6 +1,5 @@
 """The rules for `x[...]`, for assignment to it, and for lookups by arrays of integers."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,24 +7,18 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from registry.core.dtypes import BOOL, Shape
-from registry.core.errors import TraceError
-from registry.formula.functions import as_value, fixed, no_out, traces
+from registry.core.errors import ArgumentError, TraceError
+from registry.formula.functions import as_value, fixed, no_out, sized, traces
+from registry.formula.index_maps import IndexMap, along, subscript_map
 from registry.formula.operands import Recording, Scalar, Value
-from registry.formula.primitives import (
-    IndexMap,
-    along,
-    broadcast,
-    maps_of,
-    reshaped,
-    view,
-    written,
-)
+from registry.formula.primitives import broadcast, reshaped, view, written
+from registry.formula.sizes import Size, broadcast_shapes, is_unit, same
 
 
 def items_of(key: Any) -> tuple[Any, ...]:
     """A subscript as a tuple, with the present values of any run-time numbers in it."""
     items = key if type(key) is tuple else (key,)
-    return tuple(fixed(each) if isinstance(each, Scalar | slice) else each for each in items)
+    return tuple(sized(each) if isinstance(each, Scalar | slice) else each for each in items)
 
 
 def is_basic(item: Any) -> bool:
@@ -35,11 +28,7 @@ def is_basic(item: Any) -> bool:
 
 def basic_map(shape: Shape, items: Sequence[Any]) -> IndexMap | None:
     """The map of a subscript that has no arrays in it. None for any other."""
-    if not all(map(is_basic, items)):
-        return None
-    whole = (*items, *[...] * (not any(each is ... for each in items)))  # never an element
-    how: IndexMap = maps_of(lambda probe: probe[whole], shape)
-    return how
+    return subscript_map(shape, items) if all(map(is_basic, items)) else None
 
 
 def subscripted(recording: Recording, a: Any, key: Any) -> Value:
@@ -94,6 +83,8 @@ def _as_index(recording: Recording, given: Any) -> Value:
 
 def _counted_axis(recording: Recording, given: Any, size: int) -> int | None:
     """If an index is a local `np.arange` within the size: its axis, counted from the end."""
+    if isinstance(given, Value):
+        return _traced_axis(given, size)
     owner = given.base if isinstance(given, np.ndarray) and given.base is not None else given
     if not any(owner is each for each in recording.ranges) or given.dtype.kind not in "iu":
         return None
@@ -103,6 +94,22 @@ def _counted_axis(recording: Recording, given: Any, size: int) -> int | None:
     return given.shape.index(given.size) - given.ndim if is_count else None
 
 
+def _traced_axis(index: Value, size: int) -> int | None:
+    """As `_counted_axis`, for a range that the kernel computes."""
+    nodes, node = index.recording.nodes, index.node
+    while node.op in ("convert", "view", "reshape"):
+        is_plain = node.op != "view" or (node.value.is_slicing and not any(node.value.offsets))
+        steps = {step for row in node.value.steps for step in row} if node.op == "view" else {1}
+        if node.type not in ("i32", "i64") or not is_plain or steps - {0} != {1}:
+            return None
+        node = nodes[node.args[0]]
+    longer = [k for k, own in enumerate(index.shape) if not is_unit(own)]
+    if node.op != "iota" or len(longer) != 1 or not same(index.shape[longer[0]], node.value):
+        return None
+    is_free = index.recording.path is None and index.recording.rows is None
+    return longer[0] - len(index.shape) if is_free and node.value <= size else None
+
+
 def _looked_up(x: Value, given: dict[int, Any], first: int) -> Value:
     """x with some axes indexed by arrays. Their common shape goes in at axis `first`."""
     recording = x.recording
@@ -110,8 +117,8 @@ def _looked_up(x: Value, given: dict[int, Any], first: int) -> Value:
     indices = {k: _as_index(recording, each) for k, each in given.items() if counted[k] is None}
     shapes = [indices[k].shape if k in indices else each.shape for k, each in given.items()]
     try:
-        common = np.broadcast_shapes(*shapes)
-    except ValueError:
+        common = broadcast_shapes(*shapes)
+    except ArgumentError:
         raise IndexError(f"the indices' shapes {shapes} do not broadcast") from None
     others = [k for k in range(len(x.shape)) if k not in given]
     sizes = [x.shape[k] for k in others]
@@ -120,7 +127,7 @@ def _looked_up(x: Value, given: dict[int, Any], first: int) -> Value:
         k: at + len(common) * (at >= first) for at, k in enumerate(others)
     }
     for k, back in counted.items():
-        axes[k] = None if back is None or given[k].size == 1 else end + back
+        axes[k] = None if back is None or is_unit(given[k].shape[back]) else end + back
     padding = (1,) * (len(shape) - end)
     padded = {k: reshaped(each, each.shape + padding) for k, each in indices.items()}
     return _gathered(x, along([axes[k] for k in range(len(x.shape))], shape), padded)
@@ -138,7 +145,7 @@ def _in_mode(index: Any, size: int, mode: str) -> Any:
         raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode == "raise":
         return index
-    index.recording.reads_sizes = True
+    index.recording.reads_sizes |= type(size) is not Size
     index = index.converted(np.dtype("int64"))
     return index % size if mode == "wrap" else np.clip(index, 0, size - 1)
 
@@ -169,7 +176,7 @@ def _take_along_axis(recording: Recording, arr: Any, indices: Any, axis: Any = -
     axis = normalize_axis_index(fixed(axis), rank := len(x.shape))
     if len(index.shape) != rank:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
-    shape = np.broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), index.shape)
+    shape = broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), index.shape)
     return _gathered(
         x, along([None if k == axis else k for k in range(rank)], shape), {axis: index}
     )
@@ -181,6 +188,6 @@ def assigned(recording: Recording, x: Value, how: IndexMap, given: Any) -> Value
         raise ValueError("assignment destination is read-only")
     piece = recording.lift(recording.operand(given), x.dtype)
     extra = max(len(piece.shape) - len(how.shape), 0)
-    if all(map(operator.eq, piece.shape[:extra], [1] * extra)):
+    if all(size == 1 for size in piece.shape[:extra]):
         piece = reshaped(piece, piece.shape[extra:])
     return written(x, how, broadcast(piece, how.shape))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from registry.formula import numpy_calls, stand_ins
+from registry.formula import numpy_calls, size_tracers, stand_ins
 from registry.formula.outer_values import is_library_module
 from registry.formula.sealed import Sealed
 from registry.formula.tracer_state import is_tracer, need_shapes, tracer_in
@@ -82,7 +82,10 @@ def _call(transcript: "Transcript", function: Any, /, *args: Any, **kwargs: Any)
         made = stand_in(transcript, function, *args, **kwargs)
         if made is not NotImplemented:
             return made
-    if tracer is None and not _may_meet_tracers(transcript, function, args):
+    if tracer is None and transcript.recording.generality and size_tracers.is_among((args, kwargs)):
+        if (made := size_tracers.called(function, args, kwargs)) is not NotImplemented:
+            return made
+    elif tracer is None and not _may_meet_tracers(transcript, function, args):
         return function(*args, **kwargs)
     if tracer is not None:
         if kind is np.ufunc or _is_method_of(function, np.ufunc):

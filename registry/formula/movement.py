@@ -7,19 +7,16 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
-from numpy.lib.stride_tricks import sliding_window_view
 
 from registry.core.dtypes import BOOL, Shape, promote
-from registry.formula.functions import as_value, fixed, no_out, traces
+from registry.formula.functions import as_value, fixed, no_out, sized, traces
+from registry.formula.index_maps import VIEWS, IndexMap, Span, along, as_shape, reshaped_to
 from registry.formula.indexing import take
 from registry.formula.operands import Recording, Value, traced_dtype
 from registry.formula.primitives import (
-    IndexMap,
-    along,
     broadcast,
     filled,
     joined,
-    maps_of,
     pasted,
     positions,
     reshaped,
@@ -28,47 +25,19 @@ from registry.formula.primitives import (
     views_by,
 )
 
-#: These give views of their first argument, whose maps NumPy itself works out.
-VIEWS = {
-    *(np.transpose, np.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.squeeze),
-    *(np.flip, np.fliplr, np.flipud, np.rot90, np.broadcast_to, np.diagonal, sliding_window_view),
-    *(np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack),
-    *(np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d),
-}
 #: These give a view or a copy, as the array's layout allows.
 RESHAPES = {np.reshape, np.ravel}
 #: A border that takes more slices than this is looked up instead.
 _MOST_SLICES = 4
 
 
-def view_function(function: Any, *args: Any, **named: Any) -> Callable[[Any], Any]:
-    """One of VIEWS, with all its arguments but the array."""
-    args, named = fixed(args), {name: fixed(each) for name, each in named.items()}
-
-    def of_array(x: Any) -> Any:
-        made = function(x, *args, **named)
-        if isinstance(made, np.generic):  # NumPy gives an element where a 0-d view would do
-            return x[...]
-        return tuple(x[k, ...] for k in range(len(x))) if _are_elements(made) else made
-
-    return of_array
-
-
-def _are_elements(made: Any) -> bool:
-    return isinstance(made, tuple) and any(isinstance(each, np.generic) for each in made)
-
-
 def _viewed(function: Any, recording: Recording, a: Any, *args: Any, **named: Any) -> Any:
-    return views_by(view_function(function, *args, **named), as_value(recording, a))
+    named = {name: sized(each) for name, each in named.items()}
+    return views_by(function, as_value(recording, a), *sized(args), **named)
 
 
 for _function in VIEWS:
     traces(_function)(partial(_viewed, _function))
-
-
-def _phantom(x: Value) -> Any:
-    """An array of x's shape that takes no memory, on which NumPy can check arguments."""
-    return np.broadcast_to(False, x.shape)
 
 
 @traces(np.reshape)
@@ -76,7 +45,7 @@ def _reshape(
     recording: Recording, a: Any, shape: Any, order: str = "C", *, copy: Any = None
 ) -> Any:
     x = as_value(recording, a)
-    shape = _phantom(x).reshape(fixed(shape)).shape
+    shape = reshaped_to(x.shape, sized(shape))
     if order not in ("C", "F"):
         raise ValueError(f"order={order!r} depends on the layout; give 'C' or 'F'")
     if order == "F":
@@ -146,38 +115,42 @@ def _roll(recording: Recording, a: Any, shift: Any, axis: Any = None) -> Value:
     x: Value = as_value(recording, a)
     if axis is None:
         return reshaped(_roll(recording, _ravel(recording, x), shift, 0), x.shape)
-    shifts = [0] * len(x.shape)
+    shifts, shift = [0] * len(x.shape), sized(shift)
     axes = normalize_axis_tuple(fixed(axis), len(x.shape), allow_duplicate=True)
-    for amount, k in np.broadcast(fixed(shift), axes):
-        shifts[k] += int(amount)
+    for amount, k in (
+        ((shift, k) for k in axes) if isinstance(shift, int) else np.broadcast(shift, axes)
+    ):
+        shifts[k] += amount if isinstance(amount, int) else int(amount)
     for k, amount in enumerate(shifts):
-        if cut := -amount % (x.shape[k] or 1):
+        if amount:
+            cut = -amount % x.shape[k] if abs(amount) > x.shape[k] > 0 else -amount
             x = joined([sliced(x, k, slice(cut, None)), sliced(x, k, slice(cut))], k)
     return x
 
 
 @traces(np.repeat)
 def _repeat(recording: Recording, a: Any, repeats: Any, axis: Any = None) -> Any:
-    x, repeats = as_value(recording, a), fixed(repeats)
+    x, repeats = as_value(recording, a), sized(repeats)
     if axis is None:
         x, axis = _ravel(recording, x), 0
     axis = normalize_axis_index(fixed(axis), len(x.shape))
-    if np.size(repeats) != 1:
+    if not isinstance(repeats, int) and np.size(repeats) != 1:
         return take(recording, x, np.repeat(np.arange(x.shape[axis]), repeats), axis)
-    count, before, after = int(np.ravel(repeats)[0]), x.shape[: axis + 1], x.shape[axis + 1 :]
+    count = repeats if isinstance(repeats, int) else int(np.ravel(repeats)[0])
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
     spread = broadcast(reshaped(x, (*before, 1, *after)), (*before, count, *after))
     return reshaped(spread, (*before[:-1], before[-1] * count, *after))
 
 
 @traces(np.tile)
 def _tile(recording: Recording, A: Any, reps: Any) -> Value:
-    x, counts = as_value(recording, A), tuple(np.ravel(fixed(reps)).tolist())
+    x, counts = as_value(recording, A), as_shape(sized(reps))
     rank = max(len(x.shape), len(counts))
     padded = ((1,) * (rank - len(each)) + each for each in (counts, x.shape))
     pairs = list(zip(*padded, strict=True))
     axes = range(2 * (rank - len(x.shape)) + 1, 2 * rank, 2)
     spread = view(x, along(axes, tuple(size for pair in pairs for size in pair)))
-    return reshaped(spread, _phantom(spread).reshape(list(map(math.prod, pairs))).shape)
+    return reshaped(spread, tuple(map(math.prod, pairs)))
 
 
 @traces(np.diff)
@@ -242,10 +215,22 @@ def _runs(sources: list[int]) -> Iterator[tuple[int, int, int]]:
         start = end
 
 
-def _border(x: Value, axis: int, sources: Any) -> list[Value]:
-    runs, whole, pieces = list(_runs(sources.tolist())), maps_of(lambda a: a, x.shape), []
-    if len(runs) > _MOST_SLICES:
-        return [take(x.recording, x, sources, axis)]
+def _border(x: Value, axis: int, mode: str, width: int, is_after: bool) -> list[Value]:
+    """The pieces of the padding at one end of an axis."""
+    size, runs = x.shape[axis], []
+    if width and (mode == "edge" or width + (mode == "reflect") <= size):  # one slice, at any size
+        before, after, step = {
+            "edge": (0, size - 1, 0),
+            "wrap": (size - width, 0, 1),
+            "reflect": (width, size - 2, -1),
+            "symmetric": (width - 1, size - 1, -1),
+        }[mode]
+        runs = [(after if is_after else before, step, width)]
+    elif width:
+        sources = _BORDERS[mode](np.arange(width) + (int(size) if is_after else -width), int(size))
+        if len(runs := list(_runs(sources.tolist()))) > _MOST_SLICES:
+            return [take(x.recording, x, sources, axis)]
+    whole, pieces = along(range(len(x.shape)), x.shape), []
 
     def at_axis(values: Shape, own: Any) -> Any:
         return (*values[:axis], own, *values[axis + 1 :])
@@ -272,20 +257,19 @@ def _pad(
     pairs = np.broadcast_to(widths, (rank, 2)).tolist()
     if mode == "constant" and not isinstance(fills, list | tuple | np.ndarray):
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
-        region = tuple(range(b, b + size) for size, (b, _) in zip(x.shape, pairs, strict=True))
+        region = tuple(Span(b, size) for size, (b, _) in zip(x.shape, pairs, strict=True))
         return pasted(filled(recording, shape, _fill(recording, fills, x), x.dtype), region, x)
     for axis, (before, after) in enumerate(pairs):
         size, sides = x.shape[axis], []
-        if mode != "constant" and not size and before + after:
+        if mode != "constant" and before + after and not size:
             raise ValueError(f"the empty axis {axis} can be padded only with constants")
-        for side, outside in enumerate((range(-before, 0), range(size, size + after))):
+        for side, width in enumerate((before, after)):
             if mode == "constant":
                 fill = _fill(recording, np.broadcast_to(fixed(fills), (rank, 2))[axis, side], x)
-                shape = (*x.shape[:axis], len(outside), *x.shape[axis + 1 :])
+                shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
                 sides.append([filled(recording, shape, fill, x.dtype)])
             else:
-                sources = _BORDERS[mode](np.array(outside, int), size or 1)
-                sides.append(_border(x, axis, sources))
+                sides.append(_border(x, axis, mode, width, bool(side)))
         x = joined([*sides[0], x, *sides[1]], axis)
     return x
 

@@ -12,8 +12,8 @@ from registry.formula import masks, movement, products, reductions, subscripts, 
 from registry.formula.composed import COMPOSED
 from registry.formula.functions import as_value
 from registry.formula.host_calls import called_on_host
+from registry.formula.index_maps import VIEWS, view_maps
 from registry.formula.operands import FUNCTIONS, NeedsShapes
-from registry.formula.primitives import maps_of
 from registry.formula.tracer_state import (
     OUTSIDE,
     first_of,
@@ -125,9 +125,10 @@ def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any
     if is_traced_array(first):
         if function is np.real and first_of(first).dtype.kind != "c":
             return first  # a view, which later changes in place reach
-        if function in (np.shape, np.size) and first_of(first).picked and not args[1:]:
+        is_known = first_of(first).picked or (has_shapes(first) and not first_of(first).weak)
+        if function in (np.shape, np.size) and is_known and not args[1:] and not kwargs:
             return getattr(first, name)
-    if function in movement.VIEWS | movement.RESHAPES:
+    if function in VIEWS or function in movement.RESHAPES:
         return _view_or_reshape(tracer, function, args, kwargs)
     made = transcript.call_as(function, name, FUNCTIONS[function], *args, **kwargs)
     if function in _KEEP_ARRAYS:
@@ -142,17 +143,19 @@ def _view_or_reshape(tracer: Any, function: Any, args: Any, kwargs: dict[str, An
     if not args:
         own = next(iter(inspect.signature(function).parameters))
         args = (kwargs.pop(own),)
-    x, rest = transcript.as_array(args[0]), transcript.known(args[1:])
+    x, rest = transcript.as_array(args[0]), subscripts.as_written(tracer, args[1:])
     if function in _LEAST_RANKS and not has_shapes(x) and first_of(x).spans:
         transcript.recording.require_rank(first_of(x).spans, _LEAST_RANKS[function])
         return x
     need_shapes(x)
-    kwargs = dict(zip(kwargs, transcript.known([*kwargs.values()]), strict=True))
+    kwargs = subscripts.as_written(tracer, kwargs)
     if function in movement.RESHAPES:
         read = transcript.recorder(name, FUNCTIONS[function], function)
         return subscripts.linked(x, lambda own: read(own, *rest, **kwargs), None)
-    how = movement.view_function(function, *rest, **kwargs)
-    return subscripts.views(x, maps_of(how, masks.shape_of(first_of(x))))
+    own, *named = transcript.known([rest, *kwargs.values()], keeps_sizes=True)
+    named = dict(zip(kwargs, named, strict=True))
+    how = view_maps(function, masks.shape_of(first_of(x)), *own, **named)
+    return subscripts.views(x, how, function, rest, kwargs)
 
 
 def through_its_code(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -2,8 +2,10 @@
 
 import json
 import operator
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,10 +24,11 @@ from registry.core.dtypes import (
     is_half,
     numpy_type,
 )
-from registry.core.errors import ArgumentError, DTypeError, RangeError, TraceError
+from registry.core.errors import DTypeError, RangeError, TraceError
 from registry.core.meaning import axes_of, refuse_meaning
 from registry.formula.expression import Builder, Node, digest
 from registry.formula.sealed import Sealed
+from registry.formula.sizes import Size, Symbols, broadcast_shapes, evaluated, values_of
 from registry.formula.structures import leaves_of
 
 #: Computes a number on the host from one call's parameters.
@@ -41,6 +44,18 @@ _CHOICES = ("abs", "negative", "select", "minimum", "maximum", "at_least", "at_m
 
 class NeedsShapes(TraceError):
     """The formula is not elementwise, so it must be traced again with a call's shapes."""
+
+
+class Generality(IntEnum):
+    """How much of an array formula's sizes a trace leaves as symbols. Packs store these numbers."""
+
+    #: Nothing. The trace serves one set of shapes.
+    NONE = 0
+    #: Rules see symbols, and the function sees ints.
+    RULES = 1
+    #: The function sees symbols too, but `np.arange` of one gives a constant table.
+    NUMBERS = 2
+    ALL = 3
 
 
 #: Past this many assumptions about its numbers, an elementwise trace gives way to one with shapes.
@@ -64,17 +79,23 @@ class Recording(Builder):
         parameters: int,
         released: bool = False,
         given: Sequence[Any] | None = None,
+        generality: Generality = Generality.NONE,
     ) -> None:
         super().__init__()
-        self.given = given
+        self.given, self.generality, self.symbols = given, generality, Symbols()
         #: Each node's, if there is `given`.
         self.shapes: list[Shape] = []
-        #: Whether a rule has asked for a shape, and whether the formula has been told a size.
-        self.uses_shapes = self.reads_sizes = False
+        #: Whether the formula has been told a size as an int, and whether it has returned.
+        self.reads_sizes = self.is_finished = False
+        #: Whether a rule has raised an error, which the formula may have caught.
+        self.has_raised = False
         #: The run-time numbers whose values the trace depends on.
         self.guards: list[tuple[Host, Any]] = []
-        #: The results of the formula's own calls of `np.arange`.
+        #: The value of each that a rule has asked for, by its origin.
+        self.fixed_numbers: dict[str, Any] = {}
+        #: The constant results of the formula's calls of `np.arange`, and the nodes of the others.
         self.ranges: list[Array] = []
+        self.counts: set[int] = set()
         #: An array formula's outer arrays. Any other that it captures is copied as it is then.
         self.outer: list[Array] = []
         self._copies: dict[object, Array] = {}
@@ -82,6 +103,8 @@ class Recording(Builder):
         self.captured: list[Array] = []
         #: Each array or list that became an input, as it was given, with that input.
         self.captures: list[tuple[Any, Value]] = []
+        #: The positions in `captured` of the arrays that the formula's own calls were given.
+        self.given_arrays: dict[int, None] = {}
         #: Those of them that have labels, by a name for messages.
         self.labelled: dict[str, Any] = {}
         self.scalars: list[Scalar] = []
@@ -141,7 +164,7 @@ class Recording(Builder):
         self.check_size()
         code = code_of(computed_as(dtype))
         if self.given is not None and shape is None:
-            shape = _broadcast({self.shapes[arg.index] for arg in args})
+            shape = broadcast_shapes(*(self.shapes[arg.index] for arg in args))
         index = self.add(op, code, *(arg.index for arg in args), value=value)
         if shape is not None and self.given is not None and index == len(self.shapes):
             self.shapes.append(shape)
@@ -201,12 +224,30 @@ class Recording(Builder):
         if self.given is None:
             raise NeedsShapes(NOT_ELEMENTWISE)
         self.guards.append((number.host, value := number.host(self.given)))
+        self.fixed_numbers[number.origin] = value.item() if isinstance(value, np.generic) else value
         self.reads_sizes = True
         return value
+
+    def as_scalar(self, size: int, origin: str) -> "Scalar":
+        """An int or a Size as a run-time number."""
+        host: Host = lambda _: size  # noqa: E731
+        if type(size) is Size:
+            polynomial, atoms = size.polynomial, tuple(self.symbols.atoms)
+            count, captured = self.parameters, [each.shape for each in self.captured]
+
+            def host(parameters: Sequence[Any]) -> int:
+                shapes = [getattr(each, "shape", each) for each in parameters[:count]]
+                return evaluated(polynomial, values_of(atoms, shapes + captured))
+
+        made = Scalar(self, host, int, "size", origin)
+        made.size = size
+        return made
 
     def input(self, source: int, dtype: NumPyType) -> "Value":
         shapes = self.given and [*self.given, *(each.shape for each in self.captured)]
         shape = shapes[source] if shapes else None
+        if shape and self.generality:
+            shape = self.symbols.shape_of(source, shape)
         made = self.value("input", dtype, value=(source, code_of(dtype)), shape=shape)
         made.origin, made.spans = origin_of("array", source, dtype), frozenset([source])
         return made
@@ -215,6 +256,8 @@ class Recording(Builder):
         """A Value, Scalar or number. An array that the formula closes over becomes an input."""
         if isinstance(given, Operand) or type(given) in (bool, int, float):
             return given
+        if type(given) is Size:
+            return self.as_scalar(given, origin_of("size", given))
         if type(given) in (list, tuple) and any(isinstance(k, Operand) for k in leaves_of(given)):
             return FUNCTIONS[np.stack](self, given)
         bare = given.for_the_kernel() if isinstance(given, Sealed) else given
@@ -252,6 +295,8 @@ class Recording(Builder):
             made = self.input(given.source, dtype)  # so add(x, 1) and add(x, y) are one kernel
             made.spans = frozenset()
             return made
+        if type(given.size) is Size and not rounds and dtype != BOOL:
+            return self.value("size", dtype, value=(given.size, given.origin))
         if rounds:
             self.rules.add(ROUNDING)
             given = given.derive(f"as {dtype.name}", lambda n: float(fitted(n, dtype)), given)
@@ -266,17 +311,8 @@ class Recording(Builder):
             yield tuple(inputs), nodes[-1].op == "input"
 
 
-def _broadcast(shapes: set[Shape]) -> Shape:
-    shapes.discard(())
-    try:
-        return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, sorted(shapes)))
-        raise ArgumentError(f"the shapes {listed} do not broadcast") from None
-
-
 def _spanned(values: Sequence[Any], spans: frozenset[int]) -> Shape:
-    return _broadcast({getattr(values[source], "shape", ()) for source in spans})
+    return broadcast_shapes(*{getattr(values[source], "shape", ()) for source in spans})
 
 
 def _position(items: list[Any], item: object) -> int:
@@ -290,9 +326,25 @@ def origin_of(call: str, *args: Any) -> str:
     return digest(json.dumps([call, *map(_spelled, args)]))
 
 
+def origin_in(recording: Recording, call: str, *args: Any) -> str:
+    """As `origin_of`. In an array formula, a call that cannot be written down matches no other."""
+    try:
+        return origin_of(call, *args)
+    except (TraceError, TypeError, ValueError):
+        if recording.given is None:
+            raise
+        return uuid.uuid4().hex
+
+
 def _spelled(given: Any) -> Any:
     if isinstance(given, Operand):
         return {"result": given.origin}
+    if type(given) is Size:
+        return {"size": given.polynomial}
+    if type(given) is slice:
+        return {"slice": _spelled((given.start, given.stop, given.step))}
+    if given is ...:
+        return {"ellipsis": None}
     if isinstance(given, np.generic) and code_of(given.dtype):
         return {given.dtype.name: _spelled(float(given) if is_float(given.dtype) else given.item())}
     if isinstance(given, float):
@@ -385,7 +437,6 @@ class Value(Operand):
                 raise NeedsShapes(NOT_ELEMENTWISE)
             self.recording.keeps_shapes = True
             return ()
-        self.recording.uses_shapes = True
         return self.recording.shapes[self.index]
 
     def then(self, op: str, *others: "Value", dtype: NumPyType | None = None) -> "Value":
@@ -441,6 +492,8 @@ class Scalar(Operand):
     source: int | None = None
     #: The half type that it has been rounded to.
     exact_in: NumPyType | None = None
+    #: The int or Size that it is, if it follows from shapes by exact arithmetic.
+    size: Any = None
 
     def __init__(
         self, recording: Recording, host: Host, kind: Kind, label: str, origin: str

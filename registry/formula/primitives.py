@@ -9,42 +9,28 @@
 | scatter | x, indices | an IndexMap and a shape | the transpose of a view: x is added into zeros |
 | matmul | a, b | | a product that is large enough for the matmul op |
 | iota | | a length | 0, 1, 2, ... |
-| size | | a number and a label | a constant that kernels take at run time |
+| size | | a Size or a number, and a label | a constant that kernels take at run time |
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import Array, NumPyType, Shape, computed_as, limits
+from registry.core.dtypes import NumPyType, Shape, computed_as, limits
+from registry.formula.index_maps import (
+    IndexMap,
+    Span,
+    along,
+    axis_map,
+    broadcast_map,
+    lengths,
+    view_maps,
+    whole,
+)
 from registry.formula.operands import Recording, Value, fitted
-
-#: The positions along each axis. Every step is positive.
-Region: TypeAlias = tuple[range, ...]
-
-
-class IndexMap(NamedTuple):
-    """Position p of a result reads its source's axis k at `offsets[k] + steps[k] · p`."""
-
-    shape: Shape
-    offsets: Shape
-    steps: tuple[Shape, ...]
-    #: The source's axes that are read where an array of indices says instead.
-    lookups: Shape = ()
-
-    @property
-    def is_slicing(self) -> bool:
-        """Whether it only slices, permutes and broadcasts."""
-        lines = (*self.steps, *zip(*self.steps, strict=True))
-        return not self.lookups and all(sum(map(bool, line)) <= 1 for line in lines)
-
-    @property
-    def repeated_axes(self) -> Shape:
-        """The result's axes along which a slicing reads the same element again."""
-        longer = (k for k, size in enumerate(self.shape) if size != 1)
-        return tuple(k for k in longer if not any(row[k] for row in self.steps))
+from registry.formula.sizes import Size, broadcast_shapes, is_unit, literal, same
 
 
 class Fold(NamedTuple):
@@ -56,64 +42,36 @@ class Fold(NamedTuple):
     detached: bool = False
 
 
-def along(axes: Sequence[int | None], shape: Shape) -> IndexMap:
-    """The map that lays each axis of a source along an axis of `shape`, or reads it at 0."""
-    steps = tuple(tuple(int(k == axis) for k in range(len(shape))) for axis in axes)
-    return IndexMap(shape, (0,) * len(axes), steps)
-
-
 def view(x: Value, how: IndexMap, *indices: Value) -> Value:
     """x through a map. The indices broadcast to its shape, and may count from the end."""
-    moving = [size != 1 for size in how.shape]
+    moving = [not is_unit(size) for size in how.shape]
     how = how._replace(
         steps=tuple(
-            tuple(step * (moves and size != 1) for step, moves in zip(row, moving, strict=True))
+            tuple(k * (moves and not is_unit(size)) for k, moves in zip(row, moving, strict=True))
             for row, size in zip(how.steps, x.shape, strict=True)
         )
     )
-    if how == along([k if moves else None for k, moves in enumerate(moving)], x.shape):
+    if same(how, along([k if moves else None for k, moves in enumerate(moving)], x.shape)):
         return x.copy()
     return x.recording.value("view", x.dtype, x, *indices, value=how, shape=how.shape)
 
 
-def views_by(function: Callable[[Array], Any], x: Value) -> Any:
+def views_by(function: Any, x: Value, /, *args: Any, **named: Any) -> Any:
     """What a NumPy function that makes a view, or a sequence of views, gives for x."""
-    maps = maps_of(function, x.shape)
+    maps = view_maps(function, x.shape, *args, **named)
     return view(x, maps) if isinstance(maps, IndexMap) else type(maps)(view(x, m) for m in maps)
 
 
-def maps_of(function: Callable[[Array], Any], shape: Shape) -> Any:
-    """The IndexMap of each view that a NumPy function makes of an array of this shape.
-
-    NumPy checks the arguments and does the arithmetic: on an array whose only stride is a byte
-    along one axis, a view's offset and strides are that axis's row of the map.
-    """
-    memory = np.empty(max(shape, default=0) + 1, np.uint8)  # never touched
-    start, rank = memory.__array_interface__["data"][0], len(shape)
-    units = [[int(k == axis) for k in range(rank)] for axis in range(rank or 1)]
-    made = [function(np.ndarray(shape, np.uint8, memory, 0, strides)) for strides in units]
-
-    def read(probes: Sequence[Array]) -> IndexMap:
-        offsets = tuple(each.__array_interface__["data"][0] - start for each in probes[:rank])
-        return IndexMap(probes[0].shape, offsets, tuple(each.strides for each in probes[:rank]))
-
-    if isinstance(made[0], list | tuple):
-        return type(made[0])(map(read, zip(*made, strict=True)))
-    return read(made)
-
-
 def sliced(x: Value, axis: int, part: slice) -> Value:
-    made: Value = views_by(lambda probe: probe[(*[slice(None)] * axis, part)], x)
-    return made
+    return view(x, axis_map(x.shape, axis, part))
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
-    made: Value = x if x.shape == shape else views_by(lambda a: np.broadcast_to(a, shape), x)
-    return made
+    return x if same(x.shape, shape) else view(x, broadcast_map(x.shape, shape))
 
 
 def reshaped(x: Value, shape: Shape) -> Value:
-    if x.shape == shape:
+    if same(x.shape, shape):
         return x.copy()
     if x.node.op == "reshape":
         return reshaped(Value(x.recording, x.node.args[0], x.dtype), shape)
@@ -124,35 +82,34 @@ def filled(recording: Recording, shape: Shape, number: Any, dtype: NumPyType) ->
     return broadcast(recording.lift(number, dtype), shape)
 
 
-def pasted(x: Value, region: Region, piece: Value) -> Value:
+def pasted(x: Value, region: Sequence[Span], piece: Value) -> Value:
     """x with the piece, which has x's dtype and broadcasts to the region, in that region."""
-    shape = tuple(map(len, region))
-    if 0 in shape:
+    shape = lengths(tuple(region))
+    if 0 in map(literal, shape):
         return x.copy()
-    if shape == x.shape:
+    if same(shape, x.shape):
         return broadcast(piece, shape)
-    region = tuple(range(each[0], each[-1] + 1, each.step if each[1:] else 1) for each in region)
-    return x.recording.value("paste", x.dtype, x, piece, value=region, shape=x.shape)
+    spans = tuple(each._replace(step=1) if is_unit(each.length) else each for each in region)
+    return x.recording.value("paste", x.dtype, x, piece, value=spans, shape=x.shape)
 
 
 def written(x: Value, how: IndexMap, piece: Value) -> Value:
     """x after the piece is assigned to its slicing `how`, which repeats no element."""
-    if 0 in how.shape:
+    if 0 in map(literal, how.shape):
         return x.copy()
     region, offsets = [], [0] * len(how.shape)
     steps = [[0] * len(x.shape) for _ in how.shape]
-    for axis, (offset, row) in enumerate(zip(how.offsets, how.steps, strict=True)):
-        own = next((k for k, step in enumerate(row) if step and how.shape[k] != 1), None)
+    for axis, (first, row) in enumerate(zip(how.offsets, how.steps, strict=True)):
+        own = next((k for k, step in enumerate(row) if step and not is_unit(how.shape[k])), None)
         if own is None:
-            region.append(range(offset, offset + 1))
+            region.append(Span(first, 1))
             continue
-        positions, sign = range(offset, offset + row[own] * how.shape[own], row[own]), 1
+        steps[own][axis] = 1
         if row[own] < 0:
-            offsets[own], sign = how.shape[own] - 1, -1
-        steps[own][axis] = sign
-        region.append(positions[::sign])
-    back = IndexMap(tuple(map(len, region)), tuple(offsets), tuple(map(tuple, steps)))
-    return pasted(x, tuple(region), view(broadcast(piece, how.shape), back))
+            offsets[own], steps[own][axis] = how.shape[own] - 1, -1
+        region.append(Span(first + row[own] * offsets[own], how.shape[own], abs(row[own])))
+    back = IndexMap(lengths(tuple(region)), tuple(offsets), tuple(map(tuple, steps)))
+    return pasted(x, region, view(broadcast(piece, how.shape), back))
 
 
 def joined(pieces: Sequence[Value], axis: int) -> Value:
@@ -160,12 +117,12 @@ def joined(pieces: Sequence[Value], axis: int) -> Value:
     first, start = pieces[0], 0
     length = sum(each.shape[axis] for each in pieces)
     shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
-    whole = filled(first.recording, shape, 0, first.dtype)
+    made = filled(first.recording, shape, 0, first.dtype)
     for each in pieces:
-        region = list(map(range, shape))
-        region[axis] = range(start, start := start + each.shape[axis])
-        whole = pasted(whole, tuple(region), each)
-    return whole
+        region = list(whole(shape))
+        region[axis] = Span(start, each.shape[axis])
+        made, start = pasted(made, region, each), start + each.shape[axis]
+    return made
 
 
 def identity(kind: str, dtype: NumPyType) -> Any:
@@ -182,15 +139,14 @@ def reduced(x: Value, kind: str, axes: Iterable[int], detached: bool = False) ->
     shape = tuple(1 if k in fold.axes else size for k, size in enumerate(x.shape))
     if not fold.axes:
         return x.copy()
-    if 0 in x.shape:
-        return filled(x.recording, shape, identity(kind, x.dtype), x.dtype)
     return x.recording.value("reduce", x.dtype, x, value=fold, shape=shape)
 
 
 def summed_to(x: Value, shape: Shape) -> Value:
     """The sums over the axes along which an array of this shape broadcasts to x's."""
     added = len(x.shape) - len(shape)
-    axes = [k for k, size in enumerate(x.shape) if k < added or size != shape[k - added]]
+    units = [k for k, size in enumerate(shape, added) if is_unit(size) and not is_unit(x.shape[k])]
+    axes = [*range(added), *units]
     return reshaped(reduced(x, "add", axes), shape)
 
 
@@ -201,7 +157,7 @@ def scattered(x: Value, how: IndexMap, shape: Shape, *indices: Value) -> Value:
 
 def product(a: Value, b: Value) -> Value:
     """`a @ b` for floats of one dtype and rank, which is at least 2."""
-    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     return a.recording.value("matmul", a.dtype, a, b, shape=shape)
 
 
@@ -215,4 +171,5 @@ def positions(recording: Recording, shape: Shape, axes: Sequence[int]) -> Value:
 
 def run_time_size(recording: Recording, number: float, dtype: NumPyType, label: object) -> Value:
     """A number that follows from a shape. The label keeps it apart from an equal one."""
-    return recording.value("size", dtype, value=(fitted(number, computed_as(dtype)), label))
+    own = number if type(number) is Size else fitted(number, computed_as(dtype))
+    return recording.value("size", dtype, value=(own, label))

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from registry.core.dtypes import is_float, promote
+from registry.core.dtypes import Shape, is_float, promote
 from registry.formula.functions import as_value, fixed, no_out, traces
+from registry.formula.index_maps import along
 from registry.formula.operands import Recording, traced_dtype
-from registry.formula.primitives import along, broadcast, product, reshaped, view
+from registry.formula.primitives import broadcast, product, reshaped, view
 from registry.formula.reductions import Terms
+from registry.formula.sizes import broadcast_shapes, is_unit
 
 #: From this many rows and columns on, and this many multiply-adds, register tiles are faster.
 _LEAST_SIDE, _LEAST_WORK = 8, 4096
@@ -50,8 +52,8 @@ def _pair(a: _Labelled, b: _Labelled, kept: Sequence[Hashable]) -> _Labelled:
     inner = [k for k in a.labels if k in b.labels and k not in kept]
     m, n = math.prod(map(a.sizes.__getitem__, rows)), math.prod(map(b.sizes.__getitem__, columns))
     k, depth = (math.prod(map(x.sizes.__getitem__, inner)) for x in (a, b))
-    is_large = min(m, n) >= _LEAST_SIDE and m * n * k >= _LEAST_WORK and inner and k == depth
-    if not (is_large and is_float(a.x.dtype)):
+    is_matrices = inner and is_float(a.x.dtype) and not (is_unit(m) or is_unit(n)) and k == depth
+    if not (is_matrices and m >= _LEAST_SIDE and n >= _LEAST_SIDE and m * n * k >= _LEAST_WORK):
         labels = list(dict.fromkeys([*kept, *a.labels, *b.labels]))
         labels = [each for each in labels if each in a.labels or each in b.labels]
         return _Labelled(a.laid_along(labels) * b.laid_along(labels), labels).summed(kept)
@@ -193,9 +195,11 @@ def _einsum(
     result = _labels(output, len(output.replace("...", "")) + spare)
     if len(set(result)) < len(result) or not set(result) <= set(every):
         raise ValueError(f"the result's subscripts {output!r} repeat, or are in no operand")
-    sizes = {label: size for each in factors for label, size in each.sizes.items() if size != 1}
+    sizes: dict[Hashable, Shape] = {}
+    for label, size in (pair for each in factors for pair in each.sizes.items()):
+        sizes[label] = broadcast_shapes(sizes.get(label, ()), (size,))
     for k, (x, labels) in enumerate(factors):  # a summed axis of size 1 stands for all of it
         own = zip(labels, x.shape, strict=True)
-        shape = tuple(size if label in result else sizes.get(label, 1) for label, size in own)
+        shape = tuple(size if label in result else sizes[label][0] for label, size in own)
         factors[k] = _Labelled(broadcast(x, shape), labels)
     return _contracted(factors, result, dtype)

@@ -16,12 +16,15 @@ import numpy as np
 
 from registry.core.dtypes import code_of
 from registry.formula import numpy_calls, reductions, subscripts
-from registry.formula.functions import as_value, fixed
+from registry.formula.functions import as_value, sized
 from registry.formula.host_calls import called_on_host
-from registry.formula.operands import Recording
-from registry.formula.primitives import broadcast
+from registry.formula.index_maps import as_shape
+from registry.formula.operands import Generality, Recording
+from registry.formula.primitives import broadcast, positions
+from registry.formula.size_tracers import is_whole_size, plain
 from registry.formula.tracer_state import (
     first_of,
+    has_shapes,
     is_traced_array,
     is_tracer,
     need_shapes,
@@ -124,14 +127,32 @@ def _constructed(transcript: "Transcript", function: Any, *args: Any, **named: A
 def _full(recording: Recording, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
     fill = as_value(recording, fill_value) if dtype is None else recording.operand(fill_value)
     fill = recording.lift(fill, fill.dtype if dtype is None else np.dtype(dtype))
-    return broadcast(fill, np.broadcast_to(0, fixed(shape)).shape)
+    return broadcast(fill, as_shape(sized(shape)))
 
 
 @_stands_for(np.arange, always=True)
 def _range(transcript: "Transcript", function: Any, *args: Any, **named: Any) -> Any:
-    made = function(*transcript.known(args), **named)
+    """A range of a size is computed by the kernel. Any other is a constant table."""
+    are_whole = all(type(each) is int or is_whole_size(each) for each in args)
+    is_symbolic = transcript.recording.generality == Generality.ALL and any(
+        map(is_whole_size, args)
+    )
+    if is_symbolic and are_whole and args[2:] in ((), (1,)) and named.keys() <= {"dtype"}:
+        made = transcript.call_as(function, "arange", _counted, *args[:2], **named)
+        variable_of(made).is_array = True
+        return made
+    made = function(*transcript.known(plain(args)), **named)
     transcript.recording.ranges.append(made)
     return made
+
+
+def _counted(recording: Recording, *ends: Any, dtype: Any = None) -> Any:
+    start, stop = (0, *sized(ends))[-2:]
+    numbers: Any = positions(recording, (max(stop - start, 0),), [0])
+    recording.counts.add(numbers.index)
+    numbers = numbers.converted(np.dtype("int64"))
+    numbers = numbers + start if ends[1:] else numbers
+    return numbers if dtype is None else numbers.astype(dtype)
 
 
 @_stands_for(np.broadcast)
@@ -205,7 +226,10 @@ def _isinstance(_: "Transcript", _function: Any, given: Any, kinds: Any) -> Any:
 
 @_stands_for(len)
 def _length(_: "Transcript", _function: Any, given: Any) -> Any:
-    return given.shape[0] if is_traced_array(given) and first_of(given).picked else NotImplemented
+    if not is_traced_array(given) or first_of(given).weak:
+        return NotImplemented
+    is_known = first_of(given).picked or (has_shapes(given) and first_of(given).shape)
+    return given.shape[0] if is_known else NotImplemented
 
 
 @_stands_for(warnings.warn, always=True)

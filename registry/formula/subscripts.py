@@ -11,8 +11,11 @@ from registry.core.errors import TraceError
 from registry.formula import indexing, masks, scattering
 from registry.formula.aliases import Link
 from registry.formula.functions import as_value
+from registry.formula.index_maps import IndexMap
 from registry.formula.operands import Recording, Value
-from registry.formula.primitives import IndexMap, broadcast, positions, view
+from registry.formula.primitives import broadcast, positions, view
+from registry.formula.size_tracers import SizeTracer, is_whole_size
+from registry.formula.structures import mapped
 from registry.formula.tracer_state import (
     first_of,
     has_shapes,
@@ -33,29 +36,47 @@ def linked(base: Any, read: Any, write: Any) -> Any:
     return transcript_of(base).traced(read(operand_of(base)), Link(variable_of(base), read, write))
 
 
-def views(base: Any, how: Any) -> Any:
-    """A tracer that shares the memory of `base`, for an IndexMap or for each of several."""
+def as_written(tracer: Any, given: Any) -> Any:
+    """Arguments that say where to read, with every number known but for the sizes."""
+
+    def known(each: Any) -> Any:
+        is_number = is_tracer(each) or (type(each) is SizeTracer and not is_whole_size(each))
+        return transcript_of(tracer).known(each) if is_number else each
+
+    return mapped(known, given)
+
+
+def views(base: Any, how: Any, function: Any, args: Any, named: Any, at: Any = None) -> Any:
+    """A tracer that shares the memory of `base`, for an IndexMap or for each of several.
+
+    The maps are those of `function(base, *args, **named)`, and `at` says which one this is.
+    """
     if not isinstance(how, IndexMap):
-        return type(how)(views(base, each) for each in how)
-    transcript = transcript_of(base)
-    read = transcript.recorder("view", lambda _, x: view(x, how), partial(_viewed, how))
-    write = transcript.recorder(
-        "assign", lambda own, x, piece: indexing.assigned(own, x, how, piece), partial(_with, how)
-    )
-    return linked(base, read, write)
+        return type(how)(views(base, own, function, args, named, k) for k, own in enumerate(how))
+    call, record = (function.__name__, args, named, at), transcript_of(base).recorder
+    read = record("view", lambda _, x, _call: view(x, how), partial(_viewed, function))
+    write = record("assign", partial(_assigned, how), partial(_with, function))
+    return linked(base, lambda x: read(x, call), lambda x, piece: write(x, call, piece))
 
 
-def _viewed(how: IndexMap, array: Array) -> Any:
-    """A view of a real array, through a map."""
-    array = np.asarray(array, order="C")
-    start = sum(map(operator.mul, how.offsets, array.strides)) if all(how.shape) else 0
-    steps = np.array(how.steps, int).reshape(array.ndim, len(how.shape))
-    return np.ndarray(how.shape, array.dtype, array, start, np.array(array.strides, int) @ steps)
+def _assigned(how: IndexMap, recording: Recording, x: Value, _call: Any, piece: Any) -> Value:
+    return indexing.assigned(recording, x, how, piece)
 
 
-def _with(how: IndexMap, array: Array, piece: Any) -> Array:
-    made = np.array(array, order="C")
-    _viewed(how, made)[...] = piece
+def _part(array: Array, *items: Any) -> Any:
+    """`array[items]`, which is a view even if it is one element."""
+    return array[(*items, *[...] * (not any(each is ... for each in items)))]
+
+
+def _viewed(function: Any, array: Array, call: Any) -> Any:
+    """The same view of a real array."""
+    _, args, named, at = call
+    made = function(np.asarray(array), *args, **named)
+    return made if at is None else made[at]
+
+
+def _with(function: Any, array: Array, call: Any, piece: Any) -> Array:
+    _viewed(function, made := np.array(array), call)[...] = piece
     return made
 
 
@@ -67,9 +88,7 @@ def _items(tracer: Any, key: Any) -> tuple[Any, ...]:
     """A subscript's items, with its numbers known, and a mask for the positions that it picks."""
     transcript = transcript_of(tracer)
     given = key if type(key) is tuple else (key,)
-    items = [
-        transcript.known(k) if type(k) is slice or _is_integer(k) else k for k in given
-    ]  # fmt: skip
+    items = [as_written(tracer, k) if type(k) is slice or _is_integer(k) else k for k in given]
     for at, item in enumerate(items):
         if is_traced_array(item) and (own := operand_of(item)).position_along == 0:
             rank = len(own.picked.shape)
@@ -85,7 +104,7 @@ def _items(tracer: Any, key: Any) -> tuple[Any, ...]:
 def _is_integer(item: Any) -> bool:
     """Whether it is a tracer for one number that the host can find."""
     if not is_traced_array(item):
-        return is_tracer(item)
+        return is_tracer(item) or type(item) is SizeTracer
     own = operand_of(item)
     return bool(own.host) and own.dtype != BOOL and not own.shape
 
@@ -93,7 +112,10 @@ def _is_integer(item: Any) -> bool:
 def _basic_map(tracer: Any, items: tuple[Any, ...]) -> IndexMap | None:
     if any(map(is_tracer, items)):
         return None
-    return indexing.basic_map(masks.shape_of(first_of(tracer)), items)
+    if not all(map(indexing.is_basic, items)):
+        return None
+    sized = transcript_of(tracer).known(items, keeps_sizes=True)
+    return indexing.basic_map(masks.shape_of(first_of(tracer)), sized)
 
 
 def _is_everything(tracer: Any, key: Any) -> bool:
@@ -119,7 +141,7 @@ def subscripted(tracer: Any, key: Any) -> Any:
     how = _basic_map(tracer, items)
     is_element = how and not how.shape and not any(each is ... for each in items)
     if how and not is_element:
-        return views(tracer, how)
+        return views(tracer, how, _part, items, {})
     return transcript_of(tracer).call_as(
         operator.getitem, "subscript", indexing.subscripted, tracer, items
     )
@@ -205,8 +227,8 @@ def assign(tracer: Any, key: Any, value: Any) -> None:
     elif how := _basic_map(tracer, items):
         if first_of(tracer).picked is None and is_traced_array(value) and first_of(value).picked:
             raise transcript.noted(TraceError(f"this use of x[mask] {masks.DEPENDS_ON_THE_DATA}"))
-        rule = lambda own, x, piece: indexing.assigned(own, x, how, piece)  # noqa: E731
-        variable.write(transcript.recorder("assign", rule, partial(_with, how))(tracer, value))
+        write = transcript.recorder("assign", partial(_assigned, how), partial(_with, _part))
+        variable.write(write(tracer, (_part.__name__, items, {}, None), value))
     else:
         variable.write(transcript.record("assign", scattering.assigned, tracer, items, value))
 

@@ -25,6 +25,7 @@ from registry.formula.operands import (
     Value,
     traced_dtype,
 )
+from registry.formula.size_tracers import SizeTracer, shape_shown
 from registry.formula.tracer_state import (
     Traced,
     first_of,
@@ -244,7 +245,9 @@ class ArrayTracer(Tracer):
         if first_of(self).picked:
             refuse(self, "the length of x[mask] as a Python int", "use np.count_nonzero(mask)")
         need_shapes(self)
-        return len(_sizes(self))
+        if not (shape := _shape(self)):
+            raise TypeError("len() of unsized object")
+        return operator.index(shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return (self[k] for k in range(len(self)))
@@ -269,14 +272,8 @@ for _name in ARITHMETIC:
     setattr(ArrayTracer, f"__i{_name}__", _in_place(_name))
 
 
-def _sizes(tracer: Tracer) -> Any:
-    """An array of the tracer's shape and dtype, to answer the formula's questions about sizes."""
-    transcript_of(tracer).recording.reads_sizes = True
-    return np.broadcast_to(np.zeros((), first_of(tracer).dtype), masks.shape_of(first_of(tracer)))
-
-
 def _shape(tracer: Tracer) -> tuple[Any, ...]:
-    shape: tuple[Any, ...] = _sizes(tracer).shape
+    shape = shape_shown(first_of(tracer), masks.shape_of(first_of(tracer)))
     if (mask := first_of(tracer).picked) is None:
         return shape
     return as_number(transcript_of(tracer).call("count", masks.count, mask), int), *shape[1:]
@@ -373,7 +370,7 @@ class DataNumberTracer(ArrayTracer):
 def _is_python_number(given: Any) -> bool:
     if is_tracer(given):
         return type(_sample(given)) in (bool, int, float)
-    return type(given) in (bool, int, float)
+    return given.__class__ in (bool, int, float)
 
 
 def _number_operator(name: str) -> Callable[..., Any]:
@@ -382,7 +379,9 @@ def _number_operator(name: str) -> Callable[..., Any]:
             return NotImplemented
         if _is_python_number(self) and any(type(k) in (list, tuple) for k in others):
             return NotImplemented
-        if not all(issubclass(type(other), NumberTracer | int | float) for other in others):
+        if not all(
+            issubclass(type(other), NumberTracer | SizeTracer | int | float) for other in others
+        ):
             return getattr(Tracer, name)(self, *others)
         transcript = transcript_of(self)
         return transcript.call(name, lambda _, *a: getattr(Scalar, name)(*a), self, *others)

@@ -11,7 +11,7 @@ import numpy as np
 
 from registry.core.dtypes import BOOL, is_float, is_half
 from registry.core.errors import RegistryError, TraceError
-from registry.formula import interception, masks
+from registry.formula import interception, masks, size_tracers
 from registry.formula.aliases import Link
 from registry.formula.branches import Outcome, Paths
 from registry.formula.functions import as_value, fixed
@@ -22,7 +22,7 @@ from registry.formula.operands import (
     Operand,
     Recording,
     Value,
-    origin_of,
+    origin_in,
 )
 from registry.formula.primitives import reshaped
 from registry.formula.structures import LEAF, Structure, flattened, items_of, leaves_of, mapped
@@ -153,14 +153,24 @@ class Transcript:
             made = rule(recording, args, kwargs)
         except TraceError as error:
             raise self.noted(error) from None
+        except Exception:
+            recording.has_raised = True
+            raise
         if captures := {id(given): value for given, value in recording.captures[earlier:]}:
-            args, kwargs = mapped(lambda each: captures.get(id(each), each), (args, kwargs))
+            args, kwargs = mapped(partial(self._as_captured, captures), (args, kwargs))
         if results := list(_values_in(made)):
             recording.rules.add(name.removesuffix(" in place"))
-            for position, each in enumerate(results if recording.given is None else ()):
-                each.origin = origin_of(name, args, kwargs, position)
+            for position, each in enumerate(results):
+                each.origin = origin_in(recording, name, args, kwargs, position)
                 each.spans = each.spans.union(*(k.spans for k in _values_in((args, kwargs))))
             self._calls.append(_Call(name, rule, args, kwargs, results, recording.path))
+        return made
+
+    def _as_captured(self, captures: dict[int, Value], given: Any) -> Any:
+        """The input that an argument has become, if it has."""
+        if (made := captures.get(id(given))) is None:
+            return given
+        self.recording.given_arrays[made.node.value[0] - self.recording.parameters] = None
         return made
 
     def as_array(self, given: Any) -> Any:
@@ -178,10 +188,10 @@ class Transcript:
         self._calls.append(_Call("copy", copy, (picked,), {}, [made], self.recording.path))
         return made
 
-    def known(self, given: Any) -> Any:
-        """An argument with the present value of each run-time number in it."""
+    def known(self, given: Any, keeps_sizes: bool = False) -> Any:
+        """An argument with the present value of each run-time number in it, or else its Size."""
         try:
-            return fixed(mapped(self._untraced, given))
+            return fixed(mapped(self._untraced, given), keeps_sizes)
         except TraceError as error:
             raise self.noted(error) from None
 
@@ -227,7 +237,7 @@ class Transcript:
 
     def _untraced(self, given: Any) -> Any:
         if not is_tracer(given):
-            return given
+            return size_tracers.unwrapped(given)
         if transcript_of(given) is not self:
             raise TraceError("the formula uses a value that was left over from another trace")
         return operand_of(given)

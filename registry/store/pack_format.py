@@ -4,9 +4,11 @@ Every later release must read these formats, and honour what their kernels were 
 the digests of programs, origins and recipes, and the structs of kr/abi.h. The tests pin them all.
 """
 
+import io
 import json
 import os
-from collections.abc import Iterable
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +47,14 @@ class Pack(NamedTuple):
     kernels: dict[str, list[Entry]]
     #: By origin. Format 1 has none.
     programs: dict[str, Stored]
+    #: It has a member for each `schedules_name`, which lists schedules. See schedule_format.py.
+    schedules: zipfile.ZipFile | None
+    #: Those of the traces that the schedules were made from.
+    generalities: list[int]
+
+
+def schedules_name(key: Key, origin: str) -> str:
+    return f"{key.place}/{key.dtype}/{origin}.json"
 
 
 def identity(key: Key, program: str) -> str:
@@ -66,14 +76,31 @@ def _stored(spec: Spec) -> Stored:
     )
 
 
-def write(folder: Path, libraries: dict[Path, list[Spec]], served: Iterable[Spec]) -> None:
+class Schedules(NamedTuple):
+    """Encoded schedules by `schedules_name`, and the generality of each trace behind them."""
+
+    encoded: Mapping[str, list[Any]]
+    generalities: Iterable[int]
+
+
+def _archived(encoded: Mapping[str, list[Any]]) -> bytes:
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, schedules in encoded.items():  # a ZipInfo has a fixed date, so builds repeat
+            texts = dict.fromkeys(json.dumps(each, separators=(",", ":")) for each in schedules)
+            archive.writestr(zipfile.ZipInfo(name), f"[{','.join(texts)}]", zipfile.ZIP_DEFLATED)
+    return file.getvalue()
+
+
+def write(
+    folder: Path, libraries: dict[Path, list[Spec]], served: Iterable[Spec], schedules: Schedules
+) -> None:
     """Write the index of libraries that are already in the folder, and remove any others.
 
     `served` may have several Specs for one kernel, as for an int and a float in one scalar.
     """
     from registry.codegen.symbols import code_digest
 
-    index = {
+    index: dict[str, Any] = {
         "format": FORMAT,
         "machine": os.uname().machine,
         "libraries": {
@@ -86,10 +113,16 @@ def write(folder: Path, libraries: dict[Path, list[Spec]], served: Iterable[Spec
         },
         "programs": {spec.origin: _stored(spec)._asdict() for spec in served},
     }
+    kept = set(libraries)
+    if schedules.encoded:
+        archive = _archived(schedules.encoded)
+        kept.add(path := folder / f"schedules-{digest(archive)}.zip")
+        path.write_bytes(archive)
+        index["schedules"] = {"file": path.name, "generalities": sorted({*schedules.generalities})}
     partial = folder / f"{INDEX}.partial"
     partial.write_text(json.dumps(index) + "\n")
     partial.replace(folder / INDEX)
-    for path in {*folder.glob("*.so"), *folder.glob("*.zip")} - set(libraries):
+    for path in {*folder.glob("*.so"), *folder.glob("*.zip")} - kept:
         path.unlink()
 
 
@@ -130,6 +163,13 @@ def read(folder: Path) -> Pack:
                     raise ValueError(f"{symbol!r} is no symbol")
                 kernels.setdefault(own, []).append(Entry(path, symbol))
         programs = index["programs"] if index["format"] > 1 else {}
-        return Pack(index["format"], kernels, {k: _parsed(each) for k, each in programs.items()})
+        stored = {origin: _parsed(each) for origin, each in programs.items()}
+        if not (own := index.get("schedules")):
+            return Pack(index["format"], kernels, stored, None, [])
+        archive = (folder / Path(own["file"]).name).read_bytes()
+        if own["file"] != f"schedules-{digest(archive)}.zip":
+            raise BuildError(f"has damaged schedules, {own['file']}")
+        schedules = zipfile.ZipFile(io.BytesIO(archive))
+        return Pack(index["format"], kernels, stored, schedules, [*map(int, own["generalities"])])
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise BuildError(f"is damaged ({type(error).__name__}: {error})") from error

@@ -1,5 +1,6 @@
 """Finds kernels in the packs that lie beside the modules where ops were declared."""
 
+import json
 import sys
 import warnings
 from collections.abc import Iterator
@@ -7,16 +8,21 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from registry.codegen.spec import Spec
 from registry.core import settings
 from registry.core.dtypes import NAMES
 from registry.core.errors import BuildError, RegistryError
+from registry.core.keys import Key
 from registry.formula import revisions
+from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Port
 from registry.formula.trace import Adapter, Trace
 from registry.store import pack_format
+
+if TYPE_CHECKING:
+    from registry.store.schedule_format import Decoder
 
 #: For each op's name, the folders that may hold its packs. Later declarations come first.
 _folders: dict[str, list[Path]] = {}
@@ -120,11 +126,40 @@ def _as_stored(stored: pack_format.Stored, trace: Trace) -> Trace:
     )
 
 
-def warn_once(op: str, match: Match) -> None:
+class ScheduleMatch(NamedTuple):
+    """A stored schedule of the array formula that the user has written, for some of its calls."""
+
+    decoder: "Decoder"
+    folder: Path
+
+
+def schedules(key: Key, trace: ArrayTrace) -> list[ScheduleMatch]:
+    """Those whose kernels a pack has for this key, starting with any that need no correction."""
+    from registry.store.schedule_format import Decoder
+
+    found = []
+    for folder, held in _packs(key.op).items():
+        if isinstance(held, pack_format.Pack) and held.schedules:
+            with suppress(KeyError):
+                name = pack_format.schedules_name(key, trace.origin)
+                for fields in json.loads(held.schedules.read(name)):
+                    needed = (pack_format.identity(key, each[0]) for each in fields["kernels"])
+                    if all(each in held.kernels for each in needed):
+                        with suppress(LookupError):
+                            found.append(ScheduleMatch(Decoder(fields, trace), folder))
+    return sorted(found, key=lambda each: each.decoder.corrected)
+
+
+def generalities(op: str) -> set[int]:
+    packs = (each for each in _packs(op).values() if isinstance(each, pack_format.Pack))
+    return {own for each in packs for own in each.generalities}
+
+
+def warn_once(op: str, folder: Path, corrected: list[str]) -> None:
     """Say that a pack holds a kernel which we would now compile differently."""
-    if (folder := match.entry.library.parent) not in _warned_of:
+    if folder not in _warned_of:
         warnings.warn(
-            f"The pack {folder} was built before a correction to {', '.join(match.corrected)}, so "
+            f"The pack {folder} was built before a correction to {', '.join(corrected)}, so "
             f"{op} may give a wrong result. It is used because nothing can be compiled here. "
             "Rebuild it with `registry build`.",
             stacklevel=1,

@@ -21,6 +21,7 @@ from registry.backends.cuda import gpu, runtime
 from registry.backends.interface import backend_for
 from registry.backends.native import native
 from registry.dispatch.op import dispatcher_of
+from registry.store.pack_format import Schedules
 
 pytestmark = pytest.mark.usefixtures("cuda")
 X, IMAGE = sample((8, 125)), sample((1, 3, 6, 6))
@@ -261,7 +262,7 @@ def test_a_driver_that_refuses_ptx_gets_a_cubin_or_advice(monkeypatch):
 def test_kernels_run_from_the_archive_of_a_build(tmp_path):
     specs = select(["negative", "relu"], [Place.cuda], [DType.float32])
     (pack := tmp_path / "pack").mkdir()
-    aot.build_pack(specs, pack, tmp_path)
+    aot.build_pack(specs, Schedules({}, ()), pack, tmp_path, None)
     [archive] = pack.glob("cuda-*.zip")
     for op, expected in (ops.negative, -X), (ops.relu, X.clip(0)):
         runner = dispatcher_of(op).make_runner(Place.cuda, None)

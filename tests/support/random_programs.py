@@ -160,3 +160,31 @@ def check(seed, run=lambda op, dtype: op):
         slope = (loss(k, x + 1e-7 * direction) - loss(k, x - 1e-7 * direction)) / 2e-7
         scale = np.linalg.norm(gradient) + np.sqrt(sum(each.size for each in douts))
         assert abs((gradient * direction).sum() - slope) <= max(5 * tolerance, 1e-5) * scale, note
+
+
+def check_other_sizes(seed):
+    """Call one op on a program's own shapes and then on others, for which NumPy may refuse it."""
+    function, source, args = program(seed)
+    op, rng, shapes = registry.transform(function), np.random.default_rng(seed), args[0].shape
+    for turn in range(8):
+        new = {n: _pick(rng, n, n, n + 1, n - 1, 2 * n, 1, 2) for n in shapes} if turn else {}
+        own = [_input(rng, [new.get(n, n) for n in x.shape], x.dtype) for x in args]
+        note = f"seed {seed}, {[x.shape for x in args]} and then {[x.shape for x in own]}\n{source}"
+        try:
+            exact = function(*(each.astype("f8") for each in own))
+        except (ValueError, IndexError):
+            exact = None
+        try:
+            got = op(*own)
+        except Exception as error:
+            if exact is None and isinstance(error, registry.RegistryError):
+                continue
+            error.add_note(note)
+            raise
+        # An index out of range is found only if the results need what it picks.
+        assert exact is not None or "[[" in source or ", [" in source, note
+        for result, expected in zip(got, exact or (), strict=exact is not None):
+            assert result.shape == expected.shape, note
+            scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+            tolerance = (2e-4 if args[0].dtype == "f4" else 1e-11) * scale
+            np.testing.assert_allclose(result, expected, 0, tolerance, err_msg=note)

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from registry.codegen.lowering import cost_of
 from registry.codegen.stages import Buffer
 from registry.codegen.sweeps import Axis, Sweep, merged
+from registry.codegen.tape import one_step
 
 #: The elements of a block that several stages pass over, and of one that only one does.
 _SHARED_BLOCK, _LONE_BLOCK = 4096, 8192
@@ -73,7 +73,7 @@ def tilings(group: list[Sweep], private: Collection[Buffer]) -> Iterator[Tiling]
 
 
 def _cost(sweep: Sweep) -> int:
-    return sum(map(cost_of, sweep.stage.program.nodes)) + 2 * len(sweep.operands)
+    return sweep.stage.cost + 2 * len(sweep.operands)
 
 
 def _with_local_strides(sweep: Sweep, local: Collection[Buffer]) -> Sweep:
@@ -149,6 +149,7 @@ def _shared_outer(sweeps: Sequence[Sweep]) -> list[tuple[Axis, ...]]:
     return made
 
 
+@one_step
 def _even(size: int, most: int, multiple: int = 1) -> int:
     """The length of the fewest equal pieces that are about as short as `most`."""
     length = -(-size // -(-size // max(most, 1)))

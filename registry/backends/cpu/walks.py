@@ -8,8 +8,9 @@ from registry.backends.cpu.tiles import Tiling, chunk_of, tilings
 from registry.backends.walk import Kernels, Walk, append_scalars, word_of
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
-from registry.codegen.stages import Buffer, Stage
+from registry.codegen.stages import Buffer, Stage, StageKernel
 from registry.codegen.sweeps import Operand, Sweep, dense_strides
+from registry.codegen.tape import one_step
 from registry.core.dtypes import ELEMENTS, DType
 from registry.core.keys import Key, Layout, Place
 from registry.formula.operands import Scalar
@@ -27,9 +28,9 @@ _WORK_PER_THREAD = 200_000
 _MOST_PARTS, _ROWS_PER_PART = 64, 32
 
 
-def specs(stages: Sequence[Stage], key: Key) -> dict[Stage, Spec]:
+def kernels(stages: Sequence[Stage], key: Key) -> list[StageKernel]:
     """Each stage is a kernel of its own."""
-    return {each: each.spec(key) for each in stages}
+    return [StageKernel(each.spec(key), (each,), {}) for each in stages]
 
 
 def helpers(key: Key) -> list[Spec]:
@@ -37,9 +38,9 @@ def helpers(key: Key) -> list[Spec]:
     return [Spec(Key("walker", Place.cpu, DType.float32, Layout.plain, key.isa), _RECIPE)]
 
 
-def walks(group: list[Sweep], private: Collection[Buffer], kernels: Kernels) -> Iterator[Walk]:
+def walks(group: list[Sweep], private: Collection[Buffer], loaded: Kernels) -> Iterator[Walk]:
     """The launches for a group. `private` has the temporaries that nothing outside it uses."""
-    return (_Writer(each, kernels).walk() for each in tilings(group, private))
+    return (_Writer(each, loaded).walk() for each in tilings(group, private))
 
 
 class _Operand(NamedTuple):
@@ -64,10 +65,16 @@ class _Operand(NamedTuple):
     strides: tuple[int, ...] = ()
 
 
+@one_step
 def _padded(count: int) -> int:
     """With one more cache line than whole pages, so that a tile's rows share no cache set."""
     count += -count % _PADDING
     return count + 16 * (count % 256 == 0)
+
+
+@one_step
+def _parts(tasks: int, rows: int) -> int:
+    return max(min(tasks, _MOST_PARTS, rows // _ROWS_PER_PART), min(tasks, 2))
 
 
 class _Writer:
@@ -89,7 +96,7 @@ class _Writer:
             self._add_stage(sweep, self._prefetched.get(number))
         parts = tiling.tasks
         if self._part_bytes:
-            parts = max(min(parts, _MOST_PARTS, math.prod(sizes) // _ROWS_PER_PART), min(parts, 2))
+            parts = _parts(parts, math.prod(sizes))
             self._pointers.append((7, None))
         # A scatter adds in one order, on one thread.
         threads = 1 if tiling.sweeps[0].stage.scatters else tiling.work // _WORK_PER_THREAD

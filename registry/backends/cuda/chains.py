@@ -11,7 +11,7 @@ from typing import NamedTuple
 from registry.codegen.lowering import Body, lower
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
-from registry.codegen.stages import Stage
+from registry.codegen.stages import Stage, StageKernel
 from registry.core.cached import cached_property
 from registry.core.keys import Key
 
@@ -67,16 +67,21 @@ def _operands(stages: Sequence[Stage]) -> int:
     return sum(len(each.program.inputs) + len(each.program.outputs) for each in stages)
 
 
-def _spec(chain: Sequence[Stage], key: Key) -> Spec:
+def _kernel(chain: Sequence[Stage], key: Key) -> StageKernel:
     links = tuple(Link(each.program.digest, each.folds, each.scatters, each) for each in chain)
     scalars = sum(len(each.program.scalars) for each in chain)
     room = min(max(scalars + 24 * len(chain) + 10 * _operands(chain), _LEAST_ROOM), _MOST_ROOM)
     recipe = Recipe("stage", _Arguments, (("stages", links), ("room", room)))
-    return Spec(key, recipe, (recipe.digest[:8],))
+    facts = {
+        "room": room,
+        "packs": [k.pack for k in links],
+        "words": [k.plain_words for k in links],
+    }
+    return StageKernel(Spec(key, recipe, (recipe.digest[:8],)), tuple(chain), facts)
 
 
-def specs(stages: Sequence[Stage], key: Key) -> dict[Stage, Spec]:
-    """The kernel of each stage. A chain starts with a reduction, which the rest may read."""
+def kernels(stages: Sequence[Stage], key: Key) -> list[StageKernel]:
+    """The kernel of each chain. A chain starts with a reduction, which the rest may read."""
     chains: list[list[Stage]] = []
     for stage in stages:
         last = chains[-1] if chains else []
@@ -85,4 +90,4 @@ def specs(stages: Sequence[Stage], key: Key) -> dict[Stage, Spec]:
             last.append(stage)
         else:
             chains.append([stage])
-    return {stage: spec for chain in chains for spec in [_spec(chain, key)] for stage in chain}
+    return [_kernel(chain, key) for chain in chains]

@@ -1,14 +1,14 @@
 """Writes the jobs with which templates/cuda/stage.cu.j2 runs a group of stages."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from registry.backends.cuda import teamwork
-from registry.backends.cuda.chains import Link, specs
+from registry.backends.cuda.chains import kernels
 from registry.backends.cuda.grid import MOST_FUNCTIONS, WARP, divisors, pieces
-from registry.backends.walk import Kernels, Walk, append_scalars, word_of
+from registry.backends.walk import Kernels, LoadedKernel, Walk, append_scalars, word_of
 from registry.codegen.spec import Spec
 from registry.codegen.stages import Buffer
 from registry.codegen.sweeps import Axis, Sweep
@@ -16,7 +16,7 @@ from registry.core.errors import ArgumentError
 from registry.core.keys import Key
 from registry.formula.operands import Scalar
 
-__all__ = ["helpers", "specs", "walks"]
+__all__ = ["helpers", "kernels", "walks"]
 
 #: As in kr/cuda/sweep.cuh.
 _MEMORY, _CONSTANT, _COUNTER, _CHOSEN, _GATHERED, _GATHERED_COUNTER, _DROPPED = range(7)
@@ -27,21 +27,16 @@ def helpers(key: Key) -> list[Spec]:
     return []
 
 
-def walks(group: list[Sweep], private: Collection[Buffer], kernels: Kernels) -> Iterator[Walk]:
+def walks(group: list[Sweep], private: Collection[Buffer], loaded: Kernels) -> Iterator[Walk]:
     """The launches for a group. Its temporaries all lie in memory, whether `private` or not."""
     filled = (each for each in group if all(axis.size for axis in (*each.outer, *each.inner)))
-    for _, neighbours in groupby(
-        map(_simplified, filled), lambda each: id(kernels[each.stage].spec)
-    ):
-        sweeps = list(neighbours)
-        kernel = kernels[sweeps[0].stage]
-        parameters = dict(getattr(kernel.spec.program, "parameters", ()))
-        links = parameters["stages"]
-        packs = {each.stage: each.pack for each in links}
-        made = [_Job(links, each) for each in teamwork.launches(sweeps, packs)]
-        if any(len(each.words) > parameters["room"] for each in made):
-            made = [_Job(links, k) for own in sweeps for k in teamwork.launches([own], packs)]
-        yield from (each.walk(parameters["room"], kernel.address, kernel.symbol) for each in made)
+    for kernel, neighbours in groupby(map(_simplified, filled), lambda each: loaded[each.stage]):
+        sweeps, room = list(neighbours), kernel.facts["room"]
+        packs = dict(zip(kernel.stages, kernel.facts["packs"], strict=True))
+        made = [_Job(kernel, each) for each in teamwork.launches(sweeps, packs)]
+        if any(len(each.words) > room for each in made):
+            made = [_Job(kernel, k) for own in sweeps for k in teamwork.launches([own], packs)]
+        yield from (each.walk(room, kernel.address, kernel.symbol) for each in made)
 
 
 def _simplified(sweep: Sweep) -> Sweep:
@@ -90,7 +85,7 @@ def _is_plain(sweep: Sweep) -> bool:
 class _Job:
     """The words of one launch's stages, and those among them that each call fills in."""
 
-    def __init__(self, links: Sequence[Link], launch: teamwork.Launch) -> None:
+    def __init__(self, kernel: LoadedKernel, launch: teamwork.Launch) -> None:
         self._launch = launch
         self.words: list[int] = []
         self._pointers: list[tuple[int, Buffer | None]] = []
@@ -98,12 +93,12 @@ class _Job:
         self._is_plain = all(_is_plain(each.sweep) for each in launch.passes)
         self._starts: list[int] = []
         passes = {each.sweep.stage: each for each in launch.passes}
-        for link in links:
-            self._starts.append(len(self.words) if link.stage in passes else -1)
-            if link.stage in passes:
-                self._add(*passes[link.stage], link.pack)
+        for k, stage in enumerate(kernel.stages):
+            self._starts.append(len(self.words) if stage in passes else -1)
+            if stage in passes:
+                self._add(*passes[stage], kernel.facts["packs"][k])
             elif self._is_plain:  # the later stages keep their places
-                self.words += [0] * link.plain_words
+                self.words += [0] * kernel.facts["words"][k]
 
     def _add(self, sweep: Sweep, written: Collection[int], pack: int) -> None:
         words, start, line = self.words, len(self.words), sweep.inner[-1]

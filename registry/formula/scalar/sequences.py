@@ -97,7 +97,7 @@ def as_index(lanes: Lanes, given: Any) -> Any:
 def length(lanes: Lanes, sequence: Any) -> Any:
     match sequence:
         case Table(array, _, depth, _):
-            return array.shape[depth]
+            return int(array.shape[depth])
         case Reversed(inner):
             return length(lanes, inner)
         case Zipped(parts):
@@ -222,10 +222,10 @@ def _as_table(sequence: Any) -> Table | None:
 
 def _entry(lanes: Lanes, table: Table, position: Any) -> Any:
     array, weak, depth, row = table
-    position = _at_most(position, array.shape[depth] - 1)
+    position = _at_most(position, int(array.shape[depth]) - 1)
     if depth:
         row = _at_most(row, int(np.prod(array.shape[:depth])) - 1)
-        position = binary(lanes, "+", binary(lanes, "*", row, array.shape[depth]), position)
+        position = binary(lanes, "+", binary(lanes, "*", row, int(array.shape[depth])), position)
     if depth + 1 < array.ndim:
         return Table(array, weak, depth + 1, position)
     if array.size > _MOST_ENTRIES:

@@ -1,0 +1,86 @@
+"""Finds the schedule and kernels for a call of an array formula: in a pack, or by scheduling."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from registry.backends import loader
+from registry.backends.walk import walker_for
+from registry.codegen.schedule import schedule
+from registry.codegen.spec import Spec
+from registry.codegen.stages import StageKernel, SymbolicSchedule
+from registry.core.errors import RegistryError
+from registry.core.keys import Key
+from registry.formula.array_trace import ArrayTrace
+from registry.formula.formula import Formula, Kinds
+from registry.formula.operands import Generality
+from registry.store import packs
+
+
+class Scheduled(NamedTuple):
+    schedule: SymbolicSchedule
+    kernels: Sequence[StageKernel]
+
+
+class Schedules:
+    """Those of one formula, for one place and ISA."""
+
+    def __init__(self, formula: Formula) -> None:
+        self._formula = formula
+        #: For each trace, what the packs have for it, and their `generalities`.
+        self._stored: WeakKeyDictionary[ArrayTrace, Any] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+    def for_call(
+        self, key: Key, kinds: Kinds, trace: ArrayTrace, given: Sequence[Any]
+    ) -> tuple[Scheduled, list[int]]:
+        """What serves a call that the trace holds for, and the values of its atoms."""
+        if stored := self.stored(key, kinds, trace, given):
+            return stored
+        made, values = schedule(trace, given)
+        if made not in self._known:
+            self._known[made] = walker_for(key.place).kernels(made.stages, key)
+        return Scheduled(made, self._known[made]), values
+
+    def specs(self, key: Key, kinds: Kinds, given: Sequence[Any]) -> list[Spec]:
+        """The kernels of a call. They are today's, unless only a pack's can be had."""
+        trace = self._formula.trace_symbolic(kinds, given)[0]
+        kernels = walker_for(key.place).kernels(schedule(trace, given)[0].stages, key)
+        if packs.generalities(key.op) and not all(loader.is_available(k.spec) for k in kernels):
+            stored = self.stored(key, kinds, trace, given)
+            kernels = list(stored[0].kernels) if stored else kernels
+        return [each.spec for each in kernels]
+
+    def stored(
+        self, key: Key, kinds: Kinds, trace: ArrayTrace, given: Sequence[Any]
+    ) -> tuple[Scheduled, list[int]] | None:
+        """As `for_call`, from a pack. One that has since been corrected is the last resort."""
+        for match in self._matches(key, kinds, trace, given):
+            if (values := match.decoder.values_for(given)) is None:
+                continue
+            if match.decoder.corrected and loader.can_compile(key.place):
+                continue
+            if match.decoder not in self._known:
+                with suppress(LookupError):
+                    self._known[match.decoder] = Scheduled(*match.decoder.read(key))
+            if found := self._known.get(match.decoder):
+                if match.decoder.corrected:
+                    packs.warn_once(key.op, match.folder, match.decoder.corrected)
+                return found, values
+        return None
+
+    def _matches(
+        self, key: Key, kinds: Kinds, trace: ArrayTrace, given: Sequence[Any]
+    ) -> Iterator[packs.ScheduleMatch]:
+        if trace not in self._stored:
+            self._stored[trace] = packs.schedules(key, trace), packs.generalities(key.op)
+        matches, generalities = self._stored[trace]
+        yield from matches
+        # The release that built a pack may have had to show the function less.
+        for most in sorted(generalities, reverse=True):
+            if most < trace.generality:
+                with suppress(RegistryError):
+                    other = self._formula.trace_symbolic(kinds, given, Generality(most))[0]
+                    yield from self._matches(key, kinds, other, given)
+                return
