@@ -100,6 +100,24 @@ class Job:
             return source
         return source.holding(self.site.copy_of(source.array, like=source.array))
 
+    def prepared(
+        self, is_fixed: bool, prepare: Callable[..., Array], array: Array, *options: Any
+    ) -> Array:
+        """`prepare(job, array, *options)`, such as packed weights. It must read nothing else.
+
+        If the array never changes, this is done once, and a graph keeps it for all its sizes.
+        """
+        if not is_fixed:
+            return prepare(self, array, *options)
+        planner, key, dtype, options = self._planner, self.key, self.dtype, options
+
+        def make(site: Site, source: Array) -> Array:
+            job = Job(planner, site, None)
+            job.key, job.dtype = key, dtype
+            return prepare(job, source, *options)
+
+        return self.site.prepared(make, array, (prepare, key, options))
+
     def move(self, to: LaidOutArray, source: LaidOutArray) -> None:
         """Launch this op's own copy kernel."""
         for call in self.site.copier.calls(to, source, self.key.op):

@@ -1,6 +1,7 @@
 """Where one call runs: it takes the arguments there, allocates there, and collects the steps."""
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -238,6 +239,15 @@ class Site:
     def once_if(self, fixed: bool) -> contextlib.AbstractContextManager[None]:
         """`now` for steps whose inputs never change; any others run at each call, as usual."""
         return self.now() if fixed else contextlib.nullcontext()
+
+    def prepared(self, make: "Callable[[Site, Array], Array]", array: Array, key: object) -> Array:
+        """What `make` gives, now, for an array that never changes. `key` says what it does."""
+        with self.now():
+            made = make(self, array)
+        if self.packed is None or self.device:
+            return made
+        known = self.packed.setdefault((made.shape, made.dtype, zlib.crc32(made.data)), made)
+        return known if known is made or np.array_equal(known.view("u1"), made.view("u1")) else made
 
     def launch(self, call: Any) -> None:
         self.steps.append(call)

@@ -24,7 +24,6 @@ from registry.ops._convolution.panels import (
     panel_of,
     pieces,
     pitch_of,
-    shared,
     tile_parameters,
 )
 from registry.ops._convolution.problem import Conv, Problem, kernel, launch
@@ -144,35 +143,38 @@ def _reads_in_place(job: Job, problem: Problem, panels: int) -> bool:
     return bool(problem.is_pointwise and usable and few)
 
 
-def _aligned(job: Job, problem: Problem) -> Array | None:
-    """The weights with zeros after each group's first outputs, so the rest store whole vectors.
-
-    None if that is needless, or would take more vectors.
+def _gaps(job: Job, problem: Problem) -> tuple[int, ...]:
+    """For each group of a period, the zeros after its first outputs that let the rest store whole
+    vectors. There are none if that is needless, or would take more vectors.
     """
-    weights, lanes = problem.weights, lanes_of(job.key)
-    batches, groups, outputs, *depth = weights.shape
+    (groups, outputs), lanes = problem.weights.shape[1:3], lanes_of(job.key)
     period, padded = lanes // math.gcd(outputs, lanes), pieces(outputs, lanes) * lanes
-    gaps = [group * outputs % lanes for group in range(min(groups, period))]
+    gaps = tuple(group * outputs % lanes for group in range(min(groups, period)))
     if problem.y.block < lanes or outputs < lanes or not 0 < max(gaps) <= padded - outputs:
-        return None
+        return ()
+    return gaps
+
+
+def _pack_with_gaps(job: Job, weights: Array, panel: int, gaps: tuple[int, ...]) -> Array:
+    if not gaps:
+        return pack_weights(job, weights, panel)
+    (batches, groups, outputs, *depth), lanes = weights.shape, lanes_of(job.key)
+    padded, period = pieces(outputs, lanes) * lanes, len(gaps)
     spaced = job.site.empty((batches, groups, padded, *depth), weights.dtype)
     job.site.clear(spaced)
     for group, gap in enumerate(gaps):
         to, source, head = spaced[:, group::period], weights[:, group::period], lanes - gap
         job.site.copy(to[:, :, :head], source[:, :, :head])
         job.site.copy(to[:, :, lanes : outputs + gap], source[:, :, head:])
-    return spaced
+    return pack_weights(job, spaced, panel)
 
 
 def _run_direct(job: Job, problem: Problem) -> None:
     _, groups, outputs, inputs = problem.weights.shape[:4]
-    panel, lanes = panel_of(job, outputs), lanes_of(job.key)
+    panel, lanes, gaps = panel_of(job, outputs), lanes_of(job.key), _gaps(job, problem)
     widens = groups > 1 and problem.x.block >= lanes and inputs % lanes > 0
     pitch = pitch_of((inputs // lanes + 2) * lanes if widens else inputs)
-    with job.site.once_if(problem.constant):
-        spaced = _aligned(job, problem)
-        packed = pack_weights(job, problem.weights if spaced is None else spaced, panel)
-    packed = shared(job, problem, packed)
+    packed = job.prepared(problem.constant, _pack_with_gaps, problem.weights, panel, gaps)
     spread = math.prod(min(axis.stride, axis.window) for axis in (problem.rows, problem.columns))
     pixels = BAND_BYTES // (spread * pitch * packed.itemsize)
     pixels = min(max(pixels, FEWEST_PIXELS), MOST_PIXELS)
@@ -186,7 +188,7 @@ def _run_direct(job: Job, problem: Problem) -> None:
     values = Banded(
         problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), CHUNK
     )
-    launch(job, problem, direct(job.key), values._replace(widens=widens, aligns=spaced is not None))
+    launch(job, problem, direct(job.key), values._replace(widens=widens, aligns=bool(gaps)))
 
 
 def _has_planes_of_vectors(job: Job, problem: Problem) -> bool:
@@ -202,15 +204,19 @@ def _has_planes_of_vectors(job: Job, problem: Problem) -> bool:
     return dense and columns.dilation == 1 and columns.before < columns.window
 
 
+def _pack_depthwise(job: Job, weights: Array) -> Array:
+    shape = (1, 1, weights.shape[1] * weights.shape[2], *weights.shape[3:])
+    if (flat := viewed_as(weights, shape)) is None:
+        flat = job.site.copy_of(weights).reshape(shape)
+    return pack_weights(job, flat, 1)
+
+
 def _run_depthwise(job: Job, problem: Problem) -> None:
     lanes, (_, _, _, members, height, width) = lanes_of(job.key), problem.weights.shape
     variant, weights = depthwise(job.key, members > 1), problem.weights
-    with job.site.once_if(problem.constant):
-        shape = (1, 1, problem.y.shape[1], members, height, width)
-        if (flat := viewed_as(weights, shape)) is None:
-            flat = job.site.copy_of(weights).reshape(shape)
-        packed = pack_weights(job, flat, 1)
-    problem = problem._replace(weights=flat.swapaxes(1, 2))
+    packed = job.prepared(problem.constant, _pack_depthwise, weights)
+    shape = (1, problem.y.shape[1], 1, members, height, width)  # all that is read of them now
+    problem = problem._replace(weights=np.broadcast_to(weights[:, :1, :1], shape, subok=True))
     carries = members * height * width > _MOST_TERMS
     if not carries and _has_planes_of_vectors(job, problem):
         rows, columns = _bands(problem, _DEPTHWISE_PIXELS, 512, 1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from registry.backends.cuda.grid import Grid
+from registry.core.dtypes import Array
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _grids
 from registry.ops._convolution.problem import Conv, Problem, kernel, launch
@@ -19,11 +20,14 @@ def _kernel(name: str, grid: Callable[[Any], Grid]) -> Variant:
 DIRECT, DEPTHWISE = _kernel("direct", _grids.direct), _kernel("depthwise", _grids.depthwise)
 
 
+def _packed(job: Job, weights: Array) -> Array:
+    packed = job.site.empty(weights.shape, job.dtype)
+    job.site.move(LaidOutArray(packed), LaidOutArray(weights))
+    return packed
+
+
 def run(job: Job, problem: Problem) -> None:
     """The weights become [batch][group][height][width][input][output]; depthwise, groups last."""
     order = (0, 2, 4, 5, 3, 1) if problem.is_depthwise else (0, 1, 4, 5, 3, 2)
-    source = problem.weights.transpose(order)
-    packed = job.site.empty(source.shape, job.dtype)
-    with job.site.once_if(problem.constant):
-        job.site.move(LaidOutArray(packed), LaidOutArray(source))
+    packed = job.prepared(problem.constant, _packed, problem.weights.transpose(order))
     launch(job, problem, DEPTHWISE if problem.is_depthwise else DIRECT, problem.arguments(packed))

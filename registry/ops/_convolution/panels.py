@@ -1,13 +1,8 @@
 """What the CPU's convolutions share: register tiles, and weights packed into panels for them."""
 
-import zlib
-
-import numpy as np
-
 from registry.core.dtypes import Array, DType, computed_as
 from registry.core.keys import Isa, Key
 from registry.dispatch.templated import Job
-from registry.ops._convolution.problem import Problem
 from registry.ops._image import lanes_of
 from registry.tensor.layout import LaidOutArray
 
@@ -73,13 +68,3 @@ def pack_weights(job: Job, weights: Array, panel: int) -> Array:
         )
         site.move(LaidOutArray(to[..., :used]), LaidOutArray(source.transpose(0, 1, 2, 5, 6, 4, 3)))
     return packed
-
-
-def shared(job: Job, problem: Problem, packed: Array) -> Array:
-    """Weights that are packed already, or an equal array that the plan has for another shape."""
-    if job.site.packed is None or not problem.constant:
-        return packed
-    key = packed.shape, packed.dtype, zlib.crc32(packed.data)
-    known = job.site.packed.setdefault(key, packed)
-    is_equal = known is packed or np.array_equal(known.view("u4"), packed.view("u4"))
-    return known if is_equal else packed

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from registry.core.dtypes import Array
 from registry.dispatch.templated import Job
 from registry.ops._convolution import convolve
 from registry.ops._convolution.problem import Problem
@@ -49,6 +50,10 @@ def _has_idle_lanes(job: Job, whole: Problem) -> bool:
     return bool(alike and few and inputs and whole.y.array.size and not whole.residual)
 
 
+def _copied(job: Job, weights: Array) -> Array:
+    return job.site.copy_of(weights)
+
+
 def _with_phases_as_channels(job: Job, whole: Problem) -> None:
     """One convolution gives every phase, uncropped, and copies interleave them."""
     site, outputs, inputs = job.site, *whole.weights.shape[2:4]
@@ -59,8 +64,8 @@ def _with_phases_as_channels(job: Job, whole: Problem) -> None:
         for reach in [axis.window // axis.stride - 1]
     )
     taps = whole.weights.reshape(outputs, inputs, rows.window, down, columns.window, across)
-    with site.once_if(whole.constant):
-        weights = site.copy_of(taps.transpose(3, 5, 0, 1, 2, 4)[..., ::-1, ::-1])
+    turned = taps.transpose(3, 5, 0, 1, 2, 4)[..., ::-1, ::-1]
+    weights = job.prepared(whole.constant, _copied, turned)
     channels, bias = down * across * outputs, None
     if whole.bias:
         repeated = np.broadcast_to(

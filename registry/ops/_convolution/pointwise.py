@@ -74,9 +74,7 @@ def _band(length: int, most: int, rows: int, vectors: int, panel: int) -> int:
 def run(job: Job, problem: Problem) -> None:
     outputs, inputs = problem.weights.shape[2:4]
     panel, lanes, length = panels.panel_of(job, outputs), lanes_of(job.key), problem.columns.length
-    with job.site.once_if(problem.constant):
-        packed = panels.pack_weights(job, problem.weights, panel)
-    packed = panels.shared(job, problem, packed)
+    packed = job.prepared(problem.constant, panels.pack_weights, problem.weights, panel)
     most = min(max(panels.BAND_BYTES // (4 * inputs), panels.FEWEST_PIXELS), panels.MOST_PIXELS)
     rows, vectors = problem.y.shape[0] * problem.rows.length, pieces(outputs, lanes)
     band = _band(length, most, rows, vectors, panel)

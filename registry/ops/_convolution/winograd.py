@@ -9,10 +9,11 @@ from registry.core.dtypes import Array, Shape
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution import panels
+from registry.ops._convolution.activation import Scalars
 from registry.ops._convolution.panels import pieces
 from registry.ops._convolution.problem import Conv, Problem, kernel, launch
 from registry.ops._convolution.toom_cook import Algorithm, algorithm
-from registry.ops._image import lanes_of
+from registry.ops._image import Axis, Image, lanes_of
 
 _BAND_BYTES = 256 * 2**10
 _FEWEST_TILES, _MOST_TILES = 18, 30
@@ -104,10 +105,22 @@ def choose(job: Job, problem: Problem) -> str | None:
     return min([None, *names], key=lambda name: _time(name, tuple(weights), lanes, result))
 
 
+def _transformed(job: Job, weights: Array, name: str, panel: int) -> Array:
+    """The weights, packed, at each of the method's points."""
+    (_, groups, outputs, inputs, height, width), (down, across) = weights.shape, _axes(name)
+    unprepared = panels.pack_weights(job, weights, panel)
+    size = unprepared.size // (height * width) * sum(down.terms) * sum(across.terms)
+    packed, none, axis = job.site.executor.aligned((1, size), unprepared.dtype), Image(), Axis(0, 0)
+    sizes = groups, inputs, outputs
+    conv = Conv(none, none, none, none, packed, 0, 0, *sizes, axis, axis, 0, 0, Scalars())
+    job.launch(_kernel(job.key, name), Tiled(conv, 0, panel, 0, unprepared))
+    return packed
+
+
 def run(job: Job, problem: Problem, name: str) -> None:
-    _, groups, outputs, inputs, height, width = problem.weights.shape
+    groups, outputs, inputs = problem.weights.shape[1:4]
     lanes, panel, (down, across) = lanes_of(job.key), panels.panel_of(job, outputs), _axes(name)
-    terms, variant = sum(down.terms) * sum(across.terms), _kernel(job.key, name)
+    terms = sum(down.terms) * sum(across.terms)
     depth = (max(down.terms) * max(across.terms) - 1) * inputs + pieces(inputs, lanes) * lanes
     pitch = panels.pitch_of(pieces(depth, lanes) * lanes)
     count = _tiles(name, problem.y.shape[0], *problem.y.shape[2:])
@@ -115,11 +128,6 @@ def run(job: Job, problem: Problem, name: str) -> None:
     bands, shares = pieces(count, tiles), native().threads()
     if 1 < bands * groups < 4 * shares:
         bands = pieces(bands, shares) * shares
-    with job.site.once_if(problem.constant):
-        unprepared = panels.pack_weights(job, problem.weights, panel)
-        size = unprepared.size // (height * width) * terms
-        packed = job.site.executor.aligned((1, size), unprepared.dtype)
-        values = Tiled(problem.arguments(packed), pitch, panel, pieces(count, bands))
-        job.launch(variant, values._replace(unprepared=unprepared))
-    conv = problem.arguments(panels.shared(job, problem, packed))
-    launch(job, problem, variant, values._replace(conv=conv))
+    packed = job.prepared(problem.constant, _transformed, problem.weights, name, panel)
+    values = Tiled(problem.arguments(packed), pitch, panel, pieces(count, bands))
+    launch(job, problem, _kernel(job.key, name), values)
