@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 import registry
 import registry.onnx
@@ -23,6 +24,10 @@ TOLERANCE = 1e-3
 #: For each trial, the size of an open first axis, and then those of the others, from the last.
 SIZES = [(1, 64, 96), (2, 160, 32), (3, 32, 64)]
 TOKENS = [(1, 7), (2, 33), (3, 1)]
+PEERS_ERRORS = tuple(
+    getattr(runtime_errors, each)
+    for each in "Fail InvalidArgument InvalidGraph NotImplemented RuntimeException".split()
+)
 
 Inputs = dict[str, Any]
 
@@ -64,7 +69,7 @@ def difference(ours: Any, theirs: Any) -> float:
 
 def agrees(path: Path, place: str, fixed: dict[int, int]) -> bool:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names, start = [each.name for each in session.get_outputs()], time.perf_counter()
     graph = registry.onnx.load(path)
@@ -103,6 +108,9 @@ def main() -> int:
             failed += not agrees(path, args.place, dict(args.axis))
         except registry.RegistryError as error:
             print(f"{path.stem:32} REFUSED: {error}", flush=True)
+            failed += 1
+        except PEERS_ERRORS as error:
+            print(f"{path.stem:32} fails in ONNX Runtime: {str(error)[:200]!r}", flush=True)
             failed += 1
     print(f"{len(args.models) - failed} of {len(args.models)} agree")
     return bool(failed)
