@@ -59,11 +59,20 @@ def packed(
 
 def _covered(definition: FormulaDefinition, dtype: DType) -> _Found:
     found: _Found = {}
-    for kinds, given, _ in definition.origin.samples(dtype):
-        for own in _with_leading_axes(given):
-            with suppress(RegistryError):
-                _explore(definition, dtype, kinds, own, found)
+    for sample in definition.origin.samples(dtype):
+        for kinds, given in _with_other_numbers(sample.kinds, sample.given):
+            for own in _with_leading_axes(given):
+                with suppress(RegistryError):
+                    _explore(definition, dtype, kinds, own, found)
     return found
+
+
+def _with_other_numbers(kinds: Kinds, given: list[Any]) -> Iterator[tuple[Kinds, list[Any]]]:
+    """The call, and the same with an int for one float or for all, since users write 2 for 2.0."""
+    floats = tuple(k for k, kind in enumerate(kinds) if kind is float)
+    for ints in dict.fromkeys([(), floats, *((k,) for k in floats)]):
+        own = tuple(int if k in ints else kind for k, kind in enumerate(kinds))
+        yield own, [2 if k in ints else each for k, each in enumerate(given)]
 
 
 def _with_leading_axes(given: Sequence[Any]) -> Iterator[list[Any]]:
