@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 from registry.core import settings
-from registry.core.dtypes import FLOATS, NUMBERS, AnyDType, DType
+from registry.core.dtypes import FLOATS, INEXACT, NUMBERS, REALS, AnyDType, DType
 from registry.dispatch import table
 from registry.dispatch.op import Op, definition_of, traits_of
 
@@ -28,7 +28,14 @@ _Array: TypeAlias = NDArray[Any]
 _Out: TypeAlias = _Array | _DLPack | None
 '''
 _TABLE_HEAD = "| Op | Result | dtypes |\n|---|---|---|\n"
-_GROUPS = {tuple(DType): "all", NUMBERS: "numbers", FLOATS: "floats"}
+_GROUPS = {
+    tuple(DType): "all",
+    NUMBERS: "numbers",
+    REALS: "reals",
+    (*REALS, DType.bool): "reals, bool",
+    FLOATS: "floats",
+    INEXACT: "floats, complex",
+}
 
 
 def _annotation(parameter: inspect.Parameter) -> str:

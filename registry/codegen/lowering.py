@@ -1,7 +1,8 @@
 """From NumPy's types and operations to the vocabulary in templates/include.
 
 Integers narrower than 32 bits are widened, and wrapped after each step that can overflow, unless a
-whole vector formula fits in bytes. A bool becomes a mask as wide as the values that it came from.
+whole vector formula fits in lanes of 8 or 16 bits. A bool becomes a mask as wide as the values that
+it came from.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,15 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from registry.codegen.control import Block, planned
-from registry.core.dtypes import ELEMENTS, WIDENED
+from registry.codegen.lanes import narrowest_lanes, on_bits
+from registry.core.dtypes import WIDENED
 from registry.formula.expression import Builder, Loop, Node, Port, Program, every_node
 
-_BYTES = {code for code, each in ELEMENTS.items() if each.size == 1 and each.register == "i32"}
 _NARROW = {code for code, register in WIDENED.items() if register == "i32"} - {"bool"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
-_WIDE_ONLY = {"power", "left_shift", "right_shift"}
+_SHIFTS = {"left_shift": "<<", "right_shift": ">>"}
 #: The operations of functions of scalars, besides a `select` whose value is "branch".
 _CONTROL = {"loop", "table", "checked"}
 #: The type of a scalar that is an address, and so has no lanes.
@@ -34,8 +35,16 @@ _MATH_COSTS = {
     **dict.fromkeys(("arcsinh", "arccosh", "arctanh", "cbrt"), 50),
     **dict.fromkeys(("power", "number_power"), 80),
 }
-#: The functions that have a header of their own, which only their kernels include.
-_HEADERS = {"number_power": "number_power.h", "gcd": "gcd.h"}
+#: The functions and types that have a header of their own, which only their kernels include.
+_HEADERS = {
+    "number_power": "number_power.h",
+    "gcd": "gcd.h",
+    **dict.fromkeys(("quotient_i64", "quotient_u64"), "quotient.h"),
+    **dict.fromkeys(("c64", "c128"), "complex.h"),
+    **dict.fromkeys(("f8e4m3", "f8e5m2", "as_f8e4m3", "as_f8e5m2"), "float8.h"),
+}
+#: The type of each complex type's parts.
+_PARTS = {"c64": "f32", "c128": "f64"}
 #: A guess at how often a loop repeats.
 _USUAL_TURNS = 8
 
@@ -75,12 +84,12 @@ class _Lowering(Builder):
     def __init__(self, program: Program, vectors: bool) -> None:
         super().__init__()
         self.program, self.vectors = program, vectors
-        types = {each.type for each in (*program.inputs, *program.outputs)}
-        types |= {node.type for node in program.nodes}
         ops = {node.op for node in program.nodes}
         self.has_control = bool(ops & _CONTROL) or any(map(_is_branch, program.nodes))
-        is_wide = ops & _WIDE_ONLY or self.has_control
-        self.in_bytes = self.vectors and types <= _BYTES and not is_wide
+        #: The bits of the lanes that narrow integers are computed in.
+        self.least = narrowest_lanes(program) if vectors and not self.has_control else 32
+        #: For the node that wraps a narrow integer: the node that it wraps, and that type.
+        self.unwrapped: dict[int, tuple[int, str]] = {}
         #: The names of the scalars that are addresses.
         self.addresses = {
             program.nodes[k.args[2]].value for k in program.nodes if k.op == "checked"
@@ -131,7 +140,7 @@ class _Lowering(Builder):
 
     def register(self, code: str) -> str:
         code = "u8" if code == "bool" else code
-        return "i32" if code in _NARROW and not self.in_bytes else code
+        return f"i{self.least}" if code in _NARROW and _bits(code) < self.least else code
 
     def port(self, port: Port) -> Port:
         stored = "u8" if port.type == "bool" else port.type
@@ -187,14 +196,44 @@ class _Lowering(Builder):
         return self.call(f"{to}_from", to, x)
 
     def wrapped(self, x: int, code: str) -> int:
-        if code not in _NARROW or self.in_bytes:
+        own = self.register(code)
+        if own == code:
             return x
         if code[0] == "u":
-            return self.add(
-                "infix", "i32", x, self.constant("i32", 2 ** _bits(code) - 1), value="&"
+            made = self.add("infix", own, x, self.constant(own, 2 ** _bits(code) - 1), value="&")
+        else:
+            spare, bits = _bits(own) - _bits(code), f"u{_bits(own)}"
+            high = self.add(
+                "infix", bits, self.convert(x, bits), self.constant(bits, spare), value="<<"
             )
-        spare = self.constant("i32", 32 - _bits(code))
-        return self.call("right_shift", "i32", self.call("left_shift", "i32", x, spare), spare)
+            made = self.add(
+                "infix", own, self.convert(high, own), self.constant(own, spare), value=">>"
+            )
+        self.unwrapped[made] = x, code
+        return made
+
+    def stored(self, x: int, port: Port) -> int:
+        """The node to store for a result. A store keeps the low bits, so it needs no wrapping."""
+        inner, code = self.unwrapped.get(x, (x, port.type))
+        return self.convert(inner if code == port.type else x, port.register)
+
+    def quotient(self, a: int, b: int) -> int:
+        """C's division. With a divisor that is no constant, a is 64 bits wide, or a uint16."""
+        code = self.type(a)
+        if not self.vectors or self.nodes[b].op == "constant":
+            return self.add("infix", code, a, b, value="/")
+        if code != "i32":
+            return self.call("quotient", code, a, b)
+        # Half a step keeps the product clear of whole numbers by more than its error.
+        x, y, half, one = *(self.convert(k, "f32") for k in (a, b)), *map(self.real, (0.5, 1.0))
+        factors = (
+            self.add("infix", "f32", x, half, value="+"),
+            self.add("infix", "f32", one, y, value="/"),
+        )
+        return self.convert(self.add("infix", "f32", *factors, value="*"), code)
+
+    def real(self, number: float) -> int:
+        return self.constant("f32", number)
 
     def lower(self, node: Node, args: list[int]) -> int:
         if node.op == "scalar" and node.value in self.addresses:
@@ -238,7 +277,11 @@ class _Lowering(Builder):
         if op == "reinterpret" and self.vectors:
             return self.add("retype", code, *args)
         if op == "quotient":
-            return self.add("infix", code, *args, value="/")
+            return self.quotient(*args)
+        if op in _SHIFTS and self.least == 16:  # the count is a constant, and in range
+            as_bits = "u16" if op == "left_shift" else code
+            own = (self.convert(each, as_bits) for each in args)
+            return self.convert(self.add("infix", as_bits, *own, value=_SHIFTS[op]), code)
         if op in _BITWISE or (op in _ARITHMETIC and code[0] == "f"):
             return self.add("infix", code, *args, value=(_BITWISE | _ARITHMETIC)[op])
         if op == "negative" and code[0] != "f":
@@ -256,7 +299,9 @@ def cost_of(node: Node) -> int:
         return 0
     if node.op == "loop":
         return _USUAL_TURNS * sum(map(cost_of, node.value.loop.nodes))
-    return {"divide": 6, "sqrt": 8, "quotient": 40, "gcd": 300}.get(node.op, 1)
+    if node.op == "quotient":
+        return 40 if node.type[1:] == "64" else 4
+    return {"divide": 6, "sqrt": 8, "gcd": 300}.get(node.op, 1)
 
 
 def _lowered_cost(node: Node) -> int:
@@ -270,10 +315,11 @@ def _lowered_cost(node: Node) -> int:
 
 def lower(program: Program, vectors: bool) -> Body:
     """Translate a program into the C vocabulary, on vectors of lanes or else on scalars."""
+    program = on_bits(program) if vectors else program
     lowering = _Lowering(program, vectors)
     outputs = [lowering.port(port) for port in program.outputs]
     roots = [
-        lowering.convert(lowering.lowered[result], port.register)
+        lowering.stored(lowering.lowered[result], port)
         for result, port in zip(program.results, outputs, strict=True)
     ]
     if program.summed:  # terms are not rounded to a half
@@ -281,7 +327,11 @@ def lower(program: Program, vectors: bool) -> Body:
     nodes, results = lowering.needed_for(roots)
     inputs = tuple(map(lowering.port, program.inputs))
     types = {node.type for node in nodes} | {port.register for port in inputs}
+    types = {_PARTS.get(code, code) for code in types}
     every = every_node(program.nodes)
+    names = {each.op for each in every} | {each.type for each in (*inputs, *outputs)}
+    names |= {node.value for node in nodes if node.op == "call"}
+    types |= {"f64"} if "quotient.h" in map(_HEADERS.get, names) else set()
     with_math = {node.type for node in every if node.op in _MATH_COSTS}
     return Body(
         inputs,
@@ -295,5 +345,5 @@ def lower(program: Program, vectors: bool) -> Body:
         has_rare=not lowering.has_control and any(node.op == "call_rare" for node in nodes),
         cost=sum(map(cost_of, program.nodes)),
         block=planned(nodes, results, _lowered_cost) if lowering.has_control else None,
-        headers=tuple(sorted({_HEADERS[each.op] for each in every if each.op in _HEADERS})),
+        headers=tuple(sorted({_HEADERS[name] for name in names & _HEADERS.keys()})),
     )

@@ -17,7 +17,7 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 NumPyType: TypeAlias = np.dtype[Any]
 #: A dtype, or the type of a Python number, which takes on the dtype of what it meets.
-Kind: TypeAlias = NumPyType | type[int] | type[float]
+Kind: TypeAlias = NumPyType | type[int] | type[float] | type[complex]
 
 BOOL, FLOAT16, FLOAT32 = np.dtype("bool"), np.dtype("float16"), np.dtype("float32")
 
@@ -49,13 +49,17 @@ ELEMENTS = {
         Element("uint32", "u32", 4, "u32"),
         Element("uint64", "u64", 8, "u64"),
         Element("bool", "bool", 1, "i32"),
+        Element("complex64", "c64", 8, "c64"),
+        Element("complex128", "c128", 16, "c128"),
+        Element("float8_e4m3fn", "f8e4m3", 1, "f32", "ml_dtypes"),
+        Element("float8_e5m2", "f8e5m2", 1, "f32", "ml_dtypes"),
     )
 }
 NAMES = {code: each.name for code, each in ELEMENTS.items()}
 CODES = {name: code for code, name in NAMES.items()}
 #: The codes of the types that are computed in a wider one, each with that one's.
 WIDENED = {code: each.register for code, each in ELEMENTS.items() if each.register != code}
-#: The codes of the floats among those.
+#: The codes of the floats among those. The 8-bit ones count as halves too.
 HALVES = tuple(code for code, register in WIDENED.items() if register == "f32")
 _FLOAT_CODES = {code for code, each in ELEMENTS.items() if each.register[0] == "f"}
 _MODULES = {each.name: each.module for each in ELEMENTS.values() if each.module != "numpy"}
@@ -77,6 +81,10 @@ class DType(StrEnum):
     uint16 = "uint16"
     uint32 = "uint32"
     uint64 = "uint64"
+    complex64 = "complex64"
+    complex128 = "complex128"
+    float8_e4m3fn = "float8_e4m3fn"
+    float8_e5m2 = "float8_e5m2"
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, type) and issubclass(other, np.generic):
@@ -106,6 +114,8 @@ AnyDType: TypeAlias = DType | DTypeLike
 USUAL = tuple(DType)[: tuple(DType).index(DType.bool) + 1]
 FLOATS = tuple(each for each in USUAL if CODES[each] in _FLOAT_CODES)
 NUMBERS = tuple(each for each in DType if each != DType.bool)
+INEXACT = (*FLOATS, DType.complex64, DType.complex128)
+REALS = tuple(each for each in NUMBERS if not each.startswith("complex"))
 
 
 def as_dtype(value: Any) -> DType:
@@ -141,6 +151,20 @@ def is_float(dtype: NumPyType) -> bool:
     return dtype.kind == "f" or code_of(dtype) in HALVES
 
 
+def is_complex(dtype: NumPyType) -> bool:
+    return dtype.kind == "c"
+
+
+def part_of(dtype: NumPyType) -> NumPyType:
+    """The type of a complex type's two parts. A real type is its own."""
+    return np.dtype(dtype.char.lower()) if is_complex(dtype) else dtype
+
+
+def as_pairs(array: Array) -> Array:
+    """A complex array's memory as reals, with a last axis of 2."""
+    return array[..., None].view(part_of(array.dtype))
+
+
 def is_half(dtype: NumPyType) -> bool:
     return code_of(dtype) in HALVES
 
@@ -152,21 +176,29 @@ def limits(dtype: NumPyType) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
+def finite_limit(dtype: NumPyType) -> float:
+    """The largest finite value of a type of float."""
+    return float(importlib.import_module(ELEMENTS[code_of(dtype)].module).finfo(dtype).max)
+
+
 def computed_as(dtype: NumPyType) -> NumPyType:
     return FLOAT32 if is_half(dtype) else dtype
 
 
 def stand_ins(kinds: Iterable[Kind]) -> tuple[list[Kind], dict[NumPyType, NumPyType]]:
-    """Let bfloat16 promote as float16 does, since NumPy has no rules for it.
+    """Let bfloat16 and the 8-bit floats promote as float16 does, since NumPy has no rules for them.
 
     Returns the kinds to ask NumPy about, and the replacements to make in its answer.
     """
     kinds = list(kinds)
-    present = {code_of(kind): kind for kind in kinds if isinstance(kind, np.dtype)}
-    if "bf16" not in present:
+    halves = {code_of(k): k for k in kinds if isinstance(k, np.dtype) and is_half(k)}
+    if halves.keys() <= {"f16"}:
         return kinds, {}
-    stand_in, bfloat16 = FLOAT32 if "f16" in present else FLOAT16, present["bf16"]
-    return [stand_in if kind == bfloat16 else kind for kind in kinds], {FLOAT16: bfloat16}
+    if len(halves) > 1 and ("f16" in halves or "bf16" not in halves):  # none holds the others
+        stand_in, back = FLOAT32, {}
+    else:
+        stand_in, back = FLOAT16, {FLOAT16: halves.get("bf16", next(iter(halves.values())))}
+    return [stand_in if isinstance(k, np.dtype) and is_half(k) else k for k in kinds], back
 
 
 def promote(kinds: Iterable[Kind]) -> NumPyType:

@@ -52,11 +52,11 @@ def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
         return bool(value)
     if is_option(value):
         return value
-    for number in (int, float):
+    for number in (int, float, complex):
         if isinstance(value, number):
             return number(value)
     raise SignatureError(
-        f"{parameter.name} must be one real number or an option, not {type(value).__name__}; "
+        f"{parameter.name} must be one number or an option, not {type(value).__name__}; "
         "an array goes in a positional parameter"
     )
 

@@ -12,11 +12,11 @@ import numpy as np
 from registry.core.dtypes import (
     FLOAT16,
     FLOATS,
+    INEXACT,
     AnyDType,
     DType,
     Shape,
     as_dtype,
-    is_float,
     promote,
 )
 from registry.core.errors import ArgumentError, SignatureError
@@ -178,7 +178,7 @@ def formula_op(
     )
 
     def declare(function: Callable[P, Any]) -> Transform[P]:
-        promotes = tuple(dtypes) == FLOATS
+        promotes = tuple(dtypes) in (FLOATS, INEXACT)
         formula = Formula(_on_floats(function) if promotes else function, arrays)
         definition = FormulaDefinition(
             function.__name__,
@@ -220,7 +220,7 @@ def array_formula_op(
 def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def converting(x: Any, *args: Any, **kwargs: Any) -> Any:
-        real = x if is_float(x.dtype) else x.astype(promote([x.dtype, FLOAT16]))
+        real = x.astype(promote([x.dtype, FLOAT16])) if x.dtype.kind in "biu" else x
         return function(real, *args, **kwargs)
 
     return converting

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import NumPyType, computed_as, is_half
+from registry.core.dtypes import NumPyType, computed_as, finite_limit, is_half
 from registry.formula import slopes
 from registry.formula.operands import Value
 
@@ -54,7 +54,7 @@ def nextafter(x: Any, toward: Any) -> Any:
     least = float(np.nextafter(zero, one))
     if is_half(x.dtype):  # a step of between a half and one and a half places rounds to one
         step = np.maximum(abs(x) * (0.625 * (float(np.nextafter(one, one + one)) - 1)), least)
-        largest = np.copysign(float(np.nextafter(np.array(math.inf, x.dtype), zero)), x)
+        largest = np.copysign(finite_limit(x.dtype), x)
         moved = np.copysign(np.where(x < toward, x + step, x - step), x).astype(x.dtype)
         moved = np.where(np.isinf(x), largest, moved)
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import BOOL, is_float, limits, promote
+from registry.core.dtypes import BOOL, finite_limit, is_complex, is_float, limits, promote
 from registry.core.errors import TraceError
 from registry.formula.index_maps import as_shape
 from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
@@ -118,6 +118,10 @@ def _clip(
 @traces(np.round, np.around)
 def _round(recording: Recording, a: Any, decimals: int = 0) -> Any:
     x = as_value(recording, a)
+    if is_complex(x.dtype):
+        return Value.joined(*(_round(recording, each, decimals) for each in x.parts()))
+    if x.dtype == BOOL and not recording.released:
+        x = x.astype("float16")
     if decimals < 0:
         return (np.rint(x / 10.0**-decimals) * 10.0**-decimals).converted(x.dtype)
     if not is_float(x.dtype):
@@ -167,10 +171,12 @@ def _nan_to_num(
     neginf: Any = None,
 ) -> Any:
     x = as_value(recording, x)
+    if is_complex(x.dtype):
+        how = copy, nan, posinf, neginf
+        return Value.joined(*(_nan_to_num(recording, each, *how) for each in x.parts()))
     if not is_float(x.dtype):
         return x
-    infinity = np.array(math.inf, x.dtype)
-    largest = float(np.nextafter(infinity, -infinity))
+    largest = finite_limit(x.dtype)
     y = np.where(x == math.inf, largest if posinf is None else posinf, x)
     y = np.where(x == -math.inf, -largest if neginf is None else neginf, y)
     return np.where(x != x, nan, y).converted(x.dtype)  # type: ignore[attr-defined]
@@ -206,6 +212,21 @@ def _isclose(
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 
 
+@traces(np.angle)
+def _angle(recording: Recording, z: Any, deg: Any = False) -> Any:
+    z = as_value(recording, z)
+    real, imaginary = z.parts() if is_complex(z.dtype) else (z, 0)
+    angle = np.arctan2(imaginary, real)
+    return angle * (180 / math.pi) if fixed(deg) else angle
+
+
+def with_part(recording: Recording, z: Value, part: Any, position: int) -> Value:
+    """z with its real or its imaginary part replaced."""
+    parts = list(z.whole_parts())
+    parts[position] = _full_like(recording, parts[position], part)
+    return Value.joined(*parts)
+
+
 FUNCTIONS.update(
     {
         np.shape: partial(_size_of, np.shape),
@@ -216,13 +237,16 @@ FUNCTIONS.update(
         np.ones_like: partial(_filled_like, 1),
         np.astype: lambda recording, x, dtype, copy=True: as_value(recording, x).astype(dtype),
         np.copy: lambda recording, a, order=None, subok=False: as_value(recording, a),
-        np.real: as_value,
+        np.real: lambda recording, val: as_value(recording, val).whole_parts()[0],
+        np.imag: lambda recording, val: as_value(recording, val).whole_parts()[1],
+        np.isreal: lambda _, x: np.imag(x) == 0,
+        np.iscomplex: lambda _, x: np.imag(x) != 0,
         np.fix: lambda _, x: np.trunc(x),
         np.isposinf: lambda _, x: x == math.inf,
         np.isneginf: lambda _, x: x == -math.inf,
         np.result_type: lambda _, *args: promote(
             kind_of(each)
-            if isinstance(each, Value | Scalar | int | float)
+            if isinstance(each, Value | Scalar | int | float | complex)
             else np.result_type(each)
             for each in args
         ),

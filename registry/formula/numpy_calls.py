@@ -10,7 +10,7 @@ from registry.core.dtypes import stand_ins
 from registry.core.errors import TraceError
 from registry.formula import masks, movement, products, reductions, subscripts, tables  # noqa: F401
 from registry.formula.composed import COMPOSED
-from registry.formula.functions import as_value
+from registry.formula.functions import as_value, with_part
 from registry.formula.host_calls import called_on_host
 from registry.formula.index_maps import VIEWS, view_maps
 from registry.formula.operands import FUNCTIONS, NeedsShapes
@@ -123,7 +123,11 @@ def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any
     if function not in FUNCTIONS:
         return through_its_code(tracer, function, args, kwargs)
     if is_traced_array(first):
-        if function is np.real and first_of(first).dtype.kind != "c":
+        if function in (np.real, np.imag) and first_of(first).dtype.kind == "c":
+            read = transcript.recorder(name, FUNCTIONS[function], function)
+            write = partial(transcript.record, "with part", with_part, position=function is np.imag)
+            return subscripts.linked(first, read, write)
+        if function is np.real:
             return first  # a view, which later changes in place reach
         is_known = first_of(first).picked or (has_shapes(first) and not first_of(first).weak)
         if function in (np.shape, np.size) and is_known and not args[1:] and not kwargs:

@@ -20,9 +20,11 @@ from registry.core.dtypes import (
     Shape,
     code_of,
     computed_as,
+    is_complex,
     is_float,
     is_half,
     numpy_type,
+    part_of,
 )
 from registry.core.errors import DTypeError, RangeError, TraceError
 from registry.core.meaning import axes_of, refuse_meaning
@@ -40,6 +42,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 ROUNDING = "rounding halves before a comparison or step"
 #: Each gives one of its float operands, but for the sign.
 _CHOICES = ("abs", "negative", "select", "minimum", "maximum", "at_least", "at_most", "copysign")
+#: On complex numbers, each acts on the real and on the imaginary parts alike.
+_PARTWISE = ("select", "view", "reshape", "paste", "scatter", "item")
 
 
 class NeedsShapes(TraceError):
@@ -162,6 +166,8 @@ class Recording(Builder):
         if shape is not None and self.given is None:
             raise NeedsShapes(NOT_ELEMENTWISE)
         self.check_size()
+        if op not in ("input", "complex", "real", "imag") and is_complex(dtype):
+            return self._in_parts(op, dtype, args, value, shape)
         code = code_of(computed_as(dtype))
         if self.given is not None and shape is None:
             shape = broadcast_shapes(*(self.shapes[arg.index] for arg in args))
@@ -171,6 +177,24 @@ class Recording(Builder):
         made = Value(self, index, dtype)
         made.spans = made.spans.union(*(arg.spans for arg in args))
         return made
+
+    def _in_parts(
+        self, op: str, dtype: NumPyType, args: Sequence["Value"], value: Any, shape: Shape | None
+    ) -> "Value":
+        """A movement, sum or product of complex numbers, as the same on their parts."""
+
+        def real(*own: Value) -> Any:
+            return self.value(op, part_of(dtype), *own, value=value, shape=shape)
+
+        parts = [each.whole_parts() if is_complex(each.dtype) else (each, each) for each in args]
+        if op == "size":
+            return real().joined(self.lift(0, part_of(dtype)))  # type: ignore[no-any-return]
+        if op == "matmul":
+            (a, b), (c, d) = parts
+            return (real(a, c) - real(b, d)).joined(real(a, d) + real(b, c))  # type: ignore[no-any-return]
+        if op in _PARTWISE or getattr(value, "kind", "") == "add":
+            return Value.joined(*(real(*own) for own in zip(*parts, strict=True)))
+        raise DTypeError(f"this cannot be traced for {dtype}; work on .real and .imag, or np.abs")
 
     def sampled(self, host: Host) -> Any:
         """What a host gives in this call or, in an elementwise trace, for likely numbers."""
@@ -254,7 +278,7 @@ class Recording(Builder):
 
     def operand(self, given: Any) -> Any:
         """A Value, Scalar or number. An array that the formula closes over becomes an input."""
-        if isinstance(given, Operand) or type(given) in (bool, int, float):
+        if isinstance(given, Operand) or type(given) in (bool, int, float, complex):
             return given
         if type(given) is Size:
             return self.as_scalar(given, origin_of("size", given))
@@ -267,7 +291,7 @@ class Recording(Builder):
             agreement.check_labels(self.labelled, agreement.as_broadcast)
         array = np.asarray(bare)
         if not (code_of(array.dtype) and array.dtype.isnative):
-            raise TraceError(f"the formula computes with {given!r:.60}, which is no real number")
+            raise TraceError(f"the formula computes with {given!r:.60}, which is no number")
         if array.ndim == 0:
             return array[()]
         is_outer = isinstance(given, Sealed) or any(
@@ -284,6 +308,8 @@ class Recording(Builder):
         """The result of `operand` as a value of `dtype`."""
         if isinstance(given, Value):
             return given.converted(dtype)
+        if is_complex(dtype):
+            return self._lift_complex(given, part_of(dtype))
         rounds = self.rounds and is_half(dtype)
         if not isinstance(given, Scalar):
             number = fitted(given, computed_as(dtype))
@@ -302,6 +328,15 @@ class Recording(Builder):
             given = given.derive(f"as {dtype.name}", lambda n: float(fitted(n, dtype)), given)
             given.exact_in = dtype
         return self.value("scalar", dtype, value=_position(self.scalars, given))
+
+    def _lift_complex(self, given: Any, part: NumPyType) -> "Value":
+        if not isinstance(given, Scalar):
+            parts = complex(given).real, complex(given).imag
+        elif is_complex(np.dtype(given.kind)):
+            parts = given.derive("real", np.real, given), given.derive("imag", np.imag, given)
+        else:
+            parts = given, 0.0
+        return Value.joined(*(self.lift(each, part) for each in parts))
 
     def sources_asked_about(self) -> Iterator[tuple[tuple[int, ...], bool]]:
         """For each of `questioned`: the inputs behind it, and whether it is one itself."""
@@ -349,6 +384,8 @@ def _spelled(given: Any) -> Any:
         return {given.dtype.name: _spelled(float(given) if is_float(given.dtype) else given.item())}
     if isinstance(given, float):
         return {"float": given.hex()}
+    if isinstance(given, complex):
+        return {"complex": [given.real.hex(), given.imag.hex()]}
     if given is None or isinstance(given, bool | int | str):
         return given
     if isinstance(given, np.dtype | type):
@@ -359,7 +396,7 @@ def _spelled(given: Any) -> Any:
         return [_spelled(each) for each in given]
     array = np.asarray(given)
     if not code_of(array.dtype):
-        raise TraceError(f"the formula computes with {given!r:.60}, which is no real number")
+        raise TraceError(f"the formula computes with {given!r:.60}, which is no number")
     if array.ndim == 0:
         return _spelled(array[()])
     return {"array": [array.dtype.name, array.shape, digest(array.tobytes())]}
@@ -379,7 +416,7 @@ def kind_of(given: Any) -> Kind:
     if isinstance(given, Scalar):
         return given.kind
     if isinstance(given, Value) and given.weak and given.dtype != BOOL:
-        return int if given.dtype.kind == "i" else float
+        return {"i": int, "c": complex}.get(given.dtype.kind, float)
     if isinstance(given, Value | np.generic):
         return given.dtype
     return BOOL if isinstance(given, bool) else type(given)
@@ -391,7 +428,7 @@ def traced_dtype(spelling: Any) -> NumPyType:
     except (TypeError, ValueError, SyntaxError):
         raise DTypeError(f"{spelling!r} is not a dtype") from None
     if not (code_of(dtype) and dtype.isnative):
-        raise DTypeError(f"a kernel cannot compute in {dtype}; use a real type such as float32")
+        raise DTypeError(f"a kernel cannot compute in {dtype}; use a type such as float32")
     return dtype
 
 
@@ -453,10 +490,39 @@ class Value(Operand):
             made = Value(self.recording, self.index, dtype)
             made.spans = self.spans
             return made
+        if is_complex(dtype):
+            return Value.joined(*(each.converted(part_of(dtype)) for each in self.parts()))
+        if is_complex(self.dtype):
+            if dtype == BOOL:
+                real, imaginary = (each.converted(BOOL) for each in self.parts())
+                return real.then("or", imaginary)
+            raise DTypeError(f"{self.dtype} would lose its imaginary part here; take .real first")
         return self.then("convert", dtype=dtype)
+
+    def joined(self, imaginary: "Value") -> "Value":
+        """The complex number with this real part."""
+        return self.then("complex", imaginary, dtype=np.dtype(f"c{2 * self.dtype.itemsize}"))
+
+    def parts(self) -> tuple["Value", "Value"]:
+        """The real and the imaginary part. Either may be smaller, and broadcast to the whole."""
+        part, node = part_of(self.dtype), self.node
+        if not is_complex(self.dtype):
+            return self, self.recording.lift(0, part)
+        if node.op != "complex":  # it is an input
+            return self.then("real", dtype=part), self.then("imag", dtype=part)
+        real, imaginary = (Value(self.recording, each, part) for each in node.args)
+        real.spans = imaginary.spans = self.spans
+        return real, imaginary
+
+    def whole_parts(self) -> tuple["Value", "Value"]:
+        """Both parts, in the shape of the whole."""
+        real, imaginary = (np.full_like(self, k, part_of(self.dtype)) for k in self.parts())
+        return real, imaginary  # type: ignore[return-value]
 
     def astype(self, dtype: Any) -> "Value":
         target = traced_dtype(dtype)
+        if is_complex(self.dtype) and target.kind not in "cb":  # NumPy warns, and drops a part
+            return self.whole_parts()[0].astype(target)
         if not is_half(target):
             return self.converted(target)
         narrows = self.dtype == np.float64
@@ -535,7 +601,7 @@ def _python_operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     inherited = getattr(Operand, f"__{'r' * reflected}{name}__")
 
     def method(self: Scalar, *others: Any) -> Any:
-        if not all(isinstance(other, Scalar | int | float) for other in others):
+        if not all(isinstance(other, Scalar | int | float | complex) for other in others):
             return inherited(self, *others)
         args = (*others, self) if reflected else (self, *others)
         return self.derive(f"__{name}__", function, *args)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from registry.core.dtypes import BOOL, NumPyType, Shape, is_float, limits
+from registry.core.dtypes import BOOL, NumPyType, Shape, is_complex, is_float, limits, part_of
 from registry.formula.functions import as_value, fixed, no_out, traces
 from registry.formula.operands import Recording, Value, traced_dtype
 from registry.formula.primitives import (
@@ -39,7 +39,7 @@ class Terms:
             self.mask = rows if self.mask is None else rows & self.mask
 
     def without_nan(self) -> "Terms":
-        if is_float(self.x.dtype):
+        if is_float(part_of(self.x.dtype)):
             self.mask = self.x == self.x if self.mask is None else self.mask & (self.x == self.x)
         return self
 
@@ -79,6 +79,9 @@ class Terms:
         return self.fold("add", x.converted(dtype))
 
     def mean(self, dtype: NumPyType) -> Any:
+        if is_complex(dtype):
+            count = self.count(part_of(dtype))
+            return Value.joined(*(each / count for each in self.total(dtype).parts()))
         if not is_float(dtype):
             return (self.total(dtype) / self.count(_FLOAT64)).converted(dtype)
         return self.total(dtype) / self.count(dtype)
@@ -95,7 +98,14 @@ def _terms(recording: Recording, a: Any, axis: Any, where: Any, out: Any, skips_
 
 
 def _real(dtype: NumPyType) -> NumPyType:
-    return dtype if is_float(dtype) else _FLOAT64
+    return dtype if is_float(part_of(dtype)) else _FLOAT64
+
+
+def _squared_size(x: Any) -> Any:
+    if not is_complex(x.dtype):
+        return x * x
+    real, imaginary = x.parts()
+    return real * real + imaginary * imaginary
 
 
 def _with_nan_form(usual: Any, skipping: Any, **named: Any) -> Callable[[Any], Any]:
@@ -126,7 +136,7 @@ def _accumulated(
 ) -> Value:
     terms = _terms(recording, a, axis, where, out, skips_nan)
     own = terms.x.dtype
-    widened = own if is_float(own) else np.dtype("uint64" if own.kind == "u" else "int64")
+    widened = own if is_float(part_of(own)) else np.dtype("uint64" if own.kind == "u" else "int64")
     dtype = widened if dtype is None else traced_dtype(dtype)
     result = terms.total(dtype) if kind == "add" else terms.fold(kind, terms.x.converted(dtype))
     if initial is not None:
@@ -230,13 +240,13 @@ def _spread(
     """In two passes, since the mean of the squares would cancel."""
     terms = _terms(recording, a, axis, where, out, skips_nan)
     dtype = _real(terms.x.dtype) if dtype is None else traced_dtype(dtype)
-    if not is_float(dtype):
+    if not is_float(part_of(dtype)):
         raise TypeError(f"a variance in {dtype} cannot be traced; use a float dtype")
     ddof = fixed(ddof if correction is None else correction)
     deviations = terms.x - (terms.mean(dtype) if mean is None else mean)
-    count = terms.count(dtype, ddof)
-    result = terms.fold("add", (deviations * deviations).converted(dtype)) / count
-    if skips_nan and ddof and is_float(terms.x.dtype):
+    count = terms.count(part_of(dtype), ddof)
+    result = terms.fold("add", _squared_size(deviations).converted(part_of(dtype))) / count
+    if skips_nan and ddof and is_float(part_of(terms.x.dtype)):
         result = np.where(count > 0, result, math.nan)
     return terms.ended(np.sqrt(result) if root else result, keepdims)
 
@@ -312,9 +322,9 @@ def _vector_norm(
     elif ord == -math.inf:
         result = terms.extreme("minimum", abs(x))
     elif ord in (0, 1):
-        result = terms.fold("add", abs(x) if ord else (x != 0).converted(x.dtype))
+        result = terms.fold("add", abs(x) if ord else (x != 0).converted(part_of(x.dtype)))
     else:
-        total = terms.fold("add", x * x if ord == 2 else abs(x) ** ord)
+        total = terms.fold("add", _squared_size(x) if ord == 2 else abs(x) ** ord)
         result = total ** (1 / ord)
         if ord > 0:  # so that the gradient at 0 is 0
             result = np.where(total == 0, 0, result)

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from registry.core.dtypes import HALVES
+
 _LN2 = math.log(2)
 
 
@@ -136,7 +138,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "modf": lambda g, y, x: g,
     "sign": lambda g, y, x: [None],
     "sinc": _sinc,
-    **dict.fromkeys(("identity", "convert", "narrow", "as_f16", "as_bf16"), lambda g, y, x: g),
+    **dict.fromkeys(("identity", "convert", "narrow"), lambda g, y, x: g),
+    **dict.fromkeys((f"as_{code}" for code in HALVES), lambda g, y, x: g),
 }
 #: The functions of one operand whose slope overflows when they do.
 UNBOUNDED = ("exp", "exp2", "expm1", "sinh", "cosh")

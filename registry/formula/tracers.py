@@ -55,6 +55,7 @@ _AS_ARRAY = (
     "call that code outside the formula, and pass the result in",
 )
 _AN_ARRAY = np.zeros((1, 1))
+_PARTS = {"real": np.real, "imag": np.imag, "conjugate": complex.conjugate}
 _COMPARISONS = "lt le gt ge eq ne".split()
 
 
@@ -80,6 +81,9 @@ class Tracer(Traced):
         if not transcript.note_question(operand):
             return own(name)
         getattr(real, name)
+        if type(real) is complex and name in ("real", "imag", "conjugate"):
+            own_part = transcript.call(name, lambda _, z: z.derive(name, _PARTS[name], z), self)
+            return (lambda: own_part) if name == "conjugate" else own_part
         if name in ("real", "conjugate") and not isinstance(real, np.ndarray | np.generic):
             return self if name == "real" else lambda: self
         if name == "is_integer":
@@ -255,6 +259,22 @@ class ArrayTracer(Tracer):
     def __contains__(self, value: Any) -> bool:
         return bool(np.any(self == value))
 
+    def __pow__(self, exponent: Any) -> Any:
+        """NumPy's operator calls other ufuncs than `power`, which shows for these dtypes."""
+        kind, is_number = first_of(self).dtype.kind, type(exponent) in (int, float)
+        if is_number and not transcript_of(self).recording.released:
+            if kind in "bc" and exponent == 2 and type(exponent) is int:
+                return np.square(self)
+            if kind == "c" and exponent == 0.5:
+                return np.sqrt(self)
+        return Tracer.__pow__(self, exponent)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "real" or (name == "imag" and self.dtype.kind == "c"):
+            np.copyto(getattr(self, name), value, "unsafe")
+        else:
+            object.__setattr__(self, name, value)
+
     __getitem__ = subscripts.subscripted
     __setitem__ = subscripts.assign
 
@@ -369,8 +389,8 @@ class DataNumberTracer(ArrayTracer):
 
 def _is_python_number(given: Any) -> bool:
     if is_tracer(given):
-        return type(_sample(given)) in (bool, int, float)
-    return given.__class__ in (bool, int, float)
+        return type(_sample(given)) in (bool, int, float, complex)
+    return given.__class__ in (bool, int, float, complex)
 
 
 def _number_operator(name: str) -> Callable[..., Any]:
@@ -380,7 +400,8 @@ def _number_operator(name: str) -> Callable[..., Any]:
         if _is_python_number(self) and any(type(k) in (list, tuple) for k in others):
             return NotImplemented
         if not all(
-            issubclass(type(other), NumberTracer | SizeTracer | int | float) for other in others
+            issubclass(type(other), NumberTracer | SizeTracer | int | float | complex)
+            for other in others
         ):
             return getattr(Tracer, name)(self, *others)
         transcript = transcript_of(self)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import BOOL, is_float, is_half
+from registry.core.dtypes import BOOL, is_float, is_half, part_of
 from registry.core.errors import RegistryError, TraceError
 from registry.formula import interception, masks, size_tracers
 from registry.formula.aliases import Link
@@ -39,7 +39,7 @@ from registry.formula.tracers import tracer_for
 #: Functions with float results that can jump when an operand moves by one rounding.
 _STEPS = """
     floor ceil trunc rint fix round around sign heaviside copysign modf nan_to_num
-    floor_divide remainder fmod divmod registry.ops.floor_divide
+    nextafter spacing frexp gammasgn floor_divide remainder fmod divmod registry.ops.floor_divide
 """.split()
 
 
@@ -63,7 +63,7 @@ class _Call(NamedTuple):
         if self.name == "where" and any(is_float(each.dtype) for each in _values_in(self.args[0])):
             return True
         steps = self.name.removesuffix(" in place") in _STEPS
-        return steps or not all(is_float(each.dtype) for each in self.results)
+        return steps or not all(is_float(part_of(each.dtype)) for each in self.results)
 
 
 def _values_in(given: Any) -> Iterator[Value]:

@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import BOOL, FLOAT32, NumPyType, is_float, is_half, promote, stand_ins
+from registry.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    NumPyType,
+    is_complex,
+    is_float,
+    is_half,
+    promote,
+    stand_ins,
+)
 from registry.core.errors import DTypeError, TraceError
 from registry.formula.functions import as_value, traces
 from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
@@ -78,10 +87,18 @@ def _rule_of(ufunc: np.ufunc) -> Callable[..., Any]:
     return rules[name]
 
 
+def _of_complex(ufunc: np.ufunc, operands: list[Value]) -> Any:
+    from registry.formula import complex  # as lazily as the special functions
+
+    if _is_scipys(ufunc) or ufunc.__name__ not in complex.RULES:
+        raise DTypeError(f"{ufunc.__name__} cannot be traced for complex numbers; take .real first")
+    return complex.rule_for(ufunc.__name__)(*operands)
+
+
 @traces(np.i0)
 def _i0(recording: Recording, x: Any) -> Any:
     x = as_value(recording, x)
-    return _special_rules()["i0"](x if is_float(x.dtype) else x.astype("float64"))
+    return _special_rules()["i0"](x if is_float(x.dtype) else x.converted(np.dtype("float64")))
 
 
 def _apply(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> Any:
@@ -97,6 +114,8 @@ def _apply(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> Any:
         dtypes = [promote(map(kind_of, operands))] * ufunc.nin
     lifted = list(map(recording.lift, operands, dtypes))
     with recording.rounding(False):  # NumPy too computes a ufunc of halves in float32
+        if is_complex(dtypes[0]):
+            return _of_complex(ufunc, lifted)
         if name == "power" and isinstance(operands[1], Scalar):
             return RULES[name](*lifted, by_number=True)
         return _rule_of(ufunc)(*lifted)

@@ -9,7 +9,8 @@
     case 1: function(__VA_ARGS__, 1); break;    \
     case 2: function(__VA_ARGS__, 2); break;    \
     case 4: function(__VA_ARGS__, 4); break;    \
-    default: function(__VA_ARGS__, 8); break;   \
+    case 8: function(__VA_ARGS__, 8); break;    \
+    default: function(__VA_ARGS__, 16); break;  \
     }
 
 INLINE void copy_line(char *restrict to, kr_i64 to_stride, const char *restrict from, kr_i64 from_stride,
@@ -50,7 +51,7 @@ INLINE void repeat_rows(char *dense, kr_view from, kr_i64 height, kr_i64 width, 
     typedef kr_u64 pair __attribute__((vector_size(16)));
     for (; height--; dense += width * size, from.data += from.row_stride) {
         kr_u64 value = 0;
-        memcpy(&value, from.data, size);
+        memcpy(&value, from.data, size < 8 ? size : 8);
         const kr_u32 word = (kr_u32)value * (size == 1 ? 0x01010101 : size == 2 ? 0x00010001 : 1);
         const words pattern = size == 8 ? (words)(pair){value, value} : (words){word, word, word, word};
         kr_i64 i = 0;
@@ -61,7 +62,7 @@ INLINE void repeat_rows(char *dense, kr_view from, kr_i64 height, kr_i64 width, 
 
 void kr_gather(char *dense, kr_view from, kr_i64 height, kr_i64 width, int size) {
     const kr_view to = {dense, width * size, size};
-    if (!from.stride) {
+    if (!from.stride && size <= 8) {
         WITH_CONSTANT_SIZE(repeat_rows, dense, from, height, width)
     } else if (!from.row_stride && height > 1) {
         copy(to, from, from, 1, width, size);

@@ -25,7 +25,7 @@ static PyObject *view_by_table(PyObject *producer, PyObject *tensor, int device_
     if (!table || !table->describe || table->describe(tensor, &own) || own.device_type != device_type || own.lanes != 1) return NULL;
     if (!own.data || own.rank > NPY_MAXDIMS) return NULL;
     PyObject *code = PyLong_FromLong(own.code * 16 + own.bits / 8);
-    PyArray_Descr *dtype = code && own.bits % 8 == 0 && own.bits <= 64 ? (PyArray_Descr *)PyDict_GetItem(PyTuple_GetItem(producer, DTYPES), code) : NULL;
+    PyArray_Descr *dtype = code && own.bits % 8 == 0 ? (PyArray_Descr *)PyDict_GetItem(PyTuple_GetItem(producer, DTYPES), code) : NULL;
     Py_XDECREF(code);
     if (!dtype) return NULL;
     npy_intp strides[NPY_MAXDIMS];

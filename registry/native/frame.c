@@ -155,6 +155,7 @@ static int lay_out(kr_frame *frame, const operands *all, int count, PyArrayObjec
 }
 
 static int pack(PyArray_Descr *dtype, kr_scalar *slot, PyObject *number) {
+    if (PyDataType_ELSIZE(dtype) > (npy_intp)sizeof *slot) return PyErr_SetString(PyExc_TypeError, "a complex128 must be an array"), -1;
     slot->u64 = 0;
     return PyArray_Pack(dtype, slot, number);
 }

@@ -3,14 +3,14 @@
 
 /* A key holds, for each parameter, an option's value or one of these codes. They are small enough
  * for Python to keep ready-made, and clear of False and True. */
-enum { PYTHON_INT = 2, PYTHON_FLOAT, FIRST_DTYPE };
+enum { PYTHON_INT = 2, PYTHON_FLOAT, PYTHON_COMPLEX, FIRST_DTYPE };
 
 static PyObject *array_code(PyObject *value) {
     int number;
     if (kr_is_array(value)) {
         if (!PyArray_ISNOTSWAPPED((PyArrayObject *)value)) return NULL;
         number = PyArray_TYPE((PyArrayObject *)value);
-    } else if (PyArray_IsScalar(value, Generic)) {
+    } else if (PyArray_IsScalar(value, Generic) && !PyArray_IsScalar(value, CDouble)) { /* that overflows a kr_scalar */
         PyArray_Descr *dtype = PyArray_DescrFromScalar(value);
         if (!dtype) return NULL;
         number = dtype->type_num;
@@ -38,6 +38,7 @@ static PyObject *make_key(const kr_table *self, PyObject *const *parameters) {
         PyObject *value = parameters[i];
         PyObject *part = PyFloat_CheckExact(value)  ? number_code(self, value, PYTHON_FLOAT)
                          : PyLong_CheckExact(value) ? number_code(self, value, PYTHON_INT)
+                         : PyComplex_CheckExact(value) ? PyLong_FromLong(PYTHON_COMPLEX)
                          : i < self->arrays         ? array_code(value)
                          : is_option(value)         ? Py_NewRef(value)
                                                     : NULL;

@@ -67,8 +67,9 @@ static PyObject *overlaps_itself(PyObject *module, PyObject *array) {
     return PyBool_FromLong(PyArray_Check(array) && kr_overlaps_itself((PyArrayObject *)array));
 }
 
-/* relabel(capsule, device type, device id, old code, new code) -> whether it held 16 bits of the old code.
- * NumPy does the rest of DLPack for us, but it knows neither GPUs nor bfloat16. */
+/* relabel(capsule, device type, device id, old code, new code) -> whether it held the old code.
+ * A code is a DLDataTypeCode, plus 256 times the bits of an element, or -1 for none.
+ * NumPy does the rest of DLPack for us, but it knows neither GPUs nor the floats of ml_dtypes. */
 static PyObject *relabel(PyObject *module, PyObject *args) {
     PyObject *capsule;
     int type, id, old, new;
@@ -81,7 +82,7 @@ static PyObject *relabel(PyObject *module, PyObject *args) {
     }
     if (!tensor) Py_RETURN_FALSE;
     tensor->device_type = type, tensor->device_id = id;
-    if (tensor->code != old || tensor->bits != 16) Py_RETURN_FALSE;
+    if (tensor->code + 256 * tensor->bits != old) Py_RETURN_FALSE;
     tensor->code = (kr_u8)new;
     Py_RETURN_TRUE;
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import FLOATS, NUMBERS
+from registry.core.dtypes import FLOATS, REALS
 from registry.core.errors import ArgumentError
 from registry.dispatch.declare import formula_op
 from registry.ops import _special
@@ -17,13 +17,13 @@ def _finite_left(x: Any) -> Any:
     return at_least(x, -1000)
 
 
-@formula_op(NUMBERS, clamp=lambda: (0, None))
+@formula_op(REALS, clamp=lambda: (0, None))
 def relu(x: Any) -> Any:
     """max(x, 0)."""
     return at_least(x, 0)
 
 
-@formula_op(NUMBERS, clamp=lambda: (0, 6))
+@formula_op(REALS, clamp=lambda: (0, 6))
 def relu6(x: Any) -> Any:
     """x limited to [0, 6]."""
     return at_most(at_least(x, 0), 6)

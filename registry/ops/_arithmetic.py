@@ -4,7 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import FLOAT32, FLOATS, NUMBERS, USUAL, DType, limits, promote
+from registry.core.dtypes import (
+    FLOAT32,
+    FLOATS,
+    INEXACT,
+    NUMBERS,
+    REALS,
+    USUAL,
+    DType,
+    limits,
+    promote,
+)
 from registry.dispatch.declare import formula_op
 from registry.dispatch.traits import Role
 from registry.formula.operands import Scalar, Value, kind_of, origin_of
@@ -36,7 +46,7 @@ def divide(x: Any, y: Any) -> Any:
     return x / y
 
 
-@formula_op(NUMBERS, arrays=2)
+@formula_op(REALS, arrays=2)
 def floor_divide(x: Any, y: Any) -> Any:
     """x // y. An integer divided by zero gives 0."""
     return x // y
@@ -50,13 +60,13 @@ def power(x: Any, y: Any) -> Any:
     return x**y
 
 
-@formula_op(DType, arrays=2)
+@formula_op((*REALS, DType.bool), arrays=2)
 def maximum(x: Any, y: Any) -> Any:
     """The larger of x and y, or NaN if either is NaN."""
     return np.maximum(x, y)
 
 
-@formula_op(DType, arrays=2)
+@formula_op((*REALS, DType.bool), arrays=2)
 def minimum(x: Any, y: Any) -> Any:
     """The smaller of x and y, or NaN if either is NaN."""
     return np.minimum(x, y)
@@ -74,19 +84,19 @@ def negative(x: Any) -> Any:
     return -x
 
 
-@formula_op(FLOATS)
+@formula_op(INEXACT)
 def sqrt(x: Any) -> Any:
     """The square root."""
     return np.sqrt(x)
 
 
-@formula_op(FLOATS)
+@formula_op(INEXACT)
 def exp(x: Any) -> Any:
     """e ** x."""
     return np.exp(x)
 
 
-@formula_op(FLOATS)
+@formula_op(INEXACT)
 def log(x: Any) -> Any:
     """The natural logarithm."""
     return np.log(x)
@@ -101,7 +111,7 @@ def erf(x: Any) -> Any:
 cast = formula_op(DType, variants=[{"dtype": dtype} for dtype in USUAL])(transfer.cast)
 
 
-@formula_op(NUMBERS, clamp=lambda min, max: (min, max))
+@formula_op(REALS, clamp=lambda min, max: (min, max))
 def clip(x: Any, min: float | None = None, max: float | None = None) -> Any:
     """x limited to [min, max]. Either bound may be None."""
     if isinstance(x, Value):  # a missing bound is passed as the dtype's limit, to the same kernel

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.codegen.recipe import Recipe
-from registry.core.dtypes import FLOATS, NUMBERS, Array, DType, is_float
+from registry.core.dtypes import FLOATS, REALS, Array, DType, is_float
 from registry.dispatch.declare import template_op
 from registry.dispatch.op import Op
 from registry.dispatch.reference import Draw, Reference
@@ -153,7 +153,7 @@ def mean(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bo
     return _reduce(job, x, axis, keepdims)
 
 
-@_declare(NUMBERS, _REDUCE["max"], _expected_max)
+@_declare([each for each in REALS if not each.startswith("float8")], _REDUCE["max"], _expected_max)
 def max(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The maximum over one axis, several or all. NaN wins. That of nothing is the lowest value."""
     return _reduce(job, x, axis, keepdims)

@@ -9,7 +9,7 @@ from registry.backends import launcher, loader
 from registry.backends.interface import Executor
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
-from registry.core.dtypes import USUAL, Array, DType, as_dtype
+from registry.core.dtypes import USUAL, Array, DType, as_dtype, as_pairs
 from registry.core.keys import Isa, Key, Layout
 from registry.formula.formula import Formula
 from registry.tensor.layout import LaidOutArray, pieces
@@ -38,6 +38,9 @@ class Copier:
 
     def call(self, to: Array, source: Any, op: str = "transpose") -> Any:
         """`source` is a scalar, or an array of the same dtype that broadcasts to `to`."""
+        if to.dtype == np.complex128:  # it moves as pairs, and a scalar must have equal parts
+            is_array = isinstance(source, np.ndarray)
+            return self.call(as_pairs(to), as_pairs(source) if is_array else source.real, op)
         device = self._executor.device
         isa = self._isa or device.backend.choose_isa()
         if (ready := self._launchers.get(name := (op, device.place, isa, to.dtype))) is None:

@@ -39,6 +39,8 @@ class DeviceSite(Site):
         self._used[storage] = writes or self._used.get(storage, False)
 
     def operand(self, value: Any, name: str) -> Any:
+        if isinstance(value, np.complex128):  # a launch has no room for it
+            return self.constant(np.asarray(value))
         if isinstance(value, bool | np.generic):  # it travels with the launch
             return intake.as_array(value, name)[()]
         return super().operand(value, name)

@@ -15,12 +15,14 @@ from registry.backends.interface import (
     backend_for,
 )
 from registry.backends.native import native
-from registry.core.dtypes import Array, DType, code_of, numpy_type
+from registry.core.dtypes import CODES, ELEMENTS, Array, numpy_type
 from registry.core.errors import ArgumentError, DTypeError, ExportError, RegistryError
 from registry.core.keys import Place
 
 _CPU = 1  # DLDeviceType
-_UINT, _BFLOAT = 1, 4  # DLDataTypeCode
+#: The DLDataTypeCode of each dtype that NumPy's own DLPack lacks. They pass as unsigned integers.
+NARROW_FLOATS = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
+_UINT = 1
 _IN_PLACE = ("__add__", "__iadd__"), ("__getitem__", "__setitem__")
 
 
@@ -44,11 +46,17 @@ def device_of(producer: Any, name: str) -> Device:
     )
 
 
+def _codes(name: str) -> tuple[int, int]:
+    """A narrow float's code for `relabel`, and that of the integers that stand for it."""
+    bits = 8 * ELEMENTS[CODES[name]].size
+    return NARROW_FLOATS[name] + 256 * bits, _UINT + 256 * bits
+
+
 class _Exporter:
-    """Shows NumPy a producer's tensor as host memory, and bfloat16 as uint16."""
+    """Shows NumPy a producer's tensor as host memory, and narrow floats as unsigned integers."""
 
     def __init__(self, producer: Any, writes: bool = False, **stream: int) -> None:
-        self.producer, self.writes, self.stream, self.bfloat16 = producer, writes, stream, False
+        self.producer, self.writes, self.stream, self.narrow = producer, writes, stream, ""
         self._capsule, self._knows_versions = None, False
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -61,7 +69,8 @@ class _Exporter:
             with suppress(TypeError):
                 capsule = ask(copy=False)
         self._capsule, self._knows_versions = capsule or ask(), bool(version)
-        self.bfloat16 = native().relabel(self._capsule, _CPU, 0, _BFLOAT, _UINT)
+        relabel = partial(native().relabel, self._capsule, _CPU, 0)
+        self.narrow = next((name for name in NARROW_FLOATS if relabel(*_codes(name))), "")
         return self._capsule
 
     def is_writable_but_unmarked(self) -> bool:
@@ -87,7 +96,7 @@ def _read(producer: Any, name: str, writes: bool, **stream: int) -> Array:
         raise DTypeError(f"{name} could not be read through DLPack: {error}") from error
     if not array.flags.writeable and exporter.is_writable_but_unmarked():
         array = restrided(array, array.shape, array.strides)
-    return array.view(numpy_type(DType.bfloat16)) if exporter.bfloat16 else array
+    return array.view(numpy_type(exporter.narrow)) if exporter.narrow else array
 
 
 def view(producer: Any, name: str, executor: Executor, writes: bool) -> Array:
@@ -103,10 +112,12 @@ def export(array: Array, stream: Any, max_version: Any, copied: bool) -> Any:
     device = device_views.device_of(array)
     if not device.backend.lend(array, stream):
         raise ExportError(f"{stream!r} is not a DLPack stream for this tensor's place")
-    bfloat16 = code_of(array.dtype) == "bf16"
+    own, stand_in = -1, -1
+    if (name := array.dtype.name) in NARROW_FLOATS:
+        (own, stand_in), array = _codes(name), array.view(f"u{array.itemsize}")
     try:
-        capsule = (array.view(np.uint16) if bfloat16 else array).__dlpack__(max_version=max_version)
+        capsule = array.__dlpack__(max_version=max_version)
     except BufferError as error:
         raise ExportError(str(error)) from None
-    native().relabel(capsule, *label(device), _UINT if bfloat16 else -1, _BFLOAT)
+    native().relabel(capsule, *label(device), stand_in, own)
     return native().mark_copied(capsule) if copied else capsule

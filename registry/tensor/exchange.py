@@ -11,10 +11,10 @@ from registry.backends.interface import Device
 from registry.backends.native import native
 from registry.core import meaning
 from registry.core.dtypes import Array, NumPyType
-from registry.tensor import versions
+from registry.tensor import dlpack, versions
 
-#: DLDataTypeCode by a dtype's kind. That of bfloat16 is V.
-_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "c": 5, "b": 6}
+#: DLDataTypeCode by a dtype's kind.
+_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 
 
 class Attributes(NamedTuple):
@@ -60,5 +60,10 @@ def admit(tensor: Any, view: Array, device: Device) -> None:
         producers[kind] = Producer(None, [], deque(maxlen=0).extend, {}, own)  # it has no versions
     table = getattr(kind, "__dlpack_c_exchange_api__", None)
     if table is not None and (producer := producers.get(kind) or _producer(kind, table)):
-        producer.dtypes[16 * _TYPE_CODES[dtype.kind] + dtype.itemsize] = dtype
+        code = dlpack.NARROW_FLOATS.get(dtype.name) or _TYPE_CODES[dtype.kind]
+        # Only a program that has complex tensors pays for the test of torch's lazy conjugates.
+        guard = getattr(kind, "is_conj", None), False
+        if dtype.kind == "c" and guard[0] and guard not in producer.guards:
+            producer.guards.append(guard)
+        producer.dtypes[16 * code + dtype.itemsize] = dtype
         producers[kind] = producer

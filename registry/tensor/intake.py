@@ -86,10 +86,10 @@ def view(
     if (value := as_producer(value)) is None:
         return None
     meaning.check_numbers(value, name)
-    if hasattr(value, "resolve_neg") and value.is_neg():  # torch exports these without their sign
+    if hasattr(value, "resolve_neg") and (value.is_neg() or value.is_conj()):  # torch's lazy signs
         if writes:
             raise ArgumentError(f"{name} is a negated view, which cannot be written through DLPack")
-        value = value.resolve_neg()
+        value = value.resolve_conj().resolve_neg()
     device = _device_of_producer(value, name)
     nearby = executor if executor and executor.device == device else executor_for(device, [value])
     array = dlpack.view(value, name, nearby, writes)

@@ -128,7 +128,7 @@ class Site:
 
     def operand(self, value: Any, name: str) -> Any:
         """An array or a scalar. A Python number takes on the dtype of the arrays."""
-        return value if type(value) in (int, float) else self.array(value, name)
+        return value if type(value) in (int, float, complex) else self.array(value, name)
 
     def laid_operand(self, value: Any, name: str) -> Any:
         has_layout = isinstance(value, (Tensor, LaidOutArray))

@@ -28,7 +28,7 @@ def test_each_dtype_is_read_with_its_offset_and_strides(torch, dtype):
     parts = [whole[1:, :, 3].T, whole[0, :, 1::2]]
     result = warmed(ops.concat, parts)
     assert result.dtype.name == dtype
-    assert_same(result.astype("f8"), torch.cat(parts).double().numpy())
+    assert_same(result.astype("c16"), torch.cat(parts).to(torch.complex128).numpy())
 
 
 def test_out_is_returned_with_its_version_raised(torch):

@@ -63,6 +63,7 @@ class CpuToolchain(Toolchain):
     def tiling(self, program: Program, body: "Body", key: Key) -> dict[str, Any]:
         tuned = key.isa != Isa.baseline
         whole_registers = [port.size for port in body.outputs] == [body.lane_bytes]
+        whole_registers &= body.outputs[0].dtype.kind != "c"  # whose parts are apart until stored
         return {
             "streams": _vectors_in_flight(body, tuned),
             "specializes_columns": len(body.inputs) > 1 and body.cost <= 20 and tuned,

@@ -68,27 +68,24 @@ KR_INLINE vf64 kr_f64_from_i64(vi64 x) {
 #endif
 }
 
-/* Rounds to an odd significand when inexact, so that rounding on to a half is as if done once. */
+/* Cuts to 13 digits, the last of which is set if any were lost, so that rounding on to a half is as if
+ * done once. So few digits are exact in a float, even where bfloat16 is subnormal. */
 KR_INLINE vf32 kr_narrow_f64(vf64 x) {
-    vf32 nearest = kr_f32_from_f64(x);
-    vf64 back = kr_f64_from_f32(nearest);
-    vi32 too_far = kr_i32_from_i64((x > 0) == (back > x)), inexact = kr_i32_from_i64(back != x);
-    return (vf32)(((vi32)nearest + (too_far & inexact & (nearest == nearest))) | (inexact & 1));
+    const kr_u64 lost = (1ull << 40) - 1;
+    return kr_f32_from_f64((vf64)(((vu64)x | (((vu64)x & lost) + lost)) & ~lost));
 }
 #endif
 
 #if KR_X86 == 256
-typedef kr_i32 kr_xmm __attribute__((vector_size(16)));
+typedef kr_i64 kr_order __attribute__((vector_size(KR_LANES * 4)));
 
-/* Lanes that are below 65536, as 16-bit words. */
-KR_INLINE kr_xmm kr_words(vi32 x) {
-    kr_xmm high = {0}, words;
-#if KR_LANES == 8
-    __asm__("vextracti128 $1, %1, %0" : "=x"(high) : "x"(x));
-#endif
-    __asm__("vpackusdw %2, %x1, %0" : "=x"(words) : "x"(x), "x"(high));
-    return words;
+/* Picks bytes from each 16 of x. The order is for the first 8 of each, and the rest repeat them. */
+KR_INLINE vi32 kr_pick_bytes(vi32 x, kr_i64 order) {
+    __asm__("vpshufb %2, %1, %0" : "=x"(x) : "x"(x), "x"(order - (kr_order){0}));
+    return x;
 }
+#define KR_LOW_WORDS 0x0d0c090805040100
+#define KR_LOW_BYTES 0x0c0804000c080400
 #endif
 
 /* The narrowing stores keep each lane's low bits. */
@@ -96,9 +93,10 @@ KR_INLINE void kr_store_u16(void *to, vi32 x) {
 #if KR_X86 == 512
     __asm__("vpmovdw %1, %0" : "=m"(*(kr_packed_u16 *)to) : "v"(x));
 #elif KR_X86 && KR_LANES == 8
-    __asm__("vmovdqu %1, %0" : "=m"(*(kr_packed_u16 *)to) : "x"(kr_words(x & 0xffff)));
+    x = kr_pick_bytes(x, KR_LOW_WORDS);
+    __asm__("vpermq $8, %1, %1; vmovdqu %x1, %0" : "=m"(*(kr_packed_u16 *)to), "+x"(x));
 #elif KR_X86
-    __asm__("vmovq %1, %0" : "=m"(*(kr_packed_u16 *)to) : "x"(kr_words(x & 0xffff)));
+    __asm__("vmovq %1, %0" : "=m"(*(kr_packed_u16 *)to) : "x"(kr_pick_bytes(x, KR_LOW_WORDS)));
 #else
     *(kr_packed_u16 *)to = __builtin_convertvector(x, vu16);
 #endif
@@ -107,14 +105,12 @@ KR_INLINE void kr_store_u16(void *to, vi32 x) {
 KR_INLINE void kr_store_u8(void *to, vi32 x) {
 #if KR_X86 == 512
     __asm__("vpmovdb %1, %0" : "=m"(*(kr_packed_u8 *)to) : "v"(x));
+#elif KR_X86 && KR_LANES == 8
+    x = kr_pick_bytes(x, KR_LOW_BYTES);
+    x = __builtin_shufflevector(x, x, 0, 4, 0, 4, 0, 4, 0, 4);
+    __asm__("vmovq %x1, %0" : "=m"(*(kr_packed_u8 *)to) : "x"(x));
 #elif KR_X86
-    kr_xmm bytes = kr_words(x & 0xff);
-    __asm__("vpackuswb %0, %0, %0" : "+x"(bytes));
-#if KR_LANES == 8
-    __asm__("vmovq %1, %0" : "=m"(*(kr_packed_u8 *)to) : "x"(bytes));
-#else
-    __asm__("vmovd %1, %0" : "=m"(*(kr_packed_u8 *)to) : "x"(bytes));
-#endif
+    __asm__("vmovd %1, %0" : "=m"(*(kr_packed_u8 *)to) : "x"(kr_pick_bytes(x, KR_LOW_BYTES)));
 #else
     *(kr_packed_u8 *)to = __builtin_convertvector(x, vu8);
 #endif

@@ -147,9 +147,16 @@ KR_COPY_TILE(16, kr_bits16)
 KR_COPY_TILE(32, kr_bits32)
 KR_COPY_TILE(64, kr_bits64)
 
+typedef kr_four kr_bits128;
+
+static void kr_copy_128(kr_grid to, kr_grid from, kr_i64 height, kr_i64 width) {
+    for (kr_i64 r = 0; r < height; r++, to.data += to.row, from.data += from.row)
+        for (kr_i64 c = 0; c < width; c++) *(kr_bits128 *)(to.data + c * to.column) = *(const kr_bits128 *)(from.data + c * from.column);
+}
+
 /* The tiles do not overlap. `size` is an element's, in bytes. */
 static inline void kr_copy_tile(kr_grid to, kr_grid from, kr_i64 height, kr_i64 width, kr_i64 size) {
-    (size == 4 ? kr_copy_32 : size == 8 ? kr_copy_64 : size == 2 ? kr_copy_16 : kr_copy_8)(to, from, height, width);
+    (size == 4 ? kr_copy_32 : size == 8 ? kr_copy_64 : size == 2 ? kr_copy_16 : size == 1 ? kr_copy_8 : kr_copy_128)(to, from, height, width);
 }
 
 #endif

@@ -2,9 +2,9 @@
  *
  * The including source defines
  *   KR_VECTOR_BYTES  the register width, and
- *   KR_LANE_BYTES    1, 4 or 8, the widest type that it computes in.
+ *   KR_LANE_BYTES    1, 2, 4 or 8, the widest type that it computes in.
  * Every vector type then has KR_LANES lanes, so beside 64-bit types the 32-bit ones fill half a
- * register. A mask (vm8, vm32, vm64) has all bits of a lane set or none.
+ * register. A mask (vm8 to vm64) has all bits of a lane set or none.
  *
  * Instructions that GCC's vector extensions cannot spell are inline assembly. That takes its width
  * from the operand's type, and it avoids <immintrin.h>, which is slower to parse than a kernel is
@@ -78,6 +78,8 @@ typedef vi64 vm64;
 #if KR_LANE_BYTES == 1
 KR_COMPUTING_TYPE(i8, m8)
 KR_COMPUTING_TYPE(u8, m8)
+#elif KR_LANE_BYTES == 2
+#include "kr/words.h"
 #else
 KR_COMPUTING_TYPE(i32, m32)
 KR_COMPUTING_TYPE(u32, m32)

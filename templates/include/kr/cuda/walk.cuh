@@ -75,8 +75,8 @@ template <typename T, int COUNT> struct alignas(kr_least(sizeof(T) * COUNT, 16))
     }
 
     __device__ __forceinline__ void fill(const kr_scalar &number) {
-        T one;
-        memcpy(&one, &number.u64, sizeof one);
+        T one = {}; /* a complex128 does not fit, and is only ever filled with zero */
+        memcpy(&one, &number.u64, kr_least(sizeof one, sizeof number));
 #pragma unroll
         for (int i = 0; i < COUNT; i++) value[i] = one;
     }
