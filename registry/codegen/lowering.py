@@ -39,7 +39,7 @@ _MATH_COSTS = {
 _HEADERS = {
     "number_power": "number_power.h",
     "gcd": "gcd.h",
-    **dict.fromkeys(("quotient_i64", "quotient_u64"), "quotient.h"),
+    **dict.fromkeys(("quotient_u8", "quotient_u16", "quotient_u64"), "quotient.h"),
     **dict.fromkeys(("c64", "c128"), "complex.h"),
     **dict.fromkeys(("f8e4m3", "f8e5m2", "as_f8e4m3", "as_f8e5m2"), "float8.h"),
 }
@@ -66,6 +66,8 @@ class Body:
     #: The nodes as statements, for a program with control flow.
     block: Block | None
     headers: tuple[str, ...]
+    #: Whether it divides integers, which is far quicker by a divisor that does not change.
+    has_quotient: bool
 
 
 def _bits(code: str) -> int:
@@ -218,12 +220,19 @@ class _Lowering(Builder):
         return self.convert(inner if code == port.type else x, port.register)
 
     def quotient(self, a: int, b: int) -> int:
-        """C's division. With a divisor that is no constant, a is 64 bits wide, or a uint16."""
-        code = self.type(a)
-        if not self.vectors or self.nodes[b].op == "constant":
+        """C's division. Only constants divide a uint32, and only released formulas an int64."""
+        code, divisor = self.type(a), self.nodes[b]
+        # The compiler multiplies by a constant's reciprocal, but badly for bytes and for 64 bits.
+        multiplies = divisor.op == "constant" and (
+            code not in ("u8", "u64") or divisor.value.bit_count() == 1
+        )
+        if not self.vectors or multiplies or code == "i64":
             return self.add("infix", code, a, b, value="/")
         if code != "i32":
-            return self.call("quotient", code, a, b)
+            own = f"u{_bits(code)}"
+            return self.convert(
+                self.call("quotient", own, *(self.convert(k, own) for k in (a, b))), code
+            )
         # Half a step keeps the product clear of whole numbers by more than its error.
         x, y, half, one = *(self.convert(k, "f32") for k in (a, b)), *map(self.real, (0.5, 1.0))
         factors = (
@@ -300,7 +309,7 @@ def cost_of(node: Node) -> int:
     if node.op == "loop":
         return _USUAL_TURNS * sum(map(cost_of, node.value.loop.nodes))
     if node.op == "quotient":
-        return 40 if node.type[1:] == "64" else 4
+        return 16 if node.type[1:] == "64" else 4
     return {"divide": 6, "sqrt": 8, "gcd": 300}.get(node.op, 1)
 
 
@@ -331,7 +340,6 @@ def lower(program: Program, vectors: bool) -> Body:
     every = every_node(program.nodes)
     names = {each.op for each in every} | {each.type for each in (*inputs, *outputs)}
     names |= {node.value for node in nodes if node.op == "call"}
-    types |= {"f64"} if "quotient.h" in map(_HEADERS.get, names) else set()
     with_math = {node.type for node in every if node.op in _MATH_COSTS}
     return Body(
         inputs,
@@ -346,4 +354,5 @@ def lower(program: Program, vectors: bool) -> Body:
         cost=sum(map(cost_of, program.nodes)),
         block=planned(nodes, results, _lowered_cost) if lowering.has_control else None,
         headers=tuple(sorted({_HEADERS[name] for name in names & _HEADERS.keys()})),
+        has_quotient="quotient" in names,
     )

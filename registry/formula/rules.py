@@ -197,14 +197,14 @@ def _refuse_negative(exponent: Value) -> None:
 
 def _quotient_of_magnitudes(a: Any, b: Any, constant: int) -> Any:
     """a // b by an unsigned division, which is a multiplication where b is the same throughout."""
-    own, wide = f"u{a.dtype.itemsize}", np.dtype(f"u{max(a.dtype.itemsize, 2)}")
-    x, y = (abs(each).astype(own).astype(wide) for each in (a, b))
-    y = a.recording.lift(abs(constant), wide) if constant else np.maximum(y, 1)
+    own = np.dtype(f"u{a.dtype.itemsize}")
+    x, y = (abs(each).astype(own) for each in (a, b))
+    y = a.recording.lift(abs(constant), own) if constant else np.maximum(y, 1)
     if a.dtype.kind == "u":
         return x.then("quotient", y).astype(a.dtype)
     # Below zero, the floor is the complement of the quotient of one less than the magnitude.
     is_negative = a < 0 if constant > 0 else np.where(b < 0, a > 0, a < 0)
-    ones = -is_negative.astype(wide)
+    ones = -is_negative.astype(own)
     return ((x + ones).then("quotient", y) ^ ones).astype(a.dtype)
 
 
@@ -212,7 +212,7 @@ def _floor_quotient(a: Any, b: Any) -> Any:
     """a // b for integers, where b is not 0."""
     signed = a.dtype.kind == "i"
     constant = b.node.value if b.node.op == "constant" else 0
-    if (a.dtype.itemsize < 4 or constant > 0) and not a.recording.released:
+    if (a.dtype.itemsize != 4 or constant > 0) and not a.recording.released:
         return _quotient_of_magnitudes(a, b, constant)
     if a.dtype.itemsize < 8:
         # No ISA divides integer vectors. Half a step keeps a float quotient clear of whole numbers

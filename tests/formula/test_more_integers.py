@@ -112,3 +112,33 @@ def test_a_build_has_only_the_usual_dtypes_unless_told():
     assert {spec.key.dtype for spec in select(["add"])} == set(USUAL)
     asked = select(["add"], [Place.cpu], [registry.DType.uint16])
     assert {spec.key.dtype for spec in asked} == {"uint16"}
+
+
+def dividends(dtype):
+    """Every value of a narrow type; for a wide one, values of every size and both its ends."""
+    info = np.iinfo(dtype)
+    if info.bits <= 16:
+        return np.arange(info.min, info.max + 1).astype(dtype)
+    rng = np.random.default_rng(0)
+    random = rng.integers(info.min, info.max, 3000, dtype) >> rng.integers(
+        0, info.bits, 3000, dtype
+    )
+    return np.append(
+        random, np.array([info.min, info.min + 1, 0, 1, info.max - 1, info.max], dtype)
+    )
+
+
+@pytest.mark.slow(but=[f"{isa}-int64" for isa in ("avx2", "avx512")])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "int64", "uint64"])
+def test_division_by_arrays_numbers_and_constants(find, dtype):
+    def formula(x, y):
+        return x // y, x % y, x // 7, x // 16
+
+    x, kernel = dividends(dtype), find(registry.transform(formula), dtype)
+    small = np.arange(-3, 4).astype(dtype)
+    y = np.concatenate([x[:: max(1, x.size // 256)][: 256 if x.size < 9999 else 20], x[-6:], small])
+    multiples = x // np.resize(y, x.size) * np.resize(y, x.size)
+    calls = [(x, y[:, None]), *((k, np.resize(y, x.size)) for k in (multiples, multiples - 1))]
+    for args in calls:
+        for got, expected in zip(kernel(*args), formula(*args), strict=True):
+            assert_same(got, np.broadcast_to(expected, got.shape))

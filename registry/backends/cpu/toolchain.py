@@ -64,9 +64,10 @@ class CpuToolchain(Toolchain):
         tuned = key.isa != Isa.baseline
         whole_registers = [port.size for port in body.outputs] == [body.lane_bytes]
         whole_registers &= body.outputs[0].dtype.kind != "c"  # whose parts are apart until stored
+        is_light = body.cost <= (48 if body.has_quotient else 20)
         return {
             "streams": _vectors_in_flight(body, tuned),
-            "specializes_columns": len(body.inputs) > 1 and body.cost <= 20 and tuned,
+            "specializes_columns": len(body.inputs) > 1 and is_light and tuned,
             "may_bypass_cache": whole_registers and body.cost <= 64 and tuned,
         }
 

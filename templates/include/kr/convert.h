@@ -44,7 +44,6 @@ KR_CONVERSION(i64, f64)
 KR_CONVERSION(u64, f64)
 KR_CONVERSION(f32, i64)
 KR_CONVERSION(f32, u64)
-KR_CONVERSION(f64, u64)
 
 #if KR_X86 == 256
 KR_INLINE vi32 kr_i32_from_i64(vi64 x) {
@@ -57,16 +56,19 @@ KR_INLINE vi32 kr_i32_from_i64(vi64 x) {
 KR_RESIZE(i32, i64, "vpmovqd")
 #endif
 
-KR_INLINE vf64 kr_f64_from_i64(vi64 x) {
 #if KR_X86 == 256
-    /* AVX2 has no such instruction. Each half becomes a significand, and only the last sum rounds. */
-    vf64 high = (vf64)(((vu64)x >> 32) ^ 0x4530000080000000u);
-    vf64 low = (vf64)(((vu64)x & 0xffffffffu) | 0x4330000000000000u);
-    return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
-#else
-    return __builtin_convertvector(x, vf64);
-#endif
+/* AVX2 has no such instructions. Each half becomes a significand, and only the last sum rounds. */
+KR_INLINE vf64 kr_from_halves(vu64 x, kr_u64 sign, kr_f64 offset) {
+    vf64 high = (vf64)((x >> 32) ^ (0x4530000000000000u | sign));
+    vf64 low = (vf64)((x & 0xffffffffu) | 0x4330000000000000u);
+    return (high - (0x1p84 + 0x1p52 + offset)) + low;
 }
+KR_INLINE vf64 kr_f64_from_i64(vi64 x) { return kr_from_halves((vu64)x, 1u << 31, 0x1p63); }
+KR_INLINE vf64 kr_f64_from_u64(vu64 x) { return kr_from_halves(x, 0, 0); }
+#else
+KR_CONVERSION(f64, i64)
+KR_CONVERSION(f64, u64)
+#endif
 
 /* Cuts to 13 digits, the last of which is set if any were lost, so that rounding on to a half is as if
  * done once. So few digits are exact in a float, even where bfloat16 is subnormal. */
