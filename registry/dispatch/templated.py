@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from registry.backends.interface import Executor
 from registry.backends.native import native
 from registry.codegen.recipe import Recipe, struct_format
@@ -126,9 +124,6 @@ class Job:
             self.site.launch(call)
 
     def fill(self, to: Array, source: Any) -> None:
-        if isinstance(source, np.complex128):  # a launch has room for only one part
-            self.fill(to.real, source.real)
-            to, source = to.imag, source.imag
         self.site.launch(self.site.copier.call(to, source, self.key.op))
 
     def launch(self, variant: Variant, values: tuple[Any, ...], held: object = None) -> None:

@@ -181,6 +181,13 @@ def _margins(pads: Any, shape: Shape, axes: Any) -> list[tuple[int, int]]:
     return [margins.get(axis, (0, 0)) for axis in range(len(shape))]
 
 
+def _fill(job: Job, margin: Array, number: Any) -> None:
+    if isinstance(number, np.complex128):  # a launch has room for only one part
+        job.fill(margin.real, number.real)
+        margin, number = margin.imag, number.imag
+    job.fill(margin, number)
+
+
 def _extend(job: Job, line: Array, start: int, size: int, mode: str) -> None:
     """Fill axis 0 from `start + size` on, from the `size` indices before that."""
     done = size
@@ -229,7 +236,7 @@ def pad(
     """
     [source] = job.inputs(x=x)
     mode = as_choice(mode, "mode", ("constant", "reflect", "edge", "wrap"))
-    if not isinstance(value, (int, float, np.generic, np.ndarray)) or np.ndim(value):
+    if not isinstance(value, (int, float, complex, np.generic, np.ndarray)) or np.ndim(value):
         raise SignatureError(f"value must be one number, not {value!r:.40}")
     filler = as_in_numpy(np.array, value, job.dtype)[()]
     margins, kept = _margins(pads, source.shape, axes), source
@@ -253,7 +260,7 @@ def pad(
         line, size = inner[axis].array.swapaxes(0, axis), kept.shape[axis]
         for view, before, after in (line, begin, end), (line[::-1], end, begin):
             if after > 0 and mode == "constant":
-                job.fill(view[max(len(view) - after, 0) :], filler)
+                _fill(job, view[max(len(view) - after, 0) :], filler)
             elif after > 0:
                 _extend(job, view, max(before, 0), size, mode)
     if filler != 0:

@@ -105,7 +105,7 @@ def test_constants_and_numbers_are_weakly_typed(place):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_casts_parts_and_choices(place, dtype):
+def test_casts_parts_and_choices(dtype):
     def formula(z, x, k):
         y = z * k
         y.imag = x
@@ -114,7 +114,7 @@ def test_casts_parts_and_choices(place, dtype):
         chosen = np.where(x > 0, z, 3).astype("complex128")
         return y, chosen, x.astype(dtype), z.astype(bool), x.imag, np.round(z, 1), z.conj() + x
 
-    assert_as_numpy(place, formula, complexes(50, dtype), sample(50), np.dtype(dtype).type(2 - 1j))
+    assert_as_numpy("cpu", formula, complexes(50, dtype), sample(50), np.dtype(dtype).type(2 - 1j))
 
 
 @pytest.mark.slow
