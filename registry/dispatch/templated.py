@@ -126,6 +126,10 @@ class Job:
     def fill(self, to: Array, source: Any) -> None:
         self.site.launch(self.site.copier.call(to, source, self.key.op))
 
+    def address_of(self, variant: Variant) -> int:
+        """The address of one of the op's CPU kernels, for another of them to call."""
+        return self._planner.kernel(self.key, variant)[0]
+
     def launch(self, variant: Variant, values: tuple[Any, ...], held: object = None) -> None:
         """`held` is whatever else the arguments point into."""
         module, codes = native(), struct_format(type(values))

@@ -25,8 +25,6 @@ from registry.tensor.layout import LaidOutArray
 def kernels(key: Key) -> list[Variant]:
     if key.isa is None:
         return [cuda.DIRECT, *[cuda.DEPTHWISE] * (key.op != "matmul")]
-    if key.op == "matmul":
-        return [cpu.direct(key), cpu.THIN, *pointwise.kernels(key)]
     return [
         cpu.direct(key),
         cpu.depthwise(key),
@@ -112,7 +110,7 @@ def convolve(
     layout = Layout.nhwc if groups > 1 and outputs % lanes and not by_lanes else None
     x, residual, bias = whole.x, whole.residual, whole.bias
     y = _image.writable(job, whole.y, layout)
-    if x.first_lane or by_lanes or (inputs >= max(lanes, 8) and not cpu.is_thin(job, whole)):
+    if x.first_lane or by_lanes or inputs >= max(lanes, 8):
         x = _image.readable_input(job, x)
     if residual:
         residual = _image.readable(job, residual, "residual", layout)

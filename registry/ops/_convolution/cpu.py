@@ -11,7 +11,6 @@ from registry.backends.native import native
 from registry.core.dtypes import Array, computed_as
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
-from registry.ops._broadcasts import stored
 from registry.ops._convolution import pointwise, winograd
 from registry.ops._convolution.panels import (
     BAND_BYTES,
@@ -38,8 +37,6 @@ _PANELS_IN_PLACE, _BLOCKS_IN_PLACE = 2, 4
 _DEPTHWISE_PIXELS = 2048
 #: A float32 sum of more terms than this, one after another, can drift by 1e-5.
 _MOST_TERMS = 400
-#: Weights that are broadcast, or fill few lanes, grow when packed. Up to this size, no matter.
-_SMALL_PACKED_BYTES = 2**24
 
 
 class Band(NamedTuple):
@@ -65,18 +62,6 @@ class Banded(NamedTuple):
     widens: int = False  # a group is packed as the whole vectors that it touches
     aligns: int = False  # a group's first vector of outputs ends where one of the tensor's does
     carries: int = False  # a depthwise window is summed in runs
-
-
-class Thin(NamedTuple):
-    conv: Conv
-    along: int  # the weights' stride between outputs
-    down: int  # and between inputs
-    in_dots: int  # both factors are contiguous along the depth
-
-
-#: The rows that the thin kernel takes at once, and the most for which it may spare a large copy.
-_THIN_ROWS, _MOST_THIN_ROWS = 3, 32
-THIN = kernel("thin", Thin, rows=_THIN_ROWS)
 
 
 @cache
@@ -235,30 +220,8 @@ def _run_depthwise(job: Job, problem: Problem) -> None:
     launch(job, problem, variant, values._replace(carries=carries))
 
 
-def _in_dots(job: Job, problem: Problem) -> bool:
-    weights, size = problem.weights, job.dtype.itemsize
-    has_rows = weights.shape[2] > 1 and weights.strides[2] == size
-    return weights.strides[3] == problem.x.array.strides[1] == size and not has_rows
-
-
-def is_thin(job: Job, problem: Problem) -> bool:
-    """Whether this is a matmul of few rows, whose factors are best read as they are."""
-    weights, rows, lanes = problem.weights, problem.columns.length, lanes_of(job.key)
-    if job.key.op != "matmul" or not job.key.isa or weights.dtype != job.dtype or problem.x.block:
-        return False
-    batches, _, outputs, inputs = weights.shape[:4]
-    packed = batches * pieces(outputs, lanes) * lanes * inputs * weights.itemsize
-    if packed > _SMALL_PACKED_BYTES and packed > 2 * stored(weights).nbytes:
-        return rows <= _MOST_THIN_ROWS
-    return rows <= _THIN_ROWS and (weights.strides[2] == weights.itemsize or _in_dots(job, problem))
-
-
 def run(job: Job, problem: Problem, allows_winograd: bool) -> None:
-    if is_thin(job, problem):
-        conv, (along, down) = problem.arguments(problem.weights), problem.weights.strides[2:4]
-        along *= problem.weights.shape[2] > 1
-        launch(job, problem, THIN, Thin(conv, along, down, _in_dots(job, problem)))
-    elif keeps_lanes(job, problem):
+    if keeps_lanes(job, problem):
         _run_depthwise(job, problem)
     elif method := allows_winograd and winograd.choose(job, problem):
         winograd.run(job, problem, method)

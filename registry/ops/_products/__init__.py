@@ -1,0 +1,1 @@
+"""Matrix products, and attention, which is two of them around a softmax."""

@@ -1,0 +1,100 @@
+"""Launches a matmul on the CPU. The kernel cuts it up, from the sizes and strides that it gets."""
+
+from functools import cache
+from typing import NamedTuple
+
+from registry.backends import loader
+from registry.codegen.recipe import Recipe
+from registry.core.dtypes import Array
+from registry.core.keys import Key
+from registry.dispatch.templated import Job, Variant
+from registry.formula.expression import Program
+from registry.ops import _dense
+from registry.ops._broadcasts import on_stored
+from registry.ops._convolution import panels
+from registry.ops._convolution.activation import Activation, Scalars
+from registry.ops._image import lanes_of
+from registry.ops._products.matrices import (
+    Axes,
+    Matrices,
+    batch_axes,
+    in_batch,
+    tile_parameters,
+    widest,
+)
+from registry.tensor.layout import LaidOutArray
+
+
+class Activated(NamedTuple):
+    """The rows that an activation's kernel works on. Only the scalars are known beforehand."""
+
+    y: Array | None
+    pitch: int
+    rows: int
+    columns: int
+    scalars: Scalars
+
+
+class Product(NamedTuple):
+    a: Matrices
+    b: Matrices
+    y: Matrices
+    bias: Matrices
+    residual: Matrices
+    batch: Axes
+    rows: int
+    columns: int
+    depth: int
+    panel: int  # if b is packed, the vectors across each of its panels; else 0
+    low: float
+    high: float
+    activation: int  # the address of its kernel, or 0
+    activated: Activated
+
+
+@cache
+def kernel(key: Key) -> Variant:
+    return Variant(Recipe("products/matmul", Product, tile_parameters(key)))
+
+
+def _packed(job: Job, b: Array, panel: int) -> Array:
+    """A matrix as panels of columns, each of them contiguous."""
+    return panels.pack_weights(job, b.T[None, None, :, :, None, None], panel)
+
+
+def _activation_kernel(job: Job, program: Program) -> int:
+    recipe = Recipe("products/activation", Activated, formula=program)
+    return job.address_of(Variant(recipe, (program.digest[:8],)))
+
+
+def run(
+    job: Job,
+    a: Array,
+    b: Array,
+    y: Array,
+    bias: Array | None,
+    residual: Array | None,
+    activation: Activation,
+    constant: bool,
+) -> None:
+    """The arrays broadcast to y, and none overlaps it unless the residual is y itself."""
+    (depth, columns), panel, batch = b.shape[-2:], 0, y.shape[:-2]
+    if len(batch) > len(Axes._fields):
+        y = _dense.contiguous_output(job, y)
+    if constant and depth and 2 * columns > lanes_of(job.key):  # fewer would be mostly padding
+        panel = panels.even(panels.pieces(columns, lanes_of(job.key)), widest(job.key))
+        b = job.prepared(True, _packed, b, panel)
+    else:
+        b = on_stored(LaidOutArray(b), job.converted).array
+    fused = activation.program is not None and loader.can_compile(job.key.place)
+    epilogue = (activation if fused or not activation.op else Activation()).for_cpu()
+    address = _activation_kernel(job, epilogue.program) if epilogue.program else 0
+    arrays = a, b, y, bias, residual
+    matrices = [Matrices() if x is None else Matrices.of(in_batch(job, x, batch)) for x in arrays]
+    sizes = batch_axes(batch), y.shape[-2], columns, depth, panel
+    settings = epilogue.low, epilogue.high, address, Activated(None, 0, 0, 0, epilogue.scalars)
+    job.launch(kernel(job.key), Product._make((*matrices, *sizes, *settings)))
+    if not fused:
+        symbol = job.site.symbol
+        activation.apply_in_place(job, LaidOutArray(y))
+        job.site.symbol = symbol
