@@ -155,6 +155,11 @@ def is_complex(dtype: NumPyType) -> bool:
     return dtype.kind == "c"
 
 
+def is_inexact(dtype: NumPyType) -> bool:
+    """Whether it is a float or complex, and so has gradients."""
+    return is_float(dtype) or is_complex(dtype)
+
+
 def part_of(dtype: NumPyType) -> NumPyType:
     """The type of a complex type's two parts. A real type is its own."""
     return np.dtype(dtype.char.lower()) if is_complex(dtype) else dtype

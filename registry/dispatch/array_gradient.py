@@ -1,15 +1,16 @@
 """`op.grad` of an array formula: the formula's derivative, which is scheduled like any other.
 
-It also serves an elementwise formula's call that leaves out a parameter at its default.
+It also serves an elementwise formula's call that leaves out a parameter at its default, or that
+broadcasts a complex array, since an elementwise kernel adds up only real terms.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import is_float, promote
+from registry.core.dtypes import NumPyType, is_complex, is_inexact, part_of, promote
 from registry.core.errors import OutputTypeError, RegistryError, SignatureError
 from registry.dispatch import arguments
 from registry.dispatch.definition import FormulaDefinition
@@ -30,6 +31,26 @@ class Call(NamedTuple):
     scalars: list[Any]
 
 
+def as_constant(site: Site, number: Any, beside: NumPyType) -> Any:
+    """A Python number as an array with the precision of the others. A real one stays real."""
+    dtype = promote([part_of(beside), type(number)])
+    return site.constant(np.array(fitted(number, dtype), dtype))
+
+
+def _is_complex(given: Any) -> bool:
+    return type(given) is complex or "complex" in str(getattr(given, "dtype", ""))
+
+
+def _broadcasts_complex(values: Sequence[Any]) -> bool:
+    """Whether a complex operand is smaller than the others."""
+    arrays = [each for each in values if hasattr(each, "dtype")]
+    shapes = [each.shape for each in arrays if is_complex(each.dtype)]
+    if not shapes:
+        return False
+    whole = arguments.broadcast([("", each.shape) for each in arrays])
+    return any(shape != whole for shape in shapes)
+
+
 class ArrayGradient:
     """The part of a gradient's Runner that serves array formulas."""
 
@@ -46,7 +67,7 @@ class ArrayGradient:
 
     def call_of(self, site: Site, args: Args, kwargs: Kwargs) -> Call | None:
         """The call, or None if it is the usual one of an elementwise formula."""
-        if self._is_always_elementwise:
+        if self._is_always_elementwise and not any(map(_is_complex, (*args, *kwargs.values()))):
             return None
         failure: RegistryError | None = None
         is_array_formula = self._is_array_formula
@@ -59,7 +80,7 @@ class ArrayGradient:
                     if results == self._results:
                         return (
                             self._read(site, args, kwargs, given, results)
-                            if call.defaults
+                            if call.defaults or _broadcasts_complex([*call.inputs, *call.douts])
                             else None
                         )
                     continue
@@ -98,13 +119,15 @@ class ArrayGradient:
             each if each is None else site.operand(each, own.name)
             for each, own in named[: given + results]
         ]
-        arrays = [each.dtype for each in values if hasattr(each, "dtype") and is_float(each.dtype)]
+        arrays = [
+            each.dtype for each in values if hasattr(each, "dtype") and is_inexact(each.dtype)
+        ]
         dtype = promote([*arrays, float])
         for k, each in enumerate(
             values
         ):  # a float has a gradient, but an int is a count or an axis
-            if type(each) is float or (type(each) is int and k >= given):
-                values[k] = site.constant(np.array(fitted(each, dtype), dtype))
+            if type(each) in (float, complex) or (type(each) is int and k >= given):
+                values[k] = as_constant(site, each, dtype)
         defaults = [each.default for each in self._formula.parameters[given:count]]
         defaults = [k if k is None else site.operand(k, "a default") for k in defaults]
         scalars = [arguments.as_scalar(each, own) for each, own in named[given + results :]]
@@ -129,7 +152,7 @@ class ArrayGradient:
             derived = replace(self._derived, formula=differentiate(self._formula, results))
             self._engines[results] = array_engine(self._runner, derived)
         arrays = [*call.inputs, *call.defaults]
-        floats = [k for k, x in enumerate(arrays) if hasattr(x, "dtype") and is_float(x.dtype)]
+        floats = [k for k, x in enumerate(arrays) if hasattr(x, "dtype") and is_inexact(x.dtype)]
         outs = (
             list(out)
             if isinstance(out, tuple)

@@ -20,6 +20,7 @@ from registry.core.dtypes import (
     NumPyType,
     Shape,
     is_float,
+    is_inexact,
     numpy_type,
     promote,
 )
@@ -167,7 +168,7 @@ class FormulaDefinition(Definition):
     def array_dtype(self, kinds: Kinds) -> DType:
         """As `key_dtype` for an array formula, where integers beside floats are indices."""
         arrays = [kind for kind in kinds[: self.formula.arrays] if isinstance(kind, np.dtype)]
-        return self.key_dtype(tuple(each for each in arrays if is_float(each)) or kinds)
+        return self.key_dtype(tuple(each for each in arrays if is_inexact(each)) or kinds)
 
     def takes_indices(self, kinds: Kinds) -> bool:
         """Whether it is an array formula for these types, so that `array_dtype` is their key's."""

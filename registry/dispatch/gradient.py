@@ -11,7 +11,16 @@ import numpy as np
 
 from registry.backends.interface import HOST, Executor
 from registry.codegen.spec import Spec
-from registry.core.dtypes import FLOATS, DType, NumPyType, Shape, is_float, numpy_type, promote
+from registry.core.dtypes import (
+    INEXACT,
+    DType,
+    NumPyType,
+    Shape,
+    is_float,
+    is_inexact,
+    numpy_type,
+    promote,
+)
 from registry.core.errors import (
     ArgumentError,
     DTypeError,
@@ -21,7 +30,7 @@ from registry.core.errors import (
 )
 from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import arguments
-from registry.dispatch.array_gradient import ArrayGradient
+from registry.dispatch.array_gradient import ArrayGradient, as_constant
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.engine import Engine
 from registry.dispatch.launch_plans import LaunchPlans
@@ -31,7 +40,6 @@ from registry.dispatch.traits import Traits
 from registry.formula.derivative import differentiate
 from registry.formula.expression import MAX_OPERANDS
 from registry.formula.formula import Kinds
-from registry.formula.operands import fitted
 from registry.tensor.site import Site
 
 
@@ -46,7 +54,7 @@ class GradientDefinition(FormulaDefinition):
     @classmethod
     def of(cls, forward: FormulaDefinition) -> Self:
         formula = forward.formula
-        dtypes = tuple(each for each in FLOATS if each in forward.dtypes)
+        dtypes = tuple(each for each in INEXACT if each in forward.dtypes)
         if not dtypes:
             raise DTypeError(f"{forward.name} takes no floats, so it has no gradient")
         if forward.is_array_formula(dtypes[0]):  # with no sample, each call must say
@@ -93,7 +101,7 @@ class GradientDefinition(FormulaDefinition):
         count = self.forward.formula.arrays
         if len(results) != self.formula.arrays - count:
             return None
-        douts = [each if is_float(each) else numpy_type(dtype) for _, each in results]
+        douts = [each if is_inexact(each) else numpy_type(dtype) for _, each in results]
         shapes = [*given[:count], *(shape for shape, _ in results), *given[count:]]
         return (*kinds[:count], *douts, *kinds[count:]), shapes
 
@@ -111,7 +119,7 @@ class GradientDefinition(FormulaDefinition):
             yield (*arrays, *[usual] * results, *kinds[formula.arrays :])
             with suppress(DTypeError, RangeError):
                 douts = [port.dtype for port in formula.trace(kinds).program.outputs]
-                if len(douts) == results and all(map(is_float, douts)):
+                if len(douts) == results and all(map(is_inexact, douts)):
                     yield (*arrays, *douts, *kinds[formula.arrays :])
 
 
@@ -195,19 +203,19 @@ class GradientRunner(Runner):
         names = list(given)[: self._formula.arrays]
         passed = [given.pop(name) for name in names]
         values: list[Any] = [
-            each if type(each) in (int, float) else site.array(each, name)
+            each if type(each) in (int, float, complex) else site.array(each, name)
             for each, name in zip(passed, names, strict=True)
         ]
         dtype = promote([*(getattr(each, "dtype", type(each)) for each in values), float])
         arrays = [
-            each
-            if isinstance(each, np.ndarray)
-            else site.constant(np.array(fitted(each, dtype), dtype))
+            each if isinstance(each, np.ndarray) else as_constant(site, each, dtype)
             for each in values
         ]
         phantoms = [np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in arrays]
         shape = self._forward.infer(tuple(phantoms[: self._count]), given).types[0][0]
-        if any(isinstance(each, np.generic | int | float) for each in passed[: self._count]):
+        if any(
+            isinstance(each, np.generic | int | float | complex) for each in passed[: self._count]
+        ):
             trace = self._forward.trace_of(phantoms[: self._count], given)
             trace.check_answers([*passed[: self._count], *given.values()])
         for name, dout in list(zip(names, arrays, strict=True))[self._count :]:
@@ -218,11 +226,11 @@ class GradientRunner(Runner):
     def infer(self, args: Args, kwargs: Kwargs) -> Inferred:
         if call := self._arrays.call_of(Site(), args, kwargs):
             inputs = call.inputs
-            if not all(isinstance(each, np.ndarray) and is_float(each.dtype) for each in inputs):
+            if not all(isinstance(each, np.ndarray) and is_inexact(each.dtype) for each in inputs):
                 raise DTypeError(f"in a graph, {self.name} takes only float arrays")
             return Inferred([(each.shape, each.dtype) for each in inputs], len(inputs) > 1)
         inputs = self._read(Site(), args, kwargs)[0][: self._count]
-        if not all(is_float(each.dtype) for each in inputs):
+        if not all(is_inexact(each.dtype) for each in inputs):
             raise DTypeError(f"in a graph, {self.name} takes only float arrays")
         return Inferred([(each.shape, each.dtype) for each in inputs], self._count > 1)
 
@@ -232,7 +240,7 @@ class GradientRunner(Runner):
             return self._arrays.emit(site, call, out)
         arrays, scalars, shape = self._read(site, args, kwargs)
         inputs = arrays[: self._count]
-        floats = [k for k, each in enumerate(inputs) if is_float(each.dtype)]
+        floats = [k for k, each in enumerate(inputs) if is_inexact(each.dtype)]
         dtypes = [each.dtype.newbyteorder("=") for each in inputs]
         results = arguments.outputs(site, out, [each.shape for each in inputs], dtypes)
         if any(results[k] is not None for k in range(self._count) if k not in floats):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import NAMES, Shape, is_float, numpy_type
+from registry.core.dtypes import NAMES, Shape, is_complex, is_float, is_inexact, numpy_type
 from registry.core.errors import ArgumentError, DTypeError
 from registry.formula import adjoints, linear_sums, loops, shifts, slopes
 from registry.formula.formula import Formula
@@ -195,7 +195,25 @@ def _despite_overflow(flow: _Flow, y: Value, name: str, operands: list[Value], p
 
 
 def gradients(inputs: list[Value], results: list[Value], douts: list[Value]) -> list[Any]:
-    """Record each input's gradient, given those of some results."""
+    """Record each input's gradient, given those of some results.
+
+    As in torch, a complex number's gradient has that of each of its parts in that part's place.
+    """
+    ends = []
+    for result, dout in zip(results, douts, strict=True):
+        if is_complex(result.dtype):
+            own = dout.whole_parts() if is_complex(dout.dtype) else [dout]
+            ends += zip(result.whole_parts(), own, strict=False)
+        elif is_complex(dout.dtype):
+            raise DTypeError(f"dout is {dout.dtype}, but its result is {result.dtype}")
+        else:
+            ends.append((result, dout))
+    parts = [part for x in inputs for part in x.parts()[: 1 + is_complex(x.dtype)]]
+    found = iter(_real_gradients(parts, *map(list, zip(*ends, strict=True))))
+    return [next(found).joined(next(found)) if is_complex(x.dtype) else next(found) for x in inputs]
+
+
+def _real_gradients(inputs: list[Value], results: list[Value], douts: list[Value]) -> list[Any]:
     recording = inputs[0].recording
     flows: dict[int, _Flow] = {}
     varying = {each.index for each in inputs}
@@ -282,7 +300,7 @@ def differentiate(formula: Formula, results: int, summed: int | None = None) -> 
         floats = {
             k: each.copy()
             for k, each in enumerate(arrays)
-            if isinstance(each, Value) and is_float(each.dtype)
+            if isinstance(each, Value) and is_inexact(each.dtype)
         }
         if not floats:
             raise DTypeError("a gradient needs a float array; convert one with .astype")

@@ -7,6 +7,7 @@ made from, and then any that the step adds.
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from registry.core.dtypes import is_complex
 from registry.formula.batching import batched, item_of
 from registry.formula.derivative import gradients, pulled_back, results_of, with_arrays
 from registry.formula.formula import Formula
@@ -23,10 +24,11 @@ class Step(NamedTuple):
     | jvp | a tangent for each of `arrays` | the tangent of each of `results` |
     | vmap | a first axis to each of `arrays` | every result, for each position along that axis |
     | sum | | every result, and the one of `results` again, which a launch adds up |
+    | shaped | | every result, as an array formula, which sums over broadcast axes itself |
     | pure | | every result, and then the new values of the arrays that it mutates |
     """
 
-    kind: Literal["vjp", "jvp", "vmap", "sum", "pure"]
+    kind: Literal["vjp", "jvp", "vmap", "sum", "shaped", "pure"]
     arrays: tuple[int, ...] = ()
     results: tuple[int, ...] = ()
 
@@ -46,14 +48,19 @@ def _vjp(step: Step, run: _Run, arrays: list[Any], douts: list[Value]) -> list[V
     return pulled_back(inputs, [results[k] for k in step.results], douts)
 
 
+def _unknown_like(result: Value) -> Value:
+    """A dout that no other node equals."""
+    if is_complex(result.dtype):
+        return Value.joined(*map(_unknown_like, result.whole_parts()))
+    return result.recording.value("dout", result.dtype, result, value=len(result.recording.nodes))
+
+
 def _jvp(step: Step, run: _Run, arrays: list[Any], tangents: list[Value]) -> list[Value]:
     """A gradient is linear in its douts, and its gradient for them is the forward derivative."""
     recording, inputs = tangents[0].recording, [arrays[k].copy() for k in step.arrays]
     given = run(arrays)
     results = [as_value(recording, given[k]) for k in step.results]
-    douts = [
-        recording.value("dout", each.dtype, each, value=len(recording.nodes)) for each in results
-    ]
+    douts = list(map(_unknown_like, results))
     found = gradients(douts, gradients(inputs, results, douts), tangents)
     for k, each in zip(step.results, found, strict=True):
         each.origin = origin_of("tangent", step.arrays, given[k], tangents)
@@ -79,7 +86,7 @@ def _pure(step: Step, run: _Run, arrays: list[Any], _: list[Value]) -> list[Valu
     return run(arrays)
 
 
-_RULES = {"vjp": _vjp, "jvp": _jvp, "vmap": _vmap, "sum": _sum, "pure": _pure}
+_RULES = {"vjp": _vjp, "jvp": _jvp, "vmap": _vmap, "sum": _sum, "shaped": _pure, "pure": _pure}
 
 
 def derived(formula: Formula, step: Step) -> Formula:
@@ -90,7 +97,8 @@ def derived(formula: Formula, step: Step) -> Formula:
         values = [*args, *scalars.values()]
         recording = next(each.recording for each in values if isinstance(each, Operand))
         lacks_an_array = formula.closure is not None and any(k is None for k in values[:count])
-        if (lacks_an_array or formula.mutation) and recording.given is None:
+        needs_shapes = lacks_an_array or formula.mutation or step.kind == "shaped"
+        if needs_shapes and recording.given is None:
             raise NeedsShapes(NOT_ELEMENTWISE)  # its results may differ in shape
 
         def run(arrays: list[Any]) -> list[Any]:

@@ -220,6 +220,12 @@ def _angle(recording: Recording, z: Any, deg: Any = False) -> Any:
     return angle * (180 / math.pi) if fixed(deg) else angle
 
 
+def _is_infinity(infinity: float, _: Recording, x: Any) -> Any:
+    if is_complex(np.dtype(kind_of(x))):
+        raise TypeError("the sign of a complex infinity is ambiguous; test .real or .imag")
+    return x == infinity
+
+
 def with_part(recording: Recording, z: Value, part: Any, position: int) -> Value:
     """z with its real or its imaginary part replaced."""
     parts = list(z.whole_parts())
@@ -242,8 +248,8 @@ FUNCTIONS.update(
         np.isreal: lambda _, x: np.imag(x) == 0,
         np.iscomplex: lambda _, x: np.imag(x) != 0,
         np.fix: lambda _, x: np.trunc(x),
-        np.isposinf: lambda _, x: x == math.inf,
-        np.isneginf: lambda _, x: x == -math.inf,
+        np.isposinf: partial(_is_infinity, math.inf),
+        np.isneginf: partial(_is_infinity, -math.inf),
         np.result_type: lambda _, *args: promote(
             kind_of(each)
             if isinstance(each, Value | Scalar | int | float | complex)

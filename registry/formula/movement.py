@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from registry.core.dtypes import BOOL, Shape, promote
+from registry.core.dtypes import BOOL, NumPyType, Shape, is_complex, promote
 from registry.formula.functions import as_value, fixed, no_out, sized, traces
 from registry.formula.index_maps import VIEWS, IndexMap, Span, along, as_shape, reshaped_to
 from registry.formula.indexing import take
@@ -277,3 +277,16 @@ def _pad(
 def _fill(recording: Recording, given: Any, x: Value) -> Value:
     with recording.rounding(True):
         return recording.lift(recording.operand(given), x.dtype)
+
+
+def in_other_parts(recording: Recording, x: Any, dtype: NumPyType) -> Any:
+    """`x.view(dtype)`, from complex numbers to their parts in turns, or back."""
+    if not x.shape:
+        raise ValueError("an array of rank 0 cannot be viewed with another size of element")
+    if is_complex(x.dtype):
+        return reshaped(np.stack(x.whole_parts(), -1), (*x.shape[:-1], 2 * x.shape[-1]))
+    if x.shape[-1] % 2:
+        raise ValueError(f"a view as {dtype} needs an even last axis, but the shape is {x.shape}")
+    pairs = reshaped(x, (*x.shape[:-1], x.shape[-1] // 2, 2))
+    parts = (sliced(pairs, len(x.shape), slice(k, k + 1)) for k in (0, 1))
+    return Value.joined(*(reshaped(each, pairs.shape[:-1]) for each in parts))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from registry.core.dtypes import Shape, is_float, promote
+from registry.core.dtypes import Shape, is_complex, is_inexact, promote
 from registry.formula.functions import as_value, fixed, no_out, traces
 from registry.formula.index_maps import along
 from registry.formula.operands import Recording, traced_dtype
@@ -52,7 +52,7 @@ def _pair(a: _Labelled, b: _Labelled, kept: Sequence[Hashable]) -> _Labelled:
     inner = [k for k in a.labels if k in b.labels and k not in kept]
     m, n = math.prod(map(a.sizes.__getitem__, rows)), math.prod(map(b.sizes.__getitem__, columns))
     k, depth = (math.prod(map(x.sizes.__getitem__, inner)) for x in (a, b))
-    is_matrices = inner and is_float(a.x.dtype) and not (is_unit(m) or is_unit(n)) and k == depth
+    is_matrices = inner and is_inexact(a.x.dtype) and not (is_unit(m) or is_unit(n)) and k == depth
     if not (is_matrices and m >= _LEAST_SIDE and n >= _LEAST_SIDE and m * n * k >= _LEAST_WORK):
         labels = list(dict.fromkeys([*kept, *a.labels, *b.labels]))
         labels = [each for each in labels if each in a.labels or each in b.labels]
@@ -114,14 +114,23 @@ def _matmul(recording: Recording, a: Any, b: Any, dtype: Any = None) -> Any:
     return _batched(recording, a, b, first, second, dtype)
 
 
+def _conjugate(recording: Recording, given: Any) -> Any:
+    x: Any = as_value(recording, given)
+    return np.conjugate(x) if is_complex(x.dtype) else x
+
+
 @traces(np.vecdot, np.linalg.vecdot)
 def vecdot(recording: Recording, a: Any, b: Any, dtype: Any = None, axis: Any = -1) -> Any:
     a, b = (np.moveaxis(as_value(recording, each), axis, -1) for each in (a, b))
-    return _batched(recording, a, b, "k", "k", dtype)
+    return _batched(recording, _conjugate(recording, a), b, "k", "k", dtype)
 
 
 traces(np.matvec)(lambda own, a, b, dtype=None: _batched(own, a, b, "mk", "k", dtype))
-traces(np.vecmat)(lambda own, a, b, dtype=None: _batched(own, a, b, "k", "kn", dtype))
+
+
+@traces(np.vecmat)
+def _vecmat(recording: Recording, a: Any, b: Any, dtype: Any = None) -> Any:
+    return _batched(recording, _conjugate(recording, a), b, "k", "kn", dtype)
 
 
 @traces(np.tensordot)
@@ -152,7 +161,7 @@ def _inner(recording: Recording, a: Any, b: Any) -> Any:
 
 @traces(np.vdot)
 def _vdot(recording: Recording, a: Any, b: Any) -> Any:
-    return _dot(recording, np.ravel(as_value(recording, a)), np.ravel(as_value(recording, b)))
+    return _dot(recording, np.ravel(_conjugate(recording, a)), np.ravel(as_value(recording, b)))
 
 
 @traces(np.outer)

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from registry.core.dtypes import BOOL, NumPyType, Shape, is_complex, is_float, limits, part_of
+from registry.core.dtypes import (
+    BOOL,
+    NumPyType,
+    Shape,
+    is_complex,
+    is_float,
+    is_inexact,
+    limits,
+    part_of,
+)
 from registry.formula.functions import as_value, fixed, no_out, traces
 from registry.formula.operands import Recording, Value, traced_dtype
 from registry.formula.primitives import (
@@ -39,7 +48,7 @@ class Terms:
             self.mask = rows if self.mask is None else rows & self.mask
 
     def without_nan(self) -> "Terms":
-        if is_float(part_of(self.x.dtype)):
+        if is_inexact(self.x.dtype):
             self.mask = self.x == self.x if self.mask is None else self.mask & (self.x == self.x)
         return self
 
@@ -98,7 +107,7 @@ def _terms(recording: Recording, a: Any, axis: Any, where: Any, out: Any, skips_
 
 
 def _real(dtype: NumPyType) -> NumPyType:
-    return dtype if is_float(part_of(dtype)) else _FLOAT64
+    return dtype if is_inexact(dtype) else _FLOAT64
 
 
 def _squared_size(x: Any) -> Any:
@@ -136,7 +145,7 @@ def _accumulated(
 ) -> Value:
     terms = _terms(recording, a, axis, where, out, skips_nan)
     own = terms.x.dtype
-    widened = own if is_float(part_of(own)) else np.dtype("uint64" if own.kind == "u" else "int64")
+    widened = own if is_inexact(own) else np.dtype("uint64" if own.kind == "u" else "int64")
     dtype = widened if dtype is None else traced_dtype(dtype)
     result = terms.total(dtype) if kind == "add" else terms.fold(kind, terms.x.converted(dtype))
     if initial is not None:
@@ -240,13 +249,13 @@ def _spread(
     """In two passes, since the mean of the squares would cancel."""
     terms = _terms(recording, a, axis, where, out, skips_nan)
     dtype = _real(terms.x.dtype) if dtype is None else traced_dtype(dtype)
-    if not is_float(part_of(dtype)):
+    if not is_inexact(dtype):
         raise TypeError(f"a variance in {dtype} cannot be traced; use a float dtype")
     ddof = fixed(ddof if correction is None else correction)
     deviations = terms.x - (terms.mean(dtype) if mean is None else mean)
     count = terms.count(part_of(dtype), ddof)
     result = terms.fold("add", _squared_size(deviations).converted(part_of(dtype))) / count
-    if skips_nan and ddof and is_float(part_of(terms.x.dtype)):
+    if skips_nan and ddof and is_inexact(terms.x.dtype):
         result = np.where(count > 0, result, math.nan)
     return terms.ended(np.sqrt(result) if root else result, keepdims)
 

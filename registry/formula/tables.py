@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import NumPyType, is_float, promote
-from registry.core.errors import TraceError
+from registry.core.dtypes import NumPyType, is_complex, is_float, promote
+from registry.core.errors import DTypeError, TraceError
 from registry.formula.functions import as_value, fixed, traces
 from registry.formula.indexing import take
 from registry.formula.operands import Operand, Recording, Value
@@ -40,6 +40,8 @@ def _line(recording: Recording, table: Any, dtype: NumPyType | None = None) -> A
 
 def _is_before(entry: Any, x: Any, side: str) -> Any:
     """Whether x goes after an entry, in NumPy's order, where NaN is last."""
+    if is_complex(x.dtype):
+        raise DTypeError("a search cannot be traced for complex numbers; take .real or np.abs")
     before = ~(x <= entry) if side == "left" else ~(x < entry)
     if not is_float(x.dtype) or (not isinstance(entry, Value) and entry == entry):
         return before
@@ -108,6 +110,11 @@ def _interp(
     period: Any = None,
 ) -> Any:
     x = as_value(recording, x).converted(_FLOAT64)
+    if is_complex(fp.dtype) if isinstance(fp, Value) else np.iscomplexobj(_constants(fp)):
+        parts = (
+            [k if k is None else part(k) for k in (fp, left, right)] for part in (np.real, np.imag)
+        )
+        return Value.joined(*(_interp(recording, x, xp, *own, period) for own in parts))
     if period is not None:
         (x, xp, fp), left, right = _over_one_period(x, xp, fp, abs(fixed(period))), None, None
     knots, values = _constants(xp, _MOST_KNOTS), _constants(fp, _MOST_KNOTS)

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from registry.core.dtypes import part_of
 from registry.core.errors import TraceError
-from registry.formula import masks, numpy_calls, subscripts
+from registry.formula import masks, movement, numpy_calls, subscripts
 from registry.formula.aliases import Link
 from registry.formula.host_calls import HostCall, called_on_host
 from registry.formula.operands import (
@@ -321,6 +322,10 @@ def _reinterpreted(tracer: Any, dtype: Any = None, type: Any = None) -> Any:
     if dtype is None or dtype is np.ndarray or np.dtype(dtype) == tracer.dtype:
         return tracer
     own, new = tracer.dtype, np.dtype(dtype)
+    if part_of(own) == part_of(new):
+        need_shapes(tracer)
+        record = transcript_of(tracer).recorder("view", movement.in_other_parts, np.ndarray.view)
+        return subscripts.linked(tracer, lambda x: record(x, new), lambda _, x: record(x, own))
     if own.itemsize != new.itemsize or own.kind not in "biu" or new.kind not in "iu":
         refuse(tracer, f"a view of {own} as {new}")
     record = transcript_of(tracer).recorder("astype", FUNCTIONS[np.astype], np.astype)

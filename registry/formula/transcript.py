@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import BOOL, is_float, is_half, part_of
+from registry.core.dtypes import BOOL, is_float, is_half, is_inexact
 from registry.core.errors import RegistryError, TraceError
 from registry.formula import interception, masks, size_tracers
 from registry.formula.aliases import Link
@@ -63,7 +63,7 @@ class _Call(NamedTuple):
         if self.name == "where" and any(is_float(each.dtype) for each in _values_in(self.args[0])):
             return True
         steps = self.name.removesuffix(" in place") in _STEPS
-        return steps or not all(is_float(part_of(each.dtype)) for each in self.results)
+        return steps or not all(is_inexact(each.dtype) for each in self.results)
 
 
 def _values_in(given: Any) -> Iterator[Value]:

@@ -24,7 +24,7 @@ from registry.dispatch.op import Op, definition_of
 def to_numpy(dtype: torch.dtype) -> NumPyType:
     name = str(dtype).removeprefix("torch.")
     if name not in CODES:
-        raise DTypeError(f"a kernel cannot compute in {dtype}; use a real type such as float32")
+        raise DTypeError(f"a kernel cannot compute in {dtype}; use a type such as float32")
     return numpy_type(name)
 
 

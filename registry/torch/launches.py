@@ -123,6 +123,8 @@ class Launch:
         if operator.parent and operator.is_elementwise(tensors, numbers):
             whole = operator.whole_shape(tensors, numbers)
             smaller = [k for k, (shape, *_) in enumerate(self._made) if shape != whole]
+        if any(self._made[k][2].is_complex for k in smaller):  # an elementwise kernel sums reals
+            target, smaller = operator.then("shaped").target(numbers), []
         if not smaller:
             out = (*results, *(Slot(True, k) for k in operator.written))
             is_sequence = len(out) != 1 or operator.returns_sequence(tensors, numbers)
@@ -221,7 +223,9 @@ def _substitute(operator: Operator, tensors: Tensors, numbers: Numbers) -> Any:
     if not (parent and step.kind == "vjp"):
         return None
     given = tensors[: parent.count]
-    floats = tuple(k for k, each in enumerate(given) if each.is_floating_point())
+    floats = tuple(
+        k for k, each in enumerate(given) if each.is_floating_point() or each.is_complex()
+    )
     results = tuple(range(len(parent.types(given, numbers))))
     wider = step._replace(arrays=floats)
     wider = wider._replace(results=results) if wider == step else wider

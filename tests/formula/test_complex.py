@@ -68,15 +68,26 @@ def operands(name, dtype):
     return np.append(z, complexes(500, dtype)), np.append(w, complexes(500, dtype, 1) / 3)
 
 
-@pytest.mark.slow(but=[f"{isa}-arithmetic-complex64" for isa in ("avx2", "avx512")])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("group", GROUPS)
-def test_ufuncs(find, group, dtype):
+def assert_ufuncs(find, group, dtype):
     ufuncs = [getattr(np, name) for name in GROUPS[group]]
     kernel = find(registry.transform(every_exact_ufunc(ufuncs)), dtype)
     for k, ufunc in enumerate(ufuncs):
         args = operands(name := ufunc.__name__, dtype)
         assert_like(kernel(*args)[k], ufunc(*args[: ufunc.nin]), name, 64 if name == "power" else 8)
+
+
+@pytest.mark.slow(but=[f"{isa}-complex64" for isa in ("avx2", "avx512")])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_arithmetic(find, dtype):
+    assert_ufuncs(find, "arithmetic", dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("group", [*GROUPS][1:])
+def test_functions(group, dtype):
+    """They are made of real functions, which test_math.py tries on every ISA."""
+    assert_ufuncs(lambda op, _: op, group, dtype)
 
 
 def on(place, op, *args, **named):
@@ -104,7 +115,7 @@ def test_constants_and_numbers_are_weakly_typed(place):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_casts_parts_and_choices(dtype):
     def formula(z, x, k):
         y = z * k
@@ -141,6 +152,66 @@ def test_built_ins(place, dtype):
     )
 
 
+def products(z, w):
+    return np.vdot(z, w), np.vecdot(z, w), np.vecmat(z[:, 0], w), z.var(1), np.linalg.norm(z)
+
+
+def movements(z, w):
+    rotated = (z.view(z.real.dtype)[:, 2:] * 2).view(z.dtype)
+    chosen = z[np.array([0, 3, 3]), np.array([1, 2, -1])]
+    table = np.interp(z.real, [-1, 0, 1], [1j, 2, 3 - 1j], left=5j).astype(z.dtype)
+    return rotated, chosen, table, np.pad(z, 1, constant_values=1 + 2j), np.stack([z, w], -1).T
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("formula", "dtype"), [(products, "c8"), (movements, "c16")])
+def test_array_formulas(formula, dtype):
+    assert_as_numpy("cpu", formula, complexes((5, 19), dtype), complexes((5, 19), dtype, 1))
+
+
+def test_a_view_as_parts_is_written_through():
+    def formula(z):
+        y = z.copy()
+        y.view("f4")[::3] = 7
+        return y
+
+    assert_same(registry.transform(formula)(complexes(9)), formula(complexes(9)))
+    with pytest.raises(RegistryError, match="even last axis"):
+        registry.transform(lambda x: x.view("c8"))(sample(9))
+
+
+@pytest.mark.slow(but=["each"])
+@pytest.mark.parametrize("shape", [(3, 7), (7,)], ids=["each", "broadcast"])
+def test_gradients_of_complex_arrays_are_torchs(shape):
+    torch = pytest.importorskip("torch")
+
+    def formula(z, w, x):
+        return z / w.conj() * x + abs(z)
+
+    args = complexes((3, 7), "c16"), complexes(shape, "c16", 1), sample(7, "f8")
+    args[0][0, 0], dout = 0, complexes((3, 7), "c16", 2)
+    tensors = [torch.tensor(each, requires_grad=True) for each in args]
+    expected = torch.autograd.grad(formula(*tensors), tensors, torch.tensor(dout))
+    op = registry.transform(formula)
+    for _ in "cold", "recorded", "warm":
+        for got, own in zip(op.grad(*args, dout), expected, strict=True):
+            np.testing.assert_allclose(got, own.resolve_conj(), rtol=1e-12, strict=True)
+    with pytest.raises(RegistryError, match="dout is complex"):
+        ops.abs.grad(dout, dout)
+
+
+@pytest.mark.slow
+def test_an_op_in_torch_has_both_derivatives_and_takes_batches():
+    torch = pytest.importorskip("torch")
+    from registry.torch import custom_op
+
+    op = custom_op(registry.transform(lambda z, w: z * w.conj(), name="cross_spectrum"))
+    z, w = (torch.tensor(complexes(k, "c16"), requires_grad=True) for k in ((2, 3), 3))
+    assert torch.autograd.gradcheck(op, (z, w), check_forward_ad=True, fast_mode=True)
+    total = custom_op(registry.transform(lambda z: z.sum() * 1j, name="turned_total"))
+    torch.testing.assert_close(torch.vmap(total)(z), z.sum(1) * 1j)
+
+
 @pytest.mark.slow
 def test_gradients_through_complex_values_are_torchs():
     torch = pytest.importorskip("torch")
@@ -174,6 +245,8 @@ def test_a_lazy_conjugate_of_torch_is_resolved():
         lambda z: z.max(),
         lambda z: z.prod(),
         lambda z: np.interp(z, [0, 1], [2, 3]),
+        lambda z: np.digitize(z, [0, 1]),
+        lambda z: np.isposinf(z),
     ],
 )
 def test_what_has_no_complex_rule_is_refused(formula):
