@@ -27,6 +27,8 @@ _running: "ContextVar[Transcript | None]" = ContextVar("transcript", default=Non
 _DIRECT = {id(each) for each in (super, locals, globals, vars, dir, eval, exec)}
 #: Their code handles tracers as it is. The others of Python's own modules wrap users' functions.
 _LEFT_ALONE = {"registry", *sys.stdlib_module_names} - {"__main__", "contextlib", "functools"}
+#: Its formulas are written as a user's are.
+_IMPORTER = "registry.onnx."
 _NUMERIC = ("numpy", "scipy")
 
 
@@ -101,7 +103,8 @@ def _call(transcript: "Transcript", function: Any, /, *args: Any, **kwargs: Any)
             method = getattr(transcript.as_array(function.__self__), function.__name__)
             return method(*args, **kwargs)
     if kind is FunctionType:
-        if function.__globals__.get("__name__", "").partition(".")[0] in _LEFT_ALONE:
+        module = function.__globals__.get("__name__", "")
+        if module.partition(".")[0] in _LEFT_ALONE and not module.startswith(_IMPORTER):
             return function(*args, **kwargs)
         if tracer is not None and _is_public_numeric(function):
             return numpy_calls.through_its_code(tracer, function, args, kwargs)

@@ -6,10 +6,13 @@ from registry.onnx import (  # noqa: F401 - each adds operators to the table
     layers,
     lookups,
     norms,
+    pools,
     recurrent,
     reductions,
     resizing,
+    sampling,
     shapes,
+    signals,
     ufuncs,
 )
 from registry.onnx.backend import Backend

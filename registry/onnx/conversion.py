@@ -107,6 +107,8 @@ class Conversion:
         typed = [scope[name] if name else None for name in node.inputs]
         given, inputs = list(filter(None, typed)), [each and each.value for each in typed]
         assembler.name = node.name
+        if node.kind in ("Cast", "CastLike") and given and given[0].is_recast:
+            inputs[0] = self._widener.rounded(given[0])
         if operator.computes or any(each.is_widened for each in given):
             inputs = [each and self._widener.widened(each) for each in inputs]
         dtypes, inline = [each.dtype for each in given], partial(self._inline, scope)

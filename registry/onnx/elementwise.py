@@ -7,11 +7,12 @@ import ml_dtypes
 import numpy as np
 
 from registry.backends.loader import can_compile
-from registry.core.dtypes import FLOAT32, is_float
+from registry.core.dtypes import FLOAT32, NumPyType, is_float
 from registry.core.errors import ArgumentError, UnsupportedError
 from registry.dispatch import table
 from registry.dispatch.op import traits_of
 from registry.graph.ir import OpNode, Value, constant
+from registry.onnx.halves import Typed
 from registry.onnx.operators import DTYPES, Context, operator
 
 
@@ -102,11 +103,20 @@ def _power(c: Context, x: Value, y: Value) -> Any:
     return c.cast(c("power", x, y), x.dtype)
 
 
+def _largest(dtype: NumPyType) -> float:
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+
+
 @operator("Cast", computes=False, like=None, to=DTYPES)
 def _cast(c: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
-    """Convert Cast. The other two attributes concern only 8-bit floats."""
+    """Convert Cast. `round_mode` concerns only a dtype that is refused."""
+    if DTYPES[to] == c.dtypes[0]:
+        return Typed(x, DTYPES[to], is_recast=True)
     if not is_float(DTYPES[to]):  # a half that is 3 must not be cut from 2.9999
         x = c.cast(x, c.dtypes[0])
+    if saturate and DTYPES[to].name.startswith("float8"):
+        largest = _largest(DTYPES[to])
+        x = c("clip", x if x.dtype == np.float64 else c.cast(x, FLOAT32), -largest, largest)
     return c.cast(x, DTYPES[to])
 
 
@@ -114,7 +124,8 @@ def _cast(c: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str =
 def _cast_like(
     c: Context, x: Value, model: Value, *, saturate: int = 1, round_mode: str = "up"
 ) -> Any:
-    return _cast(c, x, to=next(code for code, each in DTYPES.items() if each == c.dtypes[1]))
+    to = next(code for code, each in DTYPES.items() if each == c.dtypes[1])
+    return _cast(c, x, to=to, saturate=saturate)
 
 
 @operator("Clip")
@@ -122,8 +133,7 @@ def _clip(
     c: Context, x: Value, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
     if x.dtype.kind not in "iub":  # a missing bound is the largest number, and not infinity
-        bounds = c.dtypes[0] if c.opset >= 11 else FLOAT32
-        largest = float(ml_dtypes.finfo(bounds).max)  # type: ignore[no-untyped-call]
+        largest = _largest(c.dtypes[0] if c.opset >= 11 else FLOAT32)
         min, max = -largest if min is None else min, largest if max is None else max
     if all(each is None or each.constant is not None for each in (low, high)):
         [min], [max] = c.numbers(low, [min]), c.numbers(high, [max])

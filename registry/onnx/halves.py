@@ -18,6 +18,9 @@ class Typed(NamedTuple):
 
     value: Value
     dtype: NumPyType
+    #: Whether it comes from a Cast to the dtype that it had already. Exporters leave many of those,
+    #: so one rounds only if another Cast follows, as in `x.half().float()`.
+    is_recast: bool = False
 
     @property
     def is_widened(self) -> bool:

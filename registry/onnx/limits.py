@@ -19,6 +19,8 @@ LIST = 4096
 INDICES, INDEX_RUNS = 2**20, 2**14
 #: A window's size, stride, dilation or padding, times a tensor's bytes, stays inside 63 bits.
 WINDOW, ELEMENTS = 2**24, 2**34
+#: The length of a Fourier transform, whose matrix has its square.
+TRANSFORM = 4096
 #: Constants that a model computes may total this, and so many times those that it stores.
 FOLDED_BYTES, FOLDED_FACTOR = 2**31, 8
 

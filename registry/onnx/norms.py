@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from registry.core.dtypes import FLOAT32
-from registry.core.errors import ArgumentError
+from registry.core.errors import ArgumentError, UnsupportedError
 from registry.graph.ir import Value, constant
 from registry.onnx import limits
 from registry.onnx.halves import Typed
@@ -25,7 +25,15 @@ def _is_near_zero(mean: Value, variance: Value, epsilon: float) -> bool:
         return bool(np.all(abs(mean.constant) <= _MOST_DEVIATIONS * deviation))
 
 
-@operator("BatchNormalization", training_mode=[0], spatial=[1])
+def _batch_moments(x: Any, mean: Any, variance: Any, *, momentum: float) -> Any:
+    """Each channel's mean and variance in this batch, and the new running ones."""
+    others = (0, *range(2, x.ndim))
+    own = x.mean(others), x.var(others)
+    pairs = zip((mean, variance), own, strict=True)
+    return (*own, *(old * momentum + new * (1 - momentum) for old, new in pairs))
+
+
+@operator("BatchNormalization", outputs=3, spatial=[1])
 def _batch_norm(
     c: Context,
     x: Value,
@@ -35,10 +43,15 @@ def _batch_norm(
     variance: Value,
     *,
     epsilon: float = 1e-5,
-    momentum: float = 0.9,  # it concerns only training
+    momentum: float = 0.9,
     training_mode: int = 0,
     spatial: int = 1,
 ) -> Any:
+    running = []
+    if training_mode:
+        mean, variance, *running = c.formula(_batch_moments, x, mean, variance, momentum=momentum)
+    elif c.outputs > 1:
+        raise UnsupportedError("training before opset 14 is not supported")
     factor = c("divide", scale, c("sqrt", c("add", variance, epsilon)))
     shape, y = (*x.shape[1:2], *[1] * (x.ndim - 2)), x
     if _is_near_zero(mean, variance, epsilon):
@@ -46,7 +59,7 @@ def _batch_norm(
     else:
         y = c("subtract", x, c.reshape(mean, shape))
     y = c("add", c("multiply", y, c.reshape(factor, shape)), c.reshape(bias, shape))
-    return c.cast(y, x.dtype)
+    return [c.cast(y, x.dtype), *running]
 
 
 @operator("LRN")
@@ -158,3 +171,15 @@ def _lp_normalized(x: Any, axis: int, p: int) -> Any:
 @operator("LpNormalization", p=[1, 2])
 def _lp_norm(c: Context, x: Value, *, axis: int = -1, p: int = 2) -> Any:
     return c.apply(_lp_normalized, [x], axis_in(x.ndim, axis), p)
+
+
+def _standardized(x: Any, axes: tuple[int, ...], epsilon: float) -> Any:
+    return (x - x.mean(axes, keepdims=True)) / (x.std(axes, keepdims=True) + epsilon)
+
+
+@operator("MeanVarianceNormalization")
+def _mean_variance_norm(
+    c: Context, x: Value, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9
+) -> Any:
+    chosen = {axis_in(x.ndim, axis) for axis in axes or range(x.ndim)}
+    return c.apply(_standardized, [x], tuple(sorted(chosen)), epsilon)

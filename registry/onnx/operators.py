@@ -5,7 +5,7 @@ it supports, so that no other can be ignored.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from registry.core.dtypes import Array, DType, NumPyType
+from registry.core.dtypes import Array, DType, NumPyType, is_float
 from registry.core.errors import ArgumentError, DTypeError, ModelError, UnsupportedError
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
 from registry.onnx import formulas, limits
 
-FIRST_OPSET = 9
+FIRST_OPSET = 7
 _Attribute = onnx.AttributeProto
 _AS_REAL = {_Attribute.INT: _Attribute.FLOAT, _Attribute.INTS: _Attribute.FLOATS}
 _BY_ANNOTATION = {
@@ -30,6 +30,7 @@ _BY_ANNOTATION = {
     list[float] | None: _Attribute.FLOATS,
     list[str] | None: _Attribute.STRINGS,
     str: _Attribute.STRING,
+    str | None: _Attribute.STRING,
 }
 #: The attributes of any other annotation that are not lists of integers.
 _BY_NAME = {
@@ -83,6 +84,18 @@ class Context:
     def cast(self, x: Value, dtype: NumPyType) -> Value:
         return x if x.dtype == dtype else self("cast", x, dtype)
 
+    def widened(self, x: Value) -> Value:
+        """x as a float, an int32 or an int64, which every kernel takes. A uint64 wraps."""
+        is_wide = x.dtype.itemsize + (x.dtype.kind == "u") > 4
+        return x if is_float(x.dtype) else self.cast(x, np.dtype("i8" if is_wide else "i4"))
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        return x if list(order) == list(range(x.ndim)) else self("transpose", x, order)
+
+    def zeros(self, shape: Any, dtype: NumPyType) -> Value:
+        """A constant that takes no memory, and so can bring a formula some sizes."""
+        return self.assembler.expand(constant(np.zeros((), dtype)), shape)
+
     def check_one_dtype(self, first: int = 0) -> None:
         """Refuse inputs, from the `first` on, that differ in dtype. ONNX promotes none."""
         if others := [each for each in self.dtypes[first:] if each != self.dtypes[first]]:
@@ -105,6 +118,8 @@ class Operator(NamedTuple):
     computes: bool
     #: The input whose dtype its floats have, or None if it chooses their dtype itself.
     like: int | None
+    #: Given the attributes, names a combination of them that is not supported.
+    objection: Callable[..., str | None] | None
 
     def objections(self, attributes: dict[str, Any], inputs: int, outputs: int) -> Iterator[str]:
         parameters = _parameters(self.convert)
@@ -114,6 +129,9 @@ class Operator(NamedTuple):
                 yield f"attribute {name!r}"
             elif name in self.allowed and value not in list(self.allowed[name]):
                 yield f"{name}={value!r:.40}"
+        known = {name: each for name, each in attributes.items() if name in named}
+        if self.objection and (combination := self.objection(**known)):
+            yield combination
         variadic = any(each.kind == each.VAR_POSITIONAL for each in parameters)
         if not variadic and inputs > len(parameters) - len(named):
             yield f"{inputs} inputs"
@@ -129,10 +147,11 @@ def operator(
     outputs: int | None = 1,
     computes: bool = True,
     like: int | None = 0,
+    objection: Callable[..., str | None] | None = None,
     **allowed: Collection[Any],
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def declare(convert: Callable[..., Any]) -> Callable[..., Any]:
-        OPERATORS[name] = Operator(convert, allowed, outputs, computes, like)
+        OPERATORS[name] = Operator(convert, allowed, outputs, computes, like, objection)
         return convert
 
     return declare

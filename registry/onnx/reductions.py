@@ -33,16 +33,27 @@ def _reduce(
     """`function` names a built-in, or takes an array, its axes and `keepdims`."""
     axes = c.ints(given, axes) or (() if noop_with_empty_axes else range(x.ndim))
     axes = tuple(sorted({axis_in(x.ndim, axis) for axis in axes}))
-    if function == "mean" and not is_float(x.dtype):
-        function = _integer_mean
+    is_usual = is_float(x.dtype) or (x.dtype in (np.int32, np.int64) and function != "mean")
+    if isinstance(function, str) and not is_usual:
+        function = _OF_ANY_DTYPE[function]
     if not isinstance(function, str):
         return c.cast(c.apply(function, [x], axes, bool(keepdims)), x.dtype)
-    counted = c.cast(x, np.dtype("u1")) if x.dtype.kind == "b" else x
-    return c.cast(c(function, counted, axes, bool(keepdims)), x.dtype) if axes else x
+    return c.cast(c(function, x, axes, bool(keepdims)), x.dtype) if axes else x
 
 
-def _integer_mean(x: Any, axes: Shape, keepdims: bool) -> Any:
+def _mean(x: Any, axes: Shape, keepdims: bool) -> Any:
     return x.mean(axes, keepdims=keepdims)
+
+
+def _sum(x: Any, axes: Shape, keepdims: bool) -> Any:
+    return x.sum(axes, keepdims=keepdims)
+
+
+def _max(x: Any, axes: Shape, keepdims: bool) -> Any:
+    return x.max(axes, keepdims=keepdims, initial=False if x.dtype == bool else limits(x.dtype)[0])
+
+
+_OF_ANY_DTYPE = {"mean": _mean, "sum": _sum, "max": _max}
 
 
 def _min(x: Any, axes: Shape, keepdims: bool) -> Any:
@@ -108,26 +119,51 @@ operator("ArgMax")(partial(_arg_reduce, "argmax"))
 operator("ArgMin")(partial(_arg_reduce, "argmin"))
 
 
-def _running_sum(x: Any, axis: int, exclusive: bool, reverse: bool) -> Any:
-    x = np.moveaxis(x, axis, -1)[..., :: -1 if reverse else 1]
+def _running(x: Any, ufunc: np.ufunc, axis: int, exclusive: bool, reverse: bool) -> Any:
+    x = np.flip(x, axis) if reverse else x
     if exclusive:
-        x = np.concatenate([np.zeros_like(x[..., :1]), x[..., :-1]], -1)
-    return np.moveaxis(np.cumsum(x, -1, x.dtype)[..., :: -1 if reverse else 1], -1, axis)
+        first, rest = ((*[slice(None)] * axis, slice(stop)) for stop in (1, -1))
+        x = np.concatenate([np.full_like(x[first], ufunc.identity), x[rest]], axis)
+    y = ufunc.accumulate(x, axis, x.dtype)
+    return np.flip(y, axis) if reverse else y
 
 
-@operator("CumSum")
-def _cumsum(c: Context, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Any:
+def _accumulate(
+    ufunc: np.ufunc, c: Context, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
+) -> Any:
     [along] = c.ints(axis)
-    return c.apply(_running_sum, [x], axis_in(x.ndim, along), bool(exclusive), bool(reverse))
+    return c.apply(_running, [x], ufunc, axis_in(x.ndim, along), bool(exclusive), bool(reverse))
 
 
-def _softmax(op: str, c: Context, x: Value, *, axis: int | None = None) -> Any:
-    axis = axis_in(x.ndim, (-1 if c.opset >= 13 else 1) if axis is None else axis)
-    if c.opset >= 13:
-        return c(op, x, -1 if axis == x.ndim - 1 else axis)
-    rows = c.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))  # it took in the later axes
-    return c.reshape(c(op, rows), x.shape)
+operator("CumSum")(partial(_accumulate, np.add))
+operator("CumProd")(partial(_accumulate, np.multiply))
 
 
-operator("Softmax")(partial(_softmax, "softmax"))
-operator("LogSoftmax")(partial(_softmax, "log_softmax"))
+def _log_softmax(x: Any, axis: int) -> Any:
+    """The largest terms stay out of the sum, so that a logarithm near zero keeps its digits."""
+    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+    small = np.where(shifted == 0, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    ones = (shifted == 0).astype(x.dtype).sum(axis, keepdims=True)
+    return shifted - np.log1p(small + (ones - 1))
+
+
+def _hardmax(x: Any, axis: int) -> Any:
+    positions = np.arange(x.shape[axis])[(..., *[None] * (x.ndim - 1 - axis % x.ndim))]
+    return (positions == x.argmax(axis, keepdims=True)).astype(x.dtype)
+
+
+def _softmax(
+    function: Callable[..., Any] | None, c: Context, x: Value, *, axis: int | None = None
+) -> Any:
+    """`function` takes an array and an axis. None is the built-in softmax."""
+    axis, rows = axis_in(x.ndim, (-1 if c.opset >= 13 else 1) if axis is None else axis), x
+    if c.opset < 13:  # it took in the later axes
+        rows = c.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    axis = -1 if axis == rows.ndim - 1 else axis
+    y = c.apply(function, [rows], axis) if function else c("softmax", rows, axis)
+    return c.reshape(y, x.shape)
+
+
+operator("Softmax")(partial(_softmax, None))
+operator("LogSoftmax")(partial(_softmax, _log_softmax))
+operator("Hardmax")(partial(_softmax, _hardmax))

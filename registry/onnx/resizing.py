@@ -23,7 +23,7 @@ def _triangle(distance: Array) -> Any:
     return np.maximum(1 - distance, 0)
 
 
-def _cubic(a: float, distance: Array) -> Any:
+def cubic_weight(a: float, distance: Any) -> Any:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
@@ -105,7 +105,7 @@ def _resize(
 ) -> Any:
     if is_float(x.dtype) and (mode == "nearest" or (mode == "linear" and not antialias)):
         return c("resize", x, sizes, scales, mode, *rules, axes)
-    shape = (partial(_cubic, cubic), 2) if mode == "cubic" else (_triangle, 1)
+    shape = (partial(cubic_weight, cubic), 2) if mode == "cubic" else (_triangle, 1)
     by = None if mode == "nearest" else _Filter(*shape, antialias, exclude_outside)
     return _sample(c, x, sizes, scales, axes, (rules[0], rules[1]), by)
 
@@ -122,8 +122,15 @@ def _resize_10(c: Context, x: Value, scales: list[float], mode: str) -> Any:
 
 
 @operator("Upsample", mode=("nearest", "linear"))
-def _upsample(c: Context, x: Value, scales: Value, *, mode: str = "nearest") -> Any:
-    return _resize_10(c, x, c.numbers(scales), mode)
+def _upsample(
+    c: Context,
+    x: Value,
+    given: Any = None,
+    *,
+    mode: str = "nearest",
+    scales: list[float] | None = None,
+) -> Any:
+    return _resize_10(c, x, c.numbers(given, scales), mode)
 
 
 @operator(

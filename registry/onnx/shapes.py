@@ -11,7 +11,7 @@ from registry.core.errors import ArgumentError
 from registry.graph.ir import Value, constant
 from registry.graph.shapes import broadcast_shapes
 from registry.onnx import limits
-from registry.onnx.operators import Context, as_constant, axis_in, operator
+from registry.onnx.operators import DTYPES, Context, as_constant, axis_in, operator
 
 _moves = partial(operator, computes=False)
 
@@ -221,3 +221,13 @@ def _triangle(x: Any, k: Any, *, upper: bool) -> Any:
 @_moves("Trilu")
 def _trilu(c: Context, x: Value, k: Any = None, *, upper: int = 1) -> Any:
     return c.formula(_triangle, x, c.reshape(k or constant(0), ()), upper=bool(upper))
+
+
+def _diagonal(zeros: Any, *, k: int) -> Any:
+    rows, columns = zeros.shape
+    return (np.arange(columns) - np.arange(rows)[:, None] == k).astype(zeros.dtype)
+
+
+@_moves("EyeLike", like=None, dtype=DTYPES)
+def _eye_like(c: Context, x: Value, *, dtype: int | None = None, k: int = 0) -> Any:
+    return c.formula(_diagonal, c.zeros(x.shape, DTYPES[dtype] if dtype else c.dtypes[0]), k=k)

@@ -121,3 +121,13 @@ def _shrunk(x: Any, *, bias: float, limit: float) -> Any:
 @operator("Shrink")
 def _shrink(c: Context, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
     return c.cast(c.formula(_shrunk, x, bias=bias, limit=lambd), x.dtype)
+
+
+@operator("SwiGLU")
+def _swiglu(c: Context, gate: Value, x: Value, *, alpha: float = 1.0) -> Any:
+    return c("multiply", _swish(c, gate, alpha=alpha), x)
+
+
+@operator("GeGLU", approximate=("none", "tanh"))
+def _geglu(c: Context, gate: Value, x: Value, *, approximate: str = "none") -> Any:
+    return c("multiply", c("gelu", gate, approximate == "tanh"), x)

@@ -171,15 +171,15 @@ def test_one_error_lists_all_that_is_unsupported():
         node("NonZero", ["x"], ["a"]),
         node("Resize", ["a", "", "x"], ["b"], mode="area"),
         node("Relu", ["b"], ["c"], leak=1),
-        node("MaxPool", ["c"], ["d", "where"], kernel_shape=[1]),
+        node("Abs", ["c"], ["d", "where"]),
         node("Relu", ["d"], ["y"], domain="other"),
     ]
     listed = (
         "'NonZero'; Resize with mode='area'; Relu with attribute 'leak'; "
-        "MaxPool with 2 outputs; operator 'other.Relu'"
+        "Abs with 2 outputs; operator 'other.Relu'"
     )
     one_line(ValueError, listed, registry.onnx.load, model(nodes, {"x": [1]}))
-    one_line(ValueError, "opset 7", registry.onnx.load, model(nodes[2:3], {"b": [1]}, "c", opset=7))
+    one_line(ValueError, "opset 6", registry.onnx.load, model(nodes[2:3], {"b": [1]}, "c", opset=6))
 
 
 def test_bad_models_get_one_line(tmp_path):

@@ -52,8 +52,9 @@ def test_attributes_default_as_in_the_schemas_of_every_opset():
                 kind = each.default_value.type
                 made = onnx.helper.make_attribute(name, ours[name], attr_type=kind)
                 assert made == each.default_value, (schema.name, schema.since_version)
-    softmaxes = {("Softmax", "axis"), ("LogSoftmax", "axis")}
-    assert left == {("Clip", "min"), ("Clip", "max"), ("RNN", "activations"), *softmaxes}
+    softmaxes = {(kind, "axis") for kind in ("Softmax", "LogSoftmax", "Hardmax")}
+    others = {("Clip", "min"), ("Clip", "max"), ("RNN", "activations"), ("GridSample", "mode")}
+    assert left == softmaxes | others
 
 
 @pytest.mark.parametrize(("opset", "given", "default"), [(11, 12, 12), (13, 3, 4)])
