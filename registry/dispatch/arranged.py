@@ -1,6 +1,7 @@
 """Formula ops whose arrays do not simply broadcast, such as prelu's slopes along an axis."""
 
 import inspect
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from registry.core.keys import Isa, Place
 from registry.dispatch import arguments
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.engine import Engine, native_table
+from registry.dispatch.reference import summed_to
 from registry.dispatch.runner import Args, Inferred, Kwargs
 from registry.tensor.site import Site
 
@@ -30,6 +32,26 @@ class Arrangement(NamedTuple):
 
     inputs: tuple[tuple[int, Shape], ...]  # for each of the formula's: a parameter and its view
     results: tuple[Result, ...]
+
+
+def as_formula(
+    function: Callable[..., Any], arrange: Callable[..., Arrangement], arrays: int
+) -> Callable[..., Any]:
+    """The whole op as one NumPy function, which takes all its parameters by name."""
+
+    def formula(**named: Any) -> Any:
+        values = [named.pop(name) for name in [*named][:arrays]]
+        sources, results = arrange(*map(np.shape, values), **named)
+        given = [np.reshape(values[k], view) if view else values[k] for k, view in sources]
+        made = function(*given)
+        made = made if isinstance(made, tuple) else (made,)
+        found = [
+            np.reshape(made[k] if view is None else summed_to(made[k], view), shape)
+            for shape, view, k, _ in results
+        ]
+        return tuple(found) if len(found) > 1 else found[0]
+
+    return formula
 
 
 class ArrangingEngine(Engine):

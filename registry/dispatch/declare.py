@@ -22,7 +22,7 @@ from registry.core.dtypes import (
 from registry.core.errors import ArgumentError, SignatureError
 from registry.core.keys import Key
 from registry.dispatch import pickling, table
-from registry.dispatch.arranged import Arrangement, ArrangingEngine
+from registry.dispatch.arranged import Arrangement, ArrangingEngine, as_formula
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.op import Dispatcher, Op, Transform, traits_of, user_transform
 from registry.dispatch.reference import Reference
@@ -252,6 +252,7 @@ def arranged_formula_op(
             tuple(inspect.signature(arrange).parameters)[:arrays],
             takes_numbers=True,
             results=1 + summed,
+            formula=as_formula(function, arrange, arrays),
             gradient=gradient,
             as_elementwise=plain,
         )

@@ -128,8 +128,10 @@ class Traits(NamedTuple):
     #: Given the arguments, refuses labelled arrays that it would pair wrongly. None goes by shapes.
     check_labels: Callable[..., None] | None = None
 
-    #: If it is no transform, but torch may differentiate it: the op for its gradients. Its result
-    #: must be like its first array, in the dtype that its arrays promote to.
+    #: If it is no transform: a traceable NumPy function with its parameters and results. torch's
+    #: derivatives, batches and symbolic shapes come from that.
+    formula: Callable[..., Any] | None = None
+    #: An op for its gradients, to use in place of its formula's.
     gradient: "Op | None" = None
 
     #: Whether it is a formula whose every result element comes from the broadcast inputs' own.

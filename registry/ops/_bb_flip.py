@@ -73,7 +73,23 @@ def _expected(boxes: Array, ltrb: bool) -> Any:
     )
 
 
-@template_op(FLOATS, lambda key: [_KERNEL], Traits(arrays=("boxes",)), Reference(_expected, _draw))
+def _formula(boxes: Any, ltrb: bool, horizontal: Any, vertical: Any) -> Any:
+    parts = list(np.split(boxes.reshape(-1, 4), 4, axis=1))
+    for k, flips in enumerate([horizontal, vertical]):
+        if np.any(flips):
+            start, other = parts[k], parts[k + 2]
+            parts[k], parts[k + 2] = (
+                (1 - other, 1 - start) if ltrb else (1 - (start + other), other)
+            )
+    return np.concatenate(parts, 1).reshape(boxes.shape)
+
+
+@template_op(
+    FLOATS,
+    lambda key: [_KERNEL],
+    Traits(arrays=("boxes",), formula=_formula),
+    Reference(_expected, _draw),
+)
 def bb_flip(
     job: Job, boxes: Any, ltrb: bool = False, horizontal: Any = 1, vertical: Any = 0
 ) -> Any:

@@ -125,6 +125,16 @@ def windows(x: Array, size: int, stride: int, padding: int, fill: float = 0) -> 
     return every[:, :, ::stride, ::stride]
 
 
+def taps(x: Any, along: int, axis: Axis, fill: float = 0) -> list[Any]:
+    """For formulas: what each tap of a window reads as it slides along one of x's axes."""
+    reach = (axis.length - 1) * axis.stride + 1
+    margins = [(0, 0)] * x.ndim
+    margins[along] = axis.before, axis.after + axis.stride - 1  # for a last window that overhangs
+    padded, before = np.pad(x, margins, constant_values=fill), (slice(None),) * (along % x.ndim)
+    starts = range(0, axis.span, axis.dilation)
+    return [padded[(*before, slice(start, start + reach, axis.stride))] for start in starts]
+
+
 def sliding_rows(axes: list[Axis], **fixed: Any) -> Rows | None:
     """The rule for bands of an op whose window slides over `x`. A band also gets `fixed`."""
     down, across = axes

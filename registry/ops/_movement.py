@@ -67,6 +67,11 @@ def _sections(given: Any, extent: int, axis: int) -> list[int]:
     return [extent - known if size < 0 else size for size in sizes]
 
 
+def _split_formula(x: Any, num_or_sections: Any, axis: int) -> Any:
+    sizes = _sections(num_or_sections, x.shape[axis], axis)
+    return tuple(np.split(x, list(accumulate(sizes[:-1])), axis))
+
+
 def _draw_split(d: Draw) -> Any:
     (x,), options = d.along_axis()
     return (x, [int(d.rng.integers(x.shape[options["axis"]] + 1)), -1]), options
@@ -75,6 +80,7 @@ def _draw_split(d: Draw) -> Any:
 @_declare(
     Traits(
         arrays=("x",),
+        formula=_split_formula,
         role=Role.SPLIT,
         blocking=lambda call: EITHER_LAYOUT,
         separates_images=lambda call: spares_axis(call, 0),
@@ -107,6 +113,7 @@ def _draw_concat(d: Draw) -> Any:
     Traits(
         arrays=("xs",),
         lists=("xs",),
+        formula=lambda xs, axis: np.concatenate(xs, axis),
         role=Role.JOIN,
         blocking=lambda call: Blocking(None, parameters=()),  # its copies convert the layout
         separates_images=lambda call: (
@@ -150,7 +157,12 @@ def _draw_transpose(d: Draw) -> Any:
 
 
 @_declare(
-    Traits(arrays=("x",), role=Role.PERMUTE, separates_images=_keeps_first_axis),
+    Traits(
+        arrays=("x",),
+        formula=lambda x, perm: np.transpose(x, perm),
+        role=Role.PERMUTE,
+        separates_images=_keeps_first_axis,
+    ),
     Reference(np.transpose, _draw_transpose),
 )
 def transpose(job: Job, x: Any, perm: Sequence[int] | None = None) -> Any:
@@ -209,6 +221,15 @@ def _pads_each_image(call: Call) -> bool:
     return _margins(call.args["pads"], call.args["x"].shape, call.args["axes"])[0] == (0, 0)
 
 
+def _pad_formula(x: Any, pads: Any, mode: Any, value: float, axes: Any) -> Any:
+    margins = _margins(pads, x.shape, axes)
+    kept = tuple(slice(max(-begin, 0), end if end < 0 else None) for begin, end in margins)
+    added = [(max(begin, 0), max(end, 0)) for begin, end in margins]
+    if mode != "constant":
+        return np.pad(x[kept], added, mode)
+    return np.pad(x, added, constant_values=value)[kept]  # a crop may reach into the other margin
+
+
 def _draw_pad(d: Draw) -> Any:
     shape = d.shape()
     return (d.array(shape), d.rng.integers(0, 3, 2 * len(shape)).tolist()), d.scalars
@@ -219,7 +240,12 @@ def _expected_pad(x: Array, pads: list[int], value: float = 0) -> Any:
 
 
 @_declare(
-    Traits(arrays=("x",), blocking=blocks_if_same_channels, separates_images=_pads_each_image),
+    Traits(
+        arrays=("x",),
+        formula=_pad_formula,
+        blocking=blocks_if_same_channels,
+        separates_images=_pads_each_image,
+    ),
     Reference(_expected_pad, _draw_pad, floats=["value"]),
 )
 def pad(

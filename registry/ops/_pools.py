@@ -1,5 +1,6 @@
 """max_pool2d and avg_pool2d."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from registry.ops._image import (
     readable_input,
     slide,
     sliding_rows,
+    taps,
     windows,
     writable,
 )
@@ -97,7 +99,31 @@ def _expected_mean(x: Array, *geometry: int) -> Any:
     return windows(x, *geometry).sum((4, 5)) / windows(np.ones_like(x), *geometry).sum((4, 5))
 
 
-@template_op(FLOATS, lambda key: [_MAX], _TRAITS, Reference(_expected_max, _draw))
+def _max_formula(x: Any, **geometry: Any) -> Any:
+    """Of equal elements it takes the first, which then has the whole gradient, as in torch."""
+    rows, columns = _axes(x.shape, *geometry.values())
+    for along, axis in (3, columns), (2, rows):
+        x = reduce(lambda a, b: np.where((b > a) | (b != b), b, a), taps(x, along, axis, -np.inf))
+    return x
+
+
+def _mean_formula(x: Any, count_include_pad: bool, **geometry: Any) -> Any:
+    dtype, x = x.dtype, x.astype(np.result_type(x.dtype, np.float32))
+    for along, axis in enumerate(_axes(x.shape, *geometry.values()), 2):
+        starts = np.arange(axis.length)[:, None] * axis.stride - axis.before
+        read = starts + np.arange(axis.window) * axis.dilation
+        low, high = (-axis.before, axis.after) if count_include_pad else (0, 0)
+        counts = ((read >= low) & (read < axis.size + high)).sum(1).astype(x.dtype)
+        x = reduce(np.add, taps(x, along, axis)) / (counts[:, None] if along == 2 else counts)
+    return x.astype(dtype)
+
+
+@template_op(
+    FLOATS,
+    lambda key: [_MAX],
+    _TRAITS._replace(formula=_max_formula),
+    Reference(_expected_max, _draw),
+)
 def max_pool2d(
     job: Job,
     x: Any,
@@ -111,7 +137,12 @@ def max_pool2d(
     return _pool(job, _MAX, x, (kernel_size, stride, padding, dilation, ceil_mode), False)
 
 
-@template_op(FLOATS, lambda key: [_MEAN], _TRAITS, Reference(_expected_mean, _draw))
+@template_op(
+    FLOATS,
+    lambda key: [_MEAN],
+    _TRAITS._replace(formula=_mean_formula),
+    Reference(_expected_mean, _draw),
+)
 def avg_pool2d(
     job: Job,
     x: Any,

@@ -125,11 +125,20 @@ def _reduce(job: Job, given: Any, axis: Any, keepdims: Any) -> LaidOutArray:
 
 
 def _declare(
-    dtypes: Sequence[DType], kernel: Variant, expected: Callable[..., Any]
+    dtypes: Sequence[DType], kernel: Variant, expected: Callable[..., Any], formula: Any
 ) -> Callable[..., Op]:
-    return template_op(
-        dtypes, lambda key: [kernel], _ALONG_AXES, Reference(expected, Draw.along_axis)
-    )
+    traits = _ALONG_AXES._replace(formula=formula)
+    return template_op(dtypes, lambda key: [kernel], traits, Reference(expected, Draw.along_axis))
+
+
+def _by_method(name: str) -> Callable[..., Any]:
+    """A reduction's formula, which calls the array's method."""
+
+    def formula(x: Any, axis: Any, keepdims: bool) -> Any:
+        axes = None if axis is None else as_axes(x.shape, axis, "axis")
+        return getattr(x, name)(axes, keepdims=keepdims).astype(x.dtype)
+
+    return formula
 
 
 def _expected_max(x: Array, axis: int) -> Any:
@@ -141,25 +150,30 @@ def _expected_softmax(x: Array, axis: int) -> Any:
     return terms / terms.sum(axis, keepdims=True)
 
 
-@_declare((*FLOATS, DType.int32, DType.int64), _REDUCE["sum"], np.sum)
+@_declare((*FLOATS, DType.int32, DType.int64), _REDUCE["sum"], np.sum, _by_method("sum"))
 def sum(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The sum over one axis, several or all, in x's dtype."""
     return _reduce(job, x, axis, keepdims)
 
 
-@_declare(FLOATS, _REDUCE["mean"], lambda x, axis: x.sum(axis) / x.shape[axis])
+@_declare(FLOATS, _REDUCE["mean"], lambda x, axis: x.sum(axis) / x.shape[axis], _by_method("mean"))
 def mean(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The mean over one axis, several or all. That of nothing is NaN."""
     return _reduce(job, x, axis, keepdims)
 
 
-@_declare([each for each in REALS if not each.startswith("float8")], _REDUCE["max"], _expected_max)
+@_declare(
+    [each for each in REALS if not each.startswith("float8")],
+    _REDUCE["max"],
+    _expected_max,
+    _by_method("max"),
+)
 def max(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The maximum over one axis, several or all. NaN wins. That of nothing is the lowest value."""
     return _reduce(job, x, axis, keepdims)
 
 
-@_declare(FLOATS, _SOFTMAX, _expected_softmax)
+@_declare(FLOATS, _SOFTMAX, _expected_softmax, _expected_softmax)
 def softmax(job: Job, x: Any, axis: int = -1) -> Any:
     """exp(x - max) over its sum, along one axis."""
     source = _dense.sole_input(job, x)

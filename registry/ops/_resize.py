@@ -187,8 +187,23 @@ def _rows(call: Call) -> Rows | None:
     )
 
 
+def _formula(x: Any, sizes: Any, scales: Any, mode: str, axes: Any, **rules: str) -> Any:
+    rule, rounding = rules["coordinate_transformation_mode"], rules["nearest_mode"]
+    dtype, x = x.dtype, x.astype(np.result_type(x.dtype, np.float32))
+    for axis, (by, size) in stretches_to(x.shape, sizes, scales, axes).items():
+        at = by.positions(rule, rounding if mode == "nearest" else None, size)
+        low = np.take(x, np.floor(at).astype(np.int64), axis)
+        if mode == "nearest":
+            x = low
+            continue
+        weights = (at - np.floor(at)).astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis))
+        x = low * (1 - weights) + np.take(x, np.ceil(at).astype(np.int64), axis) * weights
+    return x.astype(dtype)
+
+
 _TRAITS = Traits(
     arrays=("x",),
+    formula=_formula,
     blocking=blocks_if_same_channels,
     separates_images=_separates_images,
     for_one_image=_for_one_image,

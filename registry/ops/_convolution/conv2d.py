@@ -22,6 +22,7 @@ from registry.dispatch.traits import (
     Window,
     layer_separates_images,
 )
+from registry.ops import _layer_formulas
 from registry.ops._convolution import convolve, phases
 from registry.ops._convolution.activation import as_activation
 from registry.ops._convolution.problem import Problem, Prologue
@@ -121,6 +122,7 @@ def _prologue_op(call: Call) -> Op | None:
 _TRAITS = Traits(
     arrays=("x", "weight", "bias", "residual"),
     ops=("activation",),
+    formula=_layer_formulas.conv2d,
     layer=Layer(
         "weight",
         channel_axis=lambda call: 1,
@@ -246,6 +248,7 @@ def _transposed_rows(call: Call) -> Rows | None:
 
 
 _TRANSPOSED_TRAITS = _TRAITS._replace(
+    formula=_layer_formulas.conv2d_transpose,
     layer=Layer("weight", lambda call: 1, _against_transposed_weight),
     multiply_adds=lambda call: call.args["x"].size * math.prod(call.args["weight"].shape[1:]),
     blocking=_transposed_blocking,

@@ -16,6 +16,7 @@ from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.runner import BUILT_INS
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Call, Layer, Traits, layer_separates_images
+from registry.ops import _layer_formulas
 from registry.ops._convolution import convolve
 from registry.ops._convolution.activation import as_activation
 from registry.ops._products import cpu, cuda
@@ -34,6 +35,7 @@ def _separates_images(call: Call) -> bool:
 _TRAITS = Traits(
     arrays=("a", "b", "bias", "residual"),
     ops=("activation",),
+    formula=_layer_formulas.matmul,
     check_labels=agreement.check_product,
     layer=Layer(
         "b",
