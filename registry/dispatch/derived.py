@@ -23,6 +23,7 @@ from registry.dispatch.op import (
 )
 from registry.dispatch.runner import Args, Kwargs
 from registry.dispatch.samples import samples
+from registry.dispatch.shape_rule import ShapeRule
 from registry.dispatch.traits import ON_WHOLE_ARRAYS
 from registry.formula.derived import Step, derived
 from registry.formula.formula import Formula, Kinds, Option
@@ -47,7 +48,7 @@ def as_transform(op: Op) -> Op:
 
 def built_in_as_transform(op: Op, count: int, named: Callable[[Sequence[Any]], Kwargs]) -> Op:
     """A transform for one call of a built-in. `named` gives its arguments from its arrays."""
-    if (formula := getattr(traits_of(op), "formula", None)) is None:
+    if (formula := traits_of(op).formula) is None:
         raise TraceError(f"{op.name} has no formula")
 
     def function(*arrays: Any) -> Any:
@@ -57,6 +58,12 @@ def built_in_as_transform(op: Op, count: int, named: Callable[[Sequence[Any]], K
     parameters = [inspect.Parameter(f"x{k}", kind) for k in range(count)]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return user_transform(function, op.name, tuple(DType), [{}])
+
+
+def shape_rule_of(op: Op) -> ShapeRule | None:
+    """The shapes that a user's template op declares. None for any other op."""
+    remake = dispatcher_of(op).remake
+    return None if isinstance(op, Transform) or not remake else remake[1][0].rule
 
 
 def returned_by(op: Op) -> Returned:
@@ -84,10 +91,9 @@ def arrays_read(op: Op, args: Args, kwargs: Kwargs) -> set[int]:
 
 def result_count(op: Op) -> int | None:
     """How many new arrays an op returns, or None if that may depend on the call."""
-    dispatcher = dispatcher_of(op)
-    definition = dispatcher.current()
-    if dispatcher.remake:
-        return len(dispatcher.remake[1][0].rule.outputs)
+    definition = dispatcher_of(op).current()
+    if rule := shape_rule_of(op):
+        return len(rule.outputs)
     if not isinstance(op, Transform):
         parameters = inspect.signature(definition.function).parameters
         return None if "num_or_sections" in parameters else definition.traits.results or 1

@@ -104,6 +104,10 @@ class Engine(Runner):
         values = self._matched(args, kwargs)
         return self._array_engine.trace_in_ints(self._kinds(values), values)
 
+    def symbolic_trace_of(self, args: Sequence[Any], kwargs: Kwargs) -> ArrayTrace:
+        values = self._matched(args, kwargs)
+        return self._array_engine.trace(self._kinds(values), values)[0]
+
     def emit(self, site: Site, args: Args, kwargs: Kwargs, out: Any) -> Any:
         formula = self.definition.formula
         given = list(arguments.match(self.name, formula.signature, args, kwargs).values())

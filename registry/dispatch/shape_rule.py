@@ -80,6 +80,16 @@ class ShapeRule:
         self, shapes: Sequence[Shape], scalars: Mapping[str, Any]
     ) -> tuple[list[int], list[Shape]]:
         """The value of each of `sizes`, and the shape of each of `written`."""
+        sizes, results = self.follow(shapes, scalars)
+        for name, shape in zip(self.written, results, strict=True):
+            if not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
+                raise ArgumentError(f"with these arguments, {name} would have shape {shape}")
+        return sizes, [tuple(map(int, shape)) for shape in results]
+
+    def follow(
+        self, shapes: Sequence[Shape], scalars: Mapping[str, Any]
+    ) -> tuple[list[Any], list[Shape]]:
+        """As `apply`, without checking the results. The sizes may be symbols."""
         found = self._matched(shapes)
         leading = found.pop(..., ())
         known = {**scalars, **found} | ({BATCH: math.prod(leading)} if self.batched else {})
@@ -94,9 +104,7 @@ class ShapeRule:
             for position, axis in enumerate(pattern):
                 own = f"{name}_{position}" if callable(axis) else axis
                 shape += leading if own is ... else [known.get(own, own)]
-            if not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
-                raise ArgumentError(f"with these arguments, {name} would have shape {tuple(shape)}")
-            results.append(tuple(map(int, shape)))
+            results.append(tuple(shape))
         return [known[name] for name in self.sizes], results
 
     def _matched(self, shapes: Sequence[Shape]) -> dict[Any, Any]:

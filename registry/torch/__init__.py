@@ -9,6 +9,7 @@
 | `launches.py` | Allocates the results in torch, and runs the kernel |
 | `eager.py` | The short way for a call, and for its backward pass, past the dispatcher |
 | `autograd.py`, `vmap.py`, `in_place.py` | The rules for derivatives, batches and mutated tensors |
+| `symbolic.py`, `sharded.py` | The rules for symbolic sizes and for DTensors |
 | `supplied.py` | The call of a backward op that the user has supplied |
 | `schemas.py`, `library.py` | The ops that torch's dispatcher knows |
 """

@@ -78,8 +78,28 @@ def _forward(ctx: Any, how: tuple[Operator, Numbers, Any], *tensors: Any) -> Any
 
 def _backward(ctx: Any, *douts: Any) -> Any:
     (operator, numbers), wanted = ctx.call, positions(ctx.needs_input_grad[1:])
-    found = gradients(operator, ctx.saved_tensors, numbers, wanted, douts)
+    tensors = ctx.saved_tensors
+    if not is_dynamo_compiling() and is_worth_asking(tensors, wanted):
+        wanted = needed(ctx, wanted)
+    found = gradients(operator, tensors, numbers, wanted, douts)
     return None, *map(found.get, range(operator.count))
+
+
+def is_worth_asking(tensors: Tensors, wanted: Sequence[int]) -> bool:
+    """Whether `needed` may save more than it costs, which can be 100 µs in a large graph."""
+    return len(wanted) > 1 and any(type(n := x.numel()) is int and n >= 2**20 for x in tensors)
+
+
+def needed(ctx: Any, wanted: tuple[int, ...]) -> tuple[int, ...]:
+    """Those of a node's tensors that this pass is for. `torch.autograd.grad` may want only some."""
+
+    def is_needed(node: Any) -> bool:
+        try:
+            return bool(torch._C._will_engine_execute_node(node))  # noqa: SLF001
+        except RuntimeError:  # it is a leaf whose gradient is to be returned
+            return True
+
+    return tuple(k for k in wanted if is_needed(ctx.next_functions[k][0]))
 
 
 def _jvp(ctx: Any, _: None, *tangents: Any) -> Any:

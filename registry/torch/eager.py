@@ -4,7 +4,6 @@ All is settled for each signature, so that a call runs only a few lines of Pytho
 its arguments, positional and then named, in the order that they were given.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import itemgetter
@@ -14,12 +13,16 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from registry.core.errors import RegistryError
-from registry.torch.autograd import apply_of, gradients, is_inexact, positions
+from registry.torch.autograd import (
+    apply_of,
+    gradients,
+    is_inexact,
+    is_worth_asking,
+    needed,
+    positions,
+)
 from registry.torch.launches import MOST_SIGNATURES, Launch, Result, signature
 from registry.torch.operators import Numbers, Operator, Tensors
-
-#: From this many elements, the engine is asked which gradients it needs. That can take 100 µs.
-_WORTH_ASKING = 2**20
 
 
 def function_for(launch: Launch, values: tuple[Any, ...], returned: Any) -> Callable[..., Any]:
@@ -62,7 +65,7 @@ class _Recorded:
         self.saved = _picker(
             [len(values) + unread.index(k) if k in unread else at for k, at in enumerate(tensors)]
         )
-        self.asks = len(self.wanted) > 1 and max(math.prod(x.shape) for x in given) >= _WORTH_ASKING
+        self.asks = is_worth_asking(given, self.wanted)
         #: The functions that serve backward passes, by their signatures and the wanted tensors.
         self.backward: dict[Any, Callable[..., Any]] = {}
 
@@ -81,11 +84,12 @@ class _Recorded:
 
         def backward(ctx: Any, *douts: Any) -> Any:
             tensors, numbers, wanted = ctx.saved_tensors, ctx.numbers if has_numbers else (), usual
-            if not is_dynamo_compiling() and (key := signature(False, douts)):
+            if not is_dynamo_compiling():
                 if asks:
-                    key = key, (wanted := _needed(ctx, wanted))
-                launch = known.get(key) or self.backward_for(key, tensors, douts, numbers, wanted)
-                if launch:
+                    wanted = needed(ctx, wanted)
+                key = signature(False, douts)
+                launch = known.get((key, wanted))
+                if launch or (launch := self.backward_for(key, tensors, douts, numbers, wanted)):
                     return launch(*tensors, *douts, *numbers)
             return self.placed(gradients(operator, tensors, numbers, wanted, douts))
 
@@ -101,7 +105,7 @@ class _Recorded:
     ) -> Any:
         """Make and keep a function of those three in a row. None if a launch is not enough."""
         results = positions([each is not None for each in douts])
-        if not (results and wanted) or self.operator.backward or torch.is_grad_enabled():
+        if not (key and results and wanted) or self.operator.backward or torch.is_grad_enabled():
             return None
         gradient, first = self.operator.then("vjp", wanted, results), len(tensors) + len(douts)
         launch = Launch(gradient, [*tensors, *(douts[k] for k in results)], numbers)
@@ -110,7 +114,9 @@ class _Recorded:
         if len(self.backward) >= MOST_SIGNATURES:
             self.backward.clear()
         count = first + len(numbers)
-        self.backward[key] = made = launch.function(at, range(first, count), count, returned)
+        self.backward[key, wanted] = made = launch.function(
+            at, range(first, count), count, returned
+        )
         return made
 
 
@@ -123,15 +129,3 @@ def _read_by_gradient(
             gradient = operator.then("vjp", wanted, results)
             return gradient.reads([*tensors, *(types[k] for k in results)], numbers)
     return range(len(tensors))
-
-
-def _needed(ctx: Any, wanted: tuple[int, ...]) -> tuple[int, ...]:
-    """Those that this pass is for. `torch.autograd.grad` may want fewer than require a gradient."""
-
-    def is_needed(node: Any) -> bool:
-        try:
-            return bool(torch._C._will_engine_execute_node(node))  # noqa: SLF001
-        except RuntimeError:  # it is a leaf whose gradient is to be returned
-            return True
-
-    return tuple(k for k in wanted if is_needed(ctx.next_functions[k][0]))

@@ -14,7 +14,7 @@ from torch._library.autograd import make_autograd_impl
 
 from registry.core.errors import SignatureError
 from registry.formula.expression import digest
-from registry.torch import autograd, in_place, launches
+from registry.torch import autograd, in_place, launches, sharded
 from registry.torch.forms import Split
 from registry.torch.operators import Numbers, Operator, Tensors, allocate, operator_for
 from registry.torch.schemas import Schema
@@ -89,7 +89,9 @@ class _DispatcherOp:
             return self.listed(self.overload.redispatch(below, *args, **kwargs))
 
         operator, tensors, numbers = self.read(args, kwargs)
-        if not (written := operator.written):
+        if sharded.involves(tensors):
+            made = sharded.call(operator, tensors, numbers)
+        elif not (written := operator.written):
             made = autograd.call_below_autograd(operator, tensors, numbers, redispatch)
         elif in_place.is_differentiated(tensors):
             made = autograd.call(

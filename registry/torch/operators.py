@@ -104,22 +104,23 @@ class Operator:
 
     @cached_property
     def is_formula(self) -> bool:
-        """Whether any step can be applied to it. A template's only step is to its gradient."""
-        return bool(self.parent) or isinstance(self.snapshot.op, Transform)
+        """Whether any step can be applied to it. A user's template has only its gradient."""
+        op = self.snapshot.op
+        return bool(self.parent or traits_of(op).formula) or isinstance(op, Transform)
 
     def target(self, numbers: Numbers) -> Target:
         """The op that computes it."""
         if self.parent:
-            return self._as_formula(numbers)
+            return self.as_formula(numbers)
         values = tuple(self.form.named.values())
         named = list(self.form.named.items())[self.form.positional :]
         return Target(self.snapshot.op, values[: self.form.positional], dict(named))
 
-    def _as_formula(self, numbers: Numbers) -> Target:
+    def as_formula(self, numbers: Numbers) -> Target:
         """As `target`, with a transform for an op. Its `args` are just its arrays."""
         if not self.parent:
             return self._root_formula(numbers)
-        (op, args, kwargs), step = self.parent._as_formula(numbers), self.steps[-1]  # noqa: SLF001
+        (op, args, kwargs), step = self.parent.as_formula(numbers), self.steps[-1]
         slots = [each if type(each) is Slot else None for each in args]
         step = step._replace(arrays=tuple(slots.index(Slot(True, k)) for k in step.arrays))
         if (op, step) not in self.snapshot.derived:
@@ -134,7 +135,8 @@ class Operator:
                 known[None] = derived.as_transform(op)
             count = len(traits_of(op).arrays)
             return Target(known[None], (*named.values(),)[:count], dict([*named.items()][count:]))
-        if (key := (self.text, repr(list(numbers)))) not in known:
+        numbers = symbolic.pinned(numbers)
+        if (key := (self.text, repr(numbers))) not in known:
             known[key] = derived.built_in_as_transform(
                 op,
                 self.count,
@@ -149,7 +151,7 @@ class Operator:
             return False
         if traits_of(op).mutates and (self.parent or not self._writes_whole(types)):
             return False
-        target, samples = self.root._as_formula(numbers), symbolic.samples(numbers)  # noqa: SLF001
+        target, samples = self.root.as_formula(numbers), symbolic.hints(numbers)
         scalars = [Type((), each.dtype) for each in types]
         with outside_capture():
             return not target.runner.needs_shapes(*target.on_phantoms(scalars, samples))
@@ -181,21 +183,38 @@ class Operator:
         """The types of the op's own results, and then of the tensors that it writes to."""
         target = self.target(numbers)
 
-        def concrete(shapes: Sequence[Shape], values: Numbers) -> list[Any]:
+        def concrete(shapes: Sequence[Shape], values: Numbers) -> list[Type]:
             types = [Type(shape, x.dtype) for shape, x in zip(shapes, given, strict=True)]
             with outside_capture():
-                return list(target.runner.infer(*target.on_phantoms(types, values)).types)
+                found = target.runner.infer(*target.on_phantoms(types, values)).types
+            return [Type(tuple(shape), to_torch(dtype)) for shape, dtype in found]
 
-        shapes = [each.shape for each in given]
+        shapes, hints = [tuple(each.shape) for each in given], symbolic.hints(numbers)
         if not symbolic.is_symbolic(shapes, numbers):
-            types = concrete(shapes, numbers)
-        elif self.is_elementwise(given, numbers):
-            types = concrete([()] * len(given), symbolic.samples(numbers))
-            shape = torch.broadcast_shapes(*shapes, types[0][0])
-            types = [(shape, dtype) for _, dtype in types]
+            return concrete(shapes, numbers)
+        if not (self.is_formula or derived.shape_rule_of(self.snapshot.op)):
+            return concrete(list(map(symbolic.pinned, shapes)), symbolic.pinned(numbers))
+        types = concrete(list(map(symbolic.hints, shapes)), hints)
+        if self.is_elementwise(given, numbers):
+            outer = concrete([()] * len(given), hints)[0].shape
+            found = [torch.broadcast_shapes(*shapes, outer)] * len(types)
         else:
-            types = concrete([tuple(map(int, k)) for k in shapes], symbolic.pinned(numbers))
-        return [Type(tuple(shape), to_torch(dtype)) for shape, dtype in types]
+            found = self._symbolic_shapes(given, numbers)
+        return [Type(tuple(shape), x.dtype) for shape, x in zip(found, types, strict=False)]
+
+    def _symbolic_shapes(self, given: Tensors, numbers: Numbers) -> list[Shape]:
+        """The results' shapes, from a template's shape rule or else from the op's formula."""
+        shapes = [tuple(each.shape) for each in given]
+        if rule := derived.shape_rule_of(self.snapshot.op):
+            named = {name: filled(each, shapes, numbers) for name, each in self.form.named.items()}
+            return rule.follow([named.pop(name) for name in rule.inputs], named)[1]
+        target = self.as_formula(numbers)
+        types = [Type(symbolic.hints(x.shape), x.dtype) for x in given]
+        with outside_capture():
+            call = target.on_phantoms(types, symbolic.hints(numbers))
+            trace = target.runner.symbolic_trace_of(*call)
+        args, kwargs = target.arguments(shapes, numbers)
+        return list(symbolic.result_shapes(trace, [*args, *kwargs.values()]))
 
     def whole_shape(self, given: Tensors, numbers: Numbers) -> Shape:
         """The shape that an elementwise Operator's tensors broadcast to."""
@@ -208,7 +227,7 @@ class Operator:
 
     def reads(self, given: Tensors, numbers: Numbers) -> set[int]:
         """The tensors whose elements a derived Operator's results depend on."""
-        target = self._as_formula(numbers)
+        target = self.as_formula(numbers)
         arrays = derived.arrays_read(target.op, *target.on_phantoms(given, numbers))
         slots = (target.args[k] for k in arrays if k < len(target.args))
         return {each.index_ for each in slots if type(each) is Slot and each.is_tensor}
