@@ -6,13 +6,17 @@ depend on those into a `Loop`, and the other nodes that they read become its ope
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from registry.core.dtypes import NAMES, NumPyType, numpy_type
+from registry.core.dtypes import NAMES, NumPyType, is_complex, numpy_type, part_of
 from registry.formula.expression import Builder, Loop, LoopResult
 from registry.formula.operands import Recording, Value, origin_of
 
 
 def value_at(recording: Recording, index: int) -> Value:
     return Value(recording, index, numpy_type(NAMES[recording.nodes[index].type]))
+
+
+def _as_reals(values: Sequence[Value]) -> list[Value]:
+    return [k for each in values for k in (each.parts() if is_complex(each.dtype) else [each])]
 
 
 class OpenLoop:
@@ -27,6 +31,10 @@ class OpenLoop:
 
     def carry(self, dtype: NumPyType) -> Value:
         """A placeholder for one more value, as it is at the start of a turn."""
+        if is_complex(dtype):
+            real, imaginary = (self.carry(part_of(dtype)) for _ in range(2))
+            (made := real.joined(imaginary)).origin = origin_of("carried", real, imaginary)
+            return made
         made = self._recording.value("carried", dtype, value=len(self._recording.nodes))
         made.origin = origin_of("carried", self._depth, len(self._carried), dtype)
         self._carried.append(made)
@@ -48,6 +56,17 @@ class OpenLoop:
 
     def close(self, starts: Sequence[Value], nexts: Sequence[Value]) -> list[Value]:
         """Each carried value after the last turn, given its first value and that for the next."""
+        origin = origin_of("loop", list(starts), list(nexts))
+        parts = iter(self._closed(_as_reals(starts), _as_reals(nexts)))
+        results = [
+            next(parts).joined(next(parts)) if is_complex(each.dtype) else next(parts)
+            for each in starts
+        ]
+        for k, each in enumerate(results):
+            each.origin = origin_of("result", origin, k)
+        return results
+
+    def _closed(self, starts: Sequence[Value], nexts: Sequence[Value]) -> list[Value]:
         recording, body = self._recording, Builder()
         self.changes(nexts[0])
         moved = {
@@ -74,13 +93,10 @@ class OpenLoop:
                 if moved.keys() >= set(args)
             },
         )
-        origin, results = origin_of("loop", list(starts), list(nexts)), []
-        for k, each in enumerate(self._carried):
-            results.append(
-                recording.value("loop", each.dtype, *operands, value=LoopResult(loop, k))
-            )
-            results[-1].origin = origin_of("result", origin, k)
-        return results
+        return [
+            recording.value("loop", each.dtype, *operands, value=LoopResult(loop, k))
+            for k, each in enumerate(self._carried)
+        ]
 
     def _behind(self, roots: list[int]) -> list[int]:
         """The body's nodes and those that they read, in an order that depends on it alone."""

@@ -1,6 +1,7 @@
 """Functions of scalars with each kind of control flow, and arguments that take all their paths."""
 
 import bisect
+import cmath
 import math
 from dataclasses import dataclass
 from functools import cache, partial
@@ -172,6 +173,16 @@ def optional(x, n):
         if best is None or x * k > best:
             best = x * k
     return -1 if best is None else best
+
+
+@example(REALS / 2, OTHER_REALS / 2 + 0.25j)
+def complex_numbers(a, c):
+    z = complex(a, 0.125)
+    for turn in range(20):
+        z = z**2 + c if z.real > -1 else z.conjugate() * (1j, -0.5, 2 - 1j)[turn % 3]
+        if abs(z) > 2:
+            break
+    return turn, z, cmath.exp(z) if a > 0 else cmath.sqrt(z) + cmath.phase(c)
 
 
 RATES = {1: 2.5, 3: -1.0}

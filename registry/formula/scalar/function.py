@@ -190,6 +190,13 @@ def _result(lanes: Lanes, cases: Cases, arguments: Sequence[Any]) -> Value:
     return lanes.cast(merge_numbers(lanes, cases, dtype), dtype)
 
 
+def _reporting(recording: Recording, result: Value, code: Value) -> Value:
+    if family_of(result.dtype) != "c":
+        return reporting(recording, result, code)
+    real, imaginary = result.parts()
+    return reporting(recording, real, code).joined(imaginary)
+
+
 def _checked(lanes: Lanes, results: list[Value]) -> list[Value]:
     """The results, each of which now makes the kernel report any error when it is computed."""
     if not lanes.failed:
@@ -197,4 +204,4 @@ def _checked(lanes: Lanes, results: list[Value]) -> list[Value]:
     failed = lanes.masks.without(ALL, lanes.path)
     code = lanes.cast(merge_numbers(lanes, lanes.failed, INT32), INT32)
     code = lanes.select(failed, code, lanes.cast(0, INT32))
-    return [lanes.transcript.record("checked", reporting, each, code) for each in results]
+    return [lanes.transcript.record("checked", _reporting, each, code) for each in results]
