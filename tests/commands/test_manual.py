@@ -9,6 +9,8 @@ import pytest
 from support.processes import ROOT, run
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+#: Their samples need a template beside them.
+WITH_FILES = {"templates.md", "migrating.md"}
 
 
 def blocks(page, language):
@@ -17,7 +19,7 @@ def blocks(page, language):
 
 @pytest.mark.slow(but=["README.md", "graphs.md", "tensors.md"])
 @pytest.mark.parametrize(
-    "page", sorted({page for page in PAGES if blocks(page, "python")} - {"templates.md"})
+    "page", sorted({page for page in PAGES if blocks(page, "python")} - WITH_FILES)
 )
 def test_the_python_samples(page):
     code = "\n".join(blocks(page, "python"))
@@ -36,6 +38,13 @@ def test_the_walk_from_an_empty_folder(prebuilt, tmp_path):
         subprocess.run([sys.executable, "-m", *shlex.split(line)], cwd=tmp_path, check=True)
     code = "from ranges import spread\nprint(spread([[3, 1, 8.0]], scale=2))"
     assert run(code, tmp_path, REGISTRY_NO_COMPILE=1, REGISTRY_CACHE_DIR=tmp_path) == "[14.]\n"
+
+
+@pytest.mark.slow
+def test_coming_from_other_libraries(cuda, tmp_path, monkeypatch):
+    (tmp_path / "decay.cu.j2").write_text(*blocks("migrating.md", "cuda"))
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("migrating.md", "python")), {"__name__": "migrating"})
 
 
 def test_links_lead_to_files():
