@@ -34,15 +34,11 @@ def built() -> Manifest | None:
     return Manifest.read(settings.GENERATED)
 
 
-def bounds_error(symbol: str) -> BoundsError:
-    return BoundsError(f"an index is out of bounds for the axis that it looks up, in {symbol}")
-
-
 def _status_error(symbol: str, status: int) -> BaseException:
     if status == _NO_MEMORY:
         return OutOfMemoryError(f"{symbol} could not allocate its scratch memory")
     if status == _OUT_OF_BOUNDS:
-        return bounds_error(symbol)
+        return BoundsError(f"an index is out of bounds for the axis that it looks up, in {symbol}")
     if status <= -failures.LEAST_CODE:
         return failures.error_for(-status)
     return LaunchError(f"{symbol} failed with status {status}")

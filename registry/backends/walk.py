@@ -42,8 +42,6 @@ class Walk(NamedTuple):
     symbol: str
     #: The kernel to launch, or None for the place's helper.
     address: int | None = None
-    #: Whether its own memory is a word, zero at first, that it sets if an index is out of bounds.
-    reports_bounds: bool = False
 
 
 class Walker(Protocol):

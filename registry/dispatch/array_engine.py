@@ -17,7 +17,7 @@ import numpy as np
 
 from registry.backends import loader
 from registry.backends.launcher import as_in_numpy
-from registry.backends.native import bounds_error, native
+from registry.backends.native import native
 from registry.backends.walk import Kernels, LoadedKernel, Walk, Walker, walker_for, word_of
 from registry.codegen.stages import Access, Buffer, Product, Schedule, SymbolicSchedule, Visit
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
@@ -206,18 +206,7 @@ class ArrayEngine:
             words[at] = word_of(as_in_numpy(scalar.host, values), code)
         packed = struct.pack(f"{len(words)}q", *words), "".join(codes)
         entry, held = walk.address or self._helper, (own, arrays)
-        if own is not None and walk.reports_bounds:
-            site.steps.append(site.copier.call(own, np.int64(0)))
         site.launch(module.bind_packed(entry, walk.symbol, *packed, held, site.device))
-        if own is not None and walk.reports_bounds:
-            site.steps.append(partial(_check_bounds, site.executor, own, walk.symbol))
-
-
-def _check_bounds(executor: Any, report: Array, symbol: str) -> None:
-    """Wait for a launch on a device, and raise if it met an index that is out of bounds."""
-    executor.download(found := np.empty(1, report.dtype), report)
-    if found[0]:
-        raise bounds_error(symbol)
 
 
 def _readable(site: Site, array: Any, outputs: Sequence[Any]) -> Array:

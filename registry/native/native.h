@@ -79,6 +79,8 @@ PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *
 int kr_overlaps_itself(PyArrayObject *array);
 int kr_may_overlap(PyArrayObject *a, PyArrayObject *b);
 
+/* Returns 0 for KR_OK, and otherwise -1 with the exception that a kernel's status stands for. */
+int kr_check_status(int status, PyObject *symbol);
 /* Returns -1 with an exception set if the kernel fails. */
 int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device);
 

@@ -40,7 +40,7 @@ static kr_context cpu_context(int fresh, int watched) {
                         .should_stop = loop_should_stop};
 }
 
-static int checked(int status, PyObject *symbol) {
+int kr_check_status(int status, PyObject *symbol) {
     if (status == KR_OK) return 0;
     PyObject *error = PyObject_CallFunction(kr_status_error, "Oi", symbol, status);
     if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
@@ -59,7 +59,7 @@ static inline int run_on_cpu(kr_entry entry, PyObject *const *symbol, const void
         status = entry(arguments, &context);
         if (thread) PyEval_RestoreThread(thread);
     }
-    return raised ? -1 : checked(status, *symbol);
+    return raised ? -1 : kr_check_status(status, *symbol);
 }
 
 static int launch_on(PyObject *device, kr_entry entry, const void *arguments, PyObject *symbol) {

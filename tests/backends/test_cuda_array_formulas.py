@@ -12,6 +12,7 @@ from support.errors import refused
 
 import registry
 from registry import DType, ops
+from registry.backends.cuda import on_chip
 from registry.backends.cuda.toolchain import TOOLCHAIN
 from registry.codegen import fingerprint
 from registry.dispatch.op import definition_of
@@ -102,6 +103,40 @@ def test_a_norm_is_one_launch(cuda, op):
     with driver_calls() as calls:
         op(*args)
     assert calls.count("cuLaunchKernel") == 1
+
+
+@registry.transform
+def soft_weights(x, y):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) * y - (y * y).mean(-1, keepdims=True),)
+
+
+@pytest.mark.parametrize(
+    "shape", [(2100, 5), (1030, 260), (4, 1001), (5, 5000), (2, 12000)], ids=str
+)
+def test_rows_that_are_kept_on_chip_or_are_too_long(cuda, shape):
+    check(soft_weights, sample(shape), sample(shape, seed=1))
+
+
+@pytest.mark.parametrize(
+    "op", [ops.rms_norm, ops.layer_norm, ops.log_softmax, soft_weights], ids=lambda op: op.name
+)
+def test_a_norm_reads_its_row_once_and_has_no_temporary(cuda, op, monkeypatch):
+    x, kept, keep = put(sample((63, 1000))), [], on_chip.keep
+    monkeypatch.setattr(on_chip, "keep", lambda *args: kept.append(keep(*args)) or kept[-1])
+    others = [put(sample(x.shape if op is soft_weights else (1000,))) for _ in range(2)]
+    fresh = registry.transform(op.__wrapped__)
+    with driver_calls() as calls:
+        fresh(*[x, *others][: len(definition_of(op).traits.arrays)])
+    assert calls.count("cuMemFreeAsync") == 1  # the result
+    [(launch, offsets, fetched, _)] = kept
+    from_memory = [
+        own.buffer
+        for at, (sweep, _) in enumerate(launch.passes)
+        for k, own in enumerate(sweep.operands)
+        if (at, k) in fetched or (at, k) not in offsets
+    ]
+    assert len(from_memory) == len(set(from_memory))
 
 
 @pytest.mark.parametrize("dtype", [DType.float32, DType.bfloat16])

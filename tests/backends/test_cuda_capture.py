@@ -49,6 +49,19 @@ def test_a_large_sum_replays_on_new_values_with_an_eager_sum_between(warm_ups):
         )
 
 
+@pytest.mark.parametrize("warm_ups", [0, 3])
+def test_a_lookup_replays_on_new_indices(warm_ups):
+    stream, x, rows = Stream(), ready(X), ready(np.array([0, 7, -1]))
+    picked = registry.transform(lambda x, rows: x[rows] + warm_ups)
+    for _ in range(warm_ups):
+        picked(x, rows, stream=stream).numpy()
+    with CudaGraph(stream) as graph:
+        y = picked(x, rows, stream=stream)
+    fill(rows, np.array([3, 3, -8]))
+    graph.replay()
+    assert_same(y.numpy(), X[[3, 3, -8]] + warm_ups)
+
+
 def test_later_calls_on_captured_tensors_join_the_capture():
     stream, x = Stream(), ready(X)
     for _ in ("cold", "warm", "recorded"):

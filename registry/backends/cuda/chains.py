@@ -33,6 +33,8 @@ class Link:
     digest: str
     folds: tuple[str, ...]
     scatters: bool
+    #: Whether it likely has one element for each row, as when a norm takes a root of its sum.
+    is_per_row: bool
     stage: Stage = field(repr=False, compare=False)
 
     @cached_property
@@ -42,6 +44,8 @@ class Link:
     @property
     def pack(self) -> int:
         """The elements that a thread takes at once: 16 bytes of the widest that it moves."""
+        if self.is_per_row:
+            return 1
         program = self.stage.program
         stored = [port for port, fold in zip(program.outputs, self.folds, strict=True) if not fold]
         widest = max((port.size for port in (*program.inputs, *stored)), default=4)
@@ -60,7 +64,7 @@ class Link:
     @property
     def plain_words(self) -> int:
         """The words of a plain kr_sweep: a header, the operands, two axes and the scalars."""
-        return 11 + 4 * _operands([self.stage]) + len(self.stage.program.scalars)
+        return 10 + 4 * _operands([self.stage]) + len(self.stage.program.scalars)
 
 
 def _operands(stages: Sequence[Stage]) -> int:
@@ -68,7 +72,11 @@ def _operands(stages: Sequence[Stage]) -> int:
 
 
 def _kernel(chain: Sequence[Stage], key: Key) -> StageKernel:
-    links = tuple(Link(each.program.digest, each.folds, each.scatters, each) for each in chain)
+    per_row = [each for each in chain[1:-1] if not any(each.folds) and not each.by_row]
+    links = tuple(
+        Link(each.program.digest, each.folds, each.scatters, each in per_row, each)
+        for each in chain
+    )
     scalars = sum(len(each.program.scalars) for each in chain)
     room = min(max(scalars + 24 * len(chain) + 10 * _operands(chain), _LEAST_ROOM), _MOST_ROOM)
     recipe = Recipe("stage", _Arguments, (("stages", links), ("room", room)))

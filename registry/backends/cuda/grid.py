@@ -21,11 +21,19 @@ class Grid(NamedTuple):
     blocks: Sequence[int]
     #: The members of the job after the arguments, each of 8 bytes.
     words: Sequence[int] = ()
+    #: The shared memory that each block needs beyond what its functions declare.
+    shared_bytes: int = 0
+    #: Whether the call must wait, and raise if a lookup's index was out of bounds.
+    looks_up: bool = False
+
+    def header(self, job_bytes: int) -> list[int]:
+        """The words that come before the job."""
+        unused = [0] * (MOST_FUNCTIONS - len(self.blocks))
+        return [job_bytes, self.shared_bytes, int(self.looks_up), *self.blocks, *unused]
 
     def around(self, arguments: bytes, codes: str) -> tuple[bytes, str]:
         """The struct that native/kernel.c launches from, and its format."""
-        head = [len(arguments) + 8 * len(self.words), *self.blocks]
-        head += [0] * (1 + MOST_FUNCTIONS - len(head))
+        head = self.header(len(arguments) + 8 * len(self.words))
         before, after = "q" * len(head), "q" * len(self.words)
         packed = struct.pack(before, *head) + arguments + struct.pack(after, *self.words)
         return packed, before + codes + after

@@ -1,13 +1,14 @@
 """Writes the jobs with which templates/cuda/stage.cu.j2 runs a group of stages."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from registry.backends.cuda import teamwork
+from registry.backends.cuda import on_chip, teamwork
 from registry.backends.cuda.chains import kernels
-from registry.backends.cuda.grid import MOST_FUNCTIONS, WARP, divisors, pieces
+from registry.backends.cuda.grid import WARP, Grid, divisors, pieces
 from registry.backends.walk import Kernels, LoadedKernel, Walk, append_scalars, word_of
 from registry.codegen.spec import Spec
 from registry.codegen.stages import Buffer
@@ -28,15 +29,32 @@ def helpers(key: Key) -> list[Spec]:
 
 
 def walks(group: list[Sweep], private: Collection[Buffer], loaded: Kernels) -> Iterator[Walk]:
-    """The launches for a group. Its temporaries all lie in memory, whether `private` or not."""
+    """The launches for a group. A `private` temporary that only one of them uses stays on chip."""
     filled = (each for each in group if all(axis.size for axis in (*each.outer, *each.inner)))
-    for kernel, neighbours in groupby(map(_simplified, filled), lambda each: loaded[each.stage]):
-        sweeps, room = list(neighbours), kernel.facts["room"]
-        packs = dict(zip(kernel.stages, kernel.facts["packs"], strict=True))
-        made = [_Job(kernel, each) for each in teamwork.launches(sweeps, packs)]
-        if any(len(each.words) > room for each in made):
-            made = [_Job(kernel, k) for own in sweeps for k in teamwork.launches([own], packs)]
-        yield from (each.walk(room, kernel.address, kernel.symbol) for each in made)
+    runs = groupby(map(_simplified, filled), lambda each: loaded[each.stage])
+    launches = [(kernel, each) for kernel, own in runs for each in _launches(kernel, list(own))]
+    users = Counter(own for _, each in launches for own in _buffers_of(each))
+    lonely = {each for each in private if users[each] == 1}
+    for kernel, launch in launches:
+        yield _Job(kernel, on_chip.keep(launch, lonely)).walk()
+
+
+def _launches(kernel: LoadedKernel, sweeps: list[Sweep]) -> list[teamwork.Launch]:
+    """The launches for sweeps of one kernel. Each sweep goes alone if the job lacks room for all."""
+    packs = dict(zip(kernel.stages, kernel.facts["packs"], strict=True))
+    made = list(teamwork.launches(sweeps, packs))
+    if all(_Job(kernel, on_chip.Residence(each, {}, [], 0)).fits for each in made):
+        return made
+    return [each for own in sweeps for each in teamwork.launches([own], packs)]
+
+
+def _buffers_of(launch: teamwork.Launch) -> set[Buffer | None]:
+    return {
+        own.buffer
+        for sweep, written in launch.passes
+        for k, own in enumerate(sweep.operands)
+        if k in written or k not in sweep.outputs
+    }
 
 
 def _simplified(sweep: Sweep) -> Sweep:
@@ -85,44 +103,53 @@ def _is_plain(sweep: Sweep) -> bool:
 class _Job:
     """The words of one launch's stages, and those among them that each call fills in."""
 
-    def __init__(self, kernel: LoadedKernel, launch: teamwork.Launch) -> None:
-        self._launch = launch
+    def __init__(self, kernel: LoadedKernel, residence: on_chip.Residence) -> None:
+        self._kernel, self._residence = kernel, residence
+        launch = residence.launch
         self.words: list[int] = []
         self._pointers: list[tuple[int, Buffer | None]] = []
         self._scalars: list[tuple[int, Scalar, str]] = []
         self._is_plain = all(_is_plain(each.sweep) for each in launch.passes)
         self._starts: list[int] = []
-        passes = {each.sweep.stage: each for each in launch.passes}
+        self._fetched: list[int] = []
+        passes = {each.sweep.stage: at for at, each in enumerate(launch.passes)}
         for k, stage in enumerate(kernel.stages):
             self._starts.append(len(self.words) if stage in passes else -1)
             if stage in passes:
-                self._add(*passes[stage], kernel.facts["packs"][k])
+                self._add(passes[stage], kernel.facts["packs"][k])
             elif self._is_plain:  # the later stages keep their places
                 self.words += [0] * kernel.facts["words"][k]
 
-    def _add(self, sweep: Sweep, written: Collection[int], pack: int) -> None:
+    @property
+    def fits(self) -> bool:
+        return bool(len(self.words) <= self._kernel.facts["room"])
+
+    def _add(self, at: int, pack: int) -> None:
+        launch, offsets, fetched, _ = self._residence
+        sweep, written = launch.passes[at]
         words, start, line = self.words, len(self.words), sweep.inner[-1]
+        self._fetched += (start + (k << 32) for own, k in fetched if own == at)
         axes = [*reversed(sweep.inner), *reversed(sweep.outer)]
         words += len(sweep.inner), len(axes), len(sweep.operands), line.size
-        words += teamwork.packs_in_row(sweep, pack), 0, 0
-        if any(each.indices for each in sweep.operands):
-            self._pointers.append((len(words) - 1, None))
+        words += teamwork.packs_in_row(sweep, pack), 0
         for k, own in enumerate(sweep.operands):
             kind, indices = _kind(sweep, k, written), own.indices
-            if own.buffer:
+            is_on_chip, unit = (at, k) in offsets, offsets.get((at, k), 0)
+            if own.buffer and kind != _DROPPED and (not is_on_chip or (at, k) in fetched):
                 self._pointers.append((len(words), own.buffer))
-            facts = kind, own.size, own.type[0] == "i", indices.start, len(indices)
+            facts = kind, own.size, own.type[0] == "i", indices.start, len(indices), is_on_chip
             data = word_of(own.constant, own.type) if kind == _CONSTANT else own.offset
-            words += data, int.from_bytes(bytes(facts), "little")
+            words += data, int.from_bytes(bytes(facts), "little") + (unit << 48)
         for k, axis in enumerate(axes):
             words += *divisors(axis.size if k else pieces(line.size, pack)), *axis.strides
         words += (n for own in sweep.operands[sweep.outputs.stop :] for n in (own.extent, own.jump))
         words[start + 5] = len(words) - start
         append_scalars(sweep, words, self._scalars)
 
-    def walk(self, room: int, address: int, symbol: str) -> Walk:
-        teams, sweep = self._launch.teams, self._launch.passes[0].sweep
-        if len(self.words) > room:
+    def walk(self) -> Walk:
+        (passes, teams), _, _, team_units = self._residence
+        sweep, room = passes[0].sweep, self._kernel.facts["room"]
+        if not self.fits:
             raise ArgumentError(
                 f"one step of the formula uses {len(sweep.operands)} arrays along more axes than a "
                 "CUDA launch can describe; split the formula"
@@ -131,16 +158,16 @@ class _Job:
         joins = pieces(rows * WARP) if teams.parts > 1 and sweep.folds else 0
         tasks = pieces(rows, teams.across) * teams.parts
         blocks = [tasks * self._is_plain, tasks * (not self._is_plain), joins]
-        blocks += [0] * (MOST_FUNCTIONS - len(blocks))
-        job = [*teams, rows, *self._starts]
-        head = [8 * (len(job) + room), *blocks, *job]  # as `Grid.around` writes it
-        looks_up = any(buffer is None for _, buffer in self._pointers)
+        looks_up = any(own.indices for each in passes for own in each.sweep.operands)
+        fetched = [*self._fetched, *[-1] * on_chip.MOST_FETCHED][: on_chip.MOST_FETCHED]
+        job = [*teams, *divisors(teams.parts), rows, team_units, *fetched, *self._starts]
+        grid = Grid(blocks, job, teams.across * team_units * on_chip.UNIT, looks_up)
+        head = [*grid.header(8 * (len(job) + room)), *job]
         return Walk(
             [*head, *self.words, *[0] * (room - len(self.words))],
             [(len(head) + at, buffer) for at, buffer in self._pointers],
             [(len(head) + at, scalar, code) for at, scalar, code in self._scalars],
-            8 * looks_up,
-            symbol,
-            address,
-            reports_bounds=looks_up,
+            0,
+            self._kernel.symbol,
+            self._kernel.address,
         )

@@ -14,23 +14,26 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static
+#define __popc __builtin_popcount
+#define __trap __builtin_trap
+#define KR_CHIP ((kr_unit *)emulated_shared_memory)
 
 typedef int cudaError_t;
 typedef struct CUstream_st *cudaStream_t;
 
 /* A `__global__` function, as the stand-in driver calls it. */
 struct emulated_kernel {
-    void (*call)(void *function, const void *job, void *scratch);
+    void (*call)(void *function, const void *job, void *const *pointers);
     void *function;
     size_t job_bytes;
-    bool takes_scratch;
+    int pointers; /* the parameters after the job */
 };
 
-template <typename Job, typename... Scratch> static emulated_kernel emulated(void (*kernel)(Job, Scratch *...)) {
-    const auto call = [](void *function, const void *job, void *scratch) {
-        ((void (*)(Job, Scratch *...))function)(*(const Job *)job, (Scratch *)scratch...);
+template <typename Job, typename... Targets> static emulated_kernel emulated(void (*kernel)(Job, Targets *...)) {
+    const auto call = [](void *function, const void *job, void *const *pointers) {
+        ((void (*)(Job, void *, void *))function)(*(const Job *)job, pointers[0], pointers[1]);
     };
-    return {call, (void *)kernel, sizeof(Job), sizeof...(Scratch) > 0};
+    return {call, (void *)kernel, sizeof(Job), sizeof...(Targets)};
 }
 
 struct dim3 {
@@ -41,6 +44,7 @@ struct dim3 {
 #pragma GCC visibility push(default)
 extern "C" {
 extern dim3 threadIdx, blockIdx, gridDim;
+extern char *emulated_shared_memory;
 void __syncthreads();
 kr_u64 emulated_shuffle_xor(kr_u64 value, int mask);
 cudaError_t emulated_launch(emulated_kernel, unsigned blocks, unsigned threads, void **parameters, cudaStream_t);

@@ -35,7 +35,7 @@ struct CUfunc_st {
 CUresult potentially_unsafe();
 
 /* grid.cpp */
-CUresult run_grid(unsigned blocks, unsigned threads, const std::function<void()> &thread);
+CUresult run_grid(unsigned blocks, unsigned threads, unsigned shared_bytes, const std::function<void()> &thread);
 
 /* memory.cpp. A block has an address once it is reserved, and can be touched from `begin_life`.
  * A pool keeps what is freed, and only it can use that until it is trimmed. */

@@ -1,11 +1,13 @@
 /* Runs a grid, block by block. Threads are coroutines that switch at barriers and shuffles.
  * Each warp runs as far ahead as it can, in an order that alternates, so a missing barrier shows. */
 #include <setjmp.h>
+#include <sys/mman.h>
 #include <ucontext.h>
 
 #include "emulation.h"
 
 dim3 threadIdx, blockIdx, gridDim;
+char *emulated_shared_memory;
 
 enum state { READY, IN_SHUFFLE, AT_BARRIER, DONE };
 constexpr unsigned WARP = 32, MAX_THREADS = 1024;
@@ -62,15 +64,25 @@ static bool run_warp(unsigned first, bool backwards) {
     }
 }
 
-/* Large grids are cut to three blocks, which a grid-stride loop must not notice. */
-CUresult run_grid(unsigned blocks, unsigned threads, const std::function<void()> &thread) {
+/* The end of the shared memory that a launch asks for. The page after it faults. */
+static char *shared_end() {
+    constexpr size_t BYTES = 48 << 10;
+    char *start = (char *)mmap(nullptr, BYTES + 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(start, BYTES, PROT_READ | PROT_WRITE);
+    return start + BYTES;
+}
+
+CUresult run_grid(unsigned blocks, unsigned threads, unsigned shared_bytes, const std::function<void()> &thread) {
+    static char *const end = shared_end();
+    emulated_shared_memory = end - shared_bytes;
     static bool backwards;
     body = &thread;
-    gridDim = blocks < 3 ? blocks : 3;
+    gridDim = blocks;
     for (unsigned t = 0; t < threads; t++) fibers[t].started &= fibers[t].now == DONE; /* after a fault */
     for (unsigned block = 0; block < gridDim.x; block++) {
         blockIdx = gridDim.x - 1 - block;
         backwards = !backwards;
+        memset(emulated_shared_memory, 0xff, shared_bytes);
         for (unsigned done = 0; !done;) {
             for (unsigned t = 0; t < threads; t++) fibers[t].now = READY;
             for (unsigned first = 0; first < threads; first += WARP)

@@ -279,12 +279,14 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext own, CUdeviceptr from, CUco
     return copy(stream, to, own->device, from, other->device, bytes);
 }
 
-static CUresult launch(const emulated_kernel kernel, unsigned blocks, unsigned threads, void **parameters, CUstream stream) {
+static CUresult launch(const emulated_kernel kernel, unsigned blocks, unsigned threads, unsigned shared_bytes, void **parameters, CUstream stream) {
+    if (shared_bytes > 45 << 10) return CUDA_ERROR_INVALID_VALUE; /* reductions declare the rest of 48 KiB */
     if (!blocks || blocks >> 31 || !threads || threads > 1024 || threads % 32 || kernel.job_bytes > 32764) return CUDA_ERROR_INVALID_VALUE;
-    void *const scratch = kernel.takes_scratch ? *(void **)parameters[1] : nullptr;
+    void *pointers[2] = {};
+    for (int k = 0; k < kernel.pointers; k++) pointers[k] = *(void **)parameters[1 + k];
     return give(stream, [=, device = stream->device, job = std::string((const char *)parameters[0], kernel.job_bytes)] {
-        const std::function<void()> thread = [&] { kernel.call(kernel.function, job.data(), scratch); };
-        return guarded(1 << device, [&] { return run_grid(blocks, threads, thread); });
+        const std::function<void()> thread = [&] { kernel.call(kernel.function, job.data(), pointers); };
+        return guarded(1 << device, [&] { return run_grid(blocks, threads, shared_bytes, thread); });
     });
 }
 
@@ -292,13 +294,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
                         unsigned block_z, unsigned shared_bytes, CUstream stream, void **parameters, void **extra) {
     WITH_STREAM;
     if (function->device != stream->device) return CUDA_ERROR_INVALID_HANDLE;
-    if (grid_y * grid_z * block_y * block_z != 1 || shared_bytes || extra) return CUDA_ERROR_INVALID_VALUE;
-    return launch(*function->kernel, blocks, threads, parameters, stream);
+    if (grid_y * grid_z * block_y * block_z != 1 || extra) return CUDA_ERROR_INVALID_VALUE;
+    return launch(*function->kernel, blocks, threads, shared_bytes, parameters, stream);
 }
 
+/* A user's grid is cut to three blocks, which its grid-stride loop must not notice. */
 cudaError_t emulated_launch(emulated_kernel kernel, unsigned blocks, unsigned threads, void **parameters, CUstream stream) {
     WITH_STREAM;
-    return launch(kernel, blocks, threads, parameters, stream);
+    return launch(kernel, std::min(blocks, 3u), threads, 0, parameters, stream);
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {

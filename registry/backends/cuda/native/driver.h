@@ -48,9 +48,11 @@ typedef struct CUuserObject_st *CUuserObject;
     X(cuMemAlloc_v2, CUdeviceptr *, size_t)                                                                         \
     X(cuMemAllocFromPoolAsync, CUdeviceptr *, size_t, CUmemoryPool, CUstream)                                       \
     X(cuMemFreeAsync, CUdeviceptr, CUstream)                                                                        \
+    X(cuMemHostAlloc, void **, size_t, unsigned)                                                                    \
     X(cuStreamDestroy_v2, CUstream)                                                                                 \
     X(cuStreamGetCaptureInfo_v2, CUstream, CUstreamCaptureStatus *, uint64_t *, CUgraph *, const CUgraphNode **,    \
       size_t *)                                                                                                     \
+    X(cuStreamSynchronize, CUstream)                                                                                \
     X(cuStreamWaitEvent, CUstream, CUevent, unsigned)                                                               \
     X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)                                                     \
     X(cuUserObjectCreate, CUuserObject *, void *, void (*)(void *), unsigned, unsigned)

@@ -4,24 +4,29 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MOST_BLOCKS (1 << 20) /* larger jobs stride over the grid */
+#include "kr/stage.h"
+
+#define MOST_BLOCKS 0x7fffffff /* CUDA's limit */
 
 void kr_launch_function(kr_call *call, int index, kr_i64 blocks, const void *job, size_t bytes) {
     if (call->status || !blocks) return;
     const CUfunction function = call->module->function[index];
     const size_t expected = call->module->job_bytes[index];
-    void *parameters[] = {(void *)job, &call->scratch};
+    void *parameters[] = {(void *)job, &call->scratch, &call->fault};
     const unsigned grid = blocks < MOST_BLOCKS ? (unsigned)blocks : MOST_BLOCKS;
     call->status = !function || (expected && expected != bytes)
                        ? CUDA_ERROR_INVALID_VALUE
-                       : kr_driver.cuLaunchKernel(function, grid, 1, 1, KR_BLOCK, 1, 1, 0, call->stream, parameters, NULL);
+                       : kr_driver.cuLaunchKernel(function, grid, 1, 1, KR_BLOCK, 1, 1, call->shared_bytes, call->stream, parameters, NULL);
 }
 
-/* Python has planned the launches; see grid.py. Every function takes the same job. */
+/* Launches that Python has planned; see grid.py. Every function takes the same job. */
+typedef struct {
+    kr_i64 job_bytes, shared_bytes, looks_up, blocks[KR_MOST_FUNCTIONS], job[];
+} planned_grid;
+
 static void schedule_planned(kr_call *call, const void *arguments) {
-    const struct {
-        kr_i64 job_bytes, blocks[KR_MOST_FUNCTIONS], job[];
-    } *grid = arguments;
+    const planned_grid *grid = arguments;
+    call->shared_bytes = (unsigned)grid->shared_bytes;
     for (int k = 0; k < KR_MOST_FUNCTIONS; k++) kr_launch_function(call, k, grid->blocks[k], grid->job, grid->job_bytes);
 }
 
@@ -48,9 +53,7 @@ static int load(kr_kernel *kernel, kr_queue *queue) {
 }
 
 /* A graph can be launched on any stream, beside eager work, so it has scratch memory of its own. */
-static int find_scratch(kr_queue *queue, CUdeviceptr *scratch) {
-    uint64_t capture;
-    if (kr_join_capture(queue, &capture) < 0) return -1;
+static int find_scratch(kr_queue *queue, uint64_t capture, CUdeviceptr *scratch) {
     if (capture && !queue->captured_scratch) {
         PyObject *memory = kr_cuda_allocate(&queue->device, KR_SCRATCH_BYTES, (char **)&queue->captured_scratch);
         if (!memory) return -1;
@@ -61,21 +64,44 @@ static int find_scratch(kr_queue *queue, CUdeviceptr *scratch) {
     return 0;
 }
 
+/* Words of pinned memory that no call is using, each holding the address of the next. With unified
+ * addressing, every GPU can write to them. */
+static kr_i64 *spare_faults;
+
+static int take_fault_word(kr_queue *queue, kr_i64 **word) {
+    CUresult status = 0;
+    if ((*word = spare_faults)) spare_faults = (kr_i64 *)**word;
+    else KR_VISIT(status, queue, 1, status = kr_driver.cuMemHostAlloc((void **)word, sizeof **word, 0));
+    if (!status) **word = 0;
+    return kr_check(queue, status, "allocating pinned memory");
+}
+
+static int give_back_fault_word(kr_i64 *word) {
+    const int status = *word ? KR_OUT_OF_BOUNDS : KR_OK;
+    *word = (kr_i64)spare_faults, spare_faults = word;
+    return status;
+}
+
 /* A launch blocks while the GPU's queue is full, so it must not hold the GIL. */
 int kr_cuda_launch(kr_device *device, kr_entry entry, const void *arguments, PyObject *symbol) {
     kr_queue *queue = (kr_queue *)device;
     kr_kernel *kernel = (kr_kernel *)entry;
     if (!kernel->host && !kernel->on[device->number] && load(kernel, queue) < 0) return -1;
     kr_call call = {kernel, kernel->on[device->number], queue->stream};
-    if (find_scratch(queue, &call.scratch) < 0) return -1;
+    uint64_t capture;
+    if (kr_join_capture(queue, &capture) < 0 || find_scratch(queue, capture, &call.scratch) < 0) return -1;
+    const int looks_up = kernel->schedule == schedule_planned && ((const planned_grid *)arguments)->looks_up;
+    if (looks_up && !capture && take_fault_word(queue, &call.fault) < 0) return -1;
     Py_BEGIN_ALLOW_THREADS
     KR_VISIT(call.status, queue, 0, {
         pthread_mutex_lock(&queue->launching);
         kernel->schedule(&call, arguments);
         pthread_mutex_unlock(&queue->launching);
     });
+    if (call.fault && !call.status) KR_VISIT(call.status, queue, 1, call.status = kr_driver.cuStreamSynchronize(queue->stream));
     Py_END_ALLOW_THREADS
-    return call.status ? kr_check(queue, call.status, PyUnicode_AsUTF8AndSize(symbol, NULL)) : 0;
+    if (call.status) return kr_check(queue, call.status, PyUnicode_AsUTF8AndSize(symbol, NULL));
+    return call.fault ? kr_check_status(give_back_fault_word(call.fault), symbol) : 0;
 }
 
 static PyObject *lasting(const kr_kernel *kernel) {

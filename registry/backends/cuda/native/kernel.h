@@ -24,6 +24,8 @@ typedef struct {
     CUstream stream;
     CUdeviceptr scratch;
     CUresult status;
+    unsigned shared_bytes; /* of each block, beyond what its functions declare */
+    kr_i64 *fault;         /* a word that a lookup sets when its index is out of bounds; with none, it traps */
 } kr_call;
 
 typedef void (*kr_schedule)(kr_call *call, const void *arguments);
@@ -40,7 +42,7 @@ struct kr_kernel {
     kr_u8 size[KR_MAX_OPERANDS];
 };
 
-/* Launches one function as `f(job, scratch)`, with KR_BLOCK threads a block. No blocks means no launch. */
+/* Launches one function as `f(job, scratch, fault)`, with KR_BLOCK threads a block. No blocks means no launch. */
 void kr_launch_function(kr_call *call, int index, kr_i64 blocks, const void *job, size_t bytes);
 
 /* schedules.c */

@@ -8,11 +8,17 @@ struct kr_plus {
     template <typename T> __device__ __forceinline__ T operator()(T a, T b) const { return a + b; }
 };
 
+/* Shared memory for a value of each thread, which a kernel's reductions take turns to use. */
+template <int BYTES> KR_INLINE void *kr_exchange() {
+    __shared__ kr_i64 words[KR_BLOCK * BYTES / 8];
+    return words;
+}
+
 /* Combines the values of threads whose indices differ only in the bits from `low` up to, but not
  * including, `high`; each of them gets the result. Whole warps must call it, and whole blocks if
  * `high` is above KR_WARP. */
 template <typename T, typename Combine> KR_INLINE T kr_reduce_threads(T value, int low, int high, Combine combine) {
-    __shared__ T exchange[KR_BLOCK];
+    T *exchange = (T *)kr_exchange<(sizeof(T) + 3) / 4 * 4>();
     int bit = low;
     for (; bit < high && bit < KR_WARP; bit *= 2) value = combine(value, __shfl_xor_sync(0xffffffff, value, bit));
     if (bit >= high) return value;
@@ -39,8 +45,9 @@ struct kr_teams {
     alignas(8) int across, along, side_by_side;
     kr_i64 parts;
 
-    __device__ __forceinline__ int team() const { return side_by_side ? threadIdx.x % across : threadIdx.x / along; }
-    __device__ __forceinline__ int rank() const { return side_by_side ? threadIdx.x / across : threadIdx.x % along; }
+    /* Both counts are powers of two. */
+    __device__ __forceinline__ int team() const { return side_by_side ? threadIdx.x & (across - 1) : threadIdx.x >> __popc(along - 1); }
+    __device__ __forceinline__ int rank() const { return side_by_side ? threadIdx.x >> __popc(across - 1) : threadIdx.x & (along - 1); }
 
     template <typename T, typename Combine> __device__ __forceinline__ T reduce(T value, Combine combine) const {
         return kr_reduce_threads(value, side_by_side ? across : 1, side_by_side ? KR_BLOCK : along, combine);

@@ -10,6 +10,13 @@
 enum { KR_MEMORY, KR_CONSTANT, KR_COUNTER, KR_CHOSEN, KR_GATHERED, KR_GATHERED_COUNTER, KR_DROPPED };
 constexpr kr_i64 KR_NOWHERE = -0x7fffffffffffffff - 1;
 
+/* The block's shared memory for rows, in units of 16 bytes. */
+typedef kr_pack<kr_u32, 4> kr_unit;
+#ifndef KR_CHIP
+extern __shared__ kr_unit kr_chip[];
+#define KR_CHIP kr_chip
+#endif
+
 /* A position: the row, the line within it along the other inner axes, and the column of that line. */
 struct kr_point {
     kr_i64 row, line, column;
@@ -19,16 +26,20 @@ struct kr_point {
  * A plain sweep has `PLAIN` operands, all in memory, and one axis of each kind. Every word's place is then a
  * constant, so none needs a register. With 0 it may be anything. */
 template <int PLAIN> struct kr_sweep {
-    enum { INNER_RANK, RANK, OPERANDS, WIDTH, PACKS, SCALARS, FAULT, HEADER };
+    enum { INNER_RANK, RANK, OPERANDS, WIDTH, PACKS, SCALARS, HEADER };
     const kr_i64 *words;
+    kr_i64 *fault; /* see kr_look_up */
 
     __device__ __forceinline__ int operands() const { return PLAIN ? PLAIN : (int)words[OPERANDS]; }
     __device__ __forceinline__ int inner_rank() const { return PLAIN ? 1 : (int)words[INNER_RANK]; }
     __device__ __forceinline__ int rank() const { return PLAIN ? 2 : (int)words[RANK]; }
     __device__ __forceinline__ kr_i64 data(int k) const { return words[HEADER + 2 * k]; }
-    /* Bytes 0 to 4: its kind, its size, whether it is signed, its first index operand, and their number. */
+    /* Bytes 0 to 5: its kind, its size, whether it is signed, its first index operand, their number, and whether its row is on chip.
+     * The last two bytes have that row's offset in its team's units. */
     __device__ __forceinline__ int fact(int k, int byte) const { return (int)(words[HEADER + 2 * k + 1] >> 8 * byte & 255); }
     __device__ __forceinline__ int kind(int k) const { return fact(k, 0); }
+    __device__ __forceinline__ bool is_on_chip(int k) const { return fact(k, 5); }
+    __device__ __forceinline__ int first_unit(int k) const { return (int)(words[HEADER + 2 * k + 1] >> 48); }
     __device__ __forceinline__ const kr_i64 *axis(int a) const { return words + HEADER + 2 * operands() + a * (2 + operands()); }
     __device__ __forceinline__ kr_i64 step(int k) const { return axis(0)[2 + k]; }
     __device__ __forceinline__ const kr_i64 *scalars() const { return PLAIN ? axis(2) : words + words[SCALARS]; }
@@ -65,8 +76,9 @@ template <int PLAIN> struct kr_sweep {
     }
 };
 
-/* The bytes that operand k's indices move it by. One that is out of range is reported, and gives KR_NOWHERE. */
-static __device__ __attribute__((noinline, unused)) kr_i64 kr_look_up(kr_sweep<0> s, int k, kr_i64 row, kr_i64 line, kr_i64 column) {
+/* The bytes that operand k's indices move it by. One that is out of range sets the fault word, and gives
+ * KR_NOWHERE. In a graph no host waits to read that word, so there it stops the kernel. */
+KR_OUT_OF_LINE kr_i64 kr_look_up(kr_sweep<0> s, int k, kr_i64 row, kr_i64 line, kr_i64 column) {
     kr_i64 bytes = 0;
     for (int j = s.fact(k, 3); j < s.fact(k, 3) + s.fact(k, 4); j++) {
         kr_i64 at[1] = {s.data(j) + column * s.step(j)};
@@ -80,23 +92,56 @@ static __device__ __attribute__((noinline, unused)) kr_i64 kr_look_up(kr_sweep<0
             index = (kr_i64)(bits << spare) >> spare;
         }
         index += index < 0 ? extent : 0;
-        if ((kr_u64)index >= (kr_u64)extent) return *(kr_i64 *)s.words[s.FAULT] = 1, KR_NOWHERE;
+        if ((kr_u64)index >= (kr_u64)extent) {
+            if (!s.fault) __trap();
+            return *s.fault = 1, KR_NOWHERE;
+        }
         bytes += index * s.lookup(j)[1];
     }
     return bytes;
 }
 
-template <typename T, int PACK, int PLAIN>
-KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep<PLAIN> s, int k, kr_i64 address, kr_point, int count) {
-    pack.load((const char *)address, s.step(k), count);
+/* A team copies bytes as elements of T. Each thread asks for several before it needs the first. */
+template <typename T> KR_INLINE void kr_copy_row(void *to, kr_i64 from, int bytes, int rank, int along) {
+    constexpr int IN_FLIGHT = 4;
+    const int count = bytes / sizeof(T);
+#pragma unroll 1
+    for (int first = rank; first < count; first += IN_FLIGHT * along) {
+        T held[IN_FLIGHT];
+#pragma unroll
+        for (int j = 0; j < IN_FLIGHT; j++)
+            if (first + j * along < count) held[j] = ((const T *)from)[first + j * along];
+#pragma unroll
+        for (int j = 0; j < IN_FLIGHT; j++)
+            if (first + j * along < count) ((T *)to)[first + j * along] = held[j];
+    }
 }
 
+/* Copies operand k's row to its place in `chip`, in the widest accesses that its alignment allows. */
+KR_INLINE void kr_fetch(kr_unit *chip, kr_sweep<0> s, int k, kr_i64 row, int rank, int along) {
+    kr_i64 from[1] = {s.data(k)};
+    s.move(row, s.inner_rank(), s.rank(), k, from);
+    const int bytes = (int)s.words[s.WIDTH] * s.fact(k, 1), low_bits = (int)from[0] | bytes;
+    void *to = chip + s.first_unit(k);
+    if (low_bits % 16 == 0) kr_copy_row<kr_unit>(to, from[0], bytes, rank, along);
+    else if (low_bits % 4 == 0) kr_copy_row<kr_u32>(to, from[0], bytes, rank, along);
+    else if (low_bits % 2 == 0) kr_copy_row<kr_u16>(to, from[0], bytes, rank, along);
+    else kr_copy_row<kr_u8>(to, from[0], bytes, rank, along);
+}
+
+template <typename T, int PACK, int PLAIN>
+KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep<PLAIN> s, int k, kr_i64 address, kr_point, int count) {
+    pack.load_apart((const char *)address, s.step(k), count);
+}
+
+/* A pack of any kind of operand. */
 template <typename T, int PACK>
-KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep<0> s, int k, kr_i64 address, kr_point at, int count) {
+KR_OUT_OF_LINE kr_pack<T, PACK> kr_any_pack(kr_sweep<0> s, int k, kr_i64 address, kr_point at, int count) {
+    kr_pack<T, PACK> pack;
     const int kind = s.kind(k);
     const kr_i64 step = s.step(k);
     kr_i64 moved = kind >= KR_CHOSEN ? kr_look_up(s, k, at.row, at.line, at.column) : 0;
-    if (kind == KR_MEMORY || (kind == KR_CHOSEN && moved != KR_NOWHERE)) return pack.load((const char *)(address + moved), step, count);
+    if (kind == KR_MEMORY || (kind == KR_CHOSEN && moved != KR_NOWHERE)) return pack.load((const char *)(address + moved), step, count), pack;
     kr_scalar number;
     number.i64 = s.data(k);
     pack.fill(number);
@@ -108,6 +153,14 @@ KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep<0> s, int k, kr_i64 addr
         for (int j = 1; j < PACK; j++) pack.value[j - 1] = pack.value[j];
         if (moved != KR_NOWHERE) pack.value[PACK - 1] = kind == KR_GATHERED ? *(const T *)(address + moved) : (T)((address + moved) / (kr_i64)sizeof(T));
     }
+    return pack;
+}
+
+template <typename T, int PACK>
+KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep<0> s, int k, kr_i64 address, kr_point at, int count) {
+    const kr_i64 step = s.step(k);
+    if (s.kind(k) == KR_MEMORY && (!step || pack.fits((char *)address, step, count))) pack.load_or_repeat((char *)address, 0, step);
+    else pack = kr_any_pack<T, PACK>(s, k, address, at, count);
 }
 
 /* Adds a pack into memory, one element after another, since they may meet. No other thread goes there. */

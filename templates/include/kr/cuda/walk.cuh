@@ -17,13 +17,18 @@ constexpr kr_i64 KR_MAX_BLOCKS = 1 << 20; /* larger jobs stride over the grid */
 static __host__ __device__ constexpr kr_i64 kr_least(kr_i64 a, kr_i64 b) { return a < b ? a : b; }
 static __host__ __device__ constexpr kr_i64 kr_pieces(kr_i64 count, kr_i64 piece) { return (count + piece - 1) / piece; }
 
+/* For code that is long and rarely run. One copy of it keeps a kernel quick to compile. */
+#define KR_OUT_OF_LINE static __device__ __attribute__((noinline, unused))
+
+KR_OUT_OF_LINE kr_i64 kr_long_division(kr_i64 n, kr_i64 divisor) { return n / divisor; }
+
 /* Division by a constant, as a multiplication while both numbers fit in 31 bits. */
 struct kr_divisor {
     kr_i64 value;
     kr_u32 multiplier, shift;
 
     __device__ __forceinline__ kr_i64 into(kr_i64 n) const {
-        return (n | value) >> 31 ? n / value : (__umulhi((kr_u32)n, multiplier) + (kr_u32)n) >> shift;
+        return (n | value) >> 31 ? kr_long_division(n, value) : (__umulhi((kr_u32)n, multiplier) + (kr_u32)n) >> shift;
     }
 
     /* The remainder; `n` becomes the quotient. */
@@ -69,9 +74,19 @@ template <typename T, int COUNT> struct alignas(kr_least(sizeof(T) * COUNT, 16))
             *this = *(const kr_pack *)from;
             return;
         }
+        load_apart(from, stride, count);
+    }
+
+    __device__ __forceinline__ void load_apart(const char *from, kr_i64 stride, int count) {
         value[0] = *(const T *)from;
 #pragma unroll
         for (int i = 1; i < COUNT; i++) value[i] = stride && i < count ? *(const T *)(from + i * stride) : value[0];
+    }
+
+    /* A pack of a row that is aligned and contiguous, or, with a stride of 0, is one element throughout. */
+    __device__ __forceinline__ void load_or_repeat(const char *row, kr_i64 index, kr_i64 stride) {
+        if (stride) *this = ((const kr_pack *)row)[index];
+        else load_apart(row, 0, 1);
     }
 
     __device__ __forceinline__ void fill(const kr_scalar &number) {
@@ -93,6 +108,10 @@ template <typename T, int COUNT> struct alignas(kr_least(sizeof(T) * COUNT, 16))
             *(kr_pack *)to = *this;
             return;
         }
+        store_apart(to, stride, count);
+    }
+
+    __device__ __forceinline__ void store_apart(char *to, kr_i64 stride, int count) const {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
             if (i < count) *(T *)(to + i * stride) = value[i];
