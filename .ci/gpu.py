@@ -1,4 +1,4 @@
-"""Builds, tests, sanitizes and benchmarks on this machine's GPU, offline, within 8 minutes."""
+"""Builds, tests, sanitizes and benchmarks on this machine's GPU, offline, within 10 minutes."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
-DEADLINE = time.monotonic() + 470
+DEADLINE = time.monotonic() + 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--slow", "-m", "cuda", "-p", "no:cacheprovider"]
 #: Prebuilt kernels only, since the sanitizer slows everything that it watches.
 SANITIZED = {
@@ -32,6 +32,8 @@ class Step(NamedTuple):
     command: list[str]
     #: Seconds that must be left for the steps after it.
     leaves: int
+    #: Whether its lines of a name, a tab and a figure go in the table.
+    has_figures: bool = False
 
 
 def stages(rehearsing: bool, logs: Path) -> Iterator[list[Step]]:
@@ -50,14 +52,19 @@ def stages(rehearsing: bool, logs: Path) -> Iterator[list[Step]]:
         subsets = {"memcheck": "odd_element"}
         benchmark = [sys.executable, "tests/support/rehearsal.py"]
     yield [Step("build", build, 0)]
-    yield [Step("tests", tests, 190)]
+    yield [Step("tests", tests, 290)]
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     options = ["--error-exitcode=1", "--report-api-errors=no"]
     yield [
-        Step(tool, [sanitizer, f"--tool={tool}", *options, *PYTEST, "-k", subset], 100)
+        Step(tool, [sanitizer, f"--tool={tool}", *options, *PYTEST, "-k", subset], 220)
         for tool, subset in subsets.items()
     ]
-    yield [Step("benchmark", benchmark, 0)]
+    yield [Step("benchmark", benchmark, 130, has_figures=True)]
+    if not rehearsing:
+        on_gpu = ["--device", "cuda"]
+        example = [sys.executable, "examples/train.py", *on_gpu, "--plot", str(logs / "train.png")]
+        yield [Step("example", example, 80, has_figures=True)]
+        yield [Step("training", [sys.executable, "benchmarks/training.py", *on_gpu], 0, True)]
 
 
 def run(step: Step, logs: Path) -> tuple[bool, list[tuple[str, str]]]:
@@ -81,7 +88,7 @@ def run(step: Step, logs: Path) -> tuple[bool, list[tuple[str, str]]]:
             os.killpg(process.pid, signal.SIGKILL)
     lines = log.read_text(errors="replace").splitlines()
     figures = [(line.split("\t")[0], line.split("\t")[1]) for line in lines if "\t" in line]
-    figures *= step.name == "benchmark"
+    figures *= step.has_figures
     last = "" if not lines or (figures and verdict == "passed") else f": {lines[-1].strip('= ')}"
     summary = f"{verdict} in {time.monotonic() - started:.0f} s{last}"
     return verdict == "passed", [(step.name, summary), *figures]
@@ -94,6 +101,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=Path, help="a folder for each step's output")
     parser.add_argument("--rehearse", action="store_true", help="a short run that needs no GPU")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="STEP", help="steps to leave out")
     options = parser.parse_args()
     try:
         title = "REHEARSAL: these are not GPU results" if options.rehearse else require_gpus()[0]
@@ -102,11 +110,13 @@ def main() -> int:
     logs = (options.logs or Path(tempfile.mkdtemp(prefix="registry-gpu-"))).absolute()
     logs.mkdir(parents=True, exist_ok=True)
     results: list[tuple[bool, list[tuple[str, str]]]] = []
-    for stage in stages(options.rehearse, logs):
+    for steps in stages(options.rehearse, logs):
+        if not (stage := [step for step in steps if step.name not in options.skip]):
+            continue
         print(f"running {', '.join(step.name for step in stage)}", file=sys.stderr)
         with ThreadPoolExecutor() as pool:
             results += pool.map(lambda step: run(step, logs), stage)
-        if not results[0][0]:  # nothing can run without the build
+        if stage[0].name == "build" and not results[0][0]:  # nothing can run without the build
             break
     table = [("GPU", title), *(row for _, rows in results for row in rows), ("logs", str(logs))]
     for left, right in table:

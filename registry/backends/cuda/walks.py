@@ -40,7 +40,7 @@ def walks(group: list[Sweep], private: Collection[Buffer], loaded: Kernels) -> I
 
 
 def _launches(kernel: LoadedKernel, sweeps: list[Sweep]) -> list[teamwork.Launch]:
-    """The launches for sweeps of one kernel. Each sweep goes alone if the job lacks room for all."""
+    """The launches for sweeps of one kernel. Each goes alone if the job lacks room for all."""
     packs = dict(zip(kernel.stages, kernel.facts["packs"], strict=True))
     made = list(teamwork.launches(sweeps, packs))
     if all(_Job(kernel, on_chip.Residence(each, {}, [], 0)).fits for each in made):
