@@ -3,16 +3,18 @@
 #include "exchange.h"
 
 #include <string.h>
+#include <sys/mman.h>
 
 #include "dlpack.h"
 #include "pool.h"
 
 #define MOST_WORDS 512
 #define DL_COMPLEX 5
+#define PAGE 4096
 
 /* The fields of a _Torch, of a _Plan, and of each of its calls. */
 enum { GUARDS, IS_GRAD_ENABLED, TENSOR, PARAMETER, TABLE, IS_NEG, IS_CONJ, REQUIRES_GRAD, EMPTY_LIKE, TEAM };
-enum { MAKERS, CONSTANTS, CALLS, WRITTEN, RETURNED, IN_PYTHON, SPARE_VIEWS, TORCH };
+enum { MAKERS, LARGE, CONSTANTS, CALLS, WRITTEN, RETURNED, IN_PYTHON, SPARE_VIEWS, TORCH };
 enum { RUNNER, ARGS, KWARGS };
 
 enum { ARRAY = 1, INT, FLOAT, SINGLETON, STRING };
@@ -84,7 +86,7 @@ PyObject *kr_torch_signature(PyObject *module, PyObject *const *argv, Py_ssize_t
     call.torch = argv[0], call.by_value = argv[1] == Py_True, call.count = 0;
     int known = (call.table = table_of(call.torch)) && kr_passes(PyTuple_GetItem(call.torch, GUARDS), NULL);
     call.records = known && gives(PyTuple_GetItem(call.torch, IS_GRAD_ENABLED), NULL, Py_True);
-    call.words[call.count++] = call.by_value | PyTuple_Size(argv[2]) << 8;
+    call.words[call.count++] = call.by_value | call.records << 1 | PyTuple_Size(argv[2]) << 8;
     for (Py_ssize_t k = 0; known && k < PyTuple_Size(argv[2]); k++) known = add_value(&call, PyTuple_GetItem(argv[2], k));
     PyObject *name, *value;
     for (Py_ssize_t position = 0; known && argc > 3 && PyDict_Next(argv[3], &position, &name, &value);)
@@ -116,6 +118,20 @@ static PyObject *filled(PyObject *pattern, PyObject *pool) {
         else Py_CLEAR(made);
     }
     return made;
+}
+
+/* As NumPy does for its own large arrays. Small pages would take longer to fault in than the kernel takes to fill them. */
+static void advise_huge_pages(PyObject *plan, PyObject *pool) {
+    PyObject *large = PyTuple_GetItem(plan, LARGE);
+    const dl_exchange *table = PyTuple_Size(large) ? table_of(PyTuple_GetItem(plan, TORCH)) : NULL;
+    for (Py_ssize_t k = 0; table && k < PyTuple_Size(large); k++) {
+        dl_tensor own;
+        if (table->describe(PyTuple_GetItem(pool, PyLong_AsSsize_t(PyTuple_GetItem(large, k))), &own)) break;
+        kr_u64 bytes = own.bits / 8, skipped = -(kr_u64)own.data % PAGE;
+        for (int axis = 0; axis < own.rank; axis++) bytes *= own.shape[axis];
+        madvise((char *)own.data + skipped, bytes - skipped, MADV_HUGEPAGE);
+    }
+    PyErr_Clear();
 }
 
 /* The call's values, then its new results, then the plan's constants. */
@@ -203,6 +219,7 @@ PyObject *kr_torch_launch(PyObject *module, PyObject *const *argv, Py_ssize_t ar
     if (argc < 1) return PyErr_BadArgument(), NULL;
     PyObject *plan = argv[0], *pool = make_pool(plan, argv + 1, argc - 1);
     if (!pool) return NULL;
+    advise_huge_pages(plan, pool);
     PyObject *team = PyTuple_GetItem(PyTuple_GetItem(plan, TORCH), TEAM), *written = PyTuple_GetItem(plan, WRITTEN);
     const kr_team *const before = kr_current_team;
     kr_current_team = team == Py_None ? NULL : (const kr_team *)PyBytes_AsString(team);

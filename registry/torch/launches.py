@@ -23,6 +23,7 @@ from registry.torch.operators import Numbers, Operator, Target, Tensors, allocat
 
 #: Past this many signatures, a table of launches starts anew.
 MOST_SIGNATURES = 1024
+_LARGE_BYTES = 4 * 2**20
 
 
 def _openmp_team() -> bytes | None:
@@ -74,6 +75,8 @@ class _Plan(NamedTuple):
 
     #: For each result: a function that allocates it, or the position of a tensor that it is like.
     makers: tuple[Any, ...]
+    #: The positions of the large results on the CPU.
+    large: tuple[int, ...]
     constants: tuple[Any, ...]
     #: Each is a Runner, and the patterns of its arguments and keywords.
     calls: tuple[tuple[Any, Any, Any], ...]
@@ -177,7 +180,12 @@ class Launch:
         )
         written, picks = tuple(tensors[k] for k in self.operator.written), placed(returned)
         spare = [None] if self._is_on_host else None
-        plan = _Plan(makers, tuple(constants), calls, written, picks, in_python, spare)
+        large = tuple(
+            count + k
+            for k, (shape, _, dtype, _) in enumerate(self._made)
+            if self._is_on_host and shape.numel() * dtype.itemsize >= _LARGE_BYTES
+        )
+        plan = _Plan(makers, large, tuple(constants), calls, written, picks, in_python, spare)
         return partial(native().torch_launch, plan)
 
     def _compute(self, tensors: Tensors, numbers: Numbers, results: Tensors) -> None:

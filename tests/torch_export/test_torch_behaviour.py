@@ -82,6 +82,13 @@ def test_torch_func(transform):
     assert_close(transform(OURS)(x), transform(THEIRS)(x))
 
 
+def test_a_second_derivative_after_ordinary_backward_passes():
+    x = torch.tensor([1.0, 2, 3], requires_grad=True)
+    for keeps_graph in False, False, False, True:
+        [dx] = torch.autograd.grad(OURS(x).sum(), x, create_graph=keeps_graph)
+    assert torch.autograd.grad(dx[0], x)[0].tolist() == [16, 14, 18]
+
+
 def test_storage_can_be_freed_and_filled_again_between_the_passes():
     """FSDP does this to a parameter."""
     x = torch.tensor([1.0, 2, 3], requires_grad=True)
