@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from registry.checking import expectation
-from registry.core.dtypes import Array, is_float
+from registry.core.dtypes import Array, is_complex, is_inexact
 from registry.core.errors import ArgumentError, CheckError, RegistryError
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.reference import Draw
@@ -61,21 +61,24 @@ def check_gradient(
 ) -> None:
     """Compare each gradient, along a random direction, with a difference of the function.
 
-    The first `count` arguments are the formula's, and the rest are its douts.
+    The first `count` arguments are the formula's, and the rest are its douts. It serves
+    complex numbers too, in any formula.
     """
     rng, names, given = np.random.default_rng(0), list(arguments), list(arguments.values())
     suspects = {k: "" for k in range(count) if _holds_floats(given[k])}
     for _ in range(_POINTS):
         got = gradient(given)
-        wide = [x.astype(np.float64) if _holds_floats(x) else x for x in given]
+        wide = [expectation.widened(x) if _holds_floats(x) else x for x in given]
         for k in list(suspects):
-            direction, terms = rng.standard_normal(wide[k].shape), got[k].astype(np.float64)
+            direction, terms = rng.standard_normal(wide[k].shape), expectation.widened(got[k])
+            if is_complex(terms.dtype):
+                direction = direction + 1j * rng.standard_normal(wide[k].shape)
             above, below = (
                 _terms(function, wide, count, k, s * direction) for s in (_STEP, -_STEP)
             )
             with np.errstate(all="ignore"):
                 changes = (above - below) / (2 * _STEP)
-                slope, found = changes.sum(), (terms * direction).sum()
+                slope, found = changes.sum(), np.vdot(terms, direction).real
                 scale = np.linalg.norm(terms) + np.linalg.norm(changes) + 1e-3 * np.abs(above).sum()
             rounding = 4 * expectation.epsilon(got[k].dtype) + 1e-4
             overflows = np.isinf(terms).any() and got[k].itemsize < 4
@@ -91,11 +94,11 @@ def check_gradient(
 
 
 def _holds_floats(given: Any) -> bool:
-    return isinstance(given, np.ndarray) and is_float(given.dtype)
+    return isinstance(given, np.ndarray) and is_inexact(given.dtype)
 
 
 def _nudged(x: Array, rng: np.random.Generator) -> Array:
-    return np.asarray(x.astype(np.float64) * rng.uniform(0.9, 1.1, x.shape)).astype(x.dtype)
+    return np.asarray(expectation.widened(x) * rng.uniform(0.9, 1.1, x.shape)).astype(x.dtype)
 
 
 def _terms(function: Any, given: list[Any], count: int, k: int, step: Array) -> Array:
@@ -105,4 +108,5 @@ def _terms(function: Any, given: list[Any], count: int, k: int, step: Array) -> 
     with np.errstate(all="ignore"):
         results = map(np.asarray, expectation.as_list(function(*moved)))
         pairs = zip(results, given[count:], strict=True)
-        return np.concatenate([[0.0], *(np.ravel(y * g) for y, g in pairs if is_float(y.dtype))])
+        terms = (np.ravel(y * g.conj()).real for y, g in pairs if is_inexact(y.dtype))
+        return np.concatenate([[0.0], *terms])

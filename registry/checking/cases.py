@@ -13,7 +13,17 @@ from registry.checking.catalogue import Case
 from registry.checking.differences import slopes
 from registry.checking.expectation import mapped
 from registry.checking.formulas import reference_of
-from registry.core.dtypes import FLOAT16, FLOATS, Array, DType, is_float, is_half
+from registry.core.dtypes import (
+    FLOAT16,
+    INEXACT,
+    Array,
+    DType,
+    is_complex,
+    is_half,
+    is_inexact,
+    numpy_type,
+    part_of,
+)
 from registry.core.errors import (
     BuildError,
     CheckError,
@@ -54,7 +64,7 @@ class Checker:
     def cases(self, key: Key) -> Iterator[Case]:
         if not self._only_gradient:
             yield from catalogue.of_values(key, self._reference)
-        if has_gradient(self.forward) and key.dtype in FLOATS:
+        if has_gradient(self.forward) and key.dtype in INEXACT:
             yield from catalogue.of_gradient(key, self._reference)
 
     def described(self, case: Case) -> str:
@@ -136,7 +146,8 @@ class Checker:
         ):
             raise CheckError(f"the op gives shapes {shapes}, but the reference {expected}")
         nearby = scalars.moved(reference.function, args, kwargs, varied)
-        versions += [own for own in nearby if [each.shape for each in own] == expected]
+        forms = [(each.shape, each.dtype.kind) for each in versions[0]]
+        versions += [own for own in nearby if [(k.shape, k.dtype.kind) for k in own] == forms]
         if numerics.jumps and (halves := [x.dtype for x in arrays if is_half(x.dtype)]):
             if FLOAT16 in halves and max(varied.values(), default=0) > float(np.finfo(FLOAT16).max):
                 return False  # the scalar is infinite where it decides a branch, and only there
@@ -168,10 +179,17 @@ class Checker:
             case.choices(reference), rng=np.random.default_rng(case.turn), span=SPANS[0]
         )
         has_shapes = self._engine(HOST.place, Isa.baseline).needs_shapes(arrays, kwargs)
-        args = (*arrays, *(douts.array(own if has_shapes else shape) for own, _ in types))
+        real = part_of(numpy_type(key.dtype))
+        args = (
+            *arrays,
+            *(
+                douts.array(own if has_shapes else shape, dtype if is_complex(dtype) else real)
+                for own, dtype in types
+            ),
+        )
 
         def blank(x: Any) -> Any:
-            has_gradient = isinstance(x, np.ndarray) and is_float(x.dtype)
+            has_gradient = isinstance(x, np.ndarray) and is_inexact(x.dtype)
             return calls.unwritten(case, x.shape, x.dtype) if has_gradient else None
 
         def gradient(case: Case, given: Sequence[Array]) -> Any:
@@ -186,7 +204,7 @@ class Checker:
         if (results := gradient(case, args)) is None:
             return False
         names = gradient_of(self.forward).__signature__.parameters
-        if has_shapes:
+        if has_shapes or any(map(np.iscomplexobj, args)):
             if case.way != "special" and case.length:
                 function = partial(reference.function, **kwargs)
                 named = dict(zip(names, args, strict=False))

@@ -11,7 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import Array, NumPyType, computed_as, is_float, is_half
+from registry.core.dtypes import (
+    Array,
+    NumPyType,
+    as_pairs,
+    computed_as,
+    is_complex,
+    is_float,
+    is_half,
+    is_inexact,
+    part_of,
+)
 
 #: In units of the computing type's epsilon, times the larger of a value and a typical one.
 TOLERANCE = 64
@@ -30,8 +40,13 @@ def as_list(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
+def widened(x: Array) -> Array:
+    """A copy, in double precision unless it holds integers."""
+    return x.astype("c16" if is_complex(x.dtype) else "f8" if is_float(x.dtype) else x.dtype)
+
+
 def epsilon(dtype: NumPyType) -> float:
-    one = np.ones((), dtype)
+    one = np.ones((), part_of(dtype))
     return float(np.nextafter(one, one + one)) - 1
 
 
@@ -41,9 +56,11 @@ def smallest(dtype: NumPyType) -> float:
 
 def _moved(steps: int) -> Callable[[Array], Array]:
     def convert(x: Array) -> Array:
-        if not is_float(x.dtype):
-            return x.copy()
-        return np.asarray(x.astype(np.float64) * (1 + steps * epsilon(computed_as(x.dtype))))
+        wide = widened(x)
+        if is_inexact(x.dtype):
+            parts = as_pairs(wide) if is_complex(x.dtype) else wide  # inf * (1 + 0j) has a NaN
+            parts *= 1 + steps * epsilon(computed_as(x.dtype))
+        return wide
 
     return convert
 
@@ -62,7 +79,7 @@ def references(reference: Callable[..., Any], args: Any, kwargs: Any) -> list[li
         _moved(4),
         _moved(-4),
     ]
-    if any(is_float(each.dtype) for each in versions[0]):  # NumPy takes exp of an int8 in float16
+    if any(is_inexact(k.dtype) for k in versions[0]):  # NumPy takes exp of an int8 in float16
         others.append(
             lambda x: x.astype(np.float64 if x.dtype in ("i1", "u1") else computed_as(x.dtype))
         )
@@ -97,7 +114,7 @@ def in_halves(reference: Callable[..., Any], args: Any, kwargs: Any) -> list[lis
 
 
 def typical(exact: Array) -> float:
-    sizes = np.abs(exact.astype(np.float64).ravel())
+    sizes = np.abs(exact.astype("c16" if is_complex(exact.dtype) else "f8").ravel())
     sizes = sizes[np.isfinite(sizes)]
     return float(np.quantile(sizes, 0.9, method="lower")) if sizes.size else 0.0
 
@@ -107,13 +124,16 @@ def precision(arguments: Any, result: NumPyType) -> NumPyType:
     dtypes = [result]
     mapped(lambda x: dtypes.append(x.dtype), arguments)
     narrow = any(
-        each.itemsize < (8 if is_float(each) else 4) and each.kind != "b" for each in dtypes
+        each.itemsize < (8 if is_float(each) else 4) and each.kind != "b"
+        for each in map(part_of, dtypes)
     )
     return np.dtype(np.float32 if narrow else np.float64)
 
 
 def wrong(got: Array, versions: Sequence[Array], scale: Any, computing: NumPyType) -> Array:
     """Where `got` is unacceptable. NaN and infinity must be matched, not approached."""
+    if is_complex(got.dtype):
+        return _wrong_complex(got, versions, scale, computing)
     with np.errstate(all="ignore"):
         rounded = [np.broadcast_to(each, got.shape).astype(got.dtype) for each in versions]
         matched = np.any([(got == each) | ((got != got) & (each != each)) for each in rounded], 0)
@@ -128,3 +148,21 @@ def wrong(got: Array, versions: Sequence[Array], scale: Any, computing: NumPyTyp
         slack += epsilon(got.dtype) * size
         value = got.astype(np.float64)
         return np.asarray(~(matched | ((low - slack <= value) & (value <= high + slack))))
+
+
+def _wrong_complex(
+    got: Array, versions: Sequence[Array], scale: Any, computing: NumPyType
+) -> Array:
+    """Each part's error counts against the size of the whole.
+
+    As in C, all the numbers with a part that is not finite are alike.
+    """
+    with np.errstate(all="ignore"):
+        scale = np.fmax(scale, np.where(np.isfinite(versions[0]), np.abs(versions[0]), 0))
+        is_finite = np.all(
+            [np.isfinite(np.broadcast_to(k, got.shape).astype(got.dtype)) for k in versions], 0
+        )
+    real, imaginary = (
+        wrong(part(got), list(map(part, versions)), scale, computing) for part in (np.real, np.imag)
+    )
+    return np.asarray((real | imaginary) & (is_finite | np.isfinite(got)))

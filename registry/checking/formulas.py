@@ -16,6 +16,7 @@ from registry.dispatch.runner import Args, Kwargs
 from registry.formula.formula import Formula, Kinds, Option
 
 _STEPS = ("floor", "ceil", "trunc", "rint", "floor_divide", "fmod")
+_COARSE_TO_FINE = ("f8e5m2", "f8e4m3", "bf16", "f16", "f32")
 
 
 def _numerics(formula: Formula, kinds: Kinds, given: Sequence[Any] = ()) -> Numerics:
@@ -30,7 +31,7 @@ def _numerics(formula: Formula, kinds: Kinds, given: Sequence[Any] = ()) -> Nume
     has_steps = makes_integers or any(node.op in _STEPS for node in nodes)
     halves = {node.op.removeprefix("as_") for node in nodes if node.op.startswith("as_")}
     codes = halves | {node.type for node in nodes} | outputs
-    coarsest = next((code for code in ("bf16", "f16", "f32") if code in codes), "f64")
+    coarsest = next((code for code in _COARSE_TO_FINE if code in codes), "f64")
     jumps = has_steps or bool(halves) or "bool" in codes
     return Numerics(makes_integers, has_steps, jumps, numpy_type(NAMES[coarsest]))
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from registry.checking.expectation import as_list, epsilon, mapped, precision
-from registry.core.dtypes import Array, computed_as, is_float
+from registry.checking.expectation import as_list, epsilon, mapped, precision, widened
+from registry.core.dtypes import Array, computed_as
 
 #: Fractions of both signs that no float32 holds, the two that code treats specially, and extremes.
 _VALUES = (0.37, 2.6, -0.7, -3.2, 0.0, 1.0, 0.013, 37.3, 1234.7, 70001.3)
@@ -50,28 +50,26 @@ def moved(
     for factor in (1 - step, 1 + step) if names else ():
         near = kwargs | {name: kwargs[name] * factor for name in names}
         with np.errstate(all="ignore"), suppress(Exception):
-            versions.append(list(map(np.asarray, as_list(reference(*mapped(_wide, args), **near)))))
-    return [each for each in versions if not any(map(np.iscomplexobj, each))]
-
-
-def _wide(x: Array) -> Array:
-    return x.astype(np.float64 if is_float(x.dtype) else x.dtype)
+            versions.append(
+                list(map(np.asarray, as_list(reference(*mapped(widened, args), **near))))
+            )
+    return versions
 
 
 def trouble(reference: Callable[..., Any], args: Any, kwargs: Any) -> set[object]:
     """What goes wrong in the reference, in float64 or in the type that kernels compute in.
 
-    That is an ERROR, or NumPy's floating-point warnings and the places of results not finite.
+    That is an ERROR, or NumPy's floating-point warnings, the places of results not finite, and the
+    results that are complex, as Python's root of a negative number is.
     """
     found: set[object] = set()
-    for convert in _wide, lambda x: x.astype(computed_as(x.dtype)):
+    for convert in widened, lambda x: x.astype(computed_as(x.dtype)):
         try:
             with np.errstate(all="call", under="ignore", call=lambda what, _: found.add(what)):
                 results = as_list(reference(*mapped(convert, args), **kwargs))
         except Exception:
             return {ERROR}
-        if any(map(np.iscomplexobj, results)):
-            return {ERROR}
         for k, each in enumerate(results):
+            found.update([(k, "complex")] * np.iscomplexobj(each))
             found.update((k, at) for at in np.flatnonzero(~np.isfinite(each)).tolist())
     return found

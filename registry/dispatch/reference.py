@@ -6,10 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import Array, DType, NumPyType, Shape, is_float, numpy_type
+from registry.core.dtypes import (
+    Array,
+    DType,
+    NumPyType,
+    Shape,
+    is_complex,
+    is_float,
+    numpy_type,
+    part_of,
+)
 
 #: For a scalar that has no default.
-NUMBERS_BY_TYPE: dict[Any, Any] = {bool: False, int: 2, float: 1.5}
+NUMBERS_BY_TYPE: dict[Any, Any] = {bool: False, int: 2, float: 1.5, complex: 1.5 - 0.5j}
 #: Where random floats lie. The later ranges are inside the domains of more functions.
 SPANS = ("anywhere", "above 0", "between 0 and 1")
 
@@ -31,6 +40,10 @@ class Draw:
     def array(self, shape: Shape, dtype: Any = None) -> Array:
         """The mean is not zero, so that a long sum grows and shows a narrow accumulator."""
         kind, rng = numpy_type(dtype or self.dtype), self.rng
+        if is_complex(kind):
+            made = np.empty(shape, kind)
+            made.real, made.imag = (self.array(shape, part_of(kind)) for _ in range(2))
+            return made
         if not is_float(kind):
             low, high = {"b": (0, 2), "u": (0, 256)}.get(kind.kind, (-100, 101))
             return np.asarray(rng.integers(low, high, shape)).astype(kind)

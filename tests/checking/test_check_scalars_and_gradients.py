@@ -17,6 +17,7 @@ from registry.backends.cpu.features import usable_isas
 from registry.checking.cases import Checker
 from registry.dispatch import gradient
 from registry.formula import slopes
+from registry.formula.complex.arithmetic import RULES, Pair
 
 EACH = """
     const real s = args->s;
@@ -151,6 +152,19 @@ def test_a_right_formula_is_no_failure(formula, dtype):
     op = registry.transform(formula)
     assert run(op, "grad", dtype) > 10
     assert bool(run(op, "scalars", dtype)) == bool(formula.__kwdefaults__)
+
+
+@pytest.mark.slow
+def test_complex_values_and_gradients_are_checked_in_both_parts(monkeypatch):
+    def formula(z):
+        return z * z.conj() + np.square(z)
+
+    assert run(registry.transform(formula), "special", "complex64") > 10
+    assert run(registry.transform(formula), "grad", "complex64") > 10
+    monkeypatch.setitem(slopes.RULES, "negative", lambda g, y, x: g)
+    refused(AssertionError, "gradient of z", run, registry.transform(formula), "grad", "complex64")
+    monkeypatch.setitem(RULES, "square", lambda z: Pair((z * z).re, z.re * z.im))
+    refused(AssertionError, "and should be", run, registry.transform(formula), "end", "complex64")
 
 
 def test_a_gradient_is_checked_on_cuda(cuda):

@@ -75,7 +75,8 @@ def test_every_primitive_has_a_rule():
         if any(each.startswith("d" * ufunc.nin + "-") for each in ufunc.types):
             op = registry.transform(lambda x, y: ufunc(*(x, y)[: ufunc.nin]))  # noqa: B023
             nodes = definition_of(op).formula.trace((np.dtype("f8"),) * 2).program.nodes
-            assert {node.op for node in nodes if node.args and node.type == "f64"} <= known
+            of_floats = [k for k in nodes if any(nodes[arg].type == "f64" for arg in k.args)]
+            assert {node.op for node in of_floats if node.type == "f64"} <= known
 
 
 @pytest.mark.parametrize("name", ["gelu", "mish", "hard_swish", "leaky_relu", "relu6"])
