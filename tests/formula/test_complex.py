@@ -116,7 +116,7 @@ def test_constants_and_numbers_are_weakly_typed(place):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_casts_parts_and_choices(dtype):
+def test_casts_parts_and_choices(place, dtype):
     def formula(z, x, k):
         y = z * k
         y.imag = x
@@ -125,7 +125,7 @@ def test_casts_parts_and_choices(dtype):
         chosen = np.where(x > 0, z, 3).astype("complex128")
         return y, chosen, x.astype(dtype), z.astype(bool), x.imag, np.round(z, 1), z.conj() + x
 
-    assert_as_numpy("cpu", formula, complexes(50, dtype), sample(50), np.dtype(dtype).type(2 - 1j))
+    assert_as_numpy(place, formula, complexes(50, dtype), sample(50), np.dtype(dtype).type(2 - 1j))
 
 
 @pytest.mark.slow
@@ -165,8 +165,8 @@ def movements(z, w):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("formula", "dtype"), [(products, "c8"), (movements, "c16")])
-def test_array_formulas(formula, dtype):
-    assert_as_numpy("cpu", formula, complexes((5, 19), dtype), complexes((5, 19), dtype, 1))
+def test_array_formulas(place, formula, dtype):
+    assert_as_numpy(place, formula, complexes((5, 19), dtype), complexes((5, 19), dtype, 1))
 
 
 def test_a_view_as_parts_is_written_through():

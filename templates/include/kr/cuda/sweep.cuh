@@ -151,7 +151,9 @@ KR_OUT_OF_LINE kr_pack<T, PACK> kr_any_pack(kr_sweep<0> s, int k, kr_i64 address
         if (i && kind != KR_COUNTER) moved = i < count ? kr_look_up(s, k, at.row, at.line, at.column + i) : KR_NOWHERE;
 #pragma unroll
         for (int j = 1; j < PACK; j++) pack.value[j - 1] = pack.value[j];
-        if (moved != KR_NOWHERE) pack.value[PACK - 1] = kind == KR_GATHERED ? *(const T *)(address + moved) : (T)((address + moved) / (kr_i64)sizeof(T));
+        if (moved == KR_NOWHERE) continue;
+        if (kind == KR_GATHERED) pack.value[PACK - 1] = *(const T *)(address + moved);
+        else if constexpr (!__is_class(T)) pack.value[PACK - 1] = (T)((address + moved) / (kr_i64)sizeof(T));
     }
     return pack;
 }
