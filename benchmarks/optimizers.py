@@ -1,5 +1,10 @@
-"""An AdamW step written with `mutates=`, beside the kernel of torch's fused AdamW."""
+"""An AdamW step written with `mutates=`, beside torch's fused AdamW.
 
+The peer is the two calls that `torch.optim.AdamW(fused=True)` makes, without its own Python.
+"""
+
+import itertools
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -36,27 +41,29 @@ def states(sizes: list[int]) -> list[list[Any]]:
     return [[p, m, v * v, g] for p, m, v, g in made]
 
 
-def step_each(function: Any, state: list[list[Any]]) -> Any:
+def step_each(function: Any, state: list[list[Any]], steps: Iterator[int]) -> Any:
+    step = next(steps)
     for each in state:
-        function(*each, step=10, **SETTINGS)
+        function(*each, step=step, **SETTINGS)
     return state[-1][0]
 
 
 def step_fused(columns: list[Any], steps: list[Any]) -> Any:
     p, m, v, g = columns
+    torch._foreach_add_(steps, 1)
     torch._fused_adamw_(p, g, m, v, [], steps, **SETTINGS, amsgrad=False, maximize=False)
     return p[-1]
 
 
 def case(sizes: list[int]) -> tuple[harness.Contenders, Any]:
     ours, theirs = ([list(map(torch.tensor, each)) for each in states(sizes)] for _ in range(2))
-    steps = [torch.tensor(10.0) for _ in sizes]
+    steps = [torch.tensor(9.0) for _ in sizes]
     contenders = {
-        harness.OURS: partial(step_each, adamw, ours),
+        harness.OURS: partial(step_each, adamw, ours, itertools.count(10)),
         "torch fused": partial(step_fused, list(zip(*theirs, strict=True)), steps),
     }
     wide = [[x.astype(float) for x in states(sizes)[-1]]]
-    return contenders, step_each(adamw.__wrapped__, wide)
+    return contenders, step_each(adamw.__wrapped__, wide, iter([10]))
 
 
 if __name__ == "__main__":

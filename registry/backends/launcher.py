@@ -21,11 +21,10 @@ def make_launcher(
     ports = (*program.inputs, *program.outputs, *program.scalars)
     scalars = [scalar.source for scalar in trace.scalars]
     sources = [*trace.sources, *[0] * len(program.outputs), *(each or 0 for each in scalars)]
+    hosts = [scalar.host for scalar in trace.scalars]
 
     def derive(values: tuple[Any, ...]) -> tuple[Any, ...]:
-        if check:
-            check(values)
-        return tuple([scalar.host(values) for scalar in trace.scalars])
+        return tuple([host(values) for host in hosts])
 
     return native().Launcher(
         address,
@@ -33,7 +32,8 @@ def make_launcher(
         (parameters, len(program.inputs), len(program.outputs)),
         tuple(zip((port.dtype for port in ports), sources, strict=True)),
         tuple(captured),
-        derive if check or None in scalars else None,
+        check,
+        derive if None in scalars else None,
         program.summed,
         trace.returns_tuple,
         mutates,

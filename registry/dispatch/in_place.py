@@ -1,15 +1,18 @@
 """Calls of an op with `mutates`. Its runners are pure, and get the mutated arrays as `out`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from registry.backends.native import native
 from registry.core.errors import ArgumentError, OutputTypeError
 from registry.dispatch import arguments, lazy
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.formula.mutation import Mutation, Returned
+from registry.formula.structures import Constant
 from registry.formula.tracers import Tracer
 from registry.tensor.site import BoundCall, Site
 
@@ -22,8 +25,13 @@ class InPlace:
         self._name, self._signature = definition.name, definition.formula.signature
         self._mutation, self._runner = definition.formula.mutation, runner
         self._last = max(self._mutation.positions)
-        #: The types of array that have been found fit to write to.
-        self._types: set[type] = set()
+        #: By the types of array that are fit to write to, what registry/native/in_place.c needs.
+        self._known: dict[type, tuple[int, Any]] = {}
+
+    def entrance(self, pure: Callable[..., Any], is_warm: bool) -> Callable[..., Any]:
+        """`call` around a function. It is in C if `is_warm`, since the runtime is then loaded."""
+        general, positions = partial(self.call, pure), self._mutation.positions
+        return native().in_place(pure, general, positions, self._known) if is_warm else general
 
     def call(self, pure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (returned := self._add_out(args, kwargs)) is None:
@@ -40,7 +48,7 @@ class InPlace:
         mutation = self._mutation
         given = args if len(args) > self._last else [*self._matched(args, kwargs).values()]
         targets = [given[k] for k in mutation.positions]
-        if not (mutation.returned and self._types.issuperset(map(type, targets))):
+        if not all(type(each) in self._known for each in targets):
             if any(issubclass(type(each), Tracer) for each in (*args, *kwargs.values())):
                 return None
             self._check(targets, args, kwargs)
@@ -67,7 +75,10 @@ class InPlace:
                 )
         count = sum(each.kind != each.KEYWORD_ONLY for each in self._signature.parameters.values())
         self._runner().infer((*named.values(),)[:count], dict([*named.items()][count:]))
-        self._types.update(map(type, targets))
+        returned = self._mutation.returned
+        assert returned is not None
+        known = returned.own, None if returned.structure == Constant(None) else returned.of
+        self._known.update(dict.fromkeys(map(type, targets), known))
 
 
 def _own_outputs(out: Any, returned: Returned, targets: Sequence[Any]) -> list[Any]:
@@ -103,6 +114,16 @@ def check_writable(site: Site, mutation: Mutation, given: Sequence[Any]) -> None
     for name, k in zip(mutation.names, mutation.positions, strict=True):
         if not site.output(given[k], name).dtype.isnative:
             raise ArgumentError(f"{name} is written in place, so must be in native byte order")
+
+
+def check_not_captured(mutation: Mutation, values: Sequence[Any], captured: Sequence[Any]) -> None:
+    """Refuse a mutated array that the formula also reads by an outer name."""
+    for name, k in zip(mutation.names, mutation.positions, strict=True):
+        if arguments.overlaps_any(values[k], captured):
+            raise ArgumentError(
+                f"{name} is written in place, and shares memory with an outer array that the "
+                "formula reads; pass a copy"
+            )
 
 
 def check_apart(mutation: Mutation, names: Sequence[str], values: Sequence[Any]) -> None:

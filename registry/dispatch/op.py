@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, overload
 
@@ -166,7 +165,9 @@ class Dispatcher:
 
     def enter_by(self, function: Callable[..., Any]) -> None:
         """Make calls of the op go to this function."""
-        entrance = partial(self.in_place.call, function) if self.in_place else function
+        entrance = function
+        if self.in_place:
+            entrance = self.in_place.entrance(function, is_warm=bool(self._warm_paths))
         object.__setattr__(self.op, "__call__", entrance)
 
     def _tracing_runner(self) -> Runner:

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from registry.core.dtypes import Shape
 from registry.core.errors import TraceError
+from registry.formula.structures import LEAF, Constant, Structure, flattened, items_of
 
 
 class Returned(NamedTuple):
@@ -14,12 +17,27 @@ class Returned(NamedTuple):
     own: int
     #: The position of each returned array among the results. It may be a mutated array itself.
     picks: tuple[int, ...]
-    is_sequence: bool
+    #: The containers that those are returned in.
+    structure: Structure | Constant
 
     def of(self, results: Sequence[Any]) -> Any:
-        if self.is_sequence:
-            return tuple([results[k] for k in self.picks])
-        return results[self.picks[0]] if self.picks else None
+        return self.structure.filled(results[k] for k in self.picks)
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether they come in a tuple. That is the only container that torch's ops have."""
+        own = self.structure
+        if own == Constant(None):
+            return False
+        if isinstance(own, Constant) or own.keys or any(each != LEAF for each in own.parts):
+            raise TraceError("an exported op with `mutates` can return only arrays, or a tuple")
+        return own.kind is not None
+
+
+def _is_array(given: Any) -> bool:
+    """Whether a part of what a formula returns is an array or a number."""
+    is_option = given is None or issubclass(type(given), str | np.dtype | type)
+    return not is_option and items_of(given) is None
 
 
 class Mutation:
@@ -49,15 +67,15 @@ class Mutation:
         """
         values = [x[...] if as_views and k in self.positions else x for k, x in enumerate(values)]
         mutated, returned = [values[k] for k in self.positions], function(values)
-        is_sequence = issubclass(type(returned), tuple | list)
-        given = list(returned) if is_sequence else [] if returned is None else [returned]
+        given: list[Any] = []
+        structure = flattened(returned, _is_array, given)
         own = [each for each in given if not any(each is x for x in mutated)]
         results = (*own, *mutated)
         where = {id(each): k for k, each in enumerate(results)}
-        found = Returned(len(own), tuple(where[id(each)] for each in given), is_sequence)
+        found = Returned(len(own), tuple(where[id(each)] for each in given), structure)
         if self.returned not in (None, found):
             raise TraceError(
-                "a formula with `mutates` must return the same number of arrays in every call, "
+                "a formula with `mutates` must return the same things in every call, "
                 "and this call differs from an earlier one; make an op for each case"
             )
         self.returned = found

@@ -81,9 +81,27 @@ int kr_share_streams(PyObject *producer, PyObject *other) {
     return table != Py_None && table == PyTuple_GetItem(other, TABLE);
 }
 
-int kr_mark_written(PyObject *tensor) {
+/* The function that tells a tensor's library of writes, borrowed. Null if there is no need. */
+static PyObject *marker_of(PyObject *tensor) {
     PyObject *producer = kr_is_vouched_for ? NULL : kr_producer_of(tensor);
-    PyObject *done = producer ? PyObject_CallFunction(PyTuple_GetItem(producer, MARK_WRITTEN), "((O))", tensor) : Py_NewRef(Py_None);
+    return producer ? PyTuple_GetItem(producer, MARK_WRITTEN) : NULL;
+}
+
+int kr_mark_written(PyObject *tensor) {
+    PyObject *marker = marker_of(tensor), *done = marker ? PyObject_CallFunction(marker, "((O))", tensor) : Py_NewRef(Py_None);
+    Py_XDECREF(done);
+    return done ? 0 : -1;
+}
+
+/* As that, for a tuple. It is one call if they are all one library's. */
+static int mark_all_written(PyObject *tensors) {
+    const Py_ssize_t size = PyTuple_Size(tensors);
+    PyObject *marker = marker_of(PyTuple_GetItem(tensors, 0));
+    for (Py_ssize_t k = 1; marker && k < size; k++)
+        if (marker_of(PyTuple_GetItem(tensors, k)) != marker) marker = NULL;
+    for (Py_ssize_t k = 0; !marker && k < size; k++)
+        if (kr_mark_written(PyTuple_GetItem(tensors, k)) < 0) return -1;
+    PyObject *done = marker ? PyObject_CallFunctionObjArgs(marker, tensors, NULL) : Py_NewRef(Py_None);
     Py_XDECREF(done);
     return done ? 0 : -1;
 }
@@ -123,16 +141,14 @@ static PyObject *with_views(PyObject *value, const positional *writes, int depth
     return made;
 }
 
-/* The result with the caller's own `out` in place of its `views`. Each tensor among them hears of the write. */
+/* The result with the caller's own `out` in place of its `views`. */
 static PyObject *with_tensors(PyObject *result, PyObject *out, PyObject *views) {
     const int is_list = PyList_CheckExact(result), has_many = is_sequence(out);
     if (!is_sequence(result)) {
         Py_ssize_t k = 0;
         while (has_many && k < PyTuple_Size(views) && PyTuple_GetItem(views, k) != result) k++;
         if (has_many ? k == PyTuple_Size(views) : views != result) return Py_NewRef(result);
-        PyObject *own = has_many ? PySequence_GetItem(out, k) : Py_NewRef(out);
-        if (own && kr_mark_written(own) < 0) Py_CLEAR(own);
-        return own;
+        return has_many ? PySequence_GetItem(out, k) : Py_NewRef(out);
     }
     const Py_ssize_t size = PySequence_Size(result);
     PyObject *made = (is_list ? PyList_New : PyTuple_New)(size);
@@ -147,19 +163,22 @@ static PyObject *with_tensors(PyObject *result, PyObject *out, PyObject *views) 
 PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs) {
     if (!PyDict_Size(kr_producers)) Py_RETURN_NOTIMPLEMENTED;
     int inputs = 0, outputs = 0;
-    PyObject *views = with_views(args, NULL, 2, &inputs), *named = views ? PyDict_New() : NULL, *name, *value;
+    PyObject *views = with_views(args, NULL, 2, &inputs), *named = views ? PyDict_Copy(kwargs) : NULL, *name, *value;
+    PyObject *out = NULL, *out_views = NULL;
     for (Py_ssize_t position = 0; named && PyDict_Next(kwargs, &position, &name, &value);) {
+        if (PyFloat_CheckExact(value) || PyLong_CheckExact(value)) continue;
         const int writes = !PyUnicode_CompareWithASCIIString(name, "out");
         PyObject *view = with_views(value, writes ? &(positional){args, views} : NULL, 1, writes ? &outputs : &inputs);
         if (!view || PyDict_SetItem(named, name, view) < 0) Py_CLEAR(named);
+        if (writes) out = value, out_views = view;
         Py_XDECREF(view);
     }
     PyObject *result = named && inputs + outputs ? PyObject_CallFunctionObjArgs(serve, views, named, NULL) : kr_decline();
     if (outputs && result && result != Py_NotImplemented) {
-        PyObject *written = result, *given = PyDict_GetItemString(named, "out");
-        given = is_sequence(given) ? PySequence_Tuple(given) : Py_NewRef(given);
-        result = given ? with_tensors(written, PyDict_GetItemString(kwargs, "out"), given) : NULL;
-        Py_DECREF(written), Py_XDECREF(given);
+        PyObject *written = result, *given = is_sequence(out) ? PySequence_Tuple(out_views) : Py_NewRef(out_views);
+        PyObject *tensors = is_sequence(out) ? PySequence_Tuple(out) : PyTuple_Pack(1, out);
+        result = given && tensors && !mark_all_written(tensors) ? with_tensors(written, out, given) : NULL;
+        Py_DECREF(written), Py_XDECREF(given), Py_XDECREF(tensors);
     }
     Py_XDECREF(views), Py_XDECREF(named);
     return result;

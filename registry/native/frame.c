@@ -154,33 +154,7 @@ static int lay_out(kr_frame *frame, const operands *all, int count, PyArrayObjec
     return 1;
 }
 
-static int pack(PyArray_Descr *dtype, kr_scalar *slot, PyObject *number) {
-    if (PyDataType_ELSIZE(dtype) > (npy_intp)sizeof *slot) return PyErr_SetString(PyExc_TypeError, "a complex128 must be an array"), -1;
-    slot->u64 = 0;
-    return PyArray_Pack(dtype, slot, number);
-}
-
-static int fill_scalars(kr_scalar *slots, const kr_launcher *launcher, PyObject *const *parameters) {
-    const int first = launcher->inputs + launcher->outputs;
-    PyObject *derived = NULL;
-    if (launcher->derive != Py_None) {
-        PyObject *given = PyTuple_New(launcher->parameters);
-        if (!given) return -1;
-        for (int i = 0; i < launcher->parameters; i++) PyTuple_SetItem(given, i, Py_NewRef(parameters[i]));
-        derived = PyObject_CallFunctionObjArgs(launcher->derive, given, NULL);
-        Py_DECREF(given);
-        if (!derived) return -1;
-    }
-    int failed = 0;
-    for (int i = 0; i < launcher->scalars && !failed; i++) {
-        PyObject *number = derived ? PyTuple_GetItem(derived, i) : parameters[launcher->source[first + i]];
-        failed = !number || pack(launcher->dtype[first + i], &slots[i], number) < 0;
-    }
-    Py_XDECREF(derived);
-    return -failed;
-}
-
-PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *const *parameters, PyObject *out,
+PyObject *kr_fill_frame(kr_frame *frame, kr_launcher *launcher, PyObject *const *parameters, PyObject *out,
                         int checked, PyObject *device) {
     const int inputs = launcher->inputs, count = inputs + launcher->outputs;
     operands all;
@@ -189,7 +163,7 @@ PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *
         const int source = launcher->source[k], past = source - launcher->parameters;
         PyObject *given = past < 0 ? parameters[source] : PyTuple_GetItem(launcher->captured, past);
         all.array[k] = kr_is_array(given) ? (PyArrayObject *)given : NULL;
-        if (!all.array[k] && pack(launcher->dtype[k], &frame->operands[k].number, given) < 0) return NULL;
+        if (!all.array[k] && kr_pack(launcher->dtype[k], &frame->operands[k].number, given) < 0) return NULL;
         if (all.array[k] && !broadcast(&all, all.array[k])) Py_RETURN_NOTIMPLEMENTED;
         frame->operands[k].data = all.array[k] ? PyArray_BYTES(all.array[k]) : (char *)&frame->operands[k].number;
     }
@@ -199,7 +173,7 @@ PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *
     }
     frame->elements = PyArray_OverflowMultiplyList(all.shape, all.rank);
     if (frame->elements < 0 || (!frame->elements && !checked)) Py_RETURN_NOTIMPLEMENTED;
-    if (fill_scalars((kr_scalar *)&frame->operands[count], launcher, parameters) < 0) return NULL;
+    if (kr_fill_scalars((kr_scalar *)&frame->operands[count], launcher, parameters) < 0) return NULL;
 
     frame->fresh = out == Py_None;
     const int listed = PyTuple_CheckExact(out);

@@ -39,21 +39,21 @@ static PyObject *launcher_bind(kr_launcher *self, PyObject *args) {
 }
 
 static void launcher_free(kr_launcher *self) {
-    Py_XDECREF(self->owned);
+    Py_XDECREF(self->owned), Py_XDECREF(self->last_numbers);
     kr_free_object((PyObject *)self);
 }
 
-/* Launcher(address, symbol, (parameters, inputs, outputs), slots, captured, derive, summed, returns_tuple,
- * mutates, loops), where slots holds a (dtype, parameter index) for each input, output and scalar. */
+/* Launcher(address, symbol, (parameters, inputs, outputs), slots, captured, check, derive, summed,
+ * returns_tuple, mutates, loops), where slots holds a (dtype, parameter index) for each input, output and scalar. */
 static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     kr_launcher *self = (kr_launcher *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->owned = Py_NewRef(args);
     unsigned long long address;
     PyObject *slots;
-    if (!PyArg_ParseTuple(args, "KU(iii)O!O!Opppp", &address, &self->symbol, &self->parameters, &self->inputs,
-                          &self->outputs, &PyTuple_Type, &slots, &PyTuple_Type, &self->captured, &self->derive,
-                          &self->summed, &self->returns_tuple, &self->mutates, &self->loops))
+    if (!PyArg_ParseTuple(args, "KU(iii)O!O!OOpppp", &address, &self->symbol, &self->parameters, &self->inputs,
+                          &self->outputs, &PyTuple_Type, &slots, &PyTuple_Type, &self->captured, &self->check,
+                          &self->derive, &self->summed, &self->returns_tuple, &self->mutates, &self->loops))
         goto fail;
     self->entry = (kr_entry)address;
     self->scalars = (int)PyTuple_Size(slots) - self->inputs - self->outputs;

@@ -113,6 +113,7 @@ static PyMethodDef functions[] = {
     {"signature", (PyCFunction)(void (*)(void))kr_signature, METH_FASTCALL, NULL},
     {"serve", (PyCFunction)(void (*)(void))serve, METH_FASTCALL, NULL},
     {"entrance", entrance, METH_VARARGS, NULL},
+    {"in_place", kr_in_place, METH_VARARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
     {"threads", threads, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},

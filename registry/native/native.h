@@ -30,10 +30,13 @@ typedef struct {
     int mutates; /* an output may lie on one input only, since the formula would see a second one change */
     PyObject *symbol;
     PyObject *captured; /* arrays that the formula closes over; they follow the parameters */
-    PyObject *derive;   /* None, or parameters -> the kernel's scalars */
+    PyObject *check;    /* None, or a function of the parameters that may raise */
+    PyObject *derive;   /* None, or the parameters but for arrays -> the kernel's scalars */
     PyObject *owned;    /* keeps `dtype` alive */
     PyArray_Descr *dtype[KR_MAX_PARAMETERS]; /* inputs, outputs, scalars */
     int source[KR_MAX_PARAMETERS];           /* the parameter behind each input and scalar */
+    PyObject *last_numbers;                  /* null, or what `derive` was last given */
+    kr_scalar last_scalars[KR_MAX_SCALARS];  /* and what it gave */
 } kr_launcher;
 
 /* A kernel's argument struct, with room for the largest. */
@@ -74,8 +77,11 @@ PyObject *kr_allocate(PyObject *device, int rank, const npy_intp *shape, PyArray
 
 /* Fills the frame, allocating the outputs that `out` leaves as None; Ellipsis drops an output.
  * Returns the result, or NotImplemented to decline. `checked` vouches for overlap and emptiness. */
-PyObject *kr_fill_frame(kr_frame *frame, const kr_launcher *launcher, PyObject *const *parameters, PyObject *out,
+PyObject *kr_fill_frame(kr_frame *frame, kr_launcher *launcher, PyObject *const *parameters, PyObject *out,
                         int checked, PyObject *device);
+/* Both return -1 with an exception set if a number does not fit. */
+int kr_fill_scalars(kr_scalar *slots, kr_launcher *launcher, PyObject *const *parameters);
+int kr_pack(PyArray_Descr *dtype, kr_scalar *slot, PyObject *number);
 int kr_overlaps_itself(PyArrayObject *array);
 int kr_may_overlap(PyArrayObject *a, PyArrayObject *b);
 
@@ -96,6 +102,7 @@ int kr_passes(PyObject *guards, PyObject *argument);
 PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs);
 
 PyObject *kr_call_arranged(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
+PyObject *kr_in_place(PyObject *module, PyObject *state);
 PyObject *kr_bind_packed(PyObject *module, PyObject *args);
 PyObject *kr_sequence(PyObject *module, PyObject *args);
 PyObject *kr_run_on(PyObject *module, PyObject *args);

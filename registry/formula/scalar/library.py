@@ -33,8 +33,8 @@ _OF_VALUES = ArithmeticError, LookupError, ValueError
 #: The methods of outer containers that leave them as they are.
 _READING = {"get", "items", "keys", "values", "index", "count", "tolist", "astype", "item", "sum"}
 _READING |= {"min", "max", "mean", "copy", "reshape", "ravel"}
-_EFFECTS = print, input, open, exec, eval, setattr, delattr, next, iter, locals, globals
-_EFFECTS += (warnings.warn,)
+_EFFECTS: list[Any] = [print, input, open, exec, eval, setattr, delattr, next, iter, locals]
+_EFFECTS += globals, warnings.warn
 
 #: The rule for each function, which takes the Interpreter and then the arguments.
 _RULES: dict[Any, Callable[..., Any]] = {}
@@ -366,7 +366,7 @@ def _sorted(interpreter: "Interpreter", given: tuple[Any, ...]) -> List:
     return List(done)
 
 
-def _cmath(function: np.ufunc, interpreter: "Interpreter", z: Any) -> Any:
+def _cmath(function: Any, interpreter: "Interpreter", z: Any) -> Any:
     lanes = interpreter.lanes
     made = lanes.numpy(function, lanes.cast(z, np.dtype(complex)))
     return lanes.varying(made, {"c": complex, "f": float, "b": bool}[made.dtype.kind])
