@@ -12,7 +12,7 @@
 #define DEEPEST 3
 #define ARENA_ALIGNMENT 64
 
-enum { PLAN, ARENA_BYTES, CONTAINER, RESULTS }; /* the fields of a Recorded */
+enum { PLAN, ARENA_BYTES, CONTAINER, RESULTS, CONSTANTS }; /* the fields of a Recorded */
 enum { ARRAY = 1, NONE, BOOL, INT, FLOAT, NUMPY_SCALAR, STRING, TUPLE, LIST, RUN_TIME, IN_PLACE };
 
 /* A growing list of words, which starts on the stack. */
@@ -166,12 +166,14 @@ static PyObject *read_call(reading *call, PyObject *run_time, PyObject *args, Py
 }
 
 /* A plan is recorded on outputs that are writable, and apart from all but an input that is the same array. */
-static int can_write_outputs(const reading *call) {
+static int can_write_outputs(const reading *call, PyObject *constants) {
     for (size_t k = call->first_out; k < call->end_out; k++) {
         if (!PyArray_ISWRITEABLE(array_at(call, k))) return 0;
         const size_t input = same_input(call, array_at(call, k));
         for (size_t j = 0; j < call->arrays.count; j++)
             if (j != k && j != input && kr_may_overlap(array_at(call, k), array_at(call, j))) return 0;
+        for (Py_ssize_t j = 0; j < PyTuple_Size(constants); j++)
+            if (kr_may_overlap(array_at(call, k), (PyArrayObject *)PyTuple_GetItem(constants, j))) return 0;
     }
     return 1;
 }
@@ -221,7 +223,8 @@ PyObject *kr_replay(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
     reading call;
     PyObject *signature = read_call(&call, argv[1], argv[2], argv[3], argc > 4 ? argv[4] : NULL);
     PyObject *recorded = signature ? Py_XNewRef(PyDict_GetItemWithError(argv[0], signature)) : NULL;
-    PyObject *result = recorded && recorded != Py_None && can_write_outputs(&call) ? allocate(&call, recorded) : NULL;
+    const int serves = recorded && recorded != Py_None && can_write_outputs(&call, PyTuple_GetItem(recorded, CONSTANTS));
+    PyObject *result = serves ? allocate(&call, recorded) : NULL;
     if (!result) result = kr_decline();
     else if (kr_run_plan((kr_plan *)PyTuple_GetItem(recorded, PLAN), call.slots.at, call.device) < 0) Py_CLEAR(result);
     Py_XDECREF(recorded), Py_XDECREF(signature);

@@ -40,6 +40,8 @@ class Recorded(NamedTuple):
     container: type | None  # of the results; None for a lone array
     #: Each is an index among the call's arrays, or a dtype and the bytes of a shape and strides.
     results: tuple[Any, ...]
+    #: The arrays that it reads and no call gives, which an output must not overlap either.
+    constants: tuple[Array, ...]
     #: The memory that keeping it takes.
     nbytes: int
 
@@ -206,7 +208,7 @@ class RecordingSite(Site):
         ]
         native().make_relocatable(plan, np.array(patches, np.int64).tobytes(), self._constants)
         nbytes = sum(len(each[2]) for each in launches) + sum(c.nbytes for c in self._constants)
-        return Recorded(plan, arena_bytes, container, results, nbytes)
+        return Recorded(plan, arena_bytes, container, results, tuple(self._constants), nbytes)
 
     def _result(self, array: Array | None) -> Any:
         """How a run gets one result. A new one takes a slot, and has no part in the arena."""
