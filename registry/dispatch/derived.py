@@ -82,7 +82,7 @@ def arrays_read(op: Op, args: Args, kwargs: Kwargs) -> set[int]:
         names = {node.value for node in trace.program.nodes if node.op == "input"}
         ports = zip(trace.sources, trace.program.inputs, strict=True)
         return {source for source, port in ports if port.name in names}
-    trace = engine.shaped_trace_of(args, kwargs)
+    trace = engine.symbolic_trace_of(args, kwargs)
     needed = set(trace.results)
     for k in reversed(range(len(trace.nodes))):
         needed.update(trace.nodes[k].args if k in needed else ())

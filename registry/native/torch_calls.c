@@ -193,7 +193,8 @@ static int serve(PyObject *call, PyObject *pool) {
     return result ? result != Py_NotImplemented : -1;
 }
 
-/* As `serve`, for all of a plan's calls. It takes the spare views out meanwhile, since another thread may come. */
+/* Makes all of a plan's calls, by way of Python if one is not warm. Returns -1 for an error. It takes the spare views out
+ * meanwhile, since another thread may come. */
 static int serve_all(PyObject *plan, PyObject *pool) {
     PyObject *calls = PyTuple_GetItem(plan, CALLS), *spare = PyTuple_GetItem(plan, SPARE_VIEWS), *arrays;
     const int was_vouched_for = kr_is_vouched_for;
@@ -210,6 +211,12 @@ static int serve_all(PyObject *plan, PyObject *pool) {
     for (Py_ssize_t k = 0; served > 0 && k < PyTuple_Size(calls); k++) served = serve(PyTuple_GetItem(calls, k), arrays);
     kr_is_vouched_for = was_vouched_for;
     if (served > 0 && spare != Py_None) PyList_SetItem(spare, 0, Py_NewRef(arrays));
+    if (!served) {
+        PyObject *views = arrays && spare != Py_None ? arrays : Py_None;
+        PyObject *done = PyObject_CallFunctionObjArgs(PyTuple_GetItem(plan, IN_PYTHON), pool, views, NULL);
+        served = done ? 1 : -1;
+        Py_XDECREF(done);
+    }
     Py_XDECREF(arrays);
     return served;
 }
@@ -226,7 +233,6 @@ PyObject *kr_torch_launch(PyObject *module, PyObject *const *argv, Py_ssize_t ar
     int served = serve_all(plan, pool);
     for (Py_ssize_t k = 0; served > 0 && k < PyTuple_Size(written); k++)
         if (kr_mark_written(PyTuple_GetItem(pool, PyLong_AsSsize_t(PyTuple_GetItem(written, k)))) < 0) served = -1;
-    if (!served) served = gives(PyTuple_GetItem(plan, IN_PYTHON), pool, Py_None) ? 1 : -1;
     kr_current_team = before;
     PyObject *result = served > 0 ? filled(PyTuple_GetItem(plan, RETURNED), pool) : NULL;
     Py_DECREF(pool);

@@ -82,8 +82,9 @@ class _Plan(NamedTuple):
     calls: tuple[tuple[Any, Any, Any], ...]
     written: tuple[int, ...]
     returned: Any
-    #: Takes the pool, and does the work of any call that is not warm yet.
-    in_python: Callable[[tuple[Any, ...]], None]
+    #: Does the work of any call that is not warm yet. It takes the pool, and None or the same with
+    #: a NumPy view of each tensor that C could read.
+    in_python: Callable[[tuple[Any, ...], Any], None]
     #: On the CPU, a list of one item, where C keeps its NumPy views between calls.
     spare_views: list[Any] | None
     torch: _Torch = _TORCH
@@ -93,6 +94,10 @@ class Result(NamedTuple):
     """Stands for one of a launch's results, as a Slot does for an argument."""
 
     index_: int
+
+
+#: A call's tensors, its numbers and its results.
+_Call = tuple[Tensors, Numbers, Tensors]
 
 
 def _type_of(tensor: Any) -> tuple[Any, ...]:
@@ -107,7 +112,7 @@ class Launch:
         try:
             self._made = list(map(_type_of, allocate(operator, tensors, numbers)))
             #: Whether it serves any other values of the numbers too.
-            self.takes_any_numbers = not numbers or operator.is_elementwise(tensors, numbers)
+            self.takes_any_numbers = not numbers or operator.takes_any_numbers(tensors, numbers)
             self._targets = self._with_outputs(tensors, numbers)
         except RegistryError as error:
             raise operator.explained(error) from error.__cause__
@@ -164,8 +169,12 @@ class Launch:
             constants.append(pattern)
             return end + len(constants) - 1
 
-        def in_python(pool: tuple[Any, ...]) -> None:
-            self._compute([pool[k] for k in tensors], [pool[k] for k in numbers], pool[count:end])
+        def parted(pool: tuple[Any, ...]) -> _Call:
+            return [pool[k] for k in tensors], [pool[k] for k in numbers], pool[count:end]
+
+        def in_python(pool: tuple[Any, ...], views: Any) -> None:
+            is_read = views and not any(map(torch.is_tensor, views))
+            self._compute(parted(pool), parted(views) if is_read else None)
 
         place = Place.cpu if self._is_on_host else Place.cuda
         calls = tuple(
@@ -188,13 +197,17 @@ class Launch:
         plan = _Plan(makers, large, tuple(constants), calls, written, picks, in_python, spare)
         return partial(native().torch_launch, plan)
 
-    def _compute(self, tensors: Tensors, numbers: Numbers, results: Tensors) -> None:
+    def _compute(self, call: _Call, on_views: _Call | None) -> None:
         """Fill the results by way of the runners' Python, which also warms them."""
+        tensors, numbers, results = call
         arrays = [each.data for each in tensors]  # which never require a gradient
-        for each in tensors:  # the runners see no Parameter, but C must be able to read one
+        for each in () if on_views else tensors:  # C must learn to read a Parameter too
             exchange.admit(each, np.empty(0, to_numpy(each.dtype)), HOST)
         try:
-            (self._substitute or self._call)(arrays, numbers, results)
+            if self._substitute:
+                self._substitute(arrays, numbers, results)
+            else:
+                self._call(*on_views or (arrays, numbers, results))
         except (NoCompilerError, NotBatchable):
             if self._substitute or not (found := _substitute(self.operator, tensors, numbers)):
                 raise

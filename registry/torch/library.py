@@ -89,7 +89,12 @@ class _DispatcherOp:
             return self.listed(self.overload.redispatch(below, *args, **kwargs))
 
         operator, tensors, numbers = self.read(args, kwargs)
-        if sharded.involves(tensors):
+        is_unwatched = (
+            launches.signature(False, tuple(tensors)) and not self.definition.has_users_rules
+        )
+        if is_unwatched and not operator.written:  # as when a compiled program runs
+            made = autograd.call(operator, tensors, numbers)
+        elif sharded.involves(tensors):
             made = sharded.call(operator, tensors, numbers)
         elif not (written := operator.written):
             made = autograd.call_below_autograd(operator, tensors, numbers, redispatch)

@@ -156,6 +156,20 @@ class Operator:
         with outside_capture():
             return not target.runner.needs_shapes(*target.on_phantoms(scalars, samples))
 
+    def takes_any_numbers(self, types: Tensors, numbers: Numbers) -> bool:
+        """Whether other values of the numbers give the same types, and read the same tensors."""
+        op = self.snapshot.op
+        if self.is_elementwise(types, numbers):
+            return True
+        if not (self.parent or isinstance(op, Transform)):
+            rule, named = derived.shape_rule_of(op), self.form.named
+            return rule is not None and not any(map(rule.uses, named.keys() - rule.inputs.keys()))
+        if not isinstance(op, Transform) and definition_of(op).builtin:
+            return False  # its formula has the numbers built in
+        target = self.as_formula(numbers)
+        with outside_capture():
+            return not target.runner.symbolic_trace_of(*target.on_phantoms(types, numbers)).guards
+
     def _writes_whole(self, types: Tensors) -> bool:
         """Whether the written tensors have the shape that all broadcast to."""
         whole = types[self.written[0]].shape
