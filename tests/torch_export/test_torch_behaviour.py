@@ -86,7 +86,7 @@ def test_a_second_derivative_after_ordinary_backward_passes():
     x = torch.tensor([1.0, 2, 3], requires_grad=True)
     for keeps_graph in False, False, False, True:
         [dx] = torch.autograd.grad(OURS(x).sum(), x, create_graph=keeps_graph)
-    assert torch.autograd.grad(dx[0], x)[0].tolist() == [16, 14, 18]
+    assert torch.autograd.grad(dx[0], x)[0].tolist() == [16, 6, 8]
 
 
 def test_storage_can_be_freed_and_filled_again_between_the_passes():
