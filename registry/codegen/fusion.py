@@ -22,7 +22,7 @@ _ALWAYS_STORED = ("reduce", "scatter", "matmul")
 #: The costs, in vector instructions, from which a value is stored rather than computed again: when
 #: it is broadcast, when overlapping views read it, and when several stages do.
 _FOR_BROADCAST, _FOR_VIEWS, _FOR_STAGES = 4, 8, 30
-_MATH = 16
+_MATH, _FEW = 16, 16
 
 
 class Fusion:
@@ -155,6 +155,7 @@ class Fusion:
             through = [
                 frozenset([each]) if each in self.stored else users[each]
                 for each in self._readers[node]
+                if not self._picks_few(each, node)
             ]
             through += [frozenset([-1 - node])] * (node in results)
             users[node] = frozenset().union(*through)
@@ -163,6 +164,12 @@ class Fusion:
                 costs = self._costs(node)
                 if sum(costs) >= _FOR_STAGES or max(costs, default=0) >= _MATH:
                     self.stored.add(node)
+
+    def _picks_few(self, reader: int, node: int) -> bool:
+        """Whether a view takes so little of a node that computing that again costs nothing."""
+        return (
+            self._nodes[reader].op == "view" and _FEW * self._weights[reader] < self._weights[node]
+        )
 
     def pieces(self, node: int) -> tuple[int | None, list[tuple[Region, int]]]:
         """What a run of pastes starts from, and their pieces in order.

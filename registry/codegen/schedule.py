@@ -26,6 +26,7 @@ from registry.codegen.stages import (
     SymbolicSchedule,
     Visit,
 )
+from registry.codegen.unrolling import unrolled
 from registry.core.dtypes import Shape, code_of
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Node
@@ -68,7 +69,7 @@ def _scheduled(trace: ArrayTrace, shapes: list[Any], model: "_Scheduler | None")
     forced = set(model.forced if model else ())
     while True:
         try:
-            return _Scheduler(trace.at(shapes), forced, model.repeats if model else {})
+            return _Scheduler(unrolled(trace.at(shapes)), forced, model.repeats if model else {})
         except MustStore as needed:
             if needed.node in forced:
                 raise
@@ -237,13 +238,16 @@ class _Scheduler:
         return Visit(stage, first.domain, tuple(boxes), tuple(each.buffer for each in written))
 
     def _is_by_row(self, node: int, domain: Shape) -> bool:
-        """Whether an input is a stored result with one value for each line along the last axis."""
+        """Whether an input has one value for each line along the last axis, whatever the sizes."""
+        if is_unit((1, *domain)[-1]):
+            return False
         while node not in self._buffers and self._nodes[node].op == "view":
             how, node = self._nodes[node].value, self._nodes[node].args[0]
             if how.lookups or any(row[-1:] != (0,) for row in how.steps):
                 return False
-        is_unit_last = is_unit((1, *self._shapes[node])[-1])
-        return node in self._writers and is_unit_last and not is_unit((1, *domain)[-1])
+            if len(how.shape) > len(self._shapes[node]):  # as in `weight[:, None]`
+                return True
+        return node in self._writers and is_unit((1, *self._shapes[node])[-1])
 
     def _matrix(self, node: int) -> tuple[Shape, Access]:
         def read(domain: Domain) -> Any:

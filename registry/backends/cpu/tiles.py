@@ -14,6 +14,8 @@ from registry.codegen.tape import one_step
 
 #: The elements of a block that several stages pass over, and of one that only one does.
 _SHARED_BLOCK, _LONE_BLOCK = 4096, 8192
+#: Those of a block that is parted into dense rows on its way from memory.
+_STREAMED = 512
 #: The widest tile, and the most rows that are added into one vector of accumulators at a time.
 _WIDEST, _TALLEST = 2048, 64
 #: A group with fewer tasks than this is taken apart, unless it is too small for threads anyway.
@@ -106,6 +108,12 @@ def _staged(sweep: Sweep, axis: Axis) -> dict[object, float]:
     }
 
 
+def _parts_inputs(sweep: Sweep, axis: Axis) -> bool:
+    """Whether some input has its elements a few places apart along an axis."""
+    pairs = zip(sweep.operands[: sweep.outputs.start], axis.strides, strict=False)
+    return any(own.size < stride <= 4 * own.size for own, stride in pairs)
+
+
 def _overhead(sweep: Sweep, size: int) -> float:
     """The cycles an element that go on starting and ending vector loops of this length."""
     operands = len(sweep.operands)
@@ -187,9 +195,19 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
 
     elements = _SHARED_BLOCK if len(sweeps) > 1 or sweeps[0].folds else _LONE_BLOCK
     blocked = min(reversed(range(len(outer))), key=cycles_across)
+    is_small = length * math.prod(each.size for each in outer) <= _SMALL
+    # Parting interleaved inputs only reads memory, and the stage only writes it. They overlap if
+    # they take turns often.
+    streams = len(sweeps) == 1 and not sweeps[0].folds and not is_small
     if not passes or cycles_across(blocked) < along:
         is_staged = any(_staged(each, each.outer[blocked]) for each in passes)
         width = max(elements // length, 64 if is_staged else 512)
+        if streams and _parts_inputs(sweeps[0], outer[blocked]):
+            width = _STREAMED
+        elif (
+            len(passes) == 1 and not is_staged
+        ):  # nothing is read twice, and memory likes long runs
+            width = max(width, min(_WIDEST, outer[blocked].size // _ENOUGH_TASKS))
         return Tiling(sweeps, local, blocked, _even(outer[blocked].size, width, 32), True, _TALLEST)
 
     sweeps = list(map(_with_lanes_last, sweeps))
@@ -202,8 +220,9 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
             if axis.strides[k] == main.operands[k].size:
                 return Tiling(sweeps, local, blocked, _even(axis.size, 32, 16), False, 128)
     if len(sweeps) > 1:  # no staging needs the first-level cache, and each block has a fixed cost
-        is_small = length * math.prod(each.size for each in outer) <= _SMALL
         elements *= 4 if is_small else 2
+    elif streams and _parts_inputs(main, main.inner[-1]):
+        elements = _STREAMED
     rows = max(elements // length, 1)
     rows = min(rows, 2 * _TALLEST) if any(each.folds for each in sweeps) else rows
     blocked = max(reversed(range(len(outer))), key=lambda k: min(outer[k].size, rows // 4))

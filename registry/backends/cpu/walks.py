@@ -23,6 +23,8 @@ _MEMORY, _SCRATCH, _CONSTANT, _COUNTER = range(4)
 _PADDING = 64
 #: Up to this many elements are in the cache anyway, and gain nothing from prefetching.
 _CACHED = 2**17
+#: How many bytes of rows are prefetched before they are read.
+_AHEAD = 4096
 _WORK_PER_THREAD = 200_000
 #: Totals for columns are kept for at most this many parts, and for no fewer rows than this each.
 _MOST_PARTS, _ROWS_PER_PART = 64, 32
@@ -53,6 +55,7 @@ class _Operand(NamedTuple):
     staging: int = 0
     pitch: int = 0
     is_staged: int = 0
+    is_kept: int = 0
     siblings: int = 0
     first_index: int = 0
     indices: int = 0
@@ -123,12 +126,12 @@ class _Writer:
         for members in _siblings(sweep, lanes.strides):
             if all(operands[k].home == _MEMORY for k in members):
                 self._stage_together(sweep, operands, members)
-        prefetched = -1, 0
+        prefetched = self._rows_ahead(sweep, operands)
         if prefetch:
             own = prefetch.sweep.operands[prefetch.operand]
             strides = [each.strides[prefetch.operand] for each in prefetch.sweep.outer]
             ahead = prefetch.blocks * self._tiling.block * strides[self._tiling.blocked]
-            prefetched, strides = (len(operands), ahead), strides + [0] * len(sweep.inner)
+            prefetched, strides = (len(operands), ahead, 1), strides + [0] * len(sweep.inner)
             operands.append(_Operand(own.offset, _MEMORY, 0, own.size, strides=tuple(strides)))
             buffers.append(own.buffer)
         for k in sweep.folds:
@@ -145,6 +148,21 @@ class _Writer:
                 self._pointers.append((len(words), buffer))
             words += *operand[:-1], *operand.strides
         words[start + 1] = len(words) - start
+
+    def _rows_ahead(self, sweep: Sweep, operands: list[_Operand]) -> tuple[int, int, int]:
+        """How to prefetch an input whose rows are too far apart for the processor to foresee."""
+        tiling, chunk = self._tiling, chunk_of(self._tiling, sweep)
+        across, blocked = self._is_across(sweep), sweep.outer[tiling.blocked]
+        lanes, width = (blocked, tiling.block) if across else (sweep.inner[-1], chunk)
+        slower = sweep.inner[-1:] if across else sweep.inner[-2:-1]
+        for k, own in enumerate(
+            operands[: sweep.outputs.start] if tiling.elements > _CACHED else ()
+        ):
+            is_direct = own.home == _MEMORY and not own.indices and lanes.strides[k] == own.size
+            if is_direct and slower and abs(slower[0].strides[k]) > width * own.size:
+                rows = -(-_AHEAD // (width * own.size * (1 if across else tiling.block)))
+                return k, rows * slower[0].strides[k], 0
+        return -1, 0, 0
 
     def _stage_together(self, sweep: Sweep, operands: list[_Operand], members: list[int]) -> None:
         """Have the first of some interleaved operands move them all, in one pass over memory."""
@@ -219,7 +237,13 @@ class _Writer:
         is_staged = key in self._staged
         if not is_staged:
             self._staged[key] = self._allocate(height * pitch)
-        return made._replace(staging=self._staged[key], pitch=pitch, is_staged=int(is_staged))
+        last = len(sweep.outer) - 1
+        is_kept = (
+            stays and made.home == _MEMORY and last != tiling.blocked and not made.strides[last]
+        )
+        return made._replace(
+            staging=self._staged[key], pitch=pitch, is_staged=int(is_staged), is_kept=int(is_kept)
+        )
 
     def _accumulators(self, sweep: Sweep, k: int, result: _Operand, position: int) -> _Operand:
         made = _Operand(0, _SCRATCH, result.type, result.size)
@@ -260,6 +284,8 @@ def _prefetches(tiling: Tiling) -> dict[int, _Prefetch]:
             if is_contiguous and own.buffer and own.buffer not in tiling.local and not own.indices:
                 streams.setdefault(own.buffer, (number, k))
     passes = [k for k, each in enumerate(tiling.sweeps) if each.length == length]
+    if len(passes) == 1 and len(streams) > 1 and tiling.sweeps[passes[0]].folds:
+        return {}  # the processor keeps several streams in step, and fetching just one upsets that
     return {
         at: _Prefetch(tiling.sweeps[number], k, int(at >= number))
         for at, (number, k) in zip(reversed(passes), streams.values(), strict=False)

@@ -19,9 +19,10 @@ typedef struct {
     const kr_rows *operands;
     kr_i64 height, width;
     const kr_scalar *scalars;
-    /* Memory that a later tile will read. The stage prefetches `ahead_step` bytes of it an element. */
+    /* Memory that a later tile will read. The stage prefetches `ahead_step` bytes of it an element, in
+     * rows that are `ahead_stride` bytes apart. */
     const char *ahead;
-    kr_i64 ahead_step;
+    kr_i64 ahead_step, ahead_stride;
 } kr_tile;
 
 #endif
