@@ -21,6 +21,8 @@ from registry.graph.source import source_of
 
 #: The largest difference, as a share of the output's largest magnitude.
 TOLERANCE = 1e-3
+#: That magnitude counts as at least this, since ONNX Runtime's sigmoid is off by 1e-7 near zero.
+SMALLEST = 1e-3
 #: For each trial, the size of an open first axis, and then those of the others, from the last.
 SIZES = [(1, 64, 96), (2, 160, 32), (3, 32, 64)]
 TOKENS = [(1, 7), (2, 33), (3, 1)]
@@ -63,7 +65,7 @@ def difference(ours: Any, theirs: Any) -> float:
     differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
     if not differs.any():
         return 0.0
-    largest = abs(theirs[np.isfinite(theirs)]).max(initial=1e-30)
+    largest = abs(theirs[np.isfinite(theirs)]).max(initial=SMALLEST)
     return float(np.nan_to_num(abs(ours[differs] - theirs[differs]), nan=np.inf).max() / largest)
 
 
@@ -76,10 +78,17 @@ def agrees(path: Path, place: str, fixed: dict[int, int]) -> bool:
     plan, first, errors = registry.compile(graph, place), 0.0, []
     recorded = [dict(np.load(each)) for each in sorted(path.parent.glob(f"{path.stem}.*.npz"))]
     for inputs in recorded or random_inputs(graph, fixed):
+        before = time.perf_counter()
+        try:
+            expected = dict(zip(names, session.run(names, inputs), strict=True))
+        except PEERS_ERRORS:
+            if errors:  # TorchScript's exporter may have fixed a size that is declared open
+                continue
+            raise
+        start += time.perf_counter() - before
         results = plan.run(inputs)
         first = first or time.perf_counter() - start
-        expected = zip(names, session.run(names, inputs), strict=True)
-        errors.append(max(difference(results[name], each) for name, each in expected))
+        errors.append(max(difference(results[name], each) for name, each in expected.items()))
     verdict = "agrees" if max(errors) <= TOLERANCE else "DIFFERS"
     print(
         f"{path.stem:32} {verdict} to {max(errors):.0e} at {len(errors)} sizes; "

@@ -41,7 +41,7 @@ def gru(x: Any) -> Any:
 def transformer(x: Any) -> Any:
     x = layers.Embedding(100, 32)(x)
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 8)(x, x, use_causal_mask=True))
-    x = layers.LayerNormalization()(x + layers.Dense(32)(layers.Dense(64, "gelu")(x)))
+    x = layers.LayerNormalization()(x + layers.Dense(32)(layers.Dense(64, "silu")(x)))
     return layers.UnitNormalization()(layers.GlobalAveragePooling1D()(x))
 
 
@@ -78,7 +78,8 @@ def export(call: Callable[[Any], Any], shapes: list[Any], path: Path) -> None:
     for each in model._flatten_layers():
         if isinstance(each, layers.BatchNormalization):
             each.momentum = 0.0
-    model(samples[0], training=True)  # gives the batch norms statistics that keep values near 1
+    # Statistics from a large batch keep the values near 1.
+    model(samples[0] if is_text else rng.standard_normal((16, *shapes[0][1:]), "f4"), training=True)
     signature = [keras.InputSpec(samples[0].dtype.name, tuple(shape), name="x")]
     model.export(str(path), "onnx", verbose=False, input_signature=signature)
     first, *others = onnx.load(path).graph.input  # tf2onnx makes inputs of a Normalization's state

@@ -50,6 +50,8 @@ def sequences(k: int) -> Inputs:
 
 
 def published(name: str, head: str = "Model", **config: Any) -> Any:
+    if name in ("Beit", "Swin", "T5"):  # dynamo cannot export their fused attention
+        config["attn_implementation"] = "eager"
     return getattr(transformers, name + head)(getattr(transformers, f"{name}Config")(**config))
 
 
@@ -253,6 +255,70 @@ def vocoder() -> Family:
         return m(parts.square().sum(-1).clamp(min=1e-5).log())
 
     return Family(module, call, lambda k: {"x": torch.randn(*[(2, 800), (1, 2001), (3, 500)][k])})
+
+
+def _assigned(x: Any) -> Any:
+    y = torch.zeros_like(x)
+    y[:, 1::2, :-1] = x[:, ::2, 1:]
+    y[..., 0] += 1
+    return y
+
+
+#: Single calls of torch, on images of eight channels, by the family that they are exported as.
+CALLS: dict[str, list[Callable[[Any], Any]]] = {
+    "moves": [
+        _assigned,
+        lambda x: torch.cat(x.chunk(3, 1)[::-1], 1) + torch.stack(x.unbind(1)[::-1], 1),
+        lambda x: x.roll((2, -3), (2, 3)).repeat(1, 2, 1, 2).repeat_interleave(2, 1),
+        lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 4),
+        lambda x: F.pad(F.pad(x, (1, 2, 0, 1), "circular"), (2, -1, 1, 1), "replicate"),
+        lambda x: F.unfold(x, 3, padding=1, stride=2),
+        lambda x: F.fold(F.unfold(x, 3, padding=1), x.shape[2:], 3, padding=1),
+        lambda x: x.masked_fill(x > 1, 0).tril(1) + torch.eye(x.shape[2], x.shape[3]),
+        lambda x: x.diagonal(0, 2, 3),
+        lambda x: x.split(x.shape[3] // 2, 3)[1],
+    ],
+    "lookups": [
+        lambda x: x.gather(1, x.argsort(1, descending=True)),
+        lambda x: x[torch.arange(x.shape[0]), x.flatten(2).sum(2).argmin(1)],
+        lambda x: x.index_select(1, torch.tensor([7, 0, 0, 3])),
+        lambda x: F.one_hot(x.argmax(1), 8).float(),
+        lambda x: torch.zeros_like(x).scatter_add(1, (x > 0).long(), x),
+        lambda x: x.scatter(1, x.topk(2, 1, largest=False).indices, 0.0),
+        lambda x: F.max_pool2d(x, 2, return_indices=True)[1],
+    ],
+    "statistics": [
+        lambda x: x.std((2, 3)) + x.var((2, 3), unbiased=False) + x.logsumexp((2, 3)),
+        lambda x: F.normalize(x, dim=1) + F.cosine_similarity(x, x.flip(1))[:, None],
+        lambda x: x.cumsum(2) + x.prod(1, keepdim=True) + x.min(1, keepdim=True).values,
+        lambda x: (x > 2).any(1) ^ (x > -2).all(1),
+        lambda x: F.local_response_norm(x, 3) + F.group_norm(x, 2),
+        lambda x: (
+            torch.einsum("bchw,bdhw->bcd", x, x) + torch.cdist(x.flatten(2), x.flatten(2) + 1)
+        ),
+        lambda x: F.batch_norm(x, None, None, training=True),
+    ],
+    "resizes": [
+        lambda x: F.interpolate(x, scale_factor=1.5, mode="bicubic", align_corners=True),
+        lambda x: F.interpolate(x, (7, 9), mode="bilinear"),
+        lambda x: F.interpolate(x.flatten(2), scale_factor=0.5, mode="linear"),
+        lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        lambda x: F.lp_pool2d(x, 2, 2),
+    ],
+    "math": [
+        lambda x: F.celu(x) + F.selu(x) + F.mish(x) + F.softsign(x) + F.logsigmoid(x),
+        lambda x: F.hardshrink(x) + F.softshrink(x) + F.hardtanh(x) + F.tanhshrink(x),
+        lambda x: torch.atan2(x, x.flip(1)) + x.abs().log1p() + x.expm1() + x.abs().log10(),
+        lambda x: x.remainder(0.7) + x.fmod(0.7) + x.div(0.3, rounding_mode="floor") + x.trunc(),
+        lambda x: x.log().nan_to_num() + x.abs().rsqrt().clamp(max=9) + 2**x + x.sign(),
+        lambda x: (x * 40).to(torch.int32) // 7 % 5,
+    ],
+}
+for _name, _calls in CALLS.items():
+    for _k, _call in enumerate(_calls):
+        FAMILIES[f"{_name}{_k}"] = lambda call=_call: Family(
+            nn.Identity(), lambda m, x: call(x), images((12, 16), (8, 8), (20, 12), channels=8)
+        )
 
 
 class _Exported(nn.Module):

@@ -11,6 +11,7 @@ from registry.onnx import (  # noqa: F401 - each adds operators to the table
     reductions,
     resizing,
     sampling,
+    sequences,
     shapes,
     signals,
     ufuncs,

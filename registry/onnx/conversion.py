@@ -5,13 +5,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from registry.core.dtypes import FLOAT32, Array, is_half
-from registry.core.errors import ArgumentError, ModelError, OutOfMemoryError, RegistryError
+from registry.core.errors import (
+    ArgumentError,
+    ModelError,
+    OutOfMemoryError,
+    RegistryError,
+    UnsupportedError,
+)
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
 from registry.graph.source import located
 from registry.onnx import limits
 from registry.onnx.halves import Typed, Widener
-from registry.onnx.operators import OPERATORS, Context, operator
+from registry.onnx.operators import OPERATORS, Context, Parts, operator
 
 #: What onnx, protobuf and NumPy raise on contents that make no sense.
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError)
@@ -82,6 +88,8 @@ class Conversion:
         for name, value in inputs.items():
             limits.check_shape(value.shape, f"input {name!r}")
         results = self._inline(ChainMap({k: Typed(v, v.dtype) for k, v in inputs.items()}), body)
+        if any(isinstance(each.value, Parts) for each in results):
+            raise UnsupportedError("an output that is a sequence is not supported")
         return dict(zip(body.outputs, map(self._widener.rounded, results), strict=True))
 
     def _inline(self, outer: ChainMap[str, Typed], body: Body) -> list[Typed]:
@@ -107,6 +115,9 @@ class Conversion:
         typed = [scope[name] if name else None for name in node.inputs]
         given, inputs = list(filter(None, typed)), [each and each.value for each in typed]
         assembler.name = node.name
+        for k, value in enumerate(inputs):
+            if (is_sequence := isinstance(value, Parts)) != (operator.takes_sequence and k == 0):
+                raise UnsupportedError(f"its input {k} must {'not ' * is_sequence}be a sequence")
         if node.kind in ("Cast", "CastLike") and given and given[0].is_recast:
             inputs[0] = self._widener.rounded(given[0])
         if operator.computes or any(each.is_widened for each in given):

@@ -48,8 +48,8 @@ def _runs(c: Context, x: Value, indices: Value, axis: int) -> list[slice]:
 def _gather(c: Context, x: Value, indices: Value, *, axis: int = 0) -> Any:
     _check_indices(indices)
     axis, fixed = axis_in(x.ndim, axis), indices.constant
-    is_few = fixed is not None and fixed.size <= limits.INDICES
-    is_few = is_few and np.count_nonzero(np.diff(np.ravel(fixed)) != 1) < _FEW_RUNS  # type: ignore[arg-type]
+    is_known = fixed is not None and fixed.size <= limits.INDICES
+    is_few = is_known and np.count_nonzero(np.diff(np.asarray(fixed).ravel()) != 1) < _FEW_RUNS
     if not is_few and can_compile(c.assembler.net.place):
         return c.apply(np.take, [x, indices], axis)
     runs = _runs(c, x, indices, axis)

@@ -22,7 +22,7 @@ from registry.core.errors import (
 from registry.graph import weight_file
 from registry.graph.assembly import Assembler
 from registry.graph.source import Graph, InputType, Source, Symbol
-from registry.onnx import limits, tensors
+from registry.onnx import functions, limits, tensors
 from registry.onnx.conversion import MALFORMED, Body, Conversion, Node, explained
 from registry.onnx.operators import DTYPES, FIRST_OPSET, OPERATORS, check_attribute_type
 
@@ -68,7 +68,8 @@ def _check_names(graph: onnx.GraphProto, nodes: list[Node]) -> None:
             raise ModelError(f"the name {name!r:.80} is not UTF-8")
 
 
-def _objections(graph: onnx.GraphProto, nodes: list[Node]) -> Iterator[str]:
+def _objections(graph: onnx.GraphProto, nodes: list[Node], outputs: Any) -> Iterator[str]:
+    """What is not supported in a graph or a subgraph. `outputs` are the whole model's."""
     for node in nodes:
         if operator := OPERATORS.get(node.kind):
             found = operator.objections(node.attributes, len(node.inputs), len(node.outputs))
@@ -86,6 +87,8 @@ def _objections(graph: onnx.GraphProto, nodes: list[Node]) -> Iterator[str]:
                 if code
                 else "an input that is no tensor"
             )
+    if any(each.type.WhichOneof("value") not in (None, "tensor_type") for each in outputs):
+        yield "an output that is no tensor"
     if graph.sparse_initializer:
         yield "sparse initializers"
 
@@ -160,6 +163,7 @@ class _ModelSource(Source):
 
     def __init__(self, owner: Graph, model: onnx.ModelProto, folder: Path | None) -> None:
         super().__init__()
+        model = functions.inlined(model) if model.functions else model
         graph, newest = model.graph, onnx.defs.onnx_opset_version()
         graphs = list(tensors.graphs_in(graph))
         limits.check_graphs(graphs)
@@ -174,7 +178,7 @@ class _ModelSource(Source):
         nodes, found = [list(map(_node, each.node)) for each in graphs], list[str]()
         for pair in zip(graphs, nodes, strict=True):
             _check_names(*pair)
-            found += _objections(*pair)
+            found += _objections(*pair, graph.output)
         problems = list(dict.fromkeys(found))
         if not FIRST_OPSET <= self.opset <= newest:
             problems.insert(0, f"opset {self.opset} (only {FIRST_OPSET} to {newest} are)")

@@ -6,7 +6,7 @@ it supports, so that no other can be ignored.
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -40,6 +40,13 @@ _BY_NAME = {
     "value": _Attribute.TENSOR,
     **dict.fromkeys(("then_branch", "else_branch"), _Attribute.GRAPH),
 }
+
+
+@dataclass(eq=False, repr=False)
+class Parts(Value):
+    """One of ONNX's sequences, with the dtype of its items. It is no value of the Net."""
+
+    items: list[Value] = field(default_factory=list)
 
 
 @dataclass
@@ -120,6 +127,8 @@ class Operator(NamedTuple):
     like: int | None
     #: Given the attributes, names a combination of them that is not supported.
     objection: Callable[..., str | None] | None
+    #: Whether its first input is a sequence.
+    takes_sequence: bool
 
     def objections(self, attributes: dict[str, Any], inputs: int, outputs: int) -> Iterator[str]:
         parameters = _parameters(self.convert)
@@ -148,10 +157,13 @@ def operator(
     computes: bool = True,
     like: int | None = 0,
     objection: Callable[..., str | None] | None = None,
+    takes_sequence: bool = False,
     **allowed: Collection[Any],
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def declare(convert: Callable[..., Any]) -> Callable[..., Any]:
-        OPERATORS[name] = Operator(convert, allowed, outputs, computes, like, objection)
+        OPERATORS[name] = Operator(
+            convert, allowed, outputs, computes, like, objection, takes_sequence
+        )
         return convert
 
     return declare

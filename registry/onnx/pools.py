@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from registry.core.dtypes import FLOAT32, Shape
+from registry.core.errors import ArgumentError
 from registry.graph.ir import Value
 from registry.onnx.limits import check_shape
 from registry.onnx.lookups import scattered
@@ -25,16 +26,22 @@ def _pool(c: Context, op: str, x: Value, window: Window, **options: Any) -> Any:
     return x
 
 
-def _where_largest(x: Any, y: Any, axes: tuple[Shape, ...], by_columns: bool) -> Any:
-    """The position in all of x of each window's largest element. y is the pool's result.
-
-    Each of the axes has a window's size, stride, dilation and leading pad.
-    """
-    sizes, rank = x.shape[2:], x.ndim - 2
-    inside, position, told = True, 0, 0  # these come to be (*outputs, *window)
+def _taps(counts: Shape, axes: tuple[Shape, ...]) -> list[Any]:
+    """Where the windows' taps are along each axis. These broadcast to (*counts, *window)."""
+    taps, rank = [], len(axes)
     for k, (window, stride, dilation, before) in enumerate(axes):
-        starts = np.arange(y.shape[2 + k])[(..., *[None] * (2 * rank - 1 - k))] * stride - before
-        at = starts + np.arange(window)[(..., *[None] * (rank - 1 - k))] * dilation
+        starts = np.arange(counts[k])[(..., *[None] * (2 * rank - 1 - k))] * stride - before
+        taps.append(starts + np.arange(window)[(..., *[None] * (rank - 1 - k))] * dilation)
+    return taps
+
+
+def _where_largest(x: Any, y: Any, axes: tuple[Shape, ...], by_columns: bool) -> Any:
+    """The position in all of x of each window's largest element. y is the pool's result."""
+    sizes, rank = x.shape[2:], x.ndim - 2
+    inside: Any = True
+    position: Any = 0
+    told: Any = 0
+    for k, at in enumerate(_taps(y.shape[2:], axes)):
         inside = inside & (at >= 0) & (at < sizes[k])
         at = np.clip(at, 0, sizes[k] - 1)
         position = position + at * math.prod(sizes[k + 1 :])
@@ -67,9 +74,7 @@ def _max_pool(
     if c.outputs < 2:
         return y
     check_shape((*y.shape, *window.window), "its windows")
-    before = [each for each, _ in window.margins]
-    axes = tuple(zip(window.window, window.strides, window.dilations, before, strict=True))
-    return [y, c.apply(_where_largest, [x, y], axes, bool(storage_order))]
+    return [y, c.apply(_where_largest, [x, y], window.axes, bool(storage_order))]
 
 
 def _average_objection(dilations: Any = None, **others: Any) -> str | None:
@@ -160,3 +165,37 @@ def _max_unpool(
     check_shape(shape := c.ints(output_shape, [*x.shape[:2], *sizes]), "its result")
     zeros = c.zeros((math.prod(shape), 1), x.dtype)
     return c.reshape(scattered(c, zeros, c.formula(_checked, indices, zeros), x, "none"), shape)
+
+
+def _pixel_numbers(image: Any, blocks: Any, axes: tuple[Shape, ...]) -> Any:
+    """For each tap of each block, its pixel's number in the image, or -1 in the padding."""
+    inside, number = True, 0
+    for k, at in enumerate(_taps(blocks.shape, axes)):
+        inside, number = inside & (at >= 0) & (at < image.shape[k]), number * image.shape[k] + at
+    return np.where(inside, number, -1)
+
+
+@operator("Col2Im")
+def _columns_to_image(
+    c: Context,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Any:
+    """Convert Col2Im, which adds up overlapping blocks."""
+    (images, rows, count), sizes, block = x.shape, c.ints(image_shape), c.ints(block_shape)
+    check_shape(shape := (images, rows // math.prod(block), *sizes), "its result")
+    window = Window(c.zeros(shape, x.dtype), block, strides, dilations, pads)
+    axes = zip(sizes, window.margins, window.spans, window.strides, strict=True)
+    blocks = [(size + sum(margin) - span) // step + 1 for size, margin, span, step in axes]
+    if math.prod(blocks) != count or min(blocks) < 1:
+        raise ArgumentError(f"shape {x.shape} does not hold blocks of {block} of {sizes}")
+    numbers = c.apply(_pixel_numbers, [c.zeros(k, x.dtype) for k in (sizes, blocks)], window.axes)
+    planes = images * shape[1]
+    taps = c.transpose(c.reshape(x, (planes, math.prod(block), count)), (2, 1, 0))
+    y = scattered(c, c.zeros((math.prod(sizes), planes), x.dtype), numbers, taps, "add")
+    return c.reshape(c.transpose(y, (1, 0)), shape)

@@ -5,9 +5,7 @@ weighted sum of lookups, along one axis after another.
 """
 
 import math
-from collections.abc import Callable
 from fractions import Fraction
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +17,6 @@ from registry.onnx.operators import Context, axis_in, operator
 from registry.ops._resize import COORDINATES, ROUNDINGS, Proportional, Stretch, stretches_to
 
 
-def _triangle(distance: Array) -> Any:
-    return np.maximum(1 - distance, 0)
-
-
 def cubic_weight(a: float, distance: Any) -> Any:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
@@ -32,8 +26,8 @@ def cubic_weight(a: float, distance: Any) -> Any:
 class _Filter(NamedTuple):
     """How the inputs around a position are weighted."""
 
-    weight: Callable[[Array], Array]
-    radius: int
+    mode: str
+    cubic: float
     antialias: bool
     exclude_outside: bool
 
@@ -41,9 +35,10 @@ class _Filter(NamedTuple):
         """The indices and the weights, each as (taps, outputs)."""
         at = COORDINATES[rule](np.arange(size, dtype=float), by)
         scale = min(by.span / by.old, 1) if self.antialias else 1
-        reach = math.ceil(self.radius / scale)
+        reach = math.ceil((2 if self.mode == "cubic" else 1) / scale)
         indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-        weights = self.weight(abs(indices - at) * scale)
+        away = abs(indices - at) * scale
+        weights = cubic_weight(self.cubic, away) if self.mode == "cubic" else (1 - away).clip(0)
         if self.exclude_outside:
             weights *= (indices >= 0) & (indices < by.old)
         return indices.clip(0, by.old - 1), weights / weights.sum(0)
@@ -105,8 +100,7 @@ def _resize(
 ) -> Any:
     if is_float(x.dtype) and (mode == "nearest" or (mode == "linear" and not antialias)):
         return c("resize", x, sizes, scales, mode, *rules, axes)
-    shape = (partial(cubic_weight, cubic), 2) if mode == "cubic" else (_triangle, 1)
-    by = None if mode == "nearest" else _Filter(*shape, antialias, exclude_outside)
+    by = None if mode == "nearest" else _Filter(mode, cubic, antialias, exclude_outside)
     return _sample(c, x, sizes, scales, axes, (rules[0], rules[1]), by)
 
 

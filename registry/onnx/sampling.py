@@ -51,7 +51,7 @@ def _sampled(x: Any, grid: Any, *options: Any) -> Any:
     axes = [_taps(grid[..., -1 - k], size, *options) for k, size in enumerate(sizes)]
     for corner in itertools.product(*axes):
         positions, weights, inside = zip(*corner, strict=True)
-        index = sum(each * math.prod(sizes[k + 1 :]) for k, each in enumerate(positions))
+        index: Any = sum(each * math.prod(sizes[k + 1 :]) for k, each in enumerate(positions))
         term = np.take_along_axis(pixels, index, 2) * math.prod(weights)
         terms.append(np.where(reduce(np.logical_and, inside), term, 0))
     return sum(terms[1:], terms[0])

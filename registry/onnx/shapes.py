@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import Array, NumPyType, is_float
+from registry.core.dtypes import NumPyType, is_float
 from registry.core.errors import ArgumentError
 from registry.graph.ir import Value, constant
 from registry.graph.shapes import broadcast_shapes
@@ -171,7 +171,7 @@ def _tile(c: Context, x: Value, repeats: Value) -> Any:
     return c.reshape(c.assembler.expand(spaced, [size for each in pairs for size in each]), shape)
 
 
-def _progression(dtype: NumPyType, start: Any, delta: Any, count: int) -> Array:
+def _progression(dtype: NumPyType, start: Any, delta: Any, count: int) -> Any:
     return (start + delta * np.arange(count, dtype=np.result_type(type(start)))).astype(dtype)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from registry.core.dtypes import Array
 from registry.core.errors import ArgumentError
 from registry.graph.ir import Value, constant
 from registry.onnx import limits
@@ -18,7 +17,7 @@ from registry.onnx.operators import DTYPES, Context, axis_in, operator
 _FLOAT64 = np.dtype(np.float64)
 
 
-def _basis(length: int, inputs: int, parts: int, inverse: bool, onesided: bool) -> Array:
+def _basis(length: int, inputs: int, parts: int, inverse: bool, onesided: bool) -> Any:
     """The transform as (inputs, their parts, outputs, their parts): real, and imaginary."""
     outputs = length // 2 + 1 if onesided and not inverse else length
     roots = np.exp((2j if inverse else -2j) * np.pi * np.arange(length) / length)

@@ -45,6 +45,12 @@ class Window:
             self.margins = [shared(total, auto_pad) for total in totals]
         return self
 
+    @property
+    def axes(self) -> tuple[tuple[int, ...], ...]:
+        """For each axis: the window's size, its stride, its dilation, and the padding before."""
+        before = [each for each, _ in self.margins]
+        return tuple(zip(self.window, self.strides, self.dilations, before, strict=True))
+
     def options(self, axes: slice) -> dict[str, Any]:
         """An op's stride, dilation and padding for two axes, or for one as an image's height."""
         return {

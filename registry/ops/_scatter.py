@@ -17,20 +17,20 @@ _RESIDENT_WARPS = 4096
 
 
 class Scatter(NamedTuple):
-    """Dense arrays: y is (rows, width), `indices` is (count,) and `updates` is (count, width)."""
+    """All dense: y is (rows, width), `indices` is (length,) and `updates` is (length, width)."""
 
     y: Array
     indices: Array
     updates: Array
     rows: int
-    count: int
+    length: int
     width: int
     kind: int
 
 
 def _grid(args: Scatter) -> Grid:
     strips = pieces(args.width, WARP)
-    owners = min(args.rows, args.count, pieces(_RESIDENT_WARPS, strips))
+    owners = min(args.rows, args.length, pieces(_RESIDENT_WARPS, strips))
     return Grid([pieces(owners * strips * WARP)], [owners])
 
 
@@ -50,6 +50,7 @@ def scatter(job: Job, x: Any, indices: Any, updates: Any, *, kind: str) -> Any:
     if y.size and updates.array.size:
         given = job.site.array(indices, "indices"), updates.array
         indices, rows = (_dense.contiguous(job, each) for each in given)
-        job.launch(_KERNEL, Scatter(y, indices, rows, len(y), *rows.shape, _KINDS.index(kind)))
+        sizes = y.shape[0], rows.shape[0], rows.shape[1]
+        job.launch(_KERNEL, Scatter(y, indices, rows, *sizes, _KINDS.index(kind)))
     job.site.settle()
     return result

@@ -18,13 +18,13 @@ DTYPES = DType.float32, DType.float64, DType.int32, DType.int64
 
 
 class TopK(NamedTuple):
-    """Dense arrays: x is (rows, length), and y is (rows, count) of int64."""
+    """Dense arrays: x is (rows, length), and y is (rows, wanted) of int64."""
 
     x: Array
     y: Array
     rows: int
     length: int
-    count: int
+    wanted: int
     largest: int
 
 

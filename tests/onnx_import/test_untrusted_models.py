@@ -12,7 +12,7 @@ from support.fuzzing import fuzz
 from support.graphs import model
 from support.mutations import NAMES
 from support.processes import run
-from support.seed_models import seed_models
+from support.seed_models import formula_seed_models, seed_models
 
 import registry
 import registry.onnx
@@ -29,11 +29,15 @@ def compiled(proto):
     return registry.compile(registry.onnx.load(proto))
 
 
-def test_the_fuzzers_seeds_are_valid(prebuilt, monkeypatch):
+def test_the_fuzzers_seeds_use_every_operator():
+    seeds = [*seed_models(), *formula_seed_models().values()]
+    assert {each.op_type for seed in seeds for each in seed.graph.node} == OPERATORS.keys()
+    assert all(map(registry.onnx.Backend.is_compatible, seeds))
+
+
+def test_the_fuzzers_first_seeds_run_with_no_compiler(prebuilt, monkeypatch):
     monkeypatch.setenv("REGISTRY_NO_COMPILE", "1")
-    seeds = seed_models()
-    assert {each.op_type for seed in seeds for each in seed.graph.node} <= OPERATORS.keys()
-    for graph in map(registry.onnx.load, seeds):
+    for graph in map(registry.onnx.load, seed_models()):
         [y] = (
             registry.compile(graph).run({"x": sample(source_of(graph).inputs["x"].shape)}).values()
         )

@@ -23,7 +23,7 @@ from registry.graph.source import source_of
 from support.mutations import mutated
 from support.processes import ROOT
 from support.sanitizers import SANITIZED
-from support.seed_models import seed_models
+from support.seed_models import formula_seed_models, seed_models
 
 #: A case's time includes its compiles, which the sanitizers make several times longer.
 SECONDS, BYTES = 150 if SANITIZED else 30, 2**29
@@ -75,6 +75,8 @@ def outcome(number, seeds):
 
 def _work(first, stop):
     seeds = seed_models()
+    if not os.environ.get("REGISTRY_NO_COMPILE"):
+        seeds += formula_seed_models().values()
     if not SANITIZED:  # ASan reserves terabytes of addresses
         pages = int(Path("/proc/self/statm").read_text().split()[0])
         resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + BYTES,) * 2)

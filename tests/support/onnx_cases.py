@@ -1,6 +1,7 @@
 """ONNX's own node cases, and our verdict on each: right, refused or wrong."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,7 +11,10 @@ import registry
 import registry.onnx
 from registry.graph.source import source_of
 from registry.onnx import tensors
-from registry.onnx.operators import OPERATORS
+from registry.onnx.operators import DTYPES, OPERATORS
+
+#: For one release of onnx: the cases that are refused, and some that need no compiler.
+RECORD = Path(__file__).parents[1] / "data/onnx_cases.json"
 
 
 def cases():
@@ -27,6 +31,11 @@ def cases():
             for node in graph.node
         )
     }
+
+
+def has_our_dtypes(case):
+    graph = case.model.graph
+    return all(each.type.tensor_type.elem_type in DTYPES for each in (*graph.input, *graph.output))
 
 
 def _as_array(given):
@@ -48,7 +57,7 @@ def _fault(got, expected, case):
 
 
 def verdict(case, place="cpu"):
-    """ "right", or "refused: ..." or "wrong: ..." with the reason."""
+    """The word "right", or else "refused: " or "wrong: " and the reason."""
     for inputs, outputs in case.data_sets:
         try:
             graph = registry.onnx.load(case.model)

@@ -1,7 +1,7 @@
 """Small valid models that use every ONNX operator between them, for the fuzzer to mutate."""
 
 import numpy as np
-from onnx.helper import make_node
+from onnx.helper import make_empty_tensor_value_info, make_graph, make_node
 from onnx.numpy_helper import from_array
 
 from support.arrays import sample
@@ -32,6 +32,7 @@ def _chain(*steps, shape=IMAGE, opset=20):
 
 
 def seed_models():
+    """These run on the built-in kernels."""
     window = {"strides": [1, 2], "pads": [1, 1, 1, 1], "dilations": [1, 1]}
     pool = {"kernel_shape": [2, 3], "ceil_mode": 1, **window}
     unary = "Abs Sqrt Log Neg Exp Erf Tanh Mish HardSwish Sigmoid Identity Dropout".split()
@@ -96,3 +97,107 @@ def seed_models():
         ),
         _chain(("Upsample", [1.0, 1.0, 2.0, 1.5], {"mode": "nearest"}), opset=9),
     ]
+
+
+def _each(kinds, *operands):
+    return [(kind, *operands) for kind in kinds.split()]
+
+
+def formula_seed_models():
+    """These need a compiler. They are by name."""
+    real, whole, truth = (("Cast", {"to": code}) for code in (1, 6, 9))
+    branch = make_graph(
+        [make_node("Neg", ["x"], ["z"])], "", [], [make_empty_tensor_value_info("z")]
+    )
+    comparisons = "Equal Greater GreaterOrEqual Less LessOrEqual"
+    reductions = "L1 L2 LogSum LogSumExp Min Prod SumSquare".split()
+    pool = {"kernel_shape": [2, 2], "strides": [2, 2]}
+    return {
+        "math": _chain(
+            *_each("Sin Asin Cos Acos Tan Atan Sinh Asinh Cosh Acosh Softsign Atanh Expm1 Log1p"),
+            *_each("Elu Selu Celu Softplus Reciprocal Swish ThresholdedRelu Shrink"),
+            *_each("SwiGLU GeGLU Mean", "x"),
+            *_each("Ceil Floor Round Sign"),
+        ),
+        "logic": _chain(
+            *(step for each in _each(comparisons, "x") for step in (each, real)),
+            *(("IsNaN",), real, ("IsInf", {"detect_negative": 0}), ("Not",)),
+            *_each("And Or Xor", "v0"),
+            ("Where", "x", (7,)),
+            *(whole, ("BitwiseNot",), *_each("BitwiseAnd BitwiseOr BitwiseXor Mod", np.int32(5))),
+            *(("Cast", {"to": 2}), ("BitShift", np.uint8(1), {"direction": "LEFT"})),
+            ("CastLike", "x"),
+        ),
+        "reductions": _chain(
+            *((f"Reduce{kind}", [k % 4]) for k, kind in enumerate(reductions)),
+            *(("Add", "x"), ("CumSum", 1, {"reverse": 1}), ("CumProd", -1, {"exclusive": 1})),
+            *(("LogSoftmax", {"axis": 1}), ("Hardmax",), ("ArgMax", {"axis": 1}), ("ArgMin",)),
+            opset=26,
+        ),
+        "norms": _chain(
+            *(("LayerNormalization", (6, 7), (7,), {"axis": 2}), ("RMSNormalization", (7,))),
+            ("GroupNormalization", (8,), (8,), {"num_groups": 2}),
+            ("InstanceNormalization", (8,), (8,)),
+            *(("LpNormalization", {"axis": 1}), ("MeanVarianceNormalization", {"axes": [2, 3]})),
+            *(("LpPool", pool), ("GlobalLpPool", {"p": 3})),
+            opset=23,
+        ),
+        "attention": _chain(
+            ("RotaryEmbedding", (9, 2), (9, 2), [[3, 1, 0, 8, 2, 2]], {"rotary_embedding_dim": 4}),
+            ("TensorScatter", (1, 8, 2, 7), [3]),
+            ("Attention", (1, 2, 5, 7), (1, 2, 5, 3), (6, 5), {"is_causal": 1, "softcap": 2.0}),
+            ("Einsum", (3, 8), {"equation": "bhqd,dh->bq"}),
+            opset=24,
+        ),
+        "recurrent": _chain(
+            (
+                "LSTM",
+                (2, 8, 3),
+                (2, 8, 2),
+                (2, 16),
+                np.int32([4, 2]),
+                {"direction": "bidirectional"},
+            ),
+            *(("Reshape", [4, 2, 4]), ("GRU", (1, 9, 4), (1, 9, 3), {"hidden_size": 3})),
+            *(("Squeeze", [1]), ("RNN", (1, 2, 3), (1, 2, 2), {"clip": 1.0})),
+            shape=(4, 2, 3),
+        ),
+        "lookups": _chain(
+            *(("GatherElements", [[1, 0, -1]]), ("Tile", [3, 2]), ("Trilu", 1, {"upper": 0})),
+            ("ScatterElements", [[2, 0]], (1, 2), {"axis": 1, "reduction": "add"}),
+            *(("ScatterND", [[1], [0]], (2, 6)), ("ReverseSequence", [1, 2, 3, 3, 2, 1])),
+            *(("TopK", [2], {"others": ["at"]}), ("EyeLike", {"k": 1}), ("GatherND", [[0, 1]])),
+            *(whole, ("OneHot", 4, [0.0, 1.0]), ("Expand", [1, 4, 2, 1])),
+            *(("DepthToSpace", {"blocksize": 2}), ("SpaceToDepth", {"blocksize": 4})),
+            shape=(2, 3),
+        ),
+        "control": _chain(
+            *(("Size",), ("Range", 3, -50), ("Gather", [0]), truth),
+            ("If", {"then_branch": branch, "else_branch": branch}),
+            ("Scatter", [[[[0]]]], (1, 1, 1, 1)),
+            opset=11,
+        ),
+        "sequences": _chain(
+            *(("SplitToSequence", 3, {"axis": 1}), ("SequenceErase",), ("SequenceInsert", "x", -1)),
+            *(("ConcatFromSequence", {"axis": 1}), ("SequenceConstruct", "v3")),
+            *(("SequenceLength",), ("SequenceEmpty", {"inputs": []}), ("SequenceInsert", "v3")),
+            *(("SequenceInsert", "v3"), ("ConcatFromSequence", {"axis": -1, "new_axis": 1})),
+            *(("SplitToSequence", {"axis": 2, "keepdims": 0}), ("SequenceAt", -2)),
+        ),
+        "sampling": _chain(
+            *(("Reshape", [56, 2, 3]), ("Gather", [1]), ("AffineGrid", [1, 8, 5, 4])),
+            ("GridSample", {"inputs": ["x", "v2"], "padding_mode": "reflection"}),
+        ),
+        "unpooling": _chain(
+            *(("MaxPool", {"others": ["at"], **pool}), ("MaxUnpool", "at", pool)),
+            *(("Reshape", [2, 12, 12]), ("Col2Im", [4, 4], [2, 3], {"pads": [0, 1, 0, 1]})),
+            shape=(1, 8, 6, 6),
+        ),
+        "signals": _chain(
+            ("Constant", {"inputs": [], "value": from_array(np.array(10))}),
+            *(("HannWindow",), ("BlackmanWindow", {"inputs": ["v0"]})),
+            *(("Add", "v1"), ("Constant", {"inputs": [], "value_int": 3})),
+            *(("STFT", {"inputs": ["x", "v4", "v3"]}), ("DFT", 5, 1)),
+            shape=(2, 40, 1),
+        ),
+    }
