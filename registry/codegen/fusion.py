@@ -18,7 +18,9 @@ from registry.formula.sizes import literal, same, weight
 
 MOVES = ("view", "reshape", "paste")
 NUMBERS = ("constant", "scalar", "size")
-_ALWAYS_STORED = ("reduce", "scatter", "matmul")
+#: Each is a call of the built-in op of its name.
+CALLS = ("matmul", "scan")
+_ALWAYS_STORED = ("reduce", "scatter", *CALLS)
 #: The costs, in vector instructions, from which a value is stored rather than computed again: when
 #: it is broadcast, when overlapping views read it, and when several stages do.
 _FOR_BROADCAST, _FOR_VIEWS, _FOR_STAGES = 4, 8, 30
@@ -30,7 +32,8 @@ class Fusion:
 
     def __init__(self, trace: ArrayTrace, forced: Collection[int]) -> None:
         self._nodes, self._shapes = nodes, _ = trace.nodes, trace.shapes
-        self.live = sorted(self._reached(trace.results, lambda _: True))
+        outputs = [node for node, _ in trace.outputs]
+        self.live = sorted(self._reached(outputs, lambda _: True))
         self._weights = {node: weight(*self._shapes[node]) for node in self.live}
         self._readers: dict[int, list[int]] = defaultdict(list)
         for node in self.live:
@@ -46,7 +49,7 @@ class Fusion:
             if node not in self.stored and self._is_read_again(node):
                 self.stored.add(node)
                 self._types.clear()
-        self._keep_between_stages(trace.results)
+        self._keep_between_stages(outputs)
         self._types.clear()
 
     def _reached(self, roots: Collection[int], enters: Callable[[int], bool]) -> set[int]:
@@ -107,7 +110,7 @@ class Fusion:
         op, _, args, _ = self._nodes[node]
         needed = list(args[1:]) if op in ("view", "scatter") else []  # indices
         needed = [each for each in needed if not self.storage(each)]
-        if op == "matmul":
+        if op in CALLS:
             needed = [each for each in args if self.storage(each) != self._nodes[node].type]
         elif op not in ("reshape", *_ALWAYS_STORED):
             for arg in args[:1] if op == "view" else args:

@@ -13,14 +13,14 @@ from weakref import WeakKeyDictionary
 
 from registry.codegen.bodies import Body, reading_once, repeated_inputs
 from registry.codegen.boxes import Domain, Index, MustStore, Reader, in_boxes
-from registry.codegen.fusion import MOVES, Fusion
+from registry.codegen.fusion import CALLS, MOVES, Fusion
 from registry.codegen.lowering import cost_of
 from registry.codegen.stages import (
     Access,
     Box,
     Buffer,
+    Call,
     Position,
-    Product,
     Schedule,
     Stage,
     SymbolicSchedule,
@@ -87,7 +87,7 @@ class _Target:
     #: The shape that the buffer is seen with, and the part of it to write.
     shape: Shape
     region: Region | None = None
-    #: The reduce, scatter or matmul node that the value goes through.
+    #: The reduce, scatter, matmul or scan node that the value goes through.
     through: Node | None = None
     #: Those that must run first. For each, whether this may read its value in the same stage.
     after: dict["_Target", bool] = field(default_factory=dict)
@@ -119,9 +119,9 @@ class _Scheduler:
 
     def _run(self) -> Schedule:
         nodes, stored, trace = self._nodes, self._fusion.stored, self._trace
-        results = tuple(Buffer("output", k, code_of(own)) for k, own in enumerate(trace.dtypes))
         outputs = []
-        for node, buffer in zip(trace.results, results, strict=True):
+        for number, (node, dtype) in enumerate(trace.outputs):
+            buffer = Buffer("output", number, code_of(dtype))
             while nodes[node].op == "reshape" and node not in stored:
                 node = nodes[node].args[0]
             is_own = node in stored and nodes[node].op != "input" and node not in self._buffers
@@ -152,7 +152,7 @@ class _Scheduler:
     def _add_targets(self, node: int, buffer: Buffer) -> list[_Target]:
         """Those that together put a node's value in a buffer."""
         own, shape = self._nodes[node], self._shapes[node]
-        if own.op in ("reduce", "matmul", "scatter"):
+        if own.op in ("reduce", "scatter", *CALLS):
             first = [self._add(_Target(None, shape, buffer, shape))] if own.op == "scatter" else []
             target = _Target(own.args[0], self._shapes[own.args[0]], buffer, shape, through=own)
             return [*first, self._add(target, first)]
@@ -204,11 +204,14 @@ class _Scheduler:
             batches.append(batch)
         return batches
 
-    def _step(self, batch: list[_Target]) -> Visit | Product:
-        if (first := batch[0]).through and first.op == "matmul":
+    def _step(self, batch: list[_Target]) -> Visit | Call:
+        if (first := batch[0]).through and first.op in CALLS:
             result = Access(first.buffer, first.shape, Domain.whole(first.shape).positions, "")
-            a, b = map(self._matrix, first.through.args)
-            return Product(a, b, (first.shape, result._replace(type=first.buffer.type)))
+            arrays = [*map(self._strided, first.through.args)]
+            arrays.append((first.shape, result._replace(type=first.buffer.type)))
+            options = first.through.value._asdict() if first.through.value else {}
+            options.pop("detached", None)
+            return Call(first.op, tuple(arrays), tuple(options.items()))
         others = [each for each in self._targets if each not in batch]
         written = [
             each
@@ -249,7 +252,9 @@ class _Scheduler:
                 return True
         return node in self._writers and is_unit((1, *self._shapes[node])[-1])
 
-    def _matrix(self, node: int) -> tuple[Shape, Access]:
+    def _strided(self, node: int) -> tuple[Shape, Access]:
+        """A node as a view of a buffer."""
+
         def read(domain: Domain) -> Any:
             reader = Reader(self._trace, self._buffers, domain)
             return domain.shape, reader.access(node, domain.positions, self._nodes[node].type)

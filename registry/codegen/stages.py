@@ -112,18 +112,20 @@ class Visit(NamedTuple):
     buffers: tuple[Buffer, ...]
 
 
-class Product(NamedTuple):
-    """`result = a @ b`, for the matmul op. Each comes with the shape of its own domain."""
+class Call(NamedTuple):
+    """A call of a built-in op, such as matmul, on views of buffers."""
 
-    a: tuple[Shape, Access]
-    b: tuple[Shape, Access]
-    result: tuple[Shape, Access]
+    op: str
+    #: Its arrays and then its result, each with the shape of its own domain.
+    arrays: tuple[tuple[Shape, Access], ...]
+    #: The names and values of its other arguments.
+    options: tuple[tuple[str, Any], ...]
 
 
 class Schedule(NamedTuple):
     """The steps that compute an array formula's results, in order."""
 
-    steps: tuple[Visit | Product, ...]
+    steps: tuple[Visit | Call, ...]
     #: Each with its shape.
     temporaries: tuple[tuple[Buffer, Shape], ...]
 

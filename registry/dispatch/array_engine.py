@@ -8,7 +8,7 @@ running Python.
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
@@ -19,14 +19,15 @@ from registry.backends import loader
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
 from registry.backends.walk import Kernels, LoadedKernel, Walk, Walker, walker_for, word_of
-from registry.codegen.stages import Access, Buffer, Product, Schedule, SymbolicSchedule, Visit
+from registry.codegen.stages import Access, Buffer, Call, Schedule, SymbolicSchedule, Visit
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
 from registry.codegen.tape import Tapes
-from registry.core.cached import cached_property
-from registry.core.dtypes import NAMES, Array, Shape, code_of, numpy_type
+from registry.core.dtypes import BOOL, NAMES, Array, Shape, code_of, numpy_type
+from registry.core.errors import RegistryError
 from registry.core.keys import Key, Layout
 from registry.dispatch import arguments
 from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.reported import report_flags
 from registry.dispatch.runner import BUILT_INS, Runner
 from registry.dispatch.schedules import Scheduled, Schedules
 from registry.formula.array_trace import ArrayTrace
@@ -46,7 +47,7 @@ class _Fill(NamedTuple):
     value: Any
 
 
-_Step: TypeAlias = Walk | Product | _Fill
+_Step: TypeAlias = Walk | Call | _Fill
 
 
 class _Plan(NamedTuple):
@@ -79,10 +80,7 @@ class ArrayEngine:
         )
         self._kernels: WeakKeyDictionary[SymbolicSchedule, Kernels] = WeakKeyDictionary()
         self._helper: int | None = None
-
-    @cached_property
-    def _matmul(self) -> Runner:
-        return BUILT_INS["matmul"](self._runner.place, self._runner.isa)
+        self._built_in = cache(lambda name: BUILT_INS[name](runner.place, runner.isa))
 
     def trace(self, kinds: Kinds, values: Sequence[Any]) -> tuple[ArrayTrace, tuple[Shape, ...]]:
         """The trace that serves a call, and the shapes of that call's results."""
@@ -104,15 +102,26 @@ class ArrayEngine:
         for check in trace.checks:
             site.steps.append(partial(as_in_numpy, check, transfer.readable(values)))
         arrays = [*values, *map(site.mirrored, scheduled.schedule.captured)]
+        # A call that may yet raise must leave the caller's arrays as they are.
+        may_raise = any(isinstance(each, RegistryError) for each in trace.failures)
+        direct = [None] * len(given) if may_raise else given
         inputs = {
-            each: _readable(site, arrays[each.number], given) for each in scheduled.schedule.inputs
+            each: _readable(site, arrays[each.number], direct) for each in scheduled.schedule.inputs
         }
         results = [
             site.empty(shape, dtype, _model(shape, inputs)) if own is None else own
-            for own, shape, dtype in zip(given, shapes, trace.dtypes, strict=True)
+            for own, shape, dtype in zip(direct, shapes, trace.dtypes, strict=True)
         ]
-        outputs = {Buffer("output", k, code_of(trace.dtypes[k])): y for k, y in enumerate(results)}
+        flags = site.empty((len(trace.flags),), BOOL) if trace.flags else None
+        stored = [*results, *(flags[k, ...] for k in range(len(trace.flags)))]  # type: ignore[index]
+        outputs = {Buffer("output", k, code_of(y.dtype)): y for k, y in enumerate(stored)}
         self._launch(site, scheduled, sizes, values, inputs | outputs)
+        if flags is not None:
+            report_flags(site, flags, trace.failures)
+        for k, own in enumerate(given if may_raise else ()):
+            if own is not None:
+                site.copy(own, results[k])
+                results[k] = own
         return tuple(results) if trace.returns_tuple else results[0]
 
     def _launch(
@@ -133,9 +142,9 @@ class ArrayEngine:
         for each, shape in plan.temporaries:
             arrays[each] = site.empty(shape, numpy_type(NAMES[each.type]))
         for step in plan.steps:
-            if isinstance(step, Product):
-                a, b, result = (_viewed(arrays, *each) for each in step)
-                self._matmul.emit(site, (a, b), {}, result)
+            if isinstance(step, Call):
+                *operands, result = (_viewed(arrays, *each) for each in step.arrays)
+                self._built_in(step.op).emit(site, tuple(operands), dict(step.options), result)
             elif isinstance(step, _Fill):
                 site.copy(arrays[step.buffer], step.value)
             else:
@@ -253,10 +262,10 @@ def _launches(
 
 
 def _parts(steps: Schedule, strides_of: StridesOf) -> Iterator[Any]:
-    """The sweeps, products and fills of a schedule, in order."""
+    """The sweeps, calls and fills of a schedule, in order."""
     for step in steps.steps:
-        if isinstance(step, Product):
-            for _, access in step:  # it may need a dense copy
+        if isinstance(step, Call):
+            for _, access in step.arrays:  # it may need a dense copy
                 assert access.buffer is not None
                 strides_of(access.buffer, access.shape)
             yield step
@@ -274,8 +283,8 @@ def _buffers_in(step: Sweep | _Step) -> list[Buffer | None]:
         return [step.buffer]
     if isinstance(step, Sweep):
         return [each.buffer for each in step.operands]
-    if isinstance(step, Product):
-        return [access.buffer for _, access in step]
+    if isinstance(step, Call):
+        return [access.buffer for _, access in step.arrays]
     return [buffer for _, buffer in step.pointers]
 
 

@@ -17,8 +17,11 @@ from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.engine import Engine, array_engine, kinds_of
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.formula.derivative import differentiate, gradient_signature
+from registry.formula.formula import is_option
 from registry.formula.operands import fitted
 from registry.tensor.site import Site
+
+_ARRAYS = np.ndarray, np.generic
 
 
 class Call(NamedTuple):
@@ -43,7 +46,7 @@ def _is_complex(given: Any) -> bool:
 
 def _broadcasts_complex(values: Sequence[Any]) -> bool:
     """Whether a complex operand is smaller than the others."""
-    arrays = [each for each in values if hasattr(each, "dtype")]
+    arrays = [each for each in values if isinstance(each, _ARRAYS)]
     shapes = [each.shape for each in arrays if is_complex(each.dtype)]
     if not shapes:
         return False
@@ -114,13 +117,16 @@ class ArrayGradient:
         passed = arguments.match(
             self._runner.name, signature.replace(parameters=parameters), args, kwargs
         )
+        parameters[:given] = self._formula.parameters[:given]  # with their defaults
         named = list(zip(passed.values(), parameters, strict=True))
         values: list[Any] = [
-            each if each is None else site.operand(each, own.name)
+            each
+            if each is None or self._formula.takes_as_option(each, own)
+            else site.operand(each, own.name)
             for each, own in named[: given + results]
         ]
         arrays = [
-            each.dtype for each in values if hasattr(each, "dtype") and is_inexact(each.dtype)
+            each.dtype for each in values if isinstance(each, _ARRAYS) and is_inexact(each.dtype)
         ]
         dtype = promote([*arrays, float])
         for k, each in enumerate(
@@ -129,7 +135,7 @@ class ArrayGradient:
             if type(each) in (float, complex) or (type(each) is int and k >= given):
                 values[k] = as_constant(site, each, dtype)
         defaults = [each.default for each in self._formula.parameters[given:count]]
-        defaults = [k if k is None else site.operand(k, "a default") for k in defaults]
+        defaults = [k if is_option(k) else site.operand(k, "a default") for k in defaults]
         scalars = [arguments.as_scalar(each, own) for each, own in named[given + results :]]
         return Call(values[:given], defaults, values[given:], scalars)
 
@@ -137,7 +143,7 @@ class ArrayGradient:
         """The formula's own arguments, on arrays that take no memory."""
         arrays = [
             np.broadcast_to(np.zeros((), each.dtype), each.shape)
-            if hasattr(each, "dtype")
+            if isinstance(each, _ARRAYS)
             else each
             for each in (*call.inputs, *call.defaults)
         ]
@@ -145,14 +151,15 @@ class ArrayGradient:
         return tuple(arrays), dict(zip(names, call.scalars, strict=True))
 
     def _needs_shapes(self, call: Call) -> bool:
-        return self._forward.needs_shapes(*self._forward_call(call))
+        has_options = any(map(is_option, call.inputs))  # only this class leaves them out
+        return has_options or self._forward.needs_shapes(*self._forward_call(call))
 
     def emit(self, site: Site, call: Call, out: Any) -> Any:
         if (results := len(call.douts)) not in self._engines:
             derived = replace(self._derived, formula=differentiate(self._formula, results))
             self._engines[results] = array_engine(self._runner, derived)
         arrays = [*call.inputs, *call.defaults]
-        floats = [k for k, x in enumerate(arrays) if hasattr(x, "dtype") and is_inexact(x.dtype)]
+        floats = [k for k, x in enumerate(arrays) if isinstance(x, _ARRAYS) and is_inexact(x.dtype)]
         outs = (
             list(out)
             if isinstance(out, tuple)

@@ -100,6 +100,23 @@ class Engine(Runner):
             return True
         return False
 
+    @property
+    def has_structures(self) -> bool:
+        return any(any(each) for each in self.definition.formula.structures.values())
+
+    def restructured(self, result: Any, args: Args, kwargs: Kwargs) -> Any:
+        if type(result) is not tuple:
+            return result
+        structures = self.definition.formula.structures.get(len(result), {None})
+        structure = next(iter(structures))
+        if len(structures) > 1:
+            values = self._matched(args, _own(kwargs))
+            try:
+                structure = self._plan(values)[1].structure
+            except NeedsShapes:
+                structure = self._array_engine.trace(self._kinds(values), values)[0].structure
+        return result if structure is None else structure.filled(iter(result))
+
     def shaped_trace_of(self, args: Sequence[Any], kwargs: Kwargs) -> ArrayTrace:
         values = self._matched(args, kwargs)
         return self._array_engine.trace_in_ints(self._kinds(values), values)
@@ -224,11 +241,15 @@ class Engine(Runner):
         named = list(zip(given, formula.parameters, strict=True))
         arrays, scalars = named[: formula.arrays], named[formula.arrays :]
         values = [
-            None if value is None is parameter.default else site.operand(value, parameter.name)
-            for value, parameter in arrays
+            value if formula.takes_as_option(value, own) else site.operand(value, own.name)
+            for value, own in arrays
         ]
         if not any(isinstance(value, np.ndarray) for value in values):
-            values = [site.array(value, parameter.name) for value, parameter in arrays]
+            has_numbers = not all(map(is_option, values))
+            values = [
+                value if has_numbers and is_option(value) else site.array(value, parameter.name)
+                for value, (_, parameter) in zip(values, arrays, strict=True)
+            ]
         return values + [arguments.as_scalar(value, parameter) for value, parameter in scalars]
 
     def _kinds(self, values: Sequence[Any]) -> Kinds:

@@ -1,8 +1,9 @@
-"""Raises the error that a vectorized function's kernel has written to memory."""
+"""Raises the errors, and gives the warnings, that a call's kernels have written to memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends.native import native
 from registry.core import failures
 from registry.core.dtypes import Array
+from registry.formula import refusals
 from registry.tensor.site import Site
 
 
@@ -22,10 +24,19 @@ def report_address(site: Site) -> Iterator[int]:
     site.steps.append(partial(_check, site.executor, report))
 
 
+def report_flags(site: Site, flags: Array, problems: Sequence[Exception]) -> None:
+    """Add a step that waits for some bools, and raises or warns for each that is true."""
+    executor = site.executor
+    site.steps.append(lambda: refusals.report(_downloaded(executor, flags), problems))
+
+
 def _check(executor: Executor, report: Array) -> None:
-    if isinstance(executor, DeviceExecutor):
-        executor.download(found := np.empty(1, report.dtype), report)
-    else:
-        found = report
-    if found[0]:
-        raise failures.error_for(int(found[0]))
+    if code := int(_downloaded(executor, report)[0]):
+        raise failures.error_for(code)
+
+
+def _downloaded(executor: Executor, array: Array) -> Any:
+    if not isinstance(executor, DeviceExecutor):
+        return array
+    executor.download(found := np.empty(array.shape, array.dtype), array)
+    return found

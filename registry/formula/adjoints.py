@@ -9,13 +9,16 @@ import numpy as np
 from registry.formula.index_maps import IndexMap, along, region_map
 from registry.formula.operands import Value
 from registry.formula.primitives import (
+    Scan,
     broadcast,
     filled,
     pasted,
     positions,
+    preceding,
     product,
     reduced,
     reshaped,
+    scanned,
     scattered,
     summed_to,
     view,
@@ -100,6 +103,27 @@ def _matmul(g: Any, y: Value, a: Any, b: Any) -> Any:
     return summed_to(by_a, a.shape), summed_to(by_b, b.shape)
 
 
+def _scan(g: Any, y: Any, x: Any, factors: Any = None) -> Any:
+    """The gradient runs the other way, as a linear recurrence. That divides by no factor."""
+    kind, axis, reverse, detached = y.node.value
+    if kind == "add" or detached:
+        return [None if detached else scanned(g, Scan(kind, axis, not reverse))]
+
+    def backwards(terms: Any, own: Any) -> Any:
+        following = preceding(own, axis, 0, not reverse)
+        return scanned(terms, Scan("linear", axis, not reverse), following)
+
+    if kind == "multiply":
+        return backwards(g, x) * preceding(y, axis, 1, reverse)
+    if kind == "linear":
+        total = backwards(g, factors)
+        return total, total * preceding(y, axis, 0, reverse)
+    # Ties share it equally.
+    chosen, stays = x == y, (y == preceding(y, axis, math.nan, reverse)).converted(x.dtype)
+    ties = scanned(chosen.converted(x.dtype), Scan("linear", axis, reverse), stays)
+    return np.where(chosen, backwards(np.where(y == y, g / ties, 0), stays), 0)
+
+
 #: From the gradient g of a result y, which has y's shape, and the operands, to their gradients.
 RULES: dict[str, Callable[..., Any]] = {
     "view": _view,
@@ -108,4 +132,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "reduce": _reduce,
     "scatter": _scatter,
     "matmul": _matmul,
+    "scan": _scan,
 }

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from registry.core.cached import cached_property
-from registry.core.dtypes import Array, NumPyType, Shape
+from registry.core.dtypes import BOOL, Array, NumPyType, Shape
 from registry.formula.expression import Node
 from registry.formula.operands import Generality, Host, Recording, Scalar
 from registry.formula.sizes import Symbols, Validity, evaluator, with_sizes
+from registry.formula.structures import Structure
 
 _CHEAP = "view reshape paste convert select add subtract multiply negative abs".split()
 
@@ -42,6 +43,16 @@ class ArrayTrace:
     assumed: Mapping[str, Any]
     #: The positions in `captured` of those that the user's calls were given. Rules made the rest.
     given_arrays: tuple[int, ...]
+    #: The containers that the results are in, unless there is none or one tuple.
+    structure: Structure | None
+    #: Bools of rank 0, and the error or the warning that a call gives for each that is true.
+    flags: tuple[int, ...]
+    failures: tuple[Exception, ...]
+
+    @property
+    def outputs(self) -> list[tuple[int, NumPyType]]:
+        """The nodes that a call stores, with their dtypes: the results, and then the flags."""
+        return [*zip(self.results, self.dtypes, strict=True), *((k, BOOL) for k in self.flags)]
 
     @property
     def types(self) -> list[tuple[Shape, NumPyType]]:

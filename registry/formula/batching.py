@@ -17,6 +17,7 @@ from registry.formula.primitives import (
     product,
     reduced,
     reshaped,
+    scanned,
     scattered,
     view,
 )
@@ -100,6 +101,11 @@ def _matmul(batch: _Batch, y: Value, *operands: int) -> Value:
     )
 
 
+def _scan(batch: _Batch, y: Value, x: int, *factors: int) -> Value:
+    how = y.node.value._replace(axis=y.node.value.axis + 1)
+    return scanned(batch.whole(x), how, *map(batch.whole, factors))
+
+
 def _elementwise(batch: _Batch, y: Value, *operands: int) -> Value:
     if y.node.value is not None and y.node.op not in ("select", "loop", "table"):
         raise NotBatchable(f"{y.node.op} has no rule for a batch")
@@ -115,6 +121,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "reduce": _reduce,
     "scatter": _scatter,
     "matmul": _matmul,
+    "scan": _scan,
 }
 
 

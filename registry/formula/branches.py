@@ -2,14 +2,15 @@
 
 The function runs once for each way that its branches can go. The results of the ways that return
 are merged into one expression, and a way that raises becomes a failure that each call tests for.
+So does a way that cannot be traced, which is often one that only explains bad input.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import NAMES, numpy_type
 from registry.core.errors import TraceError
 from registry.formula.operands import Recording, Value
 
@@ -18,8 +19,16 @@ _TOO_MANY = (
     "the formula branches or loops on its data in too many ways to be traced; "
     "loop a fixed number of times and choose with np.where, or use registry.vectorize"
 )
+_OTHER_RESULTS = (
+    "the number, shapes or dtypes of the formula's results depend on a test of its data, which "
+    "cannot be traced; make that test outside the formula"
+)
 #: A choice between two of these is made on their results, since their operands must be stored.
 _NOT_ENTERED = ("view", "reshape", "paste", "reduce", "scatter", "matmul", "scan", "power")
+
+
+class _TooManyWays(TraceError):
+    """The one refusal that is not left to the calls whose data goes its way."""
 
 
 class Outcome(NamedTuple):
@@ -40,19 +49,20 @@ class Paths:
         #: Each condition, and which way this run takes it. Those past `_taken` are yet to be met.
         self._decisions: list[tuple[Value, bool]] = []
         self._taken = self._runs = 0
+        self._lines: dict[int, str] = {}
 
-    def decide(self, condition: Value) -> bool:
-        """The way that this run goes at a bool of rank 0."""
+    def decide(self, condition: Value, lines: str) -> bool:
+        """The way that this run goes at a bool of rank 0, which the user's `lines` test."""
+        self._lines[condition.index] = lines
         for earlier, way in self._decisions[: self._taken]:
             if earlier.index == condition.index:
                 return way
         if self._taken == len(self._decisions):
             if self._taken == _MOST_DECISIONS:
-                raise TraceError(_TOO_MANY)
+                raise _TooManyWays(_TOO_MANY)
             self._decisions.append((condition, False))
-        expected, way = self._decisions[self._taken]
-        if expected.index != condition.index:
-            raise TraceError("the formula tests other conditions each time that it is run")
+        way = self._decisions[self._taken][1]
+        self._decisions[self._taken] = condition, way
         self._taken += 1
         self._recording.path = self._record("branch", _narrowed, condition, way)
         return way
@@ -74,30 +84,34 @@ class Paths:
         """The outcome of the runs that begin with these decisions."""
         self._runs += 1
         if self._runs > _MOST_RUNS:
-            raise TraceError(_TOO_MANY)
+            raise _TooManyWays(_TOO_MANY)
         self._decisions, self._taken, self._recording.path = (decisions := list(start)), 0, path
         found: Outcome | Exception
         try:
             found = run()
         except Exception as error:
-            if not decisions or isinstance(error, TraceError):
+            if not decisions or isinstance(error, _TooManyWays):
                 raise
-            self._record("raise", _raised, found := error, self._recording.path)
+            self._record("raise", partial(_raised, found := error), self._recording.path)
         for depth in reversed(range(len(start), len(decisions))):
             condition = decisions[depth][0]
             other = self._from([*decisions[:depth], (condition, True)], run, path)
-            found = self._merged(condition, other, found)
+            self._recording.path = path
+            for each in decisions[:depth]:
+                self._recording.path = self._record("branch", _narrowed, *each)
+            found = self._merged(condition, self._lines[condition.index], other, found)
         return found
 
-    def _merged(self, condition: Value, yes: Any, no: Any) -> Any:
+    def _merged(self, condition: Value, where: str, yes: Any, no: Any) -> Any:
+        """The outcome of a branch, where the Recording's path leads to it."""
         if isinstance(yes, Exception) or isinstance(no, Exception):
-            return no if isinstance(yes, Exception) else yes
+            is_refusal = isinstance(yes, TraceError) and isinstance(no, Exception)
+            return no if isinstance(yes, Exception) and not is_refusal else yes
         types = [[(each.shape, each.dtype) for each in own.results] for own in (yes, no)]
         if yes.structure != no.structure or types[0] != types[1]:
-            raise TraceError(
-                "the number, shapes or dtypes of the formula's results depend on a test of its "
-                "data, which cannot be traced; make that test outside the formula"
-            )
+            path = self._record("branch", _narrowed, condition, True)
+            self._record("raise", partial(_raised, TraceError(_OTHER_RESULTS + where)), path)
+            return no
         results = self._record("merge", _chosen, condition, yes.results, no.results)
         return Outcome(results, yes.structure)
 
@@ -107,18 +121,15 @@ def _narrowed(recording: Recording, condition: Any, way: bool) -> Any:
     return holds if recording.path is None else recording.path & holds
 
 
-def _raised(recording: Recording, error: Exception, path: Value) -> Value:
+def _raised(error: Exception, recording: Recording, path: Value) -> Value:
     recording.fail_if(path, error)
     return path
 
 
 def _chosen(recording: Recording, condition: Any, yes: list[Value], no: list[Value]) -> list[Value]:
     """One of two lists of results. What the two ways do alike after a branch is done only once."""
-    nodes, shapes = recording.nodes, recording.shapes
+    nodes, shapes, at = recording.nodes, recording.shapes, recording.at
     done: dict[tuple[int, int], int] = {}
-
-    def at(index: int) -> Any:
-        return Value(recording, index, numpy_type(NAMES[nodes[index].type]))
 
     def are_alike(a: int, b: int) -> bool:
         own, other = nodes[a], nodes[b]

@@ -7,6 +7,8 @@ made from, and then any that the step adds.
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from registry.core.dtypes import is_complex
 from registry.formula.batching import batched, item_of
 from registry.formula.derivative import gradients, pulled_back, results_of, with_arrays
@@ -71,7 +73,10 @@ def _vmap(step: Step, run: _Run, arrays: list[Any], _: list[Value]) -> list[Valu
     items = {k: item_of(arrays[k]) for k in step.arrays}
     given = run([items.get(k, each) for k, each in enumerate(arrays)])
     recording = arrays[step.arrays[0]].recording
-    found = batched(list(items.values()), [as_value(recording, each) for each in given])
+    flags, errors = [k for k, _ in recording.failures], [k for _, k in recording.failures]
+    found = batched(list(items.values()), [as_value(recording, k) for k in (*given, *flags)])
+    found, flags = found[: len(given)], found[len(given) :]
+    recording.failures[:] = zip(map(np.any, flags), errors, strict=True)  # type: ignore[arg-type]
     for each, own in zip(found, given, strict=True):
         each.origin = origin_of("batch", step.arrays, own)
     return found

@@ -1,5 +1,6 @@
 """A Python function as a formula: its parameters, and tracing it into an expression."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -30,7 +31,7 @@ from registry.formula.operands import (
     origin_of,
 )
 from registry.formula.outer_values import package_of
-from registry.formula.refusals import located
+from registry.formula.refusals import for_calls, located
 from registry.formula.trace import Trace
 from registry.formula.transcript import Transcript
 
@@ -128,6 +129,15 @@ class Formula:
             function = partial(transcript.enter, function)
         return transcript.run(self.as_pure(function, recording.given is not None), values)
 
+    def takes_as_option(self, value: Any, parameter: inspect.Parameter) -> bool:
+        """Whether an argument in the place of an array is fixed while tracing."""
+        if self.closure is None:
+            return value is None is parameter.default
+        if type(value) is bool:  # it may be a mask
+            is_flag = parameter.annotation in (bool, "bool")
+            return is_flag or parameter.default is None or type(parameter.default) is bool
+        return is_option(value)
+
     def usual_kinds(self, dtype: NumPyType, given: Mapping[str, Any]) -> Kinds:
         """Every array in `dtype` and the other parameters like their defaults, unless `given`."""
         arrays = [given.get(each.name, dtype) for each in self.parameters[: self.arrays]]
@@ -157,11 +167,6 @@ class Formula:
         return isinstance(self._elementwise(kinds), str)
 
     def _elementwise(self, kinds: Kinds) -> Trace | str:
-        if (
-            any(isinstance(each, Option) for each in kinds[: self.arrays])
-            and self.closure is not None
-        ):
-            return "an option is given by position, which only an array formula allows"
         key = _key_of(kinds)
         if key not in self._traces:
             try:
@@ -218,9 +223,6 @@ class Formula:
             recording.symbols.pin_all()
         if computes_a_table(recording):
             raise _TooGeneral
-        if recording.failures:
-            raise TraceError("an error that depends on the data cannot be traced; use np.where")
-        self._structure(recording, results)
         typed = zip(kinds, given, strict=True)
         arrays = [(kind, len(shape)) for kind, shape in typed if isinstance(kind, np.dtype)]
         captured = [
@@ -240,11 +242,14 @@ class Formula:
             recording.reads_sizes or recording.symbols.has_pinned,
             recording.symbols,
             most,
-            origin_of("array formula", arrays, captured, results),
+            origin_of("array formula", arrays, captured, results, *recording.failure_origins),
             frozenset(recording.rules | {node.op for node in recording.nodes} | {"scheduling"}),
             recording.numbers,
             recording.fixed_numbers,
             tuple(recording.given_arrays),
+            self._structure(recording, results),
+            tuple(flag.index for flag, _ in recording.failures),
+            tuple(for_calls(failure) for _, failure in recording.failures),
         )
 
     @forks.postponed()
@@ -254,10 +259,8 @@ class Formula:
             each.default if type(each.default) is kind else kind(1) if type(kind) is type else None
             for each, kind in zip(self.parameters, kinds, strict=True)
         ]
-        results, many = self._run(recording, kinds)
-        if recording.conditions:
-            raise NeedsShapes("the formula tests its numbers or its arrays' shapes")
-        return self._finish(recording, kinds, results, many)
+        recording.keeps_shapes = any(type(each) is Option for each in kinds[: self.arrays])
+        return self._finish(recording, kinds, *self._run(recording, kinds))
 
     def _run(self, recording: Recording, kinds: Kinds) -> tuple[list[Value], bool]:
         """The function's results, and whether it gives them in a sequence."""
@@ -285,9 +288,7 @@ class Formula:
 
     def _structure(self, recording: Recording, results: list[Value]) -> Any:
         """The containers of a user's results. A derivative has none, whatever its formula has."""
-        structure = None if self.closure is None else recording.structure
-        if structure and structure.kind is not list:
-            raise TraceError("a formula can return only arrays, or a tuple of them")
+        structure = None if self.closure is None or self.mutation else recording.structure
         self.structures.setdefault(len(results), set()).add(structure)
         return structure
 
@@ -338,7 +339,6 @@ class Formula:
             rules=frozenset(recording.rules | {node.op for node in nodes}),
             numbers=recording.numbers,
             as_released=cache(partial(self._record, kinds, released=True)),
-            conditions=tuple(recording.conditions.values()),
             structure=self._structure(recording, results),
         )
 

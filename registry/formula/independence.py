@@ -68,6 +68,7 @@ def _links(trace: ArrayTrace, node: int) -> Iterator[tuple[_Axis, _Axis]]:
     for axis, size in enumerate(shape):
         is_cut = op == "paste" and value[axis].length != size
         steps = {row[axis] for row in value.steps} if op == "view" else set()
+        is_cut |= op == "scan" and axis == value.axis
         if op in ("iota", "scatter") or is_cut or steps - {0, 1}:
             yield (node, axis), mixed
     for axis, row in enumerate(value.steps if op == "view" else ()):

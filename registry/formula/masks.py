@@ -140,7 +140,7 @@ def _nodes_by_row(rows: Value, seeds: set[int], results: Sequence[int]) -> set[i
             others = [each for each in args[op == "view" :] if each not in found]
             keeps = all(len(shapes[each]) == len(shape) for each in own)
             keeps &= not any(_varies_by_row(recording, each, shape) for each in others)
-            keeps &= op not in ("scatter", "scan")
+            keeps &= op != "scatter" and not (op == "scan" and how.axis == 0)
         if not keeps or shape[:1] != shapes[own[0]][:1]:
             return None
         found.add(index)

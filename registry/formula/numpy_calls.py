@@ -8,7 +8,15 @@ import numpy as np
 
 from registry.core.dtypes import stand_ins
 from registry.core.errors import TraceError
-from registry.formula import masks, movement, products, reductions, subscripts, tables  # noqa: F401
+from registry.formula import (  # noqa: F401
+    masks,
+    movement,
+    products,
+    reductions,
+    scans,
+    subscripts,
+    tables,
+)
 from registry.formula.composed import COMPOSED
 from registry.formula.functions import as_value, with_part
 from registry.formula.host_calls import called_on_host
@@ -28,12 +36,13 @@ from registry.formula.ufuncs import call_in_place, call_ufunc
 
 #: Where `out` is among these functions' positional arguments.
 _OUT_AT = {np.clip: 3, np.round: 2, np.around: 2, np.fix: 1, np.dot: 2}
+_OUT_AT |= dict.fromkeys([np.cumsum, np.cumprod, np.nancumsum, np.nancumprod], 3)
 #: These give an array even at rank 0, where the others give a NumPy scalar.
 _KEEP_ARRAYS = {np.where, np.select, np.copy, np.full_like}
 _KEEP_ARRAYS |= {np.zeros_like, np.ones_like, np.empty_like}
 #: They change only how NumPy lays out a result.
 _LAYOUT = ("order", "subok")
-_LEAST_RANKS = {np.atleast_1d: 1, np.atleast_2d: 2, np.atleast_3d: 3}
+_TAKE_SEVERAL = (np.atleast_1d, np.atleast_2d, np.atleast_3d)
 
 
 def writable(tracer: Any, target: Any) -> Any:
@@ -48,6 +57,7 @@ def writable(tracer: Any, target: Any) -> Any:
 def ufunc_called(tracer: Any, ufunc: Any, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """`__array_ufunc__`."""
     name, transcript = ufunc.__name__, transcript_of(tracer)
+    transcript.check_error_modes()
     outs, mask = kwargs.pop("out", None) or (None,) * ufunc.nout, True
     if method != "__call__":
         made = _ufunc_method(tracer, ufunc, method, args, kwargs)
@@ -142,15 +152,12 @@ def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any
 
 def _view_or_reshape(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     transcript, name = transcript_of(tracer), function.__name__
-    if function in _LEAST_RANKS and args[1:]:
+    if function in _TAKE_SEVERAL and args[1:]:
         return tuple(map(function, args))
     if not args:
         own = next(iter(inspect.signature(function).parameters))
         args = (kwargs.pop(own),)
     x, rest = transcript.as_array(args[0]), subscripts.as_written(tracer, args[1:])
-    if function in _LEAST_RANKS and not has_shapes(x) and first_of(x).spans:
-        transcript.recording.require_rank(first_of(x).spans, _LEAST_RANKS[function])
-        return x
     need_shapes(x)
     kwargs = subscripts.as_written(tracer, kwargs)
     if function in movement.RESHAPES:

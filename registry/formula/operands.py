@@ -14,6 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from registry.core import agreement
 from registry.core.dtypes import (
     BOOL,
+    NAMES,
     Array,
     Kind,
     NumPyType,
@@ -61,9 +62,6 @@ class Generality(IntEnum):
     NUMBERS = 2
     ALL = 3
 
-
-#: Past this many assumptions about its numbers, an elementwise trace gives way to one with shapes.
-_MOST_CONDITIONS = 64
 
 NOT_ELEMENTWISE = (
     "the formula uses shapes, reductions or indexing, and only elementwise ones fit here"
@@ -125,15 +123,14 @@ class Recording(Builder):
         self.rounds = False
         #: Without `given`: a likely value for each parameter that is a number.
         self.likely: Sequence[Any] = ()
-        #: Without `given`: tests of a call's parameters and captured arrays. A call that fails one
-        #: is traced with its shapes.
-        self.conditions: dict[object, Host] = {}
         #: Whether the results must have NumPy's shapes, even if the formula is elementwise.
         self.keeps_shapes = False
         #: The containers that the results are in, unless there is none or one tuple.
         self.structure: Any = None
         #: Bools of rank 0, each with the error or warning that a call gives if it is true.
         self.failures: list[tuple[Value, Exception]] = []
+        #: The origins of the calls that added those.
+        self.failure_origins: list[str] = []
         #: Inside a branch on the data: a bool of rank 0 that says whether the branch is taken.
         self.path: Value | None = None
         #: While a rule works on `x[mask]`: the mask along the first axis. See masks.py.
@@ -196,6 +193,10 @@ class Recording(Builder):
             return Value.joined(*(real(*own) for own in zip(*parts, strict=True)))
         raise DTypeError(f"this cannot be traced for {dtype}; work on .real and .imag, or np.abs")
 
+    def at(self, index: int) -> "Value":
+        """A node, in the dtype that it is computed in."""
+        return Value(self, index, numpy_type(NAMES[self.nodes[index].type]))
+
     def sampled(self, host: Host) -> Any:
         """What a host gives in this call or, in an elementwise trace, for likely numbers."""
         if self.given is not None:
@@ -208,30 +209,16 @@ class Recording(Builder):
 
     def assumed(self, test: Host) -> Any:
         """The outcome of a test of run-time numbers. The trace serves only the calls that agree."""
-        outcome = self.sampled(test)
-        if self.given is not None:
-            self.guards.append((test, outcome))
-        else:
-            self._require(test, lambda values: test(values) == outcome)
+        if self.given is None:
+            raise NeedsShapes(NOT_ELEMENTWISE)
+        self.guards.append((test, outcome := test(self.given)))
         return outcome
 
     def require_same_shapes(self, *spans: frozenset[int]) -> None:
-        """In an elementwise trace, serve only calls in which these Values' `spans` are alike."""
+        """Give up an elementwise trace, unless Values with these `spans` always have one shape."""
         self.keeps_shapes = True
-        if self.given is None and len(distinct := frozenset(spans)) > 1:
-            self._require(
-                distinct, lambda values: len({_spanned(values, k) for k in distinct}) == 1
-            )
-
-    def require_rank(self, spans: frozenset[int], least: int) -> None:
-        self.keeps_shapes = True
-        if least:
-            self._require((spans, least), lambda values: len(_spanned(values, spans)) >= least)
-
-    def _require(self, key: object, condition: Host) -> None:
-        if self.released or len(self.conditions) == _MOST_CONDITIONS:
+        if self.given is None and len(set(spans)) > 1:
             raise NeedsShapes(NOT_ELEMENTWISE)
-        self.conditions.setdefault(key, condition)
 
     def fail_if(self, condition: Any, error: Exception) -> "Value":
         """Have a call raise an error, or give a warning, if a condition holds anywhere."""
@@ -327,6 +314,8 @@ class Recording(Builder):
             self.rules.add(ROUNDING)
             given = given.derive(f"as {dtype.name}", lambda n: float(fitted(n, dtype)), given)
             given.exact_in = dtype
+        if self.given is not None:  # each run through a branch makes its numbers anew
+            given = next((each for each in self.scalars if each.origin == given.origin), given)
         return self.value("scalar", dtype, value=_position(self.scalars, given))
 
     def _lift_complex(self, given: Any, part: NumPyType) -> "Value":
@@ -344,10 +333,6 @@ class Recording(Builder):
             nodes, _ = self.needed_for([index])
             inputs = [node.value[0] for node in nodes if node.op == "input"]
             yield tuple(inputs), nodes[-1].op == "input"
-
-
-def _spanned(values: Sequence[Any], spans: frozenset[int]) -> Shape:
-    return broadcast_shapes(*{getattr(values[source], "shape", ()) for source in spans})
 
 
 def _position(items: list[Any], item: object) -> int:

@@ -8,6 +8,7 @@
 | reduce | x | a Fold | x, combined along axes that stay with size 1 |
 | scatter | x, indices | an IndexMap and a shape | the transpose of a view: x is added into zeros |
 | matmul | a, b | | a product that is large enough for the matmul op |
+| scan | x, factors | a Scan | the running totals of x along an axis |
 | iota | | a length | 0, 1, 2, ... |
 | size | | a Size or a number, and a label | a constant that kernels take at run time |
 """
@@ -39,6 +40,16 @@ class Fold(NamedTuple):
     kind: str
     axes: Shape
     #: Whether the gradient ignores it, because the formula's result does not depend on its value.
+    detached: bool = False
+
+
+class Scan(NamedTuple):
+    """A running total. `kind` is a Fold's, or and, or, xor, or linear: y = factor * y + x."""
+
+    kind: str
+    axis: int
+    reverse: bool = False
+    #: As a Fold's.
     detached: bool = False
 
 
@@ -159,6 +170,19 @@ def product(a: Value, b: Value) -> Value:
     """`a @ b` for floats of one dtype and rank, which is at least 2."""
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     return a.recording.value("matmul", a.dtype, a, b, shape=shape)
+
+
+def scanned(x: Value, how: Scan, *factors: Value) -> Value:
+    """x must be a float or a signed integer of 32 bits or more. Any factors have its type."""
+    return x.recording.value("scan", x.dtype, x, *factors, value=how, shape=x.shape)
+
+
+def preceding(x: Value, axis: int, first: Any, reverse: bool = False) -> Any:
+    """For each element: the one before it in a scan, or a number for the first."""
+    edge = filled(x.recording, (*x.shape[:axis], 1, *x.shape[axis + 1 :]), first, x.dtype)
+    if reverse:
+        return joined([sliced(x, axis, slice(1, None)), edge], axis)
+    return joined([edge, sliced(x, axis, slice(-1))], axis)
 
 
 def positions(recording: Recording, shape: Shape, axes: Sequence[int]) -> Value:

@@ -282,8 +282,8 @@ def _position(
     numbers: Any = positions(recording, x.shape, sorted(terms.axes))
     found = found | (x != x) if is_real and not skips_nan else found
     result = terms.fold("minimum", np.where(found, numbers, limits(numbers.dtype)[1]))
-    if skips_nan and is_real:  # NumPy raises for a slice that is all NaN, and a kernel cannot
-        result = np.where(terms.fold("maximum", known), result, -1)
+    if skips_nan and is_real:
+        recording.fail_if(~terms.fold("maximum", known), ValueError("All-NaN slice encountered"))
     return terms.ended(result.converted(_INT64), keepdims)
 
 
@@ -315,6 +315,7 @@ def _average(
             w = reshaped(np.transpose(w, np.argsort(terms.axes).tolist()), shape)  # type: ignore[arg-type]
         w = w.converted(np.result_type(_real(x.dtype), w))
         scale = reduced(w, "add", terms.axes) if terms.mask is None else terms.fold("add", w)
+        recording.fail_if(scale == 0, ZeroDivisionError("Weights sum to zero, can't be normalized"))
         result = terms.fold("add", x * w) / scale
     both = [terms.ended(each, keepdims) for each in (result, broadcast(scale, result.shape))]
     return tuple(both) if fixed(returned) else both[0]

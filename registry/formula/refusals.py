@@ -1,11 +1,15 @@
 """The errors of tracing as users get them: with their own line, and of a class that they expect."""
 
+import contextlib
 import copy
+import dis
+import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from inspect import unwrap
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -16,7 +20,8 @@ from registry.core.settings import PACKAGE
 
 def _lines_of(frames: Sequence[traceback.FrameSummary]) -> str:
     """The formula's own line, and the line of the innermost helper if that is another."""
-    own = [k for k in frames if not k.filename.startswith((f"{PACKAGE}/", f"{np.__path__[0]}/"))]
+    hidden = f"{PACKAGE}/", f"{np.__path__[0]}/", contextlib.__file__
+    own = [each for each in frames if not each.filename.startswith(hidden)]
     shown = own[:1] + own[1:][-1:]
     return "".join(f'\n  File "{k.filename}", line {k.lineno}\n    {k.line}' for k in shown)
 
@@ -61,18 +66,44 @@ def _joined(ours: type[RegistryError], theirs: type[Exception]) -> Any:
     return type(theirs.__name__, bases, members)
 
 
+def _frames_inside(outermost: FrameType) -> Iterator[FrameType]:
+    """The running frames that one has called, innermost first."""
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+    while frame and frame is not outermost:
+        yield frame
+        frame = frame.f_back
+
+
+def may_be_caught(outermost: FrameType) -> bool:
+    """Whether the user's code that a frame has called is now inside a `try` or a `with`."""
+    return any(
+        entry.start <= frame.f_lasti < entry.end
+        for frame in _frames_inside(outermost)
+        if not frame.f_code.co_filename.startswith(f"{PACKAGE}/")
+        for entry in dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    )
+
+
+def present_lines(outermost: FrameType) -> str:
+    """For a message: where the user's code that a frame has called now is."""
+    frames = [(each, each.f_lineno) for each in _frames_inside(outermost)]
+    return _lines_of(traceback.StackSummary.extract(frames[::-1], lookup_lines=False))
+
+
 def for_calls(error: Exception) -> Exception:
     """What a call gives when its data takes the branch on which tracing met this."""
     if isinstance(error, Warning) and not error.__traceback__:
         return error
     message = f"{error}{_lines_of(traceback.extract_tb(error.__traceback__))}"
+    if isinstance(error, RegistryError):
+        return type(error)(message)
     return _of_both(RegistryError, type(error), message)
 
 
 def report(flags: Sequence[Any], failures: Sequence[Exception]) -> None:
     """Give each warning whose flag a call has set, and raise the first such error."""
     for flag, failure in zip(flags, failures, strict=True):
-        if np.asarray(flag):
+        if flag:
             if isinstance(failure, RegistryError):
                 raise copy.copy(failure)
             warnings.warn(failure, stacklevel=2)  # type: ignore[call-overload]

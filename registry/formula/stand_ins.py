@@ -4,6 +4,7 @@ Each takes the Transcript, the real function and its arguments. It may return No
 have the real function called after all.
 """
 
+import enum
 import math
 import sys
 import warnings
@@ -86,6 +87,7 @@ def _array(
     if tracer_in(given) is None:  # as in `np.asarray(table, like=x)`
         return function(given, dtype)
     made = transcript.as_array(given)
+    copy = copy.value == 1 if isinstance(copy, enum.Enum) else copy  # NumPy's own modes
     copies = function is np.array if copy is NotImplemented else bool(copy)
     if dtype is not None and np.dtype(dtype) != made.dtype:
         made = made.astype(dtype)

@@ -119,11 +119,9 @@ def _basic_map(tracer: Any, items: tuple[Any, ...]) -> IndexMap | None:
 
 
 def _is_everything(tracer: Any, key: Any) -> bool:
-    """Whether an elementwise formula's subscript is `...` or `:`."""
-    if has_shapes(tracer) or not (key is ... or (type(key) is slice and key == _ALL)):
-        return False
-    transcript_of(tracer).recording.require_rank(first_of(tracer).spans, int(key is not ...))
-    return True
+    """Whether an elementwise formula's subscript is `...`."""
+    transcript_of(tracer).recording.keeps_shapes = True
+    return key is ... and not has_shapes(tracer)
 
 
 def subscripted(tracer: Any, key: Any) -> Any:
@@ -155,7 +153,8 @@ def _under_mask(tracer: Any, items: tuple[Any, ...]) -> tuple[Any, Any, int]:
     if (own.picked and own.picked.index) != (picks.picked and picks.picked.index):
         refuse(tracer, "a mask from another selection than the array's", "use np.where")
     if not has_shapes(tracer):
-        own.recording.require_same_shapes(own.spans, picks.spans)
+        if own.spans != picks.spans:
+            need_shapes(tracer)
         return tracer, mask, 0
     if not all(map(indexing.is_basic, others)) or (others and own.picked):
         refuse(tracer, "a mask beside another array in one subscript", "use np.where")

@@ -33,18 +33,8 @@ class Trace:
     numbers: Mapping[str, Scalar]
     #: Traces again, with every rule at revision 1.
     as_released: Callable[[], "Trace"]
-    #: It serves the calls whose parameters and captured arrays pass these tests.
-    conditions: tuple[Host, ...] = ()
     #: The containers that the results are in, unless there is none or one tuple.
     structure: Structure | None = None
-
-    def serves(self, parameters: Sequence[Any]) -> bool:
-        """If not, the call must be traced with its shapes."""
-        values = [*parameters, *self.captured]
-        try:
-            return all(condition(values) for condition in self.conditions)
-        except (ArithmeticError, ValueError):  # that trace will raise it, with the user's line
-            return False
 
     def check_answers(self, parameters: Sequence[Any]) -> None:
         """Refuse a call in which something that was said to be an array is a scalar to NumPy."""

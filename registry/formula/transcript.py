@@ -3,6 +3,7 @@
 Each result gets its origin here, which is how a pack knows a kernel whatever the rules record.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from registry.core.dtypes import BOOL, is_float, is_half, is_inexact
 from registry.core.errors import RegistryError, TraceError
-from registry.formula import interception, masks, size_tracers
+from registry.formula import interception, masks, refusals, size_tracers
 from registry.formula.aliases import Link
 from registry.formula.branches import Outcome, Paths
 from registry.formula.functions import as_value, fixed
@@ -85,6 +86,11 @@ class Transcript:
         self.enter: Callable[..., Any] = partial(interception.enter, self)
         #: The functions of NumPy and SciPy whose own code is being traced.
         self.entered: list[Any] = []
+        #: The frame that is calling the function.
+        self._caller: Any = None
+        #: Each error that a rule has left to the calls, or None if it has become a branch.
+        self._errors: list[Exception | None] = []
+        self._error_modes = np.geterr()
 
     def run(self, function: Callable[[list[Any]], Any], parameters: Sequence[Any]) -> Any:
         """What the function returns for these operands and options, as Values."""
@@ -107,6 +113,7 @@ class Transcript:
         return values[0] if structure is LEAF else tuple(values)
 
     def _run_once(self, function: Callable[[list[Any]], Any], parameters: Sequence[Any]) -> Outcome:
+        self._refusal, self._caller = None, inspect.currentframe()
         try:
             returned = function([self.traced(each) for each in parameters])
         except Exception as error:
@@ -115,6 +122,8 @@ class Transcript:
             if self._refusal and is_turned and error is not self._refusal:
                 raise self._refusal from None
             raise
+        finally:
+            self._caller = None
         if self._refusal and self.recording.corrects("asking for an argument's type"):
             raise self._refusal  # the function caught it, and went another way than on arrays
         leaves: list[Any] = []
@@ -146,6 +155,7 @@ class Transcript:
     def record(self, name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """As `call`, but it gives the operands themselves."""
         recording, earlier = self.recording, len(self.recording.captures)
+        failures = len(recording.failures)
         args, kwargs = mapped(self._untraced, (args, kwargs))
         has_picked = any(each.picked for each in _values_in((args, kwargs)))
         rule = partial(masks.applied, name, rule) if has_picked else partial(_applied, rule)
@@ -164,7 +174,36 @@ class Transcript:
                 each.origin = origin_in(recording, name, args, kwargs, position)
                 each.spans = each.spans.union(*(k.spans for k in _values_in((args, kwargs))))
             self._calls.append(_Call(name, rule, args, kwargs, results, recording.path))
+        if added := recording.failures[failures:]:
+            recording.failure_origins += [each.origin for each in results]
+            self._note_failures(added)
         return made
+
+    def _note_failures(self, added: list[tuple[Value, Exception]]) -> None:
+        """Errors that a rule leaves to each call. One that the function may catch is a branch."""
+        caller, errors = self._caller, [error for _, error in added]
+        if caller and not isinstance(errors[0], Warning) and refusals.may_be_caught(caller):
+            del self.recording.failures[-len(added) :]
+            self._errors += [None] * len(added)
+            for flag, error in added:
+                if self.decide(self.traced(flag)):
+                    raise error
+            return
+        self._errors += errors
+        for error in errors if caller else ():
+            if not isinstance(error, Warning):
+                error.args = (f"{error}{refusals.present_lines(caller)}",)
+
+    def check_error_modes(self) -> None:
+        """Refuse arithmetic whose overflow or NaN the function has asked NumPy to act on."""
+        modes = np.geterr()
+        if modes != self._error_modes and not {"raise", "call"}.isdisjoint(modes.values()):
+            raise self.noted(
+                TraceError(
+                    "arithmetic under np.errstate(...='raise') cannot be traced, since kernels "
+                    "report no floating-point errors; test the result with np.isfinite"
+                )
+            )
 
     def _as_captured(self, captures: dict[int, Value], given: Any) -> Any:
         """The input that an argument has become, if it has."""
@@ -206,7 +245,7 @@ class Transcript:
         """The way that this run goes where Python tests an array of one element."""
         condition = self.record("truth", lambda _, x: reshaped(x.converted(BOOL), ()), tracer)
         try:
-            return self._paths.decide(condition)
+            return self._paths.decide(condition, refusals.present_lines(self._caller))
         except TraceError as error:
             raise self.noted(error) from None
 
@@ -278,6 +317,8 @@ class Transcript:
             for old, new in zip(call.results, _values_in(made), strict=True):
                 remember(old, new)
         recording.path = before
+        remade = zip(recording.failures[failures:], self._errors, strict=True)
+        recording.failures[failures:] = [(flag, error) for (flag, _), error in remade if error]
         return [again[id(each)] for each in results]
 
 

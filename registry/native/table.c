@@ -39,8 +39,9 @@ static PyObject *make_key(const kr_table *self, PyObject *const *parameters) {
         PyObject *part = PyFloat_CheckExact(value)  ? number_code(self, value, PYTHON_FLOAT)
                          : PyLong_CheckExact(value) ? number_code(self, value, PYTHON_INT)
                          : PyComplex_CheckExact(value) ? PyLong_FromLong(PYTHON_COMPLEX)
-                         : i < self->arrays         ? array_code(value)
+                         : i < self->arrays && kr_is_array(value) ? array_code(value)
                          : is_option(value)         ? Py_NewRef(value)
+                         : i < self->arrays         ? array_code(value)
                                                     : NULL;
         if (part) PyTuple_SetItem(key, i, part);
         else Py_CLEAR(key);

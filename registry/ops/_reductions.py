@@ -13,7 +13,7 @@ from registry.dispatch.op import Op
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Traits
-from registry.ops import _dense, _grids
+from registry.ops import _dense, _grids, _scan
 from registry.ops._broadcasts import stored
 from registry.ops._shapes import as_axes, as_axis_of, as_flag, spares_axis
 from registry.tensor.layout import LaidOutArray, is_dense, memory_order
@@ -128,7 +128,12 @@ def _declare(
     dtypes: Sequence[DType], kernel: Variant, expected: Callable[..., Any], formula: Any
 ) -> Callable[..., Op]:
     traits = _ALONG_AXES._replace(formula=formula)
-    return template_op(dtypes, lambda key: [kernel], traits, Reference(expected, Draw.along_axis))
+    return template_op(
+        dtypes,
+        lambda key: [kernel, *(_scan.kernels(key) if key.op == "sum" else ())],
+        traits,
+        Reference(expected, Draw.along_axis),
+    )
 
 
 def _by_method(name: str) -> Callable[..., Any]:

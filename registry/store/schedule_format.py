@@ -15,10 +15,10 @@ from registry.codegen.stages import (
     Access,
     Box,
     Buffer,
+    Call,
     Constant,
     Lookup,
     Position,
-    Product,
     Schedule,
     Stage,
     StageKernel,
@@ -66,9 +66,9 @@ def _table(array: Any) -> Any:
     return [array.dtype.name, array.shape, array.tobytes().hex()]
 
 
-def _step(step: Visit | Product) -> Any:
-    if isinstance(step, Product):
-        return {"product": _encoded(step)}
+def _step(step: Visit | Call) -> Any:
+    if isinstance(step, Call):
+        return {"call": step.op, "arrays": _encoded(step.arrays), "options": dict(step.options)}
     stage, program = step.stage, step.stage.program
     return {
         "ports": [
@@ -139,9 +139,10 @@ class Decoder:
             for digest, stages, facts in fields["kernels"]
         ]
 
-    def _step(self, fields: Any) -> Visit | Product:
-        if "product" in fields:
-            return Product(*((self._numbers(a), self._access(b)) for a, b in fields["product"]))
+    def _step(self, fields: Any) -> Visit | Call:
+        if "call" in fields:
+            arrays = tuple((self._numbers(a), self._access(b)) for a, b in fields["arrays"])
+            return Call(fields["call"], arrays, tuple(fields["options"].items()))
         inputs, scalars, outputs = (tuple(Port("", *k) for k in own) for own in fields["ports"])
         program = Program(inputs, scalars, outputs, (), (), summed=False)
         stage = Stage(program, tuple(fields["folds"]), fields["scatters"], fields["cost"])
