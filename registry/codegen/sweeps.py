@@ -29,6 +29,8 @@ class Operand(NamedTuple):
     #: For such an index: its bound, and the bytes that each step of it moves.
     extent: int = 0
     jump: int = 0
+    #: For an output: whether it lies on an input of its sweep, so that no point may run twice.
+    overwrites: bool = False
 
     @property
     def size(self) -> int:

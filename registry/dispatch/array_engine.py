@@ -19,13 +19,14 @@ from registry.backends import loader
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
 from registry.backends.walk import Kernels, LoadedKernel, Walk, Walker, walker_for, word_of
+from registry.codegen.overwriting import buffers_of, overwrite
 from registry.codegen.stages import Access, Buffer, Call, Schedule, SymbolicSchedule, Visit
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
 from registry.codegen.tape import Tapes
 from registry.core.dtypes import BOOL, NAMES, Array, Shape, code_of, numpy_type
 from registry.core.errors import RegistryError
 from registry.core.keys import Key, Layout
-from registry.dispatch import arguments
+from registry.dispatch import arguments, in_place
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.reported import report_flags
 from registry.dispatch.runner import BUILT_INS, Runner
@@ -38,6 +39,8 @@ from registry.tensor.site import Site
 
 #: Of an array that is not contiguous: its shape and strides.
 _Strided: TypeAlias = dict[Buffer, tuple[Shape, Shape]]
+#: Inputs, each with the output that is the very same array.
+_InPlace: TypeAlias = tuple[tuple[Buffer, Buffer], ...]
 
 
 class _Fill(NamedTuple):
@@ -57,6 +60,8 @@ class _Plan(NamedTuple):
     #: The inputs and outputs that must be replaced by contiguous copies.
     dense: frozenset[Buffer]
     temporaries: list[tuple[Buffer, Shape]]
+    #: The inputs that an output would write over too soon.
+    overwritten: list[Buffer]
 
 
 class _NotDense(Exception):
@@ -101,6 +106,8 @@ class ArrayEngine:
         given = arguments.outputs(site, out, shapes, trace.dtypes)
         for check in trace.checks:
             site.steps.append(partial(as_in_numpy, check, transfer.readable(values)))
+        if out is not None and (mutation := self._definition.formula.mutation):
+            in_place.check_not_captured(mutation, values, scheduled.schedule.captured)
         arrays = [*values, *map(site.mirrored, scheduled.schedule.captured)]
         # A call that may yet raise must leave the caller's arrays as they are.
         may_raise = any(isinstance(each, RegistryError) for each in trace.failures)
@@ -133,6 +140,9 @@ class ArrayEngine:
         given: dict[Buffer, Array],
     ) -> None:
         plan = self._plan_for(scheduled, sizes, given)
+        if plan.overwritten:
+            given = given | {k: site.copy_of(given[k], like=given[k]) for k in plan.overwritten}
+            plan = self._plan_for(scheduled, sizes, given)
         arrays = dict(given)
         for each in plan.dense:
             own = given[each]
@@ -174,6 +184,7 @@ class ArrayEngine:
         unaligned = [
             own for own, x in given.items() if own.kind == "output" and not x.flags.aligned
         ]
+        same = _in_place(given)
         numbers = [*sizes, *[n for shape, strides in strided.values() for n in shape + strides]]
 
         def plan(taped: list[int]) -> _Plan:
@@ -181,28 +192,38 @@ class ArrayEngine:
             own = {
                 k: tuple(tuple(islice(rest, len(n))) for n in pair) for k, pair in strided.items()
             }
-            return self._plan(scheduled, taped[: len(sizes)], own, set(unaligned))  # type: ignore[arg-type]
+            return self._plan(scheduled, taped[: len(sizes)], own, set(unaligned), same)  # type: ignore[arg-type]
 
         known = self._plans.setdefault(scheduled.schedule, {})
-        if (tapes := known.get(layout := (*strided, None, *unaligned))) is None:
+        if (tapes := known.get(layout := (*strided, None, *unaligned, same))) is None:
             tapes = known[layout] = Tapes()
         return tapes.result(plan, numbers)
 
     def _plan(
-        self, scheduled: Scheduled, sizes: list[int], strided: _Strided, dense: set[Buffer]
+        self,
+        scheduled: Scheduled,
+        sizes: list[int],
+        strided: _Strided,
+        dense: set[Buffer],
+        same: _InPlace,
     ) -> _Plan:
         walker, steps = walker_for(self._runner.place), scheduled.schedule.at(sizes)
-        runs = any(type(each) is Visit and 0 not in each.domain for each in steps.steps)
-        kernels = self._loaded(scheduled) if runs else {}
+        has_work = any(type(each) is Visit and 0 not in each.domain for each in steps.steps)
+        kernels = self._loaded(scheduled) if has_work else {}
         while True:
             try:
-                made = list(_launches(walker, steps, partial(_strides, strided, dense), kernels))
+                runs = _runs(steps, partial(_strides, strided, dense))
                 break
             except _NotDense as needed:
                 dense.add(needed.buffer)
+        overwritten = [x for x, y in same if dense.isdisjoint((x, y)) and not overwrite(runs, x, y)]
+        made = list(_launches(walker, runs, kernels))
         used = {own for each in made for own in _buffers_in(each)}
         return _Plan(
-            made, frozenset(dense), [each for each in steps.temporaries if each[0] in used]
+            made,
+            frozenset(dense),
+            [each for each in steps.temporaries if each[0] in used],
+            overwritten,
         )
 
     def _walk(self, site: Site, walk: Walk, values: list[Any], arrays: dict[Buffer, Array]) -> None:
@@ -219,11 +240,22 @@ class ArrayEngine:
 
 
 def _readable(site: Site, array: Any, outputs: Sequence[Any]) -> Array:
-    """The array, or a copy if a kernel cannot read it in place or may write over it."""
+    """The array, or a copy if a kernel cannot read it in place or it overlaps another output."""
     array = site.constant(np.asarray(array)) if isinstance(array, np.generic) else array
-    if array.dtype.isnative and not arguments.overlaps_any(array, outputs):
+    others = [each for each in outputs if each is not None and not _is_same(array, each)]
+    if array.dtype.isnative and not arguments.overlaps_any(array, others):
         return array  # type: ignore[no-any-return]
     return site.copy_of(array, like=array)
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    is_alike = a.shape == b.shape and a.strides == b.strides and a.dtype == b.dtype
+    return is_alike and a.size > 0 and native().address(a) == native().address(b)
+
+
+def _in_place(arrays: dict[Buffer, Array]) -> _InPlace:
+    inputs, outputs = ([k for k in arrays if k.kind == kind] for kind in ("input", "output"))
+    return tuple((x, y) for x in inputs for y in outputs if _is_same(arrays[x], arrays[y]))
 
 
 def _model(shape: Shape, inputs: dict[Buffer, Array]) -> Array | None:
@@ -244,13 +276,16 @@ def _strides(strided: _Strided, dense: set[Buffer], buffer: Buffer, shape: Shape
     return tuple(0 if size == 1 else own.pop(0)[1] for size in shape)
 
 
-def _launches(
-    walker: Walker, steps: Schedule, strides_of: StridesOf, kernels: Kernels
-) -> Iterator[_Step]:
+def _runs(steps: Schedule, strides_of: StridesOf) -> list[list[Any]]:
+    """Each is a group of sweeps, or one step of another kind."""
     runs: list[list[Any]] = []
     for is_sweep, own in groupby(_parts(steps, strides_of), lambda each: type(each) is Sweep):
         alike = list(own)
         runs += groups(alike) if is_sweep else ([each] for each in alike)
+    return runs
+
+
+def _launches(walker: Walker, runs: list[list[Any]], kernels: Kernels) -> Iterator[_Step]:
     users = Counter(own for run in runs for own in {k for each in run for k in _buffers_in(each)})
     for run in runs:
         if type(run[0]) is not Sweep:
@@ -279,13 +314,7 @@ def _parts(steps: Schedule, strides_of: StridesOf) -> Iterator[Any]:
 
 
 def _buffers_in(step: Sweep | _Step) -> list[Buffer | None]:
-    if isinstance(step, _Fill):
-        return [step.buffer]
-    if isinstance(step, Sweep):
-        return [each.buffer for each in step.operands]
-    if isinstance(step, Call):
-        return [access.buffer for _, access in step.arrays]
-    return [buffer for _, buffer in step.pointers]
+    return [buffer for _, buffer in step.pointers] if isinstance(step, Walk) else buffers_of(step)
 
 
 def _viewed(arrays: dict[Buffer, Array], shape: Shape, access: Access) -> Array:

@@ -197,6 +197,8 @@ class Engine(Runner):
             pairs = zip(given, values, strict=True)
             trace.check_answers([own if isinstance(own, scalars) else read for own, read in pairs])
             trace = loader.trace_for(spec)
+        if formula.mutation:
+            in_place.check_not_captured(formula.mutation, values, trace.captured)
         values += map(site.mirrored, trace.captured)
 
         shape = self._broadcast(values, trace)

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -562,22 +563,36 @@ class Scalar(Operand):
 
     def derive(self, name: str, function: Callable[..., Any], *args: Any) -> "Scalar":
         """`function` of some numbers and Scalars, deferred to the call. Packs store its `name`."""
-        hosts = [arg.host if isinstance(arg, Scalar) else lambda _, arg=arg: arg for arg in args]
         with np.errstate(all="ignore"):
             sample = function(*(arg.sample() if isinstance(arg, Scalar) else arg for arg in args))
         kind = kind_of(self.recording.operand(sample))
-
-        def host(parameters: Sequence[Any]) -> Any:
-            result = function(*(each(parameters) for each in hosts))
-            if kind is int and isinstance(result, float):
-                raise ValueError("an int to a negative power is a float; pass floats")
-            return result
-
+        host = _deferred(function, args)
+        if kind is int and "pow" in name:
+            host = partial(_still_an_int, host)
         label = f"from_{self.label.removeprefix('from_')}"
         return Scalar(self.recording, host, kind, label, origin_of(name, *args))
 
     def sample(self) -> Any:
         return self.kind.type(1) if isinstance(self.kind, np.dtype) else self.kind(1)
+
+
+def _deferred(function: Callable[..., Any], args: Sequence[Any]) -> Host:
+    """A function of Scalars and numbers as a host. Calls wait for it, so operators go straight."""
+    hosts = [arg.host if isinstance(arg, Scalar) else lambda _, arg=arg: arg for arg in args]
+    if len(args) != 2:
+        return lambda values: function(*[each(values) for each in hosts])
+    (a, b), (first, second) = args, hosts
+    if not isinstance(a, Scalar):
+        return lambda values: function(a, second(values))
+    if not isinstance(b, Scalar):
+        return lambda values: function(first(values), b)
+    return lambda values: function(first(values), second(values))
+
+
+def _still_an_int(power: Host, parameters: Sequence[Any]) -> Any:
+    if isinstance(result := power(parameters), float):
+        raise ValueError("an int to a negative power is a float; pass floats")
+    return result
 
 
 def _python_operator(name: str, reflected: bool = False) -> Callable[..., Any]:

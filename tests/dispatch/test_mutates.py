@@ -1,10 +1,16 @@
 """With `mutates`, in-place statements write to the caller's arrays, as they do in NumPy."""
 
 import pickle
+import subprocess
+import sys
+import tracemalloc
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from support.arrays import assert_close, assert_same, sample, widened
+from support.errors import refused
+from support.processes import without_compiler
 
 import registry
 
@@ -37,7 +43,7 @@ MOMENTUM = registry.transform(mutates=("p", "m"), dtypes=["float32"])(momentum)
 
 
 def on(place, arrays):
-    return [x.copy() if place == "cpu" else registry.asarray(x, place) for x in arrays]
+    return [x.copy("K") if place == "cpu" else registry.asarray(x, place) for x in arrays]
 
 
 def read(x):
@@ -120,6 +126,129 @@ def test_bad_arguments_are_refused_by_name_with_nothing_written():
         MOMENTUM.grad  # noqa: B018
     with pytest.raises(ValueError, match="never change"):
         registry.Graph().call(MOMENTUM, p, m, g)
+
+
+def test_derived_scalars_follow_each_number():
+    def fill(p, *, a, n):
+        p[...] = np.copysign(2.0**n, -a)
+        return p
+
+    op, p = registry.transform(fill, mutates="p"), np.zeros(3)
+    for a, n in [(0.0, 1), (0.0, 1), (-0.0, 1), (-0.0, 2), (float("0"), 2), (0.0, 2), (0.0, 1)]:
+        assert op(p, a=a, n=n)[0] == np.copysign(2.0**n, -a)
+    for _ in range(2):
+        refused(OverflowError, "out of range", op, p, a=0.0, n=5000)
+
+
+class Report(NamedTuple):
+    before: np.ndarray
+    parts: dict
+
+
+def test_results_come_in_the_formulas_own_containers():
+    def step(p, g):
+        before = p.copy()
+        p -= g
+        return Report(before, {"p": p, "note": None, "twice": [2 * g]})
+
+    op, p, g = registry.transform(step, mutates="p"), np.zeros(5, "f4"), np.ones(5, "f4")
+    for count, call in enumerate([*[lambda: op(p, g)] * 3, registry.lookup(op).bind(p, g)]):
+        made = call()
+        assert (type(made), made.parts["note"], type(made.parts["twice"])) == (Report, None, list)
+        assert made.parts["p"] is p
+        assert_same(made.before, g * -count + 0)
+        assert_same(made.parts["twice"][0], 2 * g)
+
+
+def test_an_outer_array_that_the_formula_reads_is_not_written():
+    outer = np.ones(8, "f4")
+
+    def elementwise(p):
+        p *= 2
+        p += outer
+
+    def shaped(p):
+        p *= 2
+        p += outer[::-1] / p.sum()
+
+    for op in (registry.transform(each, mutates="p") for each in (elementwise, shaped)):
+        for _ in range(4):
+            op(np.ones(8, "f4"))
+        refused(ValueError, "p is written in place, and shares memory with an outer", op, outer)
+    assert (outer == 1).all()
+
+
+def by_rows(p, g):
+    p -= g / np.sqrt((p * p).sum(-1, keepdims=True))
+
+
+def by_the_whole(p, g):
+    p -= g * np.sqrt((p * p).sum())
+
+
+def by_other_rows(p, g):
+    p += g * p.max(0)[:, None]
+
+
+def by_neighbours(p, g):
+    p += np.roll(p, 1, -1) * g
+
+
+def read_again(p, g):
+    before = p * g
+    p += 1
+    return before / p.max() + p.min()
+
+
+@pytest.mark.slow(but=["cpu-by_rows", "cpu-by_other_rows"])
+@pytest.mark.parametrize("step", [by_rows, by_the_whole, by_other_rows, by_neighbours, read_again])
+def test_an_array_formula_reads_each_element_before_it_is_written(place, step):
+    op = registry.transform(step, mutates="p")
+    for size, order in (3, "C"), (16, "C"), (37, "F"), (150, "C"):
+        start, g = (np.array(sample((size, size), seed=k), order=order) for k in range(2))
+        for _ in range(3):
+            own, exact = on(place, [start, g]), widened(start)
+            returned, expected = op(*own), step(exact, widened(g))
+            assert_close(read(own[0]), exact, scale=2 * size)
+            if expected is not None:
+                assert_close(read(returned), expected, scale=8)
+
+
+def test_an_array_formula_copies_nothing_that_it_can_write_over():
+    op, p, g = registry.transform(by_rows, mutates="p"), *np.ones((2, 1000, 1001), "f4")
+    for _ in range(3):
+        op(p, g)
+    tracemalloc.start()
+    op(p, g)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < p.nbytes / 10
+
+
+PACKED = """
+import registry
+
+@registry.transform(mutates="p", dtypes=["float32"])
+def descend(p, g, *, lr=0.5):
+    p -= (1 - lr) * g
+
+@registry.transform(mutates="p", dtypes=["float32"])
+def centre(p):
+    p -= (mean := p.mean(-1, keepdims=True))
+    return {"mean": mean}
+"""
+
+
+@pytest.mark.slow
+def test_it_ships_in_a_pack(prebuilt, tmp_path):
+    (tmp_path / "steps.py").write_text(PACKED)
+    command = [sys.executable, "-m", "registry", "build", "steps", "--isas", "baseline"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    code = """from steps import centre, descend
+p = np.float32([[1, 2, 6], [0, 0, 3]])
+print(descend(p, p * 0 + 4, lr=0.75), centre(p)["mean"].tolist(), p.tolist())"""
+    expected = "None [[2.0], [0.0]] [[-2.0, -1.0, 3.0], [-1.0, -1.0, 2.0]]\n"
+    assert without_compiler(code, tmp_path, REGISTRY_ISA="baseline") == expected
 
 
 def test_lookup_bind_out_and_pickling():

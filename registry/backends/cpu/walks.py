@@ -57,6 +57,7 @@ class _Operand(NamedTuple):
     is_staged: int = 0
     is_kept: int = 0
     siblings: int = 0
+    overwrites: int = 0
     first_index: int = 0
     indices: int = 0
     extent: int = 0
@@ -191,6 +192,7 @@ class _Writer:
             indices=len(own.indices),
             extent=own.extent,
             jump=own.jump,
+            overwrites=int(own.overwrites),
             fold=_FOLDS.index("scatter") * (sweep.stage.scatters and k in sweep.outputs),
         )
         if own.buffer in tiling.local:
@@ -227,7 +229,7 @@ class _Writer:
         step = made.strides[tiling.blocked if across else -1]
         is_plain = not made.indices and made.home != _COUNTER and not made.fold
         is_direct = is_plain and (step == made.size or (not step and k not in sweep.outputs))
-        pitch = made.size * (_PADDING if is_direct else _padded(width))
+        pitch = made.size * (_PADDING if is_direct and not made.overwrites else _padded(width))
         stays = is_plain and not is_direct and k not in sweep.outputs and sweep.length == chunk
         key = (
             (sweep.operands[k].buffer, made.data, made.strides, across, chunk)
