@@ -200,6 +200,21 @@ def test_gradients_go_through_branches_and_loops():
     np.testing.assert_allclose(found, OTHER_REALS * [slope, slope * np.sin(angle)], rtol=1e-9)
 
 
+def test_options_may_come_by_position():
+    @registry.vectorize
+    def shrunk(x, limit, mode="halve", signed=True):
+        if mode == "limit":
+            return limit
+        while abs(x) > limit:
+            x /= 2
+        return x if signed else abs(x)
+
+    x, limit = np.array([[-8.0], [3.0]]), np.array([1.0, 4.0])
+    assert shrunk(x, limit).tolist() == [[-1, -4], [0.75, 3]]
+    assert shrunk(x, 4, "halve", False).tolist() == [[4], [3]]
+    assert shrunk(x, limit, "limit").tolist() == [[1, 4], [1, 4]]
+
+
 class Wrapped:
     def __init__(self, x):
         self.is_set = bool(x)

@@ -92,8 +92,12 @@ class ScalarFunction:
         return stacked(results)
 
 
+def _is_option(given: Any) -> bool:
+    return given is None or issubclass(type(given), bool | str | type | np.dtype)
+
+
 def _is_python(given: Any) -> bool:
-    return given is None or type(given) in (int, float, complex)
+    return _is_option(given) or type(given) in (int, float, complex)
 
 
 def _listed(made: Any) -> tuple[Any, ...]:
@@ -112,7 +116,7 @@ def _recorded(recording: Recording, function: Any, args: Sequence[Any], named: A
     if code := getattr(inspect.unwrap(function), "__code__", None):
         lanes.location = Location(code.co_name, code.co_filename, code.co_firstlineno)
     arrays = [
-        each if each is None else lanes.transcript.record("argument", Recording.operand, each)
+        each if _is_option(each) else lanes.transcript.record("argument", Recording.operand, each)
         for each in args
     ]
 
@@ -141,7 +145,7 @@ def _recorded(recording: Recording, function: Any, args: Sequence[Any], named: A
         [own for mask, value in cases for own in cases_of(lanes, value[k] if many else value, mask)]
         for k in range(len(cases[0][1]) if many else 1)
     ]
-    kinds = [kind_of_operand(each) for each in arrays if each is not None]
+    kinds = [kind_of_operand(each) for each in arrays if not _is_option(each)]
     results = _checked(lanes, [_result(lanes, each, kinds) for each in columns])
     if recording.given is not None:
         if needs_real_elements(recording.needed_for([each.index for each in results])[0]):
