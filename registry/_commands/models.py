@@ -10,6 +10,7 @@ import numpy as np
 from registry.core.dtypes import Array
 from registry.core.errors import ArgumentError
 from registry.graph import explaining
+from registry.graph.outline import assembled
 from registry.graph.plan import Plan, cache_of, compile
 
 
@@ -93,9 +94,8 @@ def _explain(options: argparse.Namespace) -> None:
     plan.run(arrays)
     print(plan.explain(), end="")
     if options.dot and (latest := cache_of(plan).latest):
-        before = cache_of(plan).assembled(
-            {name: each.shape for name, each in arrays.items()}, arrays
-        )
+        shapes = {name: each.shape for name, each in arrays.items()}
+        before, _ = assembled(cache_of(plan).source, cache_of(plan).device, shapes, arrays)
         options.dot.write_text(explaining.drawing({"before": before, "after": latest.net}))
 
 

@@ -1,11 +1,12 @@
 """Device memory described as a NumPy array, so that one code path slices and broadcasts both."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from registry.backends.interface import HOST, Device
 from registry.backends.native import native
+from registry.backends.symbolic_array import Address, SymbolicArray
 from registry.core.dtypes import Array, NumPyType, Shape
 
 
@@ -45,10 +46,32 @@ def device_of(value: object) -> Device:
     return storage_of(value).home if isinstance(value, DeviceView) else HOST
 
 
-def restrided(array: Array, shape: Shape, strides: Shape) -> Array:
-    """Another view of the memory that starts where `array` does."""
-    address = native().address(array)
-    if isinstance(array, DeviceView):
-        return device_view(storage_of(array), address, shape, array.dtype, strides)
-    view: Array = native().view(np.ndarray, array, address, shape, strides, array.dtype)
-    return view
+class Region(NamedTuple):
+    """Where a view lies, in bytes from the first element of another array."""
+
+    offset: int
+    shape: Shape
+    strides: Shape
+    dtype: NumPyType
+
+    def of(self, array: Array) -> Array:
+        offset, shape, strides, dtype = self
+        address = native().address(array) + offset
+        if isinstance(array, DeviceView):
+            return device_view(storage_of(array), address, shape, dtype, strides)
+        view: Array = native().view(np.ndarray, array, address, shape, strides, dtype)
+        return view
+
+
+def restrided(array: Any, shape: Shape, strides: Shape, offset: int = 0) -> Any:
+    """Another view of the memory that starts `offset` bytes after `array` does."""
+    if type(array) is SymbolicArray:
+        return array.restrided(shape, strides, offset)
+    return Region(offset, shape, strides, array.dtype).of(array)
+
+
+def start_of(array: Any) -> object:
+    """This is equal for two arrays if their first elements are in the same place."""
+    if type(array) is SymbolicArray:
+        return Address(array.memory, array.offset)
+    return native().address(array)

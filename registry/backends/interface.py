@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from registry.core import forks
-from registry.core.dtypes import Array, NumPyType, Shape
+from registry.core.dtypes import Array, DType, NumPyType, Shape, numpy_type
 from registry.core.errors import MissError
 from registry.core.keys import Isa, Place
 
@@ -57,6 +57,10 @@ class Executor(ABC):
         """As `empty`, but it starts on a cache line, so that no whole vector straddles two."""
         return self.empty(shape, dtype)
 
+    def arena(self, nbytes: int, grows: bool) -> Array:
+        """At least so many bytes, aligned. If it `grows`, it replaces one that was too small."""
+        return self.aligned((nbytes,), numpy_type(DType.uint8))
+
     @abstractmethod
     def upload(self, to: Array, source: Array) -> None:
         """Copy a host array into dense, claimed memory here. It has been read on return."""
@@ -78,9 +82,9 @@ class Executor(ABC):
         """Whether work given now is only recorded, for the device to run later."""
         return False
 
-    def for_launch(self, recipe: "Recipe", values: Any, *packed: Any) -> tuple[Any, ...]:
-        """The bytes and format that a kernel is launched from, given those of its arguments."""
-        return packed
+    def around_arguments(self, recipe: "Recipe", values: Any, words: int) -> tuple[Shape, Shape]:
+        """The words that a kernel's launch has before and after the `words` of its arguments."""
+        return (), ()
 
     def run(self, replay: Callable[[], object]) -> None:
         """Run a Site's `replay` here. It may have been bound on another executor of the device."""

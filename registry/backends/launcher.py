@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from registry.backends.native import native
+from registry.backends.symbolic_array import SymbolicArray
+from registry.backends.taped_launch import bind_frame
 from registry.core.errors import ArgumentError, OutOfMemoryError, RangeError, RegistryError
 from registry.formula.trace import Trace
 
@@ -43,6 +45,8 @@ def make_launcher(
 
 def bind(launcher: Any, parameters: Sequence[Any], outs: Sequence[Any], device: Any) -> Any:
     """Bind a launcher to its arrays. `device` is an Executor's `native_device`."""
+    if SymbolicArray in map(type, (*parameters, *outs)):
+        return bind_frame(launcher, parameters, outs, device)
     call = as_in_numpy(launcher.bind, tuple(parameters), tuple(outs), device)
     if call is NotImplemented:
         raise ArgumentError("the result is too large, or has over 32 unmergeable axes")

@@ -1,15 +1,21 @@
 """Repeats a planner's arithmetic for other sizes, without running the planner.
 
-The planner is run on stand-ins for the ints that have varied from call to call. A *tape* records
-each operation on them, and the outcome of each branch. For other ints that take the same branches,
-playing the tape gives just what the planner would. A stand-in must not be looked up in a dict or a
-set where a miss would be wrong, since a miss takes no branch.
+The planner is run on stand-ins for the ints that vary. A *tape* records each operation on them, and
+the outcome of each branch. For other ints that take the same branches, playing the tape gives just
+what the planner would. So code that is written for ints stays right on a tape. To be general as
+well, it must not ask what it need not know: `same`, `present`, `greatest` and `one_step` take no
+branch, while `int(n)` and `range(n)` hold the tape to that one value.
 """
 
+import contextlib
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
 
 from registry.core.nested import filler
 
@@ -17,72 +23,208 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 _MOST_TAPES = 16
+_NUMBERS = (int, float, bool)
+_HOLDS_FOR_EQUALS = {"eq": True, "le": True, "ge": True, "ne": False, "lt": False, "gt": False}
+
+#: A function, its two operands' registers and its result's. A branch has no function.
+_Step = tuple[Any, int, int, int]
 
 
-class _Tape:
+class CannotTape(Exception):
+    """The planner did something that a tape cannot repeat. It must be run on ints instead."""
+
+
+class Playback(NamedTuple):
+    """A finished tape. Its first registers are its inputs."""
+
+    registers: list[Any]
+    steps: list[_Step]
+
+    def played(self, inputs: Sequence[int]) -> list[Any] | None:
+        """The registers for other inputs. None if those take another branch, or a step fails."""
+        registers = self.registers.copy()
+        registers[: len(inputs)] = inputs
+        try:
+            for function, a, b, result in self.steps:
+                if function:
+                    registers[result] = function(registers[a], registers[b])
+                elif registers[a] != registers[b]:
+                    return None
+        except (ArithmeticError, TypeError, ValueError):  # the planner will explain it
+            return None
+        return registers
+
+
+class Tape:
     """A register for each input, and then one for each constant and each operation's result."""
 
     def __init__(self, inputs: Sequence[int]) -> None:
         self.registers: list[Any] = list(inputs)
-        #: A function, its two operands' registers and its result's. A branch has no function.
-        self.steps: list[tuple[Any, int, int, int]] = []
+        self.steps: list[_Step] = []
+        self.inputs = [Taped(self, k) for k in range(len(inputs))]
+        self.is_open = True
+        #: A lookup that misses takes no branch, so stand-ins may be keys only where that is fine.
+        self.allows_keys = False
         self._known: dict[object, Any] = {}
+        #: For the registers that branches have shown to equal a number or an earlier stand-in.
+        self._equal: dict[int, Any] = {}
+        self._equations: dict[int, tuple[Any, Any, bool]] = {}
+
+    def finish(self) -> Playback:
+        self.is_open = False
+        return Playback(self.registers, self.steps)
+
+    @contextlib.contextmanager
+    def continued(self, registers: list[Any]) -> Iterator[None]:
+        """Record a sequel of a finished tape, from a play of it. It is unchanged afterwards."""
+        before = dict(vars(self))
+        vars(self).update({k: v.copy() for k, v in before.items() if isinstance(v, list | dict)})
+        self.registers, self.is_open = list(registers), True
+        try:
+            yield
+        finally:
+            vars(self).update(before)
 
     def register_of(self, operand: Any) -> int:
-        if type(operand) is _Taped:
+        if type(operand) is Taped:
             return operand.register
-        if (key := (type(operand), operand)) not in self._known:
-            self._known[key] = len(self.registers)
+        key = type(operand), operand.hex() if type(operand) is float else operand
+        if (register := self._known.get(key)) is None:
+            register = self._known[key] = len(self.registers)
             self.registers.append(operand)
-        return self._known[key]  # type: ignore[no-any-return]
+        return register  # type: ignore[no-any-return]
 
-    def apply(self, function: Callable[[Any, Any], Any], a: Any, b: Any) -> "_Taped":
+    def hold(self, given: Any) -> int:
+        """As `register_of`, for something that may not be hashable."""
+        if type(given) is Taped:
+            return given.register
+        self.registers.append(given)
+        return len(self.registers) - 1
+
+    def apply(self, function: Callable[[Any, Any], Any], a: Any, b: Any) -> "Taped":
         key = function, self.register_of(a), self.register_of(b)
         if (made := self._known.get(key)) is None:
-            self.registers.append(function(self.registers[key[1]], self.registers[key[2]]))
-            made = self._known[key] = _Taped(self, len(self.registers) - 1)
-            self.steps.append((*key, made.register))
+            made = self._known[key] = self._step(*key)
         return made  # type: ignore[no-any-return]
 
-    def branch_on(self, number: "_Taped") -> Any:
+    def _step(self, function: Callable[[Any, Any], Any], a: int, b: int) -> "Taped":
+        if not self.is_open:
+            raise CannotTape("a size has outlived its tape")
+        registers = self.registers
+        registers.append(function(registers[a], registers[b]))
+        self.steps.append((function, a, b, len(registers) - 1))
+        return Taped(self, len(registers) - 1)
+
+    def product(self, factor: int, atoms: tuple[int, ...]) -> Any:
+        """A factor times some registers. Equal products are one stand-in, however they came."""
+        if not (atoms and factor):
+            return factor
+        if factor == 1 == len(atoms):
+            return Taped(self, atoms[0])
+        if (made := self._known.get((factor, atoms))) is None:
+            if factor == 1:
+                a, b = self.product(1, atoms[:-1]).register, atoms[-1]
+            else:
+                a, b = self.product(1, atoms).register, self.register_of(factor)
+            made = self._known[factor, atoms] = self._step(operator.mul, a, b)
+            made.factor, made.atoms = factor, atoms
+        return made
+
+    def shifted(self, number: "Taped", by: int) -> Any:
+        """An int plus a constant. Shifts add up, so that `n - 1 + 1` is the same as `n`."""
+        origin, already = self._known.get(("shift", number.register), (number, 0))
+        if not already + by:
+            return self.simplest(origin)
+        made = self.apply(operator.add, origin, already + by)
+        self._known["shift", made.register] = origin, already + by
+        return self.simplest(made)
+
+    def compared(self, name: str, a: Any, b: Any) -> Any:
+        if name in ("eq", "ne") and type(a) is type(b) and a.register < b.register:
+            a, b = b, a
+        made = self.apply(getattr(operator, name), a, b)
+        if name in ("eq", "ne"):
+            self._equations[made.register] = a, b, name == "eq"
+        return self._equal.get(made.register, made)
+
+    def simplest(self, number: "Taped") -> Any:
+        """The number in terms of what the branches so far have shown. It may be a constant."""
+        equal = self._equal
+        if equal.keys().isdisjoint(number.atoms):
+            return number
+        parts = [simplest(equal[k]) if k in equal else Taped(self, k) for k in number.atoms]
+        return math.prod(parts, start=number.factor) if number.is_product else parts[0]
+
+    def branch_on(self, number: "Taped") -> Any:
         """Its value, which it must have again for the tape to be played to its end."""
-        if (key := (None, number.register)) not in self._known:
-            self._known[key] = True
-            self.steps.append((None, number.register, self.register_of(number.value), 0))
+        if type(number := self.simplest(number)) is not Taped:
+            return number
+        if not self.is_open:
+            raise CannotTape("a size has outlived its tape")
+        for atom in dict.fromkeys(number.atoms):
+            value = self._equal[atom] = self.registers[atom]
+            self.steps.append((None, atom, self.register_of(value), 0))
+            if atom in self._equations and self._equations[atom][2] == value:
+                self._equate(*map(simplest, self._equations[atom][:2]))
         return number.value
 
-    def played(self, inputs: Sequence[int]) -> list[Any] | None:
-        """The registers for other inputs. None if those take another branch."""
-        registers = self.registers.copy()
-        registers[: len(inputs)] = inputs
-        for function, a, b, result in self.steps:
-            if function:
-                registers[result] = function(registers[a], registers[b])
-            elif registers[a] != registers[b]:
-                return None
-        return registers
+    def _equate(self, a: Any, b: Any) -> None:
+        """Have the later of two ints stand for the other from now on, unless it is a product."""
+        if type(present(a)) is type(present(b)) is int:
+            for own, other in (a, b), (b, a):
+                is_atom = type(own) is Taped and not own.is_product
+                if is_atom and all(atom < own.register for atom in _factors(other)[1]):
+                    self._equal[own.register] = other
 
 
-class _Taped:
-    """Stands for a number that follows from a tape's inputs."""
+class Taped:
+    """Stands for a number that follows from a tape's inputs. It is `factor` times its `atoms`."""
 
-    __slots__ = ("register", "tape", "value")
+    __slots__ = ("atoms", "factor", "register", "tape")
 
-    def __init__(self, tape: _Tape, register: int) -> None:
-        self.tape, self.register, self.value = tape, register, tape.registers[register]
+    def __init__(self, tape: Tape, register: int) -> None:
+        self.tape, self.register, self.factor = tape, register, 1
+        self.atoms: tuple[int, ...] = (register,)
+
+    @property
+    def value(self) -> Any:
+        return self.tape.registers[self.register]
+
+    @property
+    def is_product(self) -> bool:
+        return self.atoms[0] != self.register
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
 
     def __hash__(self) -> int:
+        if not self.tape.allows_keys:
+            raise CannotTape("a size is used as a key")
         return hash(self.value)
 
     def __bool__(self) -> bool:
-        is_bool = type(self.value) is bool
-        return bool(self.tape.branch_on(self if is_bool else self.tape.apply(operator.ne, self, 0)))
+        if type(self.value) is bool:
+            return bool(self.tape.branch_on(self))
+        return bool(self != 0)
 
     def __index__(self) -> int:
+        return operator.index(self.tape.branch_on(self))
+
+    def __int__(self) -> int:
         return int(self.tape.branch_on(self))
 
     def __float__(self) -> float:
         return float(self.tape.branch_on(self))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self.tape.branch_on(self), dtype)
+
+    def __repr__(self) -> str:
+        return repr(self.tape.branch_on(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.tape.branch_on(self), spec)
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self.value, name)
@@ -90,76 +232,287 @@ class _Taped:
         return method
 
     def __neg__(self) -> Any:
-        return self.tape.apply(operator.sub, 0, self)
+        return self * -1  # type: ignore[operator]
 
     def __abs__(self) -> Any:
-        return self.tape.apply(_absolute, self, None)
+        return self.tape.apply(_applied, abs, self)
+
+    def __ceil__(self) -> Any:
+        return self.tape.apply(_applied, math.ceil, self)
+
+    def __floor__(self) -> Any:
+        return self.tape.apply(_applied, math.floor, self)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other  # type: ignore[operator]
 
 
-def _absolute(number: Any, _: None) -> Any:
-    return abs(number)
+def _applied(function: Callable[[Any], Any], operand: Any) -> Any:
+    return function(operand)
 
 
-def _operator(name: str, order: int) -> Callable[[_Taped, Any], Any]:
-    function, neutral = getattr(operator, f"__{name}__"), {"add": 0, "mul": 1}.get(name)
+def _factors(number: Any) -> tuple[int, tuple[int, ...]]:
+    return (number.factor, number.atoms) if type(number) is Taped else (number, ())
 
-    def method(self: _Taped, other: Any) -> Any:
-        if type(other) is int and type(self.value) is int:
-            if other == neutral:
-                return self
-            if name == "mul" and not other:
-                return 0
-        elif type(other) not in (_Taped, int, float, bool):
-            return NotImplemented
-        return self.tape.apply(function, *(self, other)[::order])
+
+def _exact_quotient(tape: Tape, a: Any, b: Any) -> Any:
+    """`a / b`, if b's factors are among a's. Otherwise None."""
+    (m, above), (n, below) = _factors(a), _factors(b)
+    if not n or m % n or any(below.count(k) > above.count(k) for k in below) or not b:
+        return None
+    rest = list(above)
+    for atom in below:
+        rest.remove(atom)
+    return tape.product(m // n, tuple(rest))
+
+
+def _of_ints(tape: Tape, name: str, a: Any, b: Any) -> Any:
+    """An operation's result where the laws of ints give one that says more. Otherwise None."""
+    if name == "mul":
+        (m, first), (n, second) = _factors(a), _factors(b)
+        return tape.product(m * n, tuple(sorted(first + second)))
+    if name in ("add", "sub"):
+        (m, first), (n, second) = _factors(a), _factors(b)
+        n = n if name == "add" else -n
+        if first == second:
+            return tape.product(m + n, first)
+        if not second:
+            return tape.shifted(a, n) if n else a
+        if not first and name == "add":
+            return tape.shifted(b, m) if m else b
+    elif name in ("floordiv", "mod"):
+        if (quotient := _exact_quotient(tape, a, b)) is not None:
+            return quotient if name == "floordiv" else 0
+    elif name in _HOLDS_FOR_EQUALS and _factors(a) == _factors(b):
+        return _HOLDS_FOR_EQUALS[name]
+    return None
+
+
+def _operator(name: str, is_reflected: bool) -> Callable[[Taped, Any], Any]:
+    function, compares = getattr(operator, f"__{name}__"), name in _HOLDS_FOR_EQUALS
+
+    def method(self: Taped, other: Any) -> Any:
+        tape = self.tape
+        if type(other) is Taped:
+            if other.tape is not tape:
+                raise CannotTape("two sizes are from different tapes")
+            other = tape.simplest(other)
+        elif type(other) not in _NUMBERS:
+            if not isinstance(other, np.integer):
+                return NotImplemented
+            other = int(other)
+        a, b = (other, tape.simplest(self)) if is_reflected else (tape.simplest(self), other)
+        if type(a) is not Taped and type(b) is not Taped:
+            return function(a, b)
+        if a.__class__ is b.__class__ is int and (made := _of_ints(tape, name, a, b)) is not None:
+            return made
+        return tape.compared(name, a, b) if compares else tape.apply(function, a, b)
 
     return method
 
 
 for _name in "add sub mul truediv floordiv mod pow lshift rshift and or lt le gt ge eq ne".split():
-    setattr(_Taped, f"__{_name}__", _operator(_name, 1))
+    setattr(Taped, f"__{_name}__", _operator(_name, False))
     if hasattr(int, f"__r{_name}__"):
-        setattr(_Taped, f"__r{_name}__", _operator(_name, -1))
+        setattr(Taped, f"__r{_name}__", _operator(_name, True))
 
 
-def one_step(function: Callable[P, T]) -> Callable[P, T]:
-    """Have tapes call a function from numbers to a number, and not record its branches."""
+def simplest(number: Any) -> Any:
+    """A stand-in in its simplest terms, which may be a plain number. Anything else is kept."""
+    return number.tape.simplest(number) if type(number) is Taped else number
 
-    def call(args: tuple[Any, ...], _: None) -> T:
-        return function(*args)  # type: ignore[call-arg]
 
-    @functools.wraps(function)
-    def recorded(*args: Any) -> Any:
-        for each in args:
-            if type(each) is _Taped:
-                gather = functools.partial(each.tape.apply, _appended)
-                return each.tape.apply(call, functools.reduce(gather, args, ()), None)
-        return function(*args)  # type: ignore[call-arg]
+def with_taped(function: Callable[[Taped], Any], given: Any, kind: type = Taped) -> Any:
+    """Nested arguments, with a function applied to each stand-in, or each item of another kind."""
+    own = type(given)
+    if own is kind:
+        return function(given)
+    if issubclass(own, tuple | list):
+        items = [with_taped(function, each, kind) for each in given]
+        return tuple.__new__(own, items) if issubclass(own, tuple) else items
+    if own is dict:
+        return {name: with_taped(function, each, kind) for name, each in given.items()}
+    if own is slice:
+        return slice(*with_taped(function, (given.start, given.stop, given.step), kind))
+    return given
 
-    return recorded  # type: ignore[return-value]
+
+def varying(given: Any) -> list[Taped]:
+    """The stand-ins in some nested arguments, but for those that are known to be constant."""
+    found: list[Taped] = []
+    with_taped(found.append, given)
+    return [each for each in map(simplest, found) if type(each) is Taped]
+
+
+def present(given: Any) -> Any:
+    """Nested numbers as they are now, with no branch. Only a choice that is safe may use them."""
+    if type(given) is Taped:
+        return given.value
+    return given if type(given) is int else with_taped(present, given)
+
+
+def pinned(given: Any) -> Any:
+    """Nested numbers as they are now, which the tape is then held to."""
+    return with_taped(lambda each: each.tape.branch_on(each), given)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two numbers, or tuples of them, are known to be equal. It takes no branch."""
+    if isinstance(a, tuple):
+        return isinstance(b, tuple) and len(a) == len(b) and all(map(same, a, b))
+    if type(a) is not Taped and type(b) is not Taped:
+        return bool(a == b)
+    return _factors(simplest(a)) == _factors(simplest(b))
+
+
+def greatest(*numbers: Any) -> Any:
+    """As `max`, but it takes no branch."""
+    plain, taped = [], {}
+    for each in map(simplest, numbers):
+        if type(each) is Taped:
+            taped[each.register] = each
+        else:
+            plain.append(each)
+    first, *rest = *(taped[k] for k in sorted(taped)), *([max(plain)] if plain else ())
+    for each in rest:
+        first = first.tape.apply(max, first, each)
+    return first
+
+
+def least(*numbers: Any) -> Any:
+    """As `min`, but it takes no branch."""
+    return -greatest(*(-each for each in numbers))
+
+
+def total(numbers: Iterable[Any]) -> Any:
+    """As `sum` of ints, in as few steps as there are unlike terms."""
+    terms: dict[tuple[int, ...], Any] = {}
+    factors: Counter[tuple[int, ...]] = Counter()
+    for each in map(simplest, numbers):
+        factor, atoms = _factors(each)
+        terms[atoms] = each
+        factors[atoms] += factor
+    return sum(terms[k].tape.product(factors[k], k) if k else factors[k] for k in sorted(terms))
+
+
+def hold_magnitude(number: Any, small: int, bits: int = 1) -> None:
+    """Hold the tape to numbers of about this one's size, or to any that are no more than `small`.
+
+    A choice that was made from `present` sizes is then made again when those have changed much.
+    """
+    pinned(_magnitude(number, small, bits))
+
+
+def call_on_tape(function: Callable[..., Any], *args: Any) -> Any:
+    """A stand-in for a pure function's result. Its arguments are nested, and must be hashable."""
+    found: list[Taped] = []
+
+    def numbered(each: Taped) -> Any:
+        if type(each := simplest(each)) is not Taped:
+            return each
+        found.append(each)
+        return _Hole(len(found) - 1)
+
+    pattern = with_taped(numbered, args)
+    if not found:
+        return function(*pattern)
+    tape = found[0].tape
+    gathered = found[0] if len(found) == 1 else tape.apply(_pair, *found[:2])
+    for each in found[2:]:
+        gathered = tape.apply(_appended, gathered, each)
+    return tape.apply(_caller(function, pattern, repr(pattern), len(found) == 1), gathered, None)
+
+
+class _Hole(NamedTuple):
+    """The place of a stand-in among a function's arguments."""
+
+    position: int
+
+
+@functools.lru_cache(4096)
+def _caller(function: Callable[..., Any], pattern: Any, spelling: str, is_alone: bool) -> Any:
+    """The function of a step. `spelling` tells 1 from 1.0 and True in the pattern."""
+    fill = filler(pattern, _Hole, operator.attrgetter("position"))
+    return lambda found, _: function(*fill((found,) if is_alone else found))
+
+
+def _pair(a: Any, b: Any) -> tuple[Any, Any]:
+    return a, b
 
 
 def _appended(items: tuple[Any, ...], item: Any) -> tuple[Any, ...]:
     return (*items, item)
 
 
+def _unpacked(result: Any) -> Any:
+    """A stand-in for each number in a result. Its structure, and any other part, is branched on."""
+    if type(result) is not Taped or type(value := result.value) in _NUMBERS:
+        return result
+    tape = result.tape
+    if not isinstance(value, tuple):
+        return tape.branch_on(result)
+    tape.branch_on(tape.apply(_applied, _outline, result))
+    items = [_unpacked(tape.apply(operator.getitem, result, k)) for k in range(len(value))]
+    return tuple.__new__(type(value), items)
+
+
+def _outline(value: Any) -> int | None:
+    return len(value) if isinstance(value, tuple) else None
+
+
+def one_step(function: Callable[P, T]) -> Callable[P, T]:
+    """Have tapes call a pure function, and not record its branches.
+
+    It takes and gives numbers, or tuples of them. Its other arguments must be hashable.
+    """
+
+    @functools.wraps(function)
+    def recorded(*args: Any) -> Any:
+        for each in args:
+            if type(each) is Taped or (isinstance(each, tuple) and _has_taped(each)):
+                return _unpacked(call_on_tape(function, *args))
+        return function(*args)  # type: ignore[call-arg]
+
+    return recorded  # type: ignore[return-value]
+
+
+@one_step
+def _magnitude(number: int, small: int, bits: int) -> int:
+    return -(-(max(number - 1, 0) // max(small, 1)).bit_length() // bits)
+
+
+def _has_taped(items: tuple[Any, ...]) -> bool:
+    return any(type(k) is Taped or (isinstance(k, tuple) and _has_taped(k)) for k in items)
+
+
 class Tapes(Generic[T]):
-    """The results of one function from some ints to nested tuples and lists."""
+    """The results of one function from some ints to nested tuples and lists.
+
+    The function may use the ints in keys, so a lookup that misses must not make it wrong.
+    """
 
     def __init__(self) -> None:
         #: The inputs that have had only one value, by position, and tapes that take them as given.
         self._state: tuple[dict[int, int] | None, list[Any]] = None, []
 
     def result(self, function: Callable[[list[Any]], T], inputs: Sequence[int]) -> T:
+        for each in inputs:
+            if type(each) is Taped:  # the caller is itself being recorded
+                each.tape.allows_keys = True
+                try:
+                    return function(list(inputs))
+                finally:
+                    each.tape.allows_keys = False
         fixed, tapes = self._state
         if fixed is None or any(inputs[k] != value for k, value in fixed.items()):
             known = enumerate(inputs) if fixed is None else fixed.items()
             fixed, tapes = {k: value for k, value in known if inputs[k] == value}, []
-        for tape, fill in tapes:
-            if (registers := tape.played(inputs)) is not None:
+        for playback, fill in tapes:
+            if (registers := playback.played(inputs)) is not None:
                 return fill(registers)  # type: ignore[no-any-return]
-        tape = _Tape(inputs)
-        made = function([fixed[k] if k in fixed else _Taped(tape, k) for k in range(len(inputs))])
-        fill = filler(made, _Taped, operator.attrgetter("register"))
-        self._state = fixed, [(tape, fill), *tapes[: _MOST_TAPES - 1]]
+        tape = Tape(inputs)
+        tape.allows_keys = True
+        made = function([fixed.get(k, each) for k, each in enumerate(tape.inputs)])
+        fill = filler(made, Taped, operator.attrgetter("register"))
+        self._state = fixed, [(tape.finish(), fill), *tapes[: _MOST_TAPES - 1]]
         return fill(tape.registers)  # type: ignore[no-any-return]

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from registry.backends.device_views import start_of
+from registry.codegen.tape import same
 from registry.core import meaning
 from registry.core.dtypes import Array, NumPyType, Shape, is_float
 from registry.core.errors import ArgumentError, OutputTypeError, SignatureError
@@ -63,17 +65,25 @@ def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
 
 def broadcast(named: Sequence[tuple[str, Shape]]) -> Shape:
     shapes = [shape for _, shape in named]
-    if shapes.count(shapes[0]) == len(shapes):
+    if all(same(shapes[0], each) for each in shapes[1:]):
         return shapes[0]
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    extents = [set(axis) - {1} or {1} for axis in zip(*padded, strict=True)]
-    if any(len(axis) > 1 for axis in extents):
-        given = ", ".join(f"{name} {shape}" for name, shape in named)
-        raise ArgumentError(
-            f"the shapes do not broadcast: {given}; from the right, sizes must agree or be 1"
-        )
-    return tuple(axis.pop() for axis in extents)
+    made = []
+    for common, *others in zip(*padded, strict=True):
+        for size in others:  # in this order, so that sizes on a tape take few branches
+            if same(common, 1):
+                common = size
+            elif not (same(size, 1) or size == common or size == 1):
+                if common != 1:
+                    given = ", ".join(f"{name} {shape}" for name, shape in named)
+                    raise ArgumentError(
+                        f"the shapes do not broadcast: {given}; "
+                        "from the right, sizes must agree or be 1"
+                    )
+                common = size
+        made.append(common)
+    return tuple(made)
 
 
 def _checked_outputs(
@@ -137,5 +147,5 @@ def same_elements(a: Array, out: Array) -> bool:
     steps = zip(
         np.broadcast_to(a, out.shape, subok=True).strides, out.strides, out.shape, strict=True
     )
-    same_start = a.ctypes.data == out.ctypes.data and a.itemsize == out.itemsize
+    same_start = start_of(a) == start_of(out) and a.itemsize == out.itemsize
     return same_start and all(own == other or extent == 1 for own, other, extent in steps)

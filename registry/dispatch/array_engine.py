@@ -5,24 +5,24 @@ plans the launches for its strides. From the third such call on, C replays the l
 running Python.
 """
 
-import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby, islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from registry.backends import loader
+from registry.backends.device_views import restrided
 from registry.backends.launcher import as_in_numpy
-from registry.backends.native import native
+from registry.backends.symbolic_array import SymbolicArray
 from registry.backends.walk import Kernels, LoadedKernel, Walk, Walker, walker_for, word_of
 from registry.codegen.overwriting import buffers_of, overwrite
 from registry.codegen.stages import Access, Buffer, Call, Schedule, SymbolicSchedule, Visit
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
-from registry.codegen.tape import Tapes
+from registry.codegen.tape import CannotTape, Tapes, one_step, present
 from registry.core.dtypes import BOOL, NAMES, Array, Shape, code_of, numpy_type
 from registry.core.errors import RegistryError
 from registry.core.keys import Key, Layout
@@ -33,10 +33,12 @@ from registry.dispatch.runner import BUILT_INS, Runner
 from registry.dispatch.schedules import Scheduled, Schedules
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds
+from registry.formula.operands import Host
 from registry.formula.primitives import identity
 from registry.tensor import transfer
 from registry.tensor.site import Site
 
+T = TypeVar("T")
 #: Of an array that is not contiguous: its shape and strides.
 _Strided: TypeAlias = dict[Buffer, tuple[Shape, Shape]]
 #: Inputs, each with the output that is the very same array.
@@ -74,6 +76,39 @@ def shapes_of(values: Sequence[Any]) -> list[Any]:
     return [each.shape if isinstance(each, np.ndarray | np.generic) else each for each in values]
 
 
+def _is_taped(values: Sequence[Any]) -> bool:
+    return SymbolicArray in map(type, values)
+
+
+def _now(values: Sequence[Any], read: list[Any]) -> list[Any]:
+    """A trace and a schedule are found by ints. On a tape, their guards then become branches."""
+    return present(read) if _is_taped(values) else read
+
+
+def _held(found: T | None) -> T:
+    if found is None:
+        raise CannotTape("a guard of the formula does not hold for stand-ins")
+    return found
+
+
+def _with_captured(scheduled: Scheduled, read: list[Any]) -> list[Any]:
+    return [*read, *(each.shape for each in scheduled.schedule.captured)]
+
+
+def _results_on_tape(trace: ArrayTrace, read: list[Any]) -> tuple[Shape, ...]:
+    if trace.guards and not _takes_the_same_path(trace, tuple(read)):
+        raise CannotTape("the formula takes another path each time")
+    return _held(trace.shapes_of_results(read))
+
+
+_takes_the_same_path = one_step(ArrayTrace.takes_the_same_path)
+
+
+@one_step
+def _scalar_word(host: Host, given: tuple[Any, ...], code: str) -> int:
+    return word_of(as_in_numpy(host, given), code)
+
+
 class ArrayEngine:
     """The part of a Runner that serves an array formula."""
 
@@ -90,7 +125,9 @@ class ArrayEngine:
     def trace(self, kinds: Kinds, values: Sequence[Any]) -> tuple[ArrayTrace, tuple[Shape, ...]]:
         """The trace that serves a call, and the shapes of that call's results."""
         self._runner.check_dtype(self._definition.array_dtype(kinds))
-        return self._definition.formula.trace_symbolic(kinds, shapes_of(values))
+        read = shapes_of(values)
+        trace, shapes = self._definition.formula.trace_symbolic(kinds, _now(values, read))
+        return trace, _results_on_tape(trace, read) if _is_taped(values) else shapes
 
     def trace_in_ints(self, kinds: Kinds, values: Sequence[Any]) -> ArrayTrace:
         self._runner.check_dtype(self._definition.array_dtype(kinds))
@@ -99,10 +136,11 @@ class ArrayEngine:
     def emit(self, site: Site, kinds: Kinds, values: list[Any], out: Any) -> Any:
         """As `Runner.emit`, for arguments that have been read."""
         runner, dtype, read = self._runner, self._definition.array_dtype(kinds), shapes_of(values)
-        runner.check_dtype(dtype)
-        trace, shapes = self._definition.formula.trace_symbolic(kinds, read)
+        trace, shapes = self.trace(kinds, values)
         key = Key(runner.name, runner.place, dtype, Layout.plain, runner.isa)
-        scheduled, sizes = self._schedules.for_call(key, kinds, trace, read)
+        scheduled, sizes = self._schedules.for_call(key, kinds, trace, _now(values, read))
+        if _is_taped(values):
+            sizes = _held(scheduled.schedule.validity.values_at(_with_captured(scheduled, read)))
         given = arguments.outputs(site, out, shapes, trace.dtypes)
         for check in trace.checks:
             site.steps.append(partial(as_in_numpy, check, transfer.readable(values)))
@@ -227,16 +265,13 @@ class ArrayEngine:
         )
 
     def _walk(self, site: Site, walk: Walk, values: list[Any], arrays: dict[Buffer, Array]) -> None:
-        module, words, codes = native(), walk.words.copy(), ["q"] * len(walk.words)
+        words, given = walk.words.copy(), tuple(shapes_of(values) if _is_taped(values) else values)
         own = site.empty((walk.own_bytes // 8,), np.dtype("i8")) if walk.own_bytes else None
-        for at, buffer in walk.pointers:
-            words[at] += module.address(own if buffer is None else arrays[buffer])
-            codes[at] = "P"
+        pointers: Any = {at: arrays[buffer] if buffer else own for at, buffer in walk.pointers}
         for at, scalar, code in walk.scalars:
-            words[at] = word_of(as_in_numpy(scalar.host, values), code)
-        packed = struct.pack(f"{len(words)}q", *words), "".join(codes)
+            words[at] = _scalar_word(scalar.host, given, code)
         entry, held = walk.address or self._helper, (own, arrays)
-        site.launch(module.bind_packed(entry, walk.symbol, *packed, held, site.device))
+        site.launch(site.bind_words(entry, walk.symbol, words, pointers, held))
 
 
 def _readable(site: Site, array: Any, outputs: Sequence[Any]) -> Array:
@@ -328,7 +363,7 @@ def _viewed(arrays: dict[Buffer, Array], shape: Shape, access: Access) -> Array:
             strict=True,
         )
     )
-    address = native().address(array) + sum(at.offset * stride for at, stride in pairs)
+    offset = sum(at.offset * stride for at, stride in pairs)
     strides = [sum(at.steps[k] * stride for at, stride in pairs) for k in range(len(shape))]
-    view: Array = native().view(type(array), array, address, shape, strides, array.dtype)
+    view: Array = restrided(array, shape, tuple(strides), offset)
     return view

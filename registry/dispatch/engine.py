@@ -35,7 +35,7 @@ from registry.formula.reports import is_report, reporting_to
 from registry.formula.trace import Trace
 from registry.tensor import transfer
 from registry.tensor.device_site import locate
-from registry.tensor.site import Site
+from registry.tensor.site import Site, result_of
 
 if TYPE_CHECKING:
     from registry.dispatch.array_engine import ArrayEngine
@@ -223,11 +223,12 @@ class Engine(Runner):
             with report_address(site) as address:
                 reporting = make(reporting_to(trace, address), count, staged[count:])
                 site.launch(call := launcher.bind(reporting, staged[:count], outs, site.device))
-            return native().result(call)
+            return result_of(call)
         make = partial(make, trace, count)
         call = launcher.bind(make(staged[count:]), staged[:count], outs, site.device)
         reads_in_place = all(map(operator.is_, staged, values))
-        if reads_in_place and not converts and not (trace.captured and site.device):
+        learns = reads_in_place and not converts and native().is_plan(call)
+        if learns and not (trace.captured and site.device):
             warm_check = partial(_check_warm_call, trace) if trace.questioned else check
             warm = make(trace.captured, warm_check, mutates=formula.mutation is not None)
             self._table.learn(tuple(values[:count]), warm)
@@ -236,7 +237,7 @@ class Engine(Runner):
         if formula.summed and 0 in shape and isinstance(outs[-1], np.ndarray):
             site.copy(outs[-1], outs[-1].dtype.type(0))
         site.launch(call)
-        return native().result(call)
+        return result_of(call)
 
     def _read(self, site: Site, given: list[Any]) -> list[Any]:
         formula = self.definition.formula

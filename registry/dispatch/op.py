@@ -250,12 +250,18 @@ class Dispatcher:
         general = self._follow_and_call if closure else self._general_call
         self.enter_by(native().entrance(paths, general, closure.guards if closure else []))
 
+    #: For `for_call`: the definition that it last made an op of, and that op.
+    _on_whole_arrays: tuple[Definition, Op] | None = None
+
     def for_call(self, args: Args, kwargs: Kwargs) -> Op:
         """The op with the traits that hold for this call, which only tracing it can tell."""
         runner = self.runner(Place.cpu)
         is_unsure = self.definition.traits.elementwise and not self.definition.builtin
         if is_unsure and runner.needs_shapes(args, kwargs):
-            return Transform(replace(self.definition, traits=ON_WHOLE_ARRAYS))
+            if not self._on_whole_arrays or self._on_whole_arrays[0] is not self.definition:
+                made: Op = Transform(replace(self.definition, traits=ON_WHOLE_ARRAYS))
+                self._on_whole_arrays = self.definition, made
+            return self._on_whole_arrays[1]
         return self.op
 
     def make_runner(self, place: Place, isa: Isa | None, dtype: DType | None = None) -> Runner:

@@ -7,6 +7,7 @@ from numbers import Integral
 from types import EllipsisType, MappingProxyType
 from typing import Any, TypeAlias
 
+from registry.codegen.tape import Taped, one_step, present
 from registry.core.dtypes import Shape
 from registry.core.errors import ArgumentError, SignatureError
 
@@ -18,6 +19,12 @@ BATCH = "batch"
 
 def _shown(pattern: Sequence[Axis]) -> str:
     return f"({', '.join('...' if axis is ... else str(axis) for axis in pattern)})"
+
+
+@one_step
+def _called(function: Callable[..., int], *named: tuple[str, Any]) -> int:
+    """A user's function gets plain numbers, even while a graph is planned on a tape."""
+    return function(**dict(named))
 
 
 class ShapeRule:
@@ -82,9 +89,9 @@ class ShapeRule:
         """The value of each of `sizes`, and the shape of each of `written`."""
         sizes, results = self.follow(shapes, scalars)
         for name, shape in zip(self.written, results, strict=True):
-            if not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
+            if not all(isinstance(size, Integral) and size >= 0 for size in shape):
                 raise ArgumentError(f"with these arguments, {name} would have shape {shape}")
-        return sizes, [tuple(map(int, shape)) for shape in results]
+        return sizes, [tuple(k if type(k) is Taped else int(k) for k in own) for own in results]
 
     def follow(
         self, shapes: Sequence[Shape], scalars: Mapping[str, Any]
@@ -95,7 +102,7 @@ class ShapeRule:
         known = {**scalars, **found} | ({BATCH: math.prod(leading)} if self.batched else {})
         for name, (function, needs) in self._computed.items():
             try:
-                known[name] = function(**{each: known[each] for each in needs})
+                known[name] = _called(function, *((each, known[each]) for each in needs))
             except (ArithmeticError, ValueError) as error:
                 raise ArgumentError(f"the size {name} cannot be computed: {error}") from error
         results = []
@@ -112,7 +119,7 @@ class ShapeRule:
         for (name, pattern), shape in zip(self.inputs.items(), shapes, strict=True):
             split = max(0, len(shape) - len(pattern) + 1)
             sizes = (shape[:split], *shape[split:]) if ... in pattern else shape
-            problem = f"{name} has shape {shape}, but must be {_shown(pattern)}"
+            problem = f"{name} has shape {present(shape)}, but must be {_shown(pattern)}"
             if len(sizes) != len(pattern):
                 raise ArgumentError(problem)
             for axis, size in zip(pattern, sizes, strict=True):

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from registry.backends.interface import Executor
-from registry.backends.native import native
-from registry.codegen.recipe import Recipe, struct_format
+from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, NumPyType, Shape, as_dtype, numpy_type, promote
 from registry.core.keys import Isa, Key, Layout, Place
@@ -132,12 +131,8 @@ class Job:
 
     def launch(self, variant: Variant, values: tuple[Any, ...], held: object = None) -> None:
         """`held` is whatever else the arguments point into."""
-        module, codes = native(), struct_format(type(values))
         address, symbol = self._planner.kernel(self.key, variant)
-        packed = self.site.executor.for_launch(
-            variant.recipe, values, module.pack(values, codes), codes
-        )
-        call = module.bind_packed(address, symbol, *packed, (values, held), self.site.device)
+        call = self.site.bind_struct(address, symbol, variant.recipe, values, held)
         self.site.is_reusable &= held is None  # a table of pointers cannot be relocated
         self.site.launch(call)
 

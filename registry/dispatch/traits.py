@@ -53,8 +53,6 @@ class Layer(NamedTuple):
     channel_axis: Callable[[Call], int | None]
     #: Shapes one factor for each channel of the result so that it broadcasts against the weight.
     against_weight: Callable[[Call, Array], Array]
-    #: Whether binding packs a constant weight, and never reads the original again.
-    packs_weight: bool = False
     #: An op that can make this call with `scale`, `shift`, `low` and `high` applied to its input.
     with_prologue: "Callable[[Call], Op | None]" = lambda call: None
 
@@ -71,6 +69,17 @@ class Blocking(NamedTuple):
 PLAIN, EITHER_LAYOUT = Blocking(False), Blocking(None)
 
 
+class Span(NamedTuple):
+    """Some consecutive rows. Unlike a range's, its ends may be sizes on a tape."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
 class Window(NamedTuple):
     """Of an input's `size` rows, position i reads `span` from `i * stride - before` on."""
 
@@ -79,10 +88,12 @@ class Window(NamedTuple):
     stride: int = 1
     before: int = 0
 
-    def spanned(self, positions: range) -> range:
+    def spanned(self, positions: Span) -> Span:
         """The rows under these positions, with any of the padding."""
-        first, last = (each * self.stride - self.before for each in (positions[0], positions[-1]))
-        return range(first, last + self.span)
+        first, last = (
+            each * self.stride - self.before for each in (positions.start, positions.stop - 1)
+        )
+        return Span(first, last + self.span)
 
 
 class Rows(NamedTuple):
@@ -93,21 +104,21 @@ class Rows(NamedTuple):
     #: Each position of a window gives this many rows.
     factor: int = 1
     #: The arguments that change when it makes only these rows, from just the rows that they read.
-    for_band: Callable[[range], Named] = lambda rows: {}
+    for_band: Callable[[Span], Named] = lambda rows: {}
 
-    def positions(self, rows: range) -> range:
+    def positions(self, rows: Span) -> Span:
         """The positions of the windows that give these rows."""
-        return range(rows.start // self.factor, -(-rows.stop // self.factor))
+        return Span(rows.start // self.factor, -(-rows.stop // self.factor))
 
-    def made(self, rows: range) -> range:
+    def made(self, rows: Span) -> Span:
         """The fewest rows that the call can make, with these among them."""
         positions = self.positions(rows)
-        return range(positions.start * self.factor, positions.stop * self.factor)
+        return Span(positions.start * self.factor, positions.stop * self.factor)
 
-    def read(self, name: str, rows: range) -> range:
+    def read(self, name: str, rows: Span) -> Span:
         """The rows of a parameter that these rows of the result depend on."""
         spanned = self.windows[name].spanned(self.positions(rows))
-        return range(max(spanned.start, 0), min(spanned.stop, self.windows[name].size))
+        return Span(max(spanned.start, 0), min(spanned.stop, self.windows[name].size))
 
 
 class Traits(NamedTuple):

@@ -72,9 +72,13 @@ class ArrayTrace:
 
     def results_for(self, given: Sequence[Any]) -> tuple[Shape, ...] | None:
         """The shapes of a call's results. None if the trace does not hold for that call."""
+        shapes = self.shapes_of_results(given)
+        return shapes if shapes is not None and self.takes_the_same_path(given) else None
+
+    def shapes_of_results(self, given: Sequence[Any]) -> tuple[Shape, ...] | None:
+        """As `results_for`, for a call that is known to take the same path."""
         values = self._validity.values_at(self.shapes_in(given))
-        holds = values is not None and self.takes_the_same_path(given)
-        return self._result_shapes(values) if holds else None  # type: ignore[arg-type]
+        return None if values is None else self._result_shapes(values)
 
     def takes_the_same_path(self, given: Sequence[Any]) -> bool:
         """Whether a call has the same value of each number that Python needed."""

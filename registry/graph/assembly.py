@@ -2,32 +2,58 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from registry.backends import loader
 from registry.backends.interface import HOST
+from registry.backends.symbolic_array import Memory, SymbolicArray
+from registry.codegen.tape import Taped, pinned, same, simplest, varying
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, RegistryError
 from registry.dispatch import arguments, table
-from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
+from registry.dispatch.op import Op, definition_of, dispatcher_of, formula_of, traits_of
+from registry.dispatch.runner import Inferred
+from registry.dispatch.templated import TemplateDefinition
+from registry.graph import size_arithmetic
 from registry.graph.ir import COPY, RESHAPE, VIEW, Movement, Net, OpNode, Value, constant
-from registry.graph.shapes import broadcast_shapes
+from registry.graph.size_arithmetic import objects_of
 from registry.tensor import intake, transfer
 from registry.tensor.layout import LaidOutArray
 
 #: The most elements of a run-time input that may decide a shape, an axis or an index.
 MAX_STATIC = 4096
+_ZEROS = bytes(16)
 
 
 class NeedsValues(RegistryError):
     """The graph's shapes depend on an input's values, which are not known yet."""
 
 
-def phantom(value: Value) -> Array:
-    """An array with the value's shape and dtype that takes no memory."""
-    return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+def zeros(shape: Shape, dtype: NumPyType) -> Array:
+    """A read-only array that takes no memory."""
+    return np.ndarray(shape, dtype, _ZEROS, 0, (0,) * len(shape))
+
+
+def phantom(value: Value) -> Any:
+    """An array of the value's type that takes no memory, or else a stand-in for one."""
+    if Taped in map(type, shape := tuple(map(simplest, value.shape))):
+        return SymbolicArray(Memory(), 0, shape, value.dtype)
+    return zeros(shape, value.dtype)
+
+
+def varies(node: OpNode) -> bool:
+    """Whether its arguments, or the shapes of its results, follow from the inputs' sizes."""
+    return bool(varying([node.args, [each.shape for each in node.outputs]]))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    if any(size < 0 for shape in shapes for size in shape):
+        raise ArgumentError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return arguments.broadcast([("one is", shapes[0]), *(("another is", k) for k in shapes[1:])])
 
 
 def run_now(node: OpNode, array_of: Callable[[Value], Array]) -> list[Array]:
@@ -46,11 +72,25 @@ def with_numbers(node: OpNode) -> dict[str, Any]:
     for name, value in node.args.items():
         if isinstance(value, Value) and value.constant is not None and value.size == 1:
             others = [each for key, each in args.items() if key != name and isinstance(each, Value)]
-            alike = any((each.shape, each.dtype) == (result.shape, value.dtype) for each in others)
+            alike = any(same(k.shape, result.shape) and k.dtype == value.dtype for k in others)
             if alike and value.dtype.kind != "b":
                 number = value.constant.ravel()[0]
                 args[name] = int(number) if value.dtype.kind in "iu" else float(number)
     return args
+
+
+def _inferred(call: OpNode) -> tuple[Op, Inferred]:
+    """The op with the traits that hold for a call, and the types of its results."""
+    assert isinstance(call.op, Op)
+    dispatcher, arguments = dispatcher_of(call.op), call.arguments(phantom)
+    try:
+        inferred = dispatcher.runner(HOST.place).infer(*arguments)
+        return dispatcher.for_call(*arguments), inferred
+    except Exception:
+        if not varying(numbers := [call.args, [each.shape for each in call.inputs]]):
+            raise
+    call.args.update(pinned(numbers)[0])  # with ints it gets past that, or else explains it
+    return _inferred(call)
 
 
 class Assembler:
@@ -63,13 +103,26 @@ class Assembler:
         #: For the nodes that are added next.
         self.name = ""
         self._known: dict[Value, Array] = {}
+        #: The values that nodes make of constants alone.
+        self._fixed: set[Value] = set()
+        #: For the small values that follow from sizes: their elements, of which some are Taped.
+        self._elements: dict[Value, Array] = {}
 
     def _add(
         self, op: Op | Movement, args: dict[str, Any], types: Sequence[tuple[Shape, NumPyType]]
     ) -> OpNode:
         names = [self.name if len(types) == 1 else f"{self.name}[{k}]" for k in range(len(types))]
-        outputs = [Value(name, *kind) for name, kind in zip(names, types, strict=True)]
-        return self.net.add(OpNode(op, args, outputs, self.name))
+        outputs = [
+            Value(name, tuple(map(simplest, shape)), dtype)
+            for name, (shape, dtype) in zip(names, types, strict=True)
+        ]
+        node = self.net.add(OpNode(op, args, outputs, self.name))
+        if all(map(self._is_fixed, node.inputs)) and not varies(node):
+            self._fixed.update(outputs)
+        return node
+
+    def _is_fixed(self, value: Value) -> bool:
+        return value.constant is not None or value in self._fixed
 
     def call(self, op: Op | str, /, *args: Any, **kwargs: Any) -> Any:
         """Add a call, with any arrays as constants. Return its Value, or a list for several."""
@@ -78,6 +131,7 @@ class Assembler:
         named = arguments.match(op.name, op.__signature__, args, kwargs)
         if (named.pop("out"), named.pop("stream")) != (None, None):
             raise ArgumentError("a graph places its own results; leave out= and stream= out")
+        named |= {k: pinned(named[k]) for k in traits.arrays if type(named[k]) is Taped}
         numbers = {name for name in traits.arrays if type(named[name]) in (int, float)}
         weak = numbers if traits.takes_numbers and len(numbers) < len(traits.arrays) else ()
         for name, each in named.items():
@@ -87,18 +141,49 @@ class Assembler:
                 is_absent = each is None and parameters[name].default is None
                 named[name] = each if is_absent or name in weak else self.value(each, name)
             elif isinstance(each, Value):
-                named[name] = self.evaluate(each)
+                array = self.evaluate(each)
+                named[name] = array.tolist() if each in self._elements else array
             elif name in traits.ops and isinstance(each, Op | str):
                 given = table.find(each)
                 named[name] = partial(given) if traits_of(given).elementwise else given
         if traits.as_elementwise:
             return self.call(traits.as_elementwise, *self._arranged(op, list(named.values())))
-        probe = OpNode(op, named, [], "")
-        types, many = dispatcher_of(op).runner(HOST.place).infer(*probe.arguments(phantom))
-        node = self._add(dispatcher_of(op).for_call(*probe.arguments(phantom)), named, types)
+        if varying(named) and not isinstance(definition_of(op), TemplateDefinition):
+            named = pinned(named)  # a formula's numbers are not taped
+        op, (types, many) = _inferred(OpNode(op, named, [], ""))
+        node = self._add(op, named, types)
         if node.is_elementwise:
             self.net.change(node, op, with_numbers(node))
-        return node.outputs if many else node.outputs[0]
+        results = self._from_sizes(node) or node.outputs
+        return results if many else results[0]
+
+    def _from_sizes(self, node: OpNode) -> list[Value] | None:
+        """If a node only does arithmetic on a few sizes, drop it and return its results."""
+        inputs = node.inputs
+        if self._elements.keys().isdisjoint(inputs) or varies(node):
+            return None
+        if not all(each in self._elements or self._is_fixed(each) for each in inputs):
+            return None
+        if any(k.size > size_arithmetic.MOST_ELEMENTS for k in (*inputs, *node.outputs)):
+            return None
+        arrays = {
+            each: self._elements[each]
+            if each in self._elements
+            else objects_of(self.evaluate(each))
+            for each in inputs
+        }
+        results = size_arithmetic.results_of(node, arrays)
+        self.net.remove(node)
+        return [self._holding(k, y.dtype) for k, y in zip(results, node.outputs, strict=True)]
+
+    def _holding(self, elements: Array, dtype: NumPyType) -> Value:
+        numbers = tuple(map(simplest, elements.flat))
+        make = partial(size_arithmetic.array_of, dtype, elements.shape)
+        if Taped not in map(type, numbers):
+            return constant(make(*numbers), self.name)
+        value = Value(self.name, elements.shape, dtype, computed=(make, numbers))
+        self._elements[value] = elements
+        return value
 
     def _arranged(self, op: Op, values: list[Any]) -> list[Any]:
         """An arranged formula's operands, reshaped so that they broadcast."""
@@ -118,70 +203,82 @@ class Assembler:
     def _view(
         self, op: Movement, x: Value, shape: Shape, /, view: Callable[[Array], Array], **how: Any
     ) -> Value:
-        if x.constant is not None:
+        is_fixed = not varying([shape, how])
+        if is_fixed and x.constant is not None:
             return constant(view(x.constant), x.name)
+        if is_fixed and x in self._elements and math.prod(shape) <= size_arithmetic.MOST_ELEMENTS:
+            return self._holding(view(self._elements[x]), x.dtype)
         [made] = self._add(op, {"x": x, **how}, [(shape, x.dtype)]).outputs
         made.parent, made.view = x, lambda laid: LaidOutArray(view(laid.array))
         return made
 
+    def _copied(self, view: Value) -> Value:
+        """A value that is contiguous, as nodes expect."""
+        if not view.parent:
+            return view
+        return self._add(COPY, {"x": view}, [(view.shape, view.dtype)]).outputs[0]
+
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         """Add a view in another shape, as every plain value is contiguous. One size may be -1."""
-        sizes = tuple(map(int, shape))
+        sizes = tuple(simplest(k) if type(k) is Taped else int(k) for k in shape)
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and x.size % known == 0:
             sizes = tuple(x.size // known if size == -1 else size for size in sizes)
-        if math.prod(sizes) != x.size or min(sizes, default=0) < 0 or len(sizes) > 32:
+        if math.prod(sizes) != x.size or any(size < 0 for size in sizes) or len(sizes) > 32:
             raise ArgumentError(f"shape {x.shape} cannot be reshaped to {sizes}")
-        if sizes == x.shape:
+        if same(sizes := tuple(map(simplest, sizes)), x.shape):
             return x
         return self._view(RESHAPE, x, sizes, lambda array: array.reshape(sizes), shape=sizes)
 
     def slice(self, x: Value, index: tuple[slice, ...]) -> Value:
         key: Any = (*index, ...)
-        shape = phantom(x)[key].shape
-        part = self._view(VIEW, x, shape, lambda array: array[key])
-        return (
-            part
-            if x.constant is not None
-            else self._add(COPY, {"x": part}, [(shape, x.dtype)]).outputs[0]
-        )
+        shape = SymbolicArray(Memory(), 0, x.shape, x.dtype)[key].shape
+        return self._copied(self._view(VIEW, x, shape, lambda array: array[key], index=index))
 
     def expand(self, x: Value, shape: Sequence[int]) -> Value:
         """Add a copy of x that is broadcast to a shape."""
         sizes = tuple(shape)
         if broadcast_shapes(x.shape, sizes) != sizes:
             raise ArgumentError(f"shape {x.shape} does not broadcast to {sizes}")
-        if sizes == x.shape:
+        if same(sizes, x.shape):
             return x
-        whole = self._view(VIEW, x, sizes, lambda array: np.broadcast_to(array, sizes, subok=True))
-        if x.constant is not None:
-            return whole
-        return self._add(COPY, {"x": whole}, [(sizes, x.dtype)]).outputs[0]
+        view = partial(np.broadcast_to, shape=sizes, subok=True)
+        return self._copied(self._view(VIEW, x, sizes, view))
 
     def sizes(self, sizes: Sequence[int]) -> Value:
         """A vector of int64 that holds some sizes."""
-        return constant(np.array(sizes, np.int64))
+        return self._holding(size_arithmetic.as_objects(sizes, (len(sizes),)), np.dtype(np.int64))
 
     def computed(
         self, make: Callable[..., Array], numbers: tuple[Any, ...], shape: Shape, dtype: NumPyType
     ) -> Value:
-        """The constant that a function makes of some numbers."""
-        return constant(make(*numbers))
+        """The array that a pure function makes of some numbers. It is made once for each size."""
+        if not (varying(numbers) and loader.can_compile(self.net.place)):
+            return constant(make(*pinned(numbers)))  # so what follows from it needs no kernel
+        return Value(self.name, tuple(map(simplest, shape)), dtype, computed=(make, numbers))
 
     def evaluate(self, value: Value) -> Array:
-        """Compute a value's array now, because a shape or an index depends on it."""
+        """Compute a value's array now, because a shape or an index depends on it.
+
+        One that is made of a few sizes has dtype object.
+        """
+        if value in self._elements:
+            return self._elements[value]
         pending = [value]
         while pending:
             own = pending[-1]
             if own.constant is not None or own in self._known:
                 self._known.setdefault(own, own.constant)  # type: ignore[arg-type]
                 pending.pop()
+            elif own.computed:
+                self._known[own] = own.computed[0](*pinned(own.computed[1]))
             elif own.producer is None:
                 self._known[own] = self._static_input(own)
             elif waiting := [each for each in own.producer.inputs if each not in self._known]:
                 pending += waiting
             else:
-                results = run_now(own.producer, self._known.__getitem__)
-                self._known.update(zip(own.producer.outputs, results, strict=True))
+                node = replace(own.producer, args=pinned(own.producer.args))
+                results = run_now(node, self._known.__getitem__)
+                self._known.update(zip(node.outputs, results, strict=True))
         return self._known[value]
 
     def _static_input(self, value: Value) -> Array:

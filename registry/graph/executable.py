@@ -1,98 +1,140 @@
-"""A Net bound to one arena: its launches, and the copies in and out around them."""
+"""A Net after all its passes, which gives the launches for any sizes that its tape holds for."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from registry.backends.interface import HOST, Device, Executor
+from registry.backends.device_views import Region
+from registry.backends.interface import Device
 from registry.backends.launcher import as_in_numpy
-from registry.core import forks
-from registry.core.dtypes import Array
+from registry.backends.native import native
+from registry.backends.symbolic_array import Memory, SymbolicArray
+from registry.codegen.tape import Tape, call_on_tape, simplest
+from registry.core.dtypes import Array, NumPyType
 from registry.core.errors import RegistryError
-from registry.core.keys import Layout
-from registry.dispatch.op import dispatcher_of
-from registry.dispatch.traits import Role
-from registry.graph import weight_file
-from registry.graph.assembly import phantom
-from registry.graph.ir import REORDER, STACK, Movement, Net, OpNode, Value
+from registry.dispatch.op import Op
+from registry.graph.ir import STACK, Net, OpNode, Value
 from registry.graph.passes import buffer_reuse
 from registry.graph.source import located
-from registry.tensor import transfer
-from registry.tensor.device_site import site_for
+from registry.graph.templates import ArrayType, Templates, key_of, prepared, signature_of
+from registry.graph.weights import Weight
 from registry.tensor.layout import BLOCKS, LaidOutArray
+from registry.tensor.site import Site
+from registry.tensor.taped_site import LaunchTemplate, address_of_table, table_on
+
+Registers = list[Any]
 
 
-@dataclass(frozen=True)
-class Step:
-    """One launch. `op` is an op's name, or "copy" or "reorder"; `name` is the graph's own."""
+class Location(NamedTuple):
+    """Where an array is. Its numbers are registers."""
 
-    op: str
-    symbol: str
-    name: str
+    #: A constant, the register of a table that follows from the sizes, or None for the arena.
+    home: Weight | int | None
+    #: From the start of its home. For a table, it is the address.
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: NumPyType
 
 
-class Launch(NamedTuple):
-    """A Step, with the node that it comes from and the function that runs it alone."""
+class _Links(NamedTuple):
+    """How a node's arrays feed a template."""
 
-    step: Step
+    template: LaunchTemplate
+    #: For each pointer: 1 if it is into the arena, an address to add, and a register to add.
+    pointers: list[tuple[int, int, int]]
+    constants: list[Array]
+
+
+class Call(NamedTuple):
+    """A node that launches something."""
+
     node: OpNode
-    run: Callable[[], object]
+    #: Its position in `Executable.groups`.
+    group: int
+    #: Its inputs, and then its outputs.
+    arrays: list[Location]
+    links: dict[int, _Links]  # by the template's identity
 
 
-def _with_progress(nodes: list[OpNode]) -> Iterable[OpNode]:
-    """Show a progress bar on a terminal, since binding may compile kernels for seconds."""
+class _Group(NamedTuple):
+    """The nodes that have one signature and the same sizes."""
+
+    templates: Templates
+    variables: tuple[int, ...]
+    #: Those of the first node.
+    weights: list[Weight | None]
+
+
+#: For a group and some sizes: its template and that one's registers, or None if it has none.
+Choice = tuple[LaunchTemplate, Registers] | None
+
+
+def _with_progress(items: Sequence[Any]) -> Iterable[Any]:
+    """Show a progress bar on a terminal, since planning may compile kernels for seconds."""
     if not (sys.stderr and sys.stderr.isatty()):
-        return nodes
+        return items
     from rich.console import Console
     from rich.progress import track
 
-    return track(nodes, "Preparing the graph", console=Console(stderr=True), transient=True)
+    return track(items, "Preparing the graph", console=Console(stderr=True), transient=True)
 
 
 class Executable:
-    """A graph that is ready to run on one set of input shapes."""
+    """A graph whose every extent and offset is a register of a tape."""
 
-    def __init__(self, net: Net, packed: MutableMapping[object, Array] | None = None) -> None:
-        """`packed` holds the weights of a plan's other executables. The Net loses its constants."""
-        self.net, self.lock = net, forks.lock()
-        self.executor = Device(net.place, net.device).executor()
-        self._site = site_for(self.executor)
-        self._site.plans, self._site.packed = True, packed
-        self.arena_bytes = net.arena_bytes or buffer_reuse.place(net, reuse=False)
-        self._arena = as_in_numpy(self.executor.aligned, (self.arena_bytes,), np.dtype("u1"))
+    def __init__(
+        self, net: Net, tape: Tape, known: MutableMapping[object, Templates], is_only: bool
+    ) -> None:
+        """`known` has the plan's templates. If this `is_only` one, constants are freed as used."""
+        self.net, self.executor = net, Device(net.place, net.device).executor()
+        self._tape, self._is_only, self._is_new = tape, is_only, True
         self._laid: dict[Value, LaidOutArray] = {}
-        self.launches: list[Launch] = []
-        last = {value: node for node in net for value in node.inputs if value.constant is not None}
-        for value in net.outputs.values():
-            last.pop(value, None)
-        stacks = net.stacks
-        self._by_image: list[Callable[[], object]] = []
-        for node in _with_progress(list(net)):
-            if node.op is STACK:
-                if node is stacks[-1]:
-                    self._repeat(stacks)
-                continue
-            try:
-                as_in_numpy(self._emit, node)
-            except RegistryError as error:
-                raise located(error, repr(node)) from error
-            for value in (each for each in node.inputs if last.get(each) is node):
-                self._laid.pop(value, None)  # a launch holds what it still reads
-                weight_file.drop_pages(value.constant)
-                value.constant = phantom(value)
-        self._replay = self._site.replay()
-        self._inputs, self._outputs = (
-            {name: self._find(value).array for name, value in each.items()}
+        self._homes: dict[Memory, Weight | int | None] = {}
+        self.tables: list[int] = []
+        self.groups: list[_Group] = []
+        self.calls: list[Call] = []
+        if net.arena_bytes is None:
+            net.arena_bytes = buffer_reuse.place_apart(net)
+        self.arena_bytes, self.images = map(tape.register_of, (net.arena_bytes, net.images))
+        numbers: dict[object, int] = {}
+        for node in net:
+            if not node.traits.is_view and any(each.size for each in node.outputs):
+                self._add(node, known, numbers)
+        self.inputs, self.outputs = (
+            {name: self._location(self._find(value)) for name, value in each.items()}
             for each in (net.inputs, net.outputs)
         )
-        self._shapes = {
-            name: (net.images, *each.shape[1:]) if name in net.by_image else each.shape
-            for name, each in self._inputs.items()
-        }
-        del self._laid, self._site
+        #: The calls before this one are made for each image.
+        self.loop_end = max(
+            (k for k, c in enumerate(self.calls, 1) if c.node.op is STACK), default=0
+        )
+        self._zero = tape.register_of(0)
+        self.tape = tape.finish()
+        #: What planners that run on real arrays have packed.
+        self.packed: dict[object, tuple[Array, Array]] = {}
+        self._last_reader = {each.home: call for call in self.calls for each in call.arrays}
+        for each in self.outputs.values():
+            self._last_reader.pop(each.home, None)
+        del self._laid, self._homes, self._tape
+
+    def _add(
+        self, node: OpNode, known: MutableMapping[object, Templates], numbers: dict[object, int]
+    ) -> None:
+        values = [*node.inputs, *node.outputs]
+        laid = list(map(self._find, values))
+        if node.op is STACK:
+            laid[-1] = laid[-1].part(0, slice(1))
+        types = [ArrayType.of(k, v.weight is not None) for k, v in zip(laid, values, strict=True)]
+        signature, variables = signature_of(node, values, types)
+        arrays = list(map(self._location, laid))
+        op = node.op if isinstance(node.op, Op) else None  # every Movement is a copy
+        key = op, key_of(signature.arguments), native().threads()
+        if (key, variables) not in numbers:
+            numbers[key, variables] = len(self.groups)
+            templates = known.setdefault(key, Templates(signature))
+            self.groups.append(_Group(templates, variables, _weights_of(arrays)))
+        self.calls.append(Call(node, numbers[key, variables], arrays, {}))
 
     def _find(self, value: Value) -> LaidOutArray:
         unknown, own = [], value  # views may nest deeper than Python's stack
@@ -107,105 +149,130 @@ class Executable:
 
     def _locate(self, value: Value) -> LaidOutArray:
         if value.parent and value.view:
-            return value.view(self._find(value.parent))
-        if value.constant is not None:
-            return self._constant(value, value.constant)
-        shape, block = value.shape, BLOCKS.get(value.layout)
+            return value.view(self._laid[value.parent])
+        memory, offset = Memory(), value.offset
+        self._homes[memory] = None
+        if value.weight:
+            self._homes[memory], offset = value.weight.in_layout(self.executor, value.layout), 0
+        elif value.computed:
+            make, numbers = value.computed
+            table = call_on_tape(table_on, self.executor, make, *numbers)
+            self._homes[memory], offset = self._tape.hold(table), address_of_table(table)
+            self.tables.append(self._homes[memory])  # type: ignore[arg-type]
+        shape, block = tuple(map(simplest, value.shape)), BLOCKS.get(value.layout)
         if block:  # its padding holds leftovers, which no kernel takes for data
             shape = (shape[0], -(-shape[1] // block), *shape[2:], block)
-        memory = self._arena[value.offset : value.offset + value.nbytes].view(value.dtype)
-        return LaidOutArray(memory.reshape(shape), value.layout, value.shape[1] if block else 0)
+        array: Any = SymbolicArray(memory, offset, shape, value.dtype)
+        return LaidOutArray(array, value.layout, value.shape[1] if block else 0)
 
-    def _constant(self, value: Value, array: Array) -> LaidOutArray:
-        if value.layout != Layout.plain:
-            with self._site.now():
-                return self._site.in_layout(LaidOutArray(array), value.layout, value.name)
-        packs = all(
-            (layer := each.traits.layer) and layer.packs_weight and each.args[layer.weight] is value
-            for each in value.readers
+    def _location(self, laid: LaidOutArray) -> Location:
+        array: Any = laid.array
+        shape, strides = (
+            tuple(map(self._tape.register_of, k)) for k in (array.shape, array.strides)
         )
-        dense = (
-            array
-            if packs and array.flags.c_contiguous
-            else as_in_numpy(weight_file.in_memory, array)
-        )
-        placed = self._site.constant(dense).view()
-        placed.flags.writeable = False
-        return LaidOutArray(placed)
+        offset = self._tape.register_of(array.offset)
+        return Location(self._homes[array.memory], offset, shape, strides, array.dtype)
 
-    def _emit(self, node: OpNode) -> None:
-        site, first = self._site, len(self._site.steps)
-        outs = tuple(map(self._find, node.outputs))
-        if not any(each.array.size for each in outs) or node.traits.is_view:
-            return
-        if isinstance(node.op, Movement):
-            site.move(outs[0], self._find(node.args["x"]))
+    def choices(self, registers: Registers) -> list[Choice]:
+        """Find or record each group's template."""
+        if self._is_new:
+            self._warm_up(registers)
+        return [self._choice(each, registers) for each in self.groups]
+
+    def _choice(self, group: _Group, registers: Registers) -> Choice:
+        sizes = [registers[k] for k in group.variables]
+        return group.templates.find(sizes, self.executor, group.weights)
+
+    def _warm_up(self, registers: Registers) -> None:
+        """Pack the weights node by node, so that each original can be freed as soon as may be."""
+        chosen: dict[int, Choice] = {}
+        for call in _with_progress(self.calls):
+            if call.group not in chosen:
+                chosen[call.group] = self._choice(self.groups[call.group], registers)
+            if choice := chosen[call.group]:
+                self._links(call, choice[0])
+            for weight in filter(None, _weights_of(call.arrays)):
+                if not choice:
+                    weight.placed(self.executor)
+                if self._is_only and self._last_reader.get(weight) is call:
+                    weight.source = None
+        self._is_new = False
+
+    def bytes_needed(self, registers: Registers, choices: list[Choice]) -> int:
+        """The size of an arena for the graph's values, and then for any one node's temporaries."""
+        scratch = max((own[found.scratch_bytes] for found, own in filter(None, choices)), default=0)
+        return int(registers[self.arena_bytes] + scratch)
+
+    def _links(self, call: Call, template: LaunchTemplate) -> _Links:
+        if known := call.links.get(id(template)):
+            return known
+        weights = [None, *_weights_of(call.arrays)]
+        for wanted in template.preparations:
+            weights.append(prepared(self.executor, weights, wanted))
+        pointers, constants = [(1, 0, self.arena_bytes)], []
+        for k, weight in enumerate(weights[1:], 1):
+            own = call.arrays[k - 1] if k <= len(call.arrays) else None
+            address = 0
+            if weight and k in template.pointers:
+                constants.append(weight.placed(self.executor))
+                address = native().address(constants[-1])
+            in_arena = own is not None and own.home is None
+            pointers.append((int(in_arena), address, own.offset if own else self._zero))
+        links = call.links[id(template)] = _Links(template, pointers, constants)
+        return links
+
+    def array_at(self, location: Location, registers: Registers, arena: Array) -> Array:
+        home, offset, shape, strides, dtype = location
+        offset = registers[offset]
+        if type(home) is int:
+            whole = registers[home]
+            offset -= native().address(whole)
         else:
-            site.op = node.op.name
-            dispatcher_of(node.op).runner(self.net.place).emit(
-                site, *node.arguments(self._find), outs
-            )
-            site.settle()
-        self._record(node, first)
+            whole = arena if home is None else home.placed(self.executor)  # type: ignore[union-attr]
+        sizes, steps = (tuple([registers[k] for k in each]) for each in (shape, strides))
+        return Region(offset, sizes, steps, dtype).of(whole)
 
-    def _repeat(self, stacks: list[OpNode]) -> None:
-        """Make a replay for each image of the launches so far. Only their last copies differ."""
-        site, calls, launches = self._site, self._site.steps, self.launches
-        self.launches = []
-        for image in range(self.net.images):
-            site.steps = list(calls)
-            self.launches += launches
-            for node in stacks:
-                first, to = len(site.steps), self._find(node.outputs[0])
-                site.move(to.part(0, slice(image, image + 1)), self._find(node.args["x"]))
-                self._record(node, first)
-            self._by_image.append(site.replay())
-        site.steps = []
+    def emit(
+        self,
+        site: Site,
+        call: Call,
+        choice: Choice,
+        registers: Registers,
+        arena: Array,
+        image: int = 0,
+    ) -> None:
+        """Add a call's launches to a site. A STACK puts its input in the place of this image."""
+        shift = image and image * registers[call.arrays[-1].strides[0]]
+        if choice is None:
+            self._plan(site, call, registers, arena, shift)
+            return
+        (template, own), module = choice, native()
+        links = self._links(call, template)
+        start = module.address(arena)
+        pointers = [start * moves + fixed + registers[k] for moves, fixed, k in links.pointers]
+        pointers[len(call.arrays)] += shift
+        site.steps += [module.filled(*each, pointers, own) for each in template.launches]
+        if site.device:
+            for array in (*links.constants, *(own[k] for k in template.tables)):
+                site.use(array, "a constant")
 
-    def _record(self, node: OpNode, first: int) -> None:
-        """List the node's launches. The copies that an op makes on its way are named as such."""
-        only_permutes = node.op is REORDER or node.traits.role is Role.PERMUTE
-        for call in self._site.steps[first:]:
-            symbol = getattr(call, "symbol", "")
-            is_copy = not symbol or (symbol.startswith("kr_transpose__") and not only_permutes)
-            step = Step("copy" if is_copy else node.op.name, symbol, node.name)
-            self.launches.append(Launch(step, node, call))
+    def _plan(self, site: Site, call: Call, registers: Registers, arena: Array, shift: int) -> None:
+        """Plan a call that has no template, on real arrays."""
 
-    def fits(self, inputs: dict[str, object]) -> bool:
-        """Whether these are NumPy arrays that need no more checking."""
-        if inputs.keys() != self._inputs.keys():
-            return False
-        for name, own in self._inputs.items():
-            given = inputs[name]
-            if (
-                type(given) is not np.ndarray
-                or given.shape != self._shapes[name]
-                or given.dtype != own.dtype
-            ):
-                return False
-        return True
+        def array_at(k: int, own: ArrayType) -> Array:
+            array = self.array_at(call.arrays[k], registers, arena)
+            if shift and k == len(call.arrays) - 1:
+                return Region(shift, array.shape, array.strides, array.dtype).of(array)
+            array.flags.writeable = own.is_writeable
+            return array
 
-    def run(
-        self, inputs: Mapping[str, Array], on_host: bool, executor: Executor | None = None
-    ) -> dict[str, Array]:
-        """Copy the inputs in, replay the launches, and return copies of the outputs."""
-        by_image, executor = self.net.by_image, executor or self.executor
-        with self.lock:
-            executor.claim(self._arena, writes=True)
-            for name, array in inputs.items():
-                if name not in by_image:
-                    transfer.assign(self._inputs[name], array, executor)
-            for image, replay in enumerate(self._by_image):
-                for name in by_image:
-                    np.copyto(self._inputs[name], inputs[name][image : image + 1])
-                replay()
-            executor.run(self._replay)
-            return {
-                name: _copy_out(each, on_host, executor) for name, each in self._outputs.items()
-            }
+        templates, variables, _ = self.groups[call.group]
+        sizes = [registers[k] for k in variables]
+        try:
+            as_in_numpy(templates.signature.emit_for, site, sizes, array_at)
+        except RegistryError as error:
+            raise located(error, repr(call.node)) from error
 
 
-def _copy_out(array: Array, on_host: bool, executor: Executor) -> Array:
-    if executor.device is HOST:
-        return as_in_numpy(array.copy)  # type: ignore[no-any-return]
-    return transfer.to_host(array) if on_host else transfer.copied(array, executor)
+def _weights_of(arrays: list[Location]) -> list[Weight | None]:
+    return [each.home if isinstance(each.home, Weight) else None for each in arrays]

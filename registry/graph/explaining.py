@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from itertools import groupby
 
-from registry.graph.executable import Executable
+from registry.graph.binding import Binding
 from registry.graph.ir import Net, OpNode
 
 
@@ -18,50 +18,58 @@ def _extras(node: OpNode) -> str:
     )
 
 
-def _lines(executable: Executable) -> list[str]:
+def _lines(binding: Binding) -> list[str]:
     return [
         f"{step.op}{_extras(node) * (step.op != 'copy')} {step.name!r} -> "
         f"{', '.join(map(repr, node.outputs))}  {step.symbol}"
-        for step, node, _ in executable.launches
+        for step, node, _ in binding.launches
     ]
 
 
-def text(executable: Executable) -> str:
-    net = executable.net
+def _sentence(parts: tuple[str | int, ...]) -> str:
+    return "".join(each if isinstance(each, str) else f"{each:,}" for each in parts)
+
+
+def text(binding: Binding) -> str:
+    net = binding.net
     lines = [f"Inputs: {', '.join(f'{name!r} {value}' for name, value in net.inputs.items())}"]
     lines[0] += f"; {sorted(net.by_image)} for each of {net.images} images" * (net.images > 1)
     lines += [f"Outputs: {', '.join(f'{name!r} {value}' for name, value in net.outputs.items())}"]
-    lines += ["", f"Steps ({len(executable.launches)}):"]
-    lines += [f"{k:5}  {line}" for k, line in enumerate(_lines(executable))]
+    lines += ["", f"Steps ({len(binding.launches)}):"]
+    lines += [f"{k:5}  {line}" for k, line in enumerate(_lines(binding))]
     for name, notes in groupby(net.notes, lambda note: note[0]):
         lines += ["", f"Pass {name}:"]
-        lines += [f"  {'made' if made else 'refused'}: {what}" for _, made, what in notes]
+        lines += [
+            f"  {'made' if made else 'refused'}: {_sentence(what)}" for _, made, what in notes
+        ]
     constants = {value for node in net for value in node.inputs if value.constant is not None}
-    lines += ["", f"Memory: an arena of {executable.arena_bytes:,} bytes, and "]
+    lines += ["", f"Memory: an arena of {binding.arena_bytes:,} bytes, and "]
     lines[-1] += f"{sum(each.nbytes for each in constants):,} bytes of constants before packing"
     return "\n".join(lines) + "\n"
 
 
-def step_times(executable: Executable, runs: int = 10) -> list[float]:
-    """Each step's best time over several runs in order, so that caches are as in a real run."""
-    best = [float("inf")] * len(executable.launches)
-    with executable.lock:
-        for _ in range(runs):
-            for k, launch in enumerate(executable.launches):
-                started = time.perf_counter()
-                launch.run()
-                executable.executor.finish()
-                best[k] = min(best[k], time.perf_counter() - started)
+def step_times(binding: Binding, runs: int = 10) -> list[float]:
+    """Each step's best time over several runs in order, so that caches are as in a real run.
+
+    The plan must not be running meanwhile.
+    """
+    best = [float("inf")] * len(binding.launches)
+    for _ in range(runs):
+        for k, launch in enumerate(binding.launches):
+            started = time.perf_counter()
+            launch.run()
+            binding.executor.finish()
+            best[k] = min(best[k], time.perf_counter() - started)
     return best
 
 
-def profile(executable: Executable) -> str:
-    best = step_times(executable)
+def profile(binding: Binding) -> str:
+    best = step_times(binding)
     total, by_op = sum(best) or 1.0, Counter[str]()
-    for (step, *_), seconds in zip(executable.launches, best, strict=True):
+    for (step, *_), seconds in zip(binding.launches, best, strict=True):
         by_op[step.op] += seconds  # type: ignore[assignment]
     rows = [
-        *zip(_lines(executable), best, strict=True),
+        *zip(_lines(binding), best, strict=True),
         *by_op.most_common(),
         ("all steps", sum(best)),
     ]

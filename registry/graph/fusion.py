@@ -11,7 +11,7 @@ from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.op import Op, Transform, definition_of, formula_of, traits_of
 from registry.dispatch.traits import ELEMENTWISE
 from registry.formula.formula import Formula
-from registry.graph.ir import Net, OpNode, Value
+from registry.graph.ir import Net, OpNode, Value, alike
 from registry.ops._convolution.activation import as_activation
 
 NO_COMPILER = "the fused kernel would have to be compiled, and there is no compiler to use"
@@ -96,7 +96,7 @@ def why_no_activation(node: OpNode) -> str | None:
     if len(node.inputs) > 1:
         return "it reads a second array, or a bound that is not constant"
     [x], [y] = node.inputs, node.outputs
-    return None if (x.shape, x.dtype) == (y.shape, y.dtype) else "it changes the dtype"
+    return None if alike(x, y) else "it changes the dtype"
 
 
 def epilogue(net: Net, conv: OpNode, node: OpNode) -> Any:

@@ -1,18 +1,26 @@
 """The IR: calls of registry ops on values whose shapes and dtypes are all known."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from registry.codegen.tape import Taped, present, same, simplest, with_taped
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Layout, Place
 from registry.dispatch.op import Op, traits_of
 from registry.dispatch.traits import Role, Traits, same_rows
 from registry.tensor.layout import BLOCKS, LaidOutArray
+
+if TYPE_CHECKING:
+    from registry.graph.weights import Weight
+
+#: What a size that varies counts as.
+_TYPICAL = 2**10
 
 
 class Movement(NamedTuple):
@@ -56,6 +64,10 @@ class Value:
     parent: "Value | None" = None
     view: Callable[[LaidOutArray], LaidOutArray] | None = None
     offset: int = 0
+    #: If it follows from the inputs' sizes alone: the function that makes it, and of what numbers.
+    computed: tuple[Callable[..., Array], tuple[Any, ...]] | None = None
+    #: A constant's contents, once the passes no longer read them.
+    weight: "Weight | None" = None
 
     @property
     def ndim(self) -> int:
@@ -75,7 +87,17 @@ class Value:
 
     def __repr__(self) -> str:
         layout = "" if self.layout == Layout.plain else f" {self.layout}"
-        return f"{self.dtype.name}{list(self.shape)}{layout}"
+        return f"{self.dtype.name}{list(present(self.shape))}{layout}"
+
+
+def alike(a: Value, b: Value) -> bool:
+    """Whether two values have one dtype, and one shape whatever the inputs' sizes."""
+    return a.dtype == b.dtype and same(a.shape, b.shape)
+
+
+def weight_of(value: Value) -> int:
+    """A value's size, for a choice that is right either way and must not follow the inputs'."""
+    return math.prod(_TYPICAL if type(simplest(k)) is Taped else simplest(k) for k in value.shape)
 
 
 def made_by(value: Value, role: Role) -> "OpNode | None":
@@ -85,15 +107,15 @@ def made_by(value: Value, role: Role) -> "OpNode | None":
 
 def mapped(function: Callable[[Value], Any], argument: Any) -> Any:
     """The argument, with the function applied to each Value in it."""
-    if isinstance(argument, list):
+    if type(argument) is list:
         return [mapped(function, each) for each in argument]
-    return function(argument) if isinstance(argument, Value) else argument
+    return function(argument) if type(argument) is Value else argument
 
 
 def values_in(argument: Any) -> list[Value]:
-    found: list[Value] = []
-    mapped(found.append, argument)
-    return found
+    if type(argument) is list:
+        return [value for each in argument for value in values_in(each)]
+    return [argument] if type(argument) is Value else []
 
 
 @dataclass(eq=False, repr=False)
@@ -117,7 +139,13 @@ class OpNode:
 
     @property
     def inputs(self) -> list[Value]:
-        return list(dict.fromkeys(values_in(list(self.args.values()))))
+        found: dict[Value, None] = {}
+        for each in self.args.values():
+            if type(each) is Value:
+                found[each] = None
+            elif type(each) is list:
+                found.update(dict.fromkeys(values_in(each)))
+        return list(found)
 
     @property
     def is_elementwise(self) -> bool:
@@ -136,15 +164,15 @@ class OpNode:
 
 
 class Net:
-    """One graph, for one set of input shapes. Passes change it in place."""
+    """One graph. Its sizes may be Taped (codegen/tape.py). Passes change it in place."""
 
     def __init__(self, place: Place, device: int | None = None) -> None:
         self.place, self.device = place, device
         self.inputs: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
         self._nodes: dict[OpNode, None] = {}
-        #: (pass, whether a rewrite was made, what or why not)
-        self.notes: list[tuple[str, bool, str]] = []
+        #: (pass, whether a rewrite was made, the words and numbers that say what or why not)
+        self.notes: list[tuple[str, bool, tuple[Any, ...]]] = []
         self.current_pass = ""
         self.arena_bytes: int | None = None
         #: The nodes up to the last STACK run this many times, on each image of these inputs.
@@ -160,6 +188,32 @@ class Net:
     @property
     def count(self) -> int:
         return len(self._nodes)
+
+    @property
+    def values(self) -> list[Value]:
+        used = (value for node in self._nodes for value in (*node.inputs, *node.outputs))
+        return list(dict.fromkeys((*self.inputs.values(), *used, *self.outputs.values())))
+
+    def copy(self, number: Callable[[Taped], Any]) -> "Net":
+        """Another graph like it, with a function applied to each size that is Taped."""
+        made = copy.copy(self)
+        values = {
+            each: replace(each, shape=with_taped(number, each.shape), producer=None, readers={})
+            for each in self.values
+        }
+        for value in values.values():
+            value.parent = value.parent and values[value.parent]
+        made.inputs, made.outputs = (
+            {name: values[value] for name, value in each.items()}
+            for each in (self.inputs, self.outputs)
+        )
+        numbers = self.notes, self.arena_bytes, self.images
+        made.notes, made.arena_bytes, made.images = with_taped(number, numbers)
+        made._nodes = {}  # noqa: SLF001
+        for node in self._nodes:
+            args = with_taped(values.__getitem__, with_taped(number, node.args), Value)
+            made.add(OpNode(node.op, args, [values[each] for each in node.outputs], node.name))
+        return made
 
     @property
     def stacks(self) -> list[OpNode]:
@@ -201,7 +255,7 @@ class Net:
         other = next((each for each in value.readers if each is not reader), None)
         return f"{value.name!r} is also read by {other}" if other else None
 
-    def note(self, what: str, made: bool = True) -> None:
+    def note(self, *what: str | int, made: bool = True) -> None:
         if (entry := (self.current_pass, made, what)) not in self.notes[-64:]:
             self.notes.append(entry)
 

@@ -2,9 +2,10 @@
 
 import copy
 import os
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,24 +14,31 @@ import numpy as np
 
 from registry.backends.interface import HOST, Executor, backend_for
 from registry.backends.launcher import as_in_numpy
+from registry.codegen.tape import CannotTape
 from registry.core import agreement, forks, meaning
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place
-from registry.graph import explaining, weight_file
-from registry.graph.assembly import Assembler, NeedsValues
-from registry.graph.executable import Executable, Step
-from registry.graph.ir import Net, Value
-from registry.graph.passes import apply_passes, chosen_passes
+from registry.graph import explaining
+from registry.graph.assembly import NeedsValues
+from registry.graph.binding import Binding, Step, Workspace
+from registry.graph.executable import Executable, Registers
+from registry.graph.outline import Outline, contents
+from registry.graph.passes import chosen_passes
 from registry.graph.source import Graph, InputType, Source, source_of
-from registry.tensor import intake, transfer
+from registry.graph.templates import Templates
+from registry.graph.weights import Weights
+from registry.tensor import intake
 from registry.tensor.asarray import asarray
 from registry.tensor.device_site import site_for
 from registry.tensor.layout import LaidOutArray
 from registry.tensor.tensor import Tensor
 
-#: Each holds an arena. The least recently used one goes first.
-MAX_EXECUTABLES = 8
+#: A graph that branches on its sizes, or on inputs' values, has an Outline for each way. The least
+#: recently used one goes first.
+MAX_OUTLINES = 8
+#: A graph that could not be planned on a tape this often is planned with ints from then on.
+_MOST_FAILURES = 3
 
 
 def _checked(name: str, given: Any, declared: InputType) -> Array:
@@ -55,58 +63,94 @@ def _checked(name: str, given: Any, declared: InputType) -> Array:
     return array
 
 
-class ExecutableCache:
-    """A Plan's private side: an Executable for each of the last few sets of input shapes."""
+def _plain_shapes(inputs: Any, declared: Mapping[str, InputType]) -> tuple[Shape, ...] | None:
+    """The inputs' shapes, if they are NumPy arrays of the declared names and dtypes."""
+    if type(inputs) is not dict or len(inputs) != len(declared):
+        return None
+    shapes = []
+    for name, kind in declared.items():
+        given = inputs.get(name)
+        if type(given) is not np.ndarray or given.dtype != kind.dtype:
+            return None
+        shapes.append(given.shape)
+    return tuple(shapes)
+
+
+class PlanCache:
+    """A Plan's private side: what it has planned, and the workspaces that no run is using."""
 
     def __init__(self, source: Source, place: Place, passes: list[str]) -> None:
         self.source, self.place, self.passes = source, place, passes
-        self.device = backend_for(place).executor().device
-        self.executables: OrderedDict[object, Executable] = OrderedDict()
-        self.latest: Executable | None = None
-        #: The inputs whose values, and not only shapes, choose the Executable.
-        self.static: set[str] = set()
-        self._packed: WeakValueDictionary[object, Array] = WeakValueDictionary()
+        self.executor = backend_for(place).executor()
+        self.device = self.executor.device
+        self.outlines: deque[Outline] = deque(maxlen=MAX_OUTLINES)
+        self.idle: list[Workspace] = []
+        self.latest: Binding | None = None
+        #: The inputs whose values, and not only shapes, choose the Binding.
+        self.static: list[str] = []
+        self._weights = Weights()
+        self._templates: WeakValueDictionary[object, Templates] = WeakValueDictionary()
+        self._failures = 0
         self._lock = forks.lock()
 
-    def assembled(self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Net:
-        """The graph for these shapes, before any pass."""
-        net = Net(*self.device)
-        kinds = self.source.inputs
-        net.inputs = {name: Value(name, shape, kinds[name].dtype) for name, shape in shapes.items()}
-        assembler = Assembler(net, arrays)
-        net.outputs = self.source.assemble(assembler)
-        self.static |= assembler.static
-        return net
+    def workspace(self) -> Workspace:
+        """One that is the caller's until it is put back in `idle`."""
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Workspace()
 
-    def prepare(
+    def binding(
         self,
+        workspace: Workspace,
         shapes: Mapping[str, Shape],
         arrays: Mapping[str, Array],
-        executor: Executor | None = None,
-    ) -> Executable:
-        """Find or make the Executable for these inputs, which `executor` is about to run."""
+        executor: Executor,
+    ) -> Binding:
+        """Find or make the Binding for these inputs, which `executor` is about to run."""
 
         def key() -> object:
-            values = [transfer.to_host(arrays[name]).tobytes() for name in sorted(self.static)]
-            return (*shapes.values(), *values)
+            return *shapes.values(), *[(name, contents(arrays[name])) for name in self.static]
 
-        with self._lock:
-            executable = self.executables.pop(key(), None)
-            if executable is None:
-                site_for(executor or self.device.executor()).check_lasting()
-                net = self.assembled(shapes, arrays)
-                stored = [value.constant for node in net for value in node.inputs]
-                apply_passes(net, self.passes)
-                weight_file.drop_pages(*stored)
-                del stored
-                is_only = not self.static and self.source.fixed_shapes() is not None
-                executable = Executable(
-                    net, None if is_only and not net.has_bands else self._packed
-                )
-            self.latest = self.executables[key()] = executable
-            if len(self.executables) > MAX_EXECUTABLES:
-                self.executables.popitem(last=False)
-            return executable
+        if binding := workspace.bindings.get(known := key()):
+            workspace.bindings.move_to_end(known)
+        else:
+            site_for(executor).check_lasting()
+            with self._lock:
+                executable, registers = self._executable(shapes, arrays)
+                binding = workspace.bind(key(), executable, registers)
+        self.latest = binding
+        return binding
+
+    def _executable(
+        self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]
+    ) -> tuple[Executable, Registers]:
+        for outline in self.outlines:
+            if found := self._tried(outline, shapes, arrays):
+                self.outlines.remove(outline)
+                break
+        else:
+            new = partial(Outline, self.source, self.device, self.passes, self._weights)
+            found = None
+            if self._failures < _MOST_FAILURES and self.source.fixed_shapes() is None:
+                with suppress(Exception):  # planning with ints gets past it, or else explains it
+                    found = self._tried(outline := new(shapes, arrays, True), shapes, arrays)
+            if not found:
+                outline = new(shapes, arrays, False)
+                found = outline.executable_for(shapes, arrays, self._templates)
+                self._failures += 1
+            self.static = sorted({*self.static, *outline.static})
+        self.outlines.appendleft(outline)
+        assert found
+        return found
+
+    def _tried(
+        self, outline: Outline, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]
+    ) -> tuple[Executable, Registers] | None:
+        try:
+            return outline.executable_for(shapes, arrays, self._templates)
+        except CannotTape:
+            return None
 
 
 class Plan:
@@ -115,7 +159,7 @@ class Plan:
     def __init__(self, graph: Graph, place: Place, passes: list[str], token: bytes) -> None:
         """`token` tells the plan from all others, and is the same in each process that loads it."""
         self._graph, self._token = graph, token
-        self._cache = ExecutableCache(source_of(graph), place, passes)
+        self._cache = PlanCache(source_of(graph), place, passes)
         self._labelled = {
             f"a constant of call {call} ({key})": each
             for call, (_, args, kwargs) in enumerate(source_of(graph).calls)
@@ -144,11 +188,21 @@ class Plan:
 
         On a GPU, the stream is chosen as for an op.
         """
-        declared, latest = self._cache.source.inputs, self._cache.latest
-        if latest and not self._cache.static and type(inputs) is dict and latest.fits(inputs):
-            return latest.run(
-                inputs, True, None if stream is None else self._cache.device.executor(stream)
-            )
+        cache = self._cache
+        workspace = cache.workspace()
+        try:
+            key = None if cache.static else _plain_shapes(inputs, cache.source.inputs)
+            if (binding := workspace.bindings.get(key)) is None:
+                return self._run_checked(workspace, inputs, stream)
+            workspace.bindings.move_to_end(key)
+            cache.latest = binding
+            executor = binding.executor if stream is None else cache.device.executor(stream)
+            return binding.run(inputs, True, executor)
+        finally:
+            cache.idle.append(workspace)
+
+    def _run_checked(self, workspace: Workspace, inputs: Any, stream: Any) -> dict[str, Any]:
+        declared = self._cache.source.inputs
         if not isinstance(inputs, Mapping):
             raise SignatureError(f"give the inputs as a dict with the keys {list(declared)}")
         if inputs.keys() != declared.keys():
@@ -164,17 +218,16 @@ class Plan:
         executor = intake.executor_for(
             self._cache.device, inputs.values() if devices else (), stream
         )
-        executable = self._cache.prepare(
-            {name: each.shape for name, each in arrays.items()}, arrays, executor
-        )
-        results = executable.run(arrays, not devices, executor)
+        shapes = {name: each.shape for name, each in arrays.items()}
+        binding = self._cache.binding(workspace, shapes, arrays, executor)
+        results = binding.run(arrays, not devices, executor)
         if not wraps:
             return results
         return {name: Tensor(LaidOutArray(each)) for name, each in results.items()}
 
 
 #: The way from a plan to all that users do not see of it.
-cache_of: Callable[[Plan], ExecutableCache] = attrgetter("_cache")
+cache_of: Callable[[Plan], PlanCache] = attrgetter("_cache")
 
 
 def compile(
@@ -192,8 +245,10 @@ def compile(
         raise ArgumentError("the graph has no outputs")
     plan = Plan(copy.copy(graph), Place(place), chosen_passes(passes), os.urandom(16))
     if (shapes := source_of(graph).fixed_shapes()) is not None:
+        cache = cache_of(plan)
         with suppress(NeedsValues):
-            cache_of(plan).prepare(shapes, {})
+            cache.binding(workspace := Workspace(), shapes, {}, cache.executor)
+            cache.idle.append(workspace)
     return plan
 
 

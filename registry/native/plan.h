@@ -42,6 +42,15 @@ typedef struct {
     _Atomic enum kr_length length;
 } kr_plan;
 
+/* An operand is known for a number by its pointing at itself. Keeps that so in a copy of the step's struct. */
+static inline void kr_keep_numbers_inside(const kr_step *step, kr_i64 *words) {
+    for (int k = 0; k < step->operands; k++) {
+        const kr_operand *before = (const kr_operand *)((const kr_space *)step->arguments + 1) + k;
+        kr_operand *after = (kr_operand *)((kr_space *)words + 1) + k;
+        if (before->data == (const char *)&before->number) after->data = (char *)&after->number;
+    }
+}
+
 /* A plan of one step, whose references it takes anew, or with a null `arguments`, of none. */
 kr_plan *kr_plan_of(kr_step step, PyObject *held, PyObject *device);
 /* `slots` is null unless the plan is relocatable, and `device` is null for the plan's own. Returns -1 with

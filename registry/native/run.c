@@ -139,12 +139,7 @@ static int run_on_device(const kr_plan *plan, const kr_i64 *slots, kr_device *de
     for (const kr_step *step = plan->steps; step < plan->steps + plan->count; step++) {
         kr_i64 words[step->patch_count ? step->words : 1];
         const kr_i64 *arguments = step->patch_count ? relocated(step, slots, words) : step->arguments;
-        /* An operand is known for a number by its pointing at itself. */
-        const kr_operand *before = (const kr_operand *)((const kr_space *)step->arguments + 1);
-        for (int k = 0; step->patch_count && k < step->operands; k++) {
-            kr_operand *after = (kr_operand *)((kr_space *)words + 1) + k;
-            if (before[k].data == (const char *)&before[k].number) after->data = (char *)&after->number;
-        }
+        if (step->patch_count) kr_keep_numbers_inside(step, words);
         if (launch_on((PyObject *)device, step->entry, arguments, step->symbol) < 0) return -1;
     }
     return 0;

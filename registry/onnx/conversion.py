@@ -4,6 +4,7 @@ from collections import ChainMap
 from functools import partial
 from typing import Any, NamedTuple
 
+from registry.codegen.tape import varying
 from registry.core.dtypes import FLOAT32, Array, is_half
 from registry.core.errors import (
     ArgumentError,
@@ -137,6 +138,6 @@ class Conversion:
         limits.check(assembler.net.count, limits.CALLS, "the number of calls that the graph needs")
         if node.kind == "Shape" or self._fixed.issuperset(scope[k].value for k in node.reads):
             self._fixed.update(each.value for each in results)
-            self._folded += sum(each.value.nbytes for each in results)
+            self._folded += sum(k.value.nbytes for k in results if not varying(k.value.shape))
             limits.check(self._folded, self._budget, "the size in bytes of the computed constants")
         return results

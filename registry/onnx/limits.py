@@ -35,7 +35,8 @@ def check(amount: int, limit: int, what: str) -> None:
 def check_shape(shape: Sequence[int | None], what: str) -> None:
     """Refuse a shape that is too large. Empty axes are left out, as the rest make the strides."""
     check(len(shape), RANK, f"the rank of {what}")
-    if min(sizes := [size for size in shape if size], default=0) < 0:
+    sizes = [size for size in shape if size]
+    if any(size < 0 for size in sizes):
         raise ModelError(f"{what} has a negative size in its shape {tuple(shape)}")
     check(math.prod(sizes), ELEMENTS, f"the number of elements in {what}")
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from registry.codegen.tape import pinned
 from registry.core.dtypes import Array, DType, NumPyType, is_float
 from registry.core.errors import ArgumentError, DTypeError, ModelError, UnsupportedError
 from registry.graph.assembly import Assembler
@@ -66,12 +67,12 @@ class Context:
         """Add a call of a NumPy function, as a formula. Several results come as a list."""
         if not all(k is None or (k.constant is not None and k.size <= limits.LIST) for k in arrays):
             return self(formulas.op_of(function), *arrays, **options)
-        made = formulas.on_constants(function, [k and k.constant for k in arrays], options)
+        made = formulas.on_constants(function, [k and k.constant for k in arrays], pinned(options))
         return list(map(constant, made)) if isinstance(made, tuple) else constant(made)
 
     def apply(self, function: formulas.Function, arrays: list[Value], *options: Any) -> Any:
         """As `formula`, for `function(*arrays, *options)`. Each set of options is a formula."""
-        return self.formula(formulas.of_arrays(function, len(arrays), *options), *arrays)
+        return self.formula(formulas.of_arrays(function, len(arrays), *pinned(options)), *arrays)
 
     def reshape(self, x: Value, shape: Any) -> Value:
         return self.assembler.reshape(x, shape)

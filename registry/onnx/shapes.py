@@ -8,8 +8,8 @@ import numpy as np
 
 from registry.core.dtypes import NumPyType, is_float
 from registry.core.errors import ArgumentError
+from registry.graph.assembly import broadcast_shapes
 from registry.graph.ir import Value, constant
-from registry.graph.shapes import broadcast_shapes
 from registry.onnx import limits
 from registry.onnx.operators import DTYPES, Context, as_constant, axis_in, operator
 

@@ -8,7 +8,7 @@ from registry.core.dtypes import Array, DType, Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import VECTOR_BYTES, Key, Layout
 from registry.dispatch.templated import Job
-from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Blocking, Call, Named, Rows, Window
+from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Blocking, Call, Named, Rows, Span, Window
 from registry.ops._broadcasts import on_stored
 from registry.ops._shapes import as_choice, as_int, as_ints, rank_of
 from registry.tensor.layout import LaidOutArray
@@ -142,7 +142,7 @@ def sliding_rows(axes: list[Axis], **fixed: Any) -> Rows | None:
         return None
     window = Window(down.size, down.span, down.stride, down.before)
 
-    def for_band(rows: range) -> Named:
+    def for_band(rows: Span) -> Named:
         read = window.spanned(rows)
         top, bottom = max(-read.start, 0), min(max(read.stop - down.size, 0), down.after)
         return {"padding": (top, bottom, across.before, across.after), **fixed}

@@ -8,6 +8,7 @@ import numpy as np
 
 from registry.backends.launcher import as_in_numpy
 from registry.codegen.recipe import Recipe
+from registry.codegen.tape import one_step
 from registry.core.dtypes import FLOAT32, FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
 from registry.dispatch.declare import template_op
@@ -16,7 +17,7 @@ from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Call, Named, Rows, Traits, Window
 from registry.ops import _dense, _grids
 from registry.ops._image import blocks_if_same_channels
-from registry.ops._shapes import MAX_EXTENT, as_axes, as_choice, as_ints
+from registry.ops._shapes import MAX_EXTENT, as_axes, as_choice, as_ints, rank_of
 
 if TYPE_CHECKING:
     from fractions import Fraction
@@ -42,6 +43,14 @@ _EXACT_SINGLES = 2**23
 _TIE_SLACK = 1e-6
 
 
+@one_step
+def _span(old: int, scale: float) -> tuple[float, np.float32 | None]:
+    """A float32 scale stands for a ratio such as 224 / 640, so its product is a float32 too."""
+    if float(single := np.float32(scale)) != scale or max(old, old * scale) >= _EXACT_SINGLES:
+        return old * scale, None
+    return float(np.float32(old * scale)), single
+
+
 class Stretch(NamedTuple):
     """One axis of a resize."""
 
@@ -52,10 +61,12 @@ class Stretch(NamedTuple):
 
     @classmethod
     def by(cls, old: int, scale: float) -> Self:
-        """A float32 scale stands for a ratio such as 224 / 640, so its product is a float32 too."""
-        if float(single := np.float32(scale)) != scale or max(old, old * scale) >= _EXACT_SINGLES:
-            return cls(old, old * scale)
-        return cls(old, float(np.float32(old * scale)), single)
+        return cls(old, *_span(old, scale))
+
+    @property
+    def size(self) -> int:
+        """The new size."""
+        return self.span if isinstance(self.span, int) else math.floor(self.span)
 
     def unscaled(self, at: Array) -> Any:
         return at / self.single if at.dtype == FLOAT32 else at * self.old / self.span
@@ -111,7 +122,7 @@ def _stretches(shape: Shape, sizes: Any, scales: Any, axes: Any) -> dict[int, St
     else:
         numbers = list(as_ints(sizes, "sizes"))
     chosen = None if axes is None else as_axes(shape, axes, "axes")
-    if np.ndim(scales if sizes is None else sizes) == 0:
+    if rank_of(scales if sizes is None else sizes, "sizes") == 0:
         numbers *= min(2, len(shape)) if chosen is None else len(chosen)
     chosen = tuple(range(len(shape)))[-len(numbers) :] if chosen is None else chosen
     if len(numbers) != len(chosen):
@@ -125,14 +136,14 @@ def stretches_to(
 ) -> dict[int, tuple[Stretch, int]]:
     """The Stretch and the new size of each axis that a resize changes."""
     by = _stretches(shape, sizes.sizes if isinstance(sizes, Proportional) else sizes, scales, axes)
-    new = {axis: int(each.span) for axis, each in by.items()}
+    new = {axis: each.size for axis, each in by.items()}
     if isinstance(sizes, Proportional):
         by = {axis: Stretch(shape[axis], float(shape[axis] * sizes.scale)) for axis in by}
     return {k: (by[k], size) for k, size in new.items() if not size == by[k].span == shape[k]}
 
 
-def _sources(at: Array) -> Array:
-    low = np.floor(at)
+def _sources(by: Stretch, rule: str, rounding: str | None, size: int) -> Array:
+    low = np.floor(at := by.positions(rule, rounding, size))
     weights = (at - low).view(np.int64)
     return np.stack([low.astype(np.int64), np.ceil(at).astype(np.int64), weights], axis=1)
 
@@ -140,12 +151,10 @@ def _sources(at: Array) -> Array:
 def _resize_pair(job: Job, x: Array, y: Array, at: int, tables: Sequence[Array]) -> None:
     """Launch a resize of the axes that end at `at`: two of them, or one as a single row."""
     old = [1, *x.shape[at + 1 - len(tables) : at + 1]][-2:]
-    rows, columns = [np.zeros((1, 3), np.int64), *tables][-2:]
+    rows = tables[0] if tables[1:] else job.site.constant(np.zeros((1, 3), np.int64))
     outer, inner = math.prod(x.shape[: at + 1 - len(tables)]), math.prod(x.shape[at + 1 :])
-    placed = job.site.constant(rows), job.site.constant(columns)
-    job.launch(
-        _KERNEL, Resize(x, y, *placed, outer, old[0], old[1], inner, len(rows), len(columns))
-    )
+    new = rows.shape[0], tables[-1].shape[0]
+    job.launch(_KERNEL, Resize(x, y, rows, tables[-1], outer, old[0], old[1], inner, *new))
 
 
 def _stretches_of(call: Call) -> dict[int, Stretch]:
@@ -167,6 +176,11 @@ def _for_one_image(call: Call) -> Named:
     return {"sizes": list(sizes.values()), "axes": list(sizes)}
 
 
+@one_step
+def _repeats_evenly(by: Stretch, rule: str, rounding: str, size: int) -> bool:
+    return np.array_equal(by.positions(rule, rounding, size), np.arange(size) * by.old // size)
+
+
 def _rows(call: Call) -> Rows | None:
     """resize's rule for bands, if each pixel becomes a rectangle of copies, all of one size."""
     args, old, new = call.args, call.args["x"].shape, call.outputs[0].shape
@@ -177,13 +191,13 @@ def _rows(call: Call) -> Rows | None:
         size = new[axis]
         if by.span % by.old or (axis < 2 and size != by.old):
             return None
-        if not np.array_equal(by.positions(*rules, size), np.arange(size) * by.old // size):
+        if not _repeats_evenly(by, *rules, size):
             return None
     fixed: Named = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return Rows(
         {"x": Window(old[2])},
-        new[2] // old[2],
-        lambda rows: fixed | {"sizes": (len(rows), new[3]), "scales": None, "axes": None},
+        int(new[2] // old[2]),
+        lambda rows: fixed | {"sizes": (rows.length, new[3]), "scales": None, "axes": None},
     )
 
 
@@ -249,12 +263,14 @@ def resize(
     current, y, order = _dense.in_memory_order(job, *_dense.arrays(job, source, result, new))
     tables = {}
     for axis, (by, size) in new.items():
-        positions = by.positions(rule, None if linear else rounding, size)
-        tables[order.index(axis)] = _sources(positions)
+        own = by, rule, None if linear else rounding, size
+        tables[order.index(axis)] = job.site.table(_sources, *own)
     while tables:
         at = max(tables)
         pair = {k: tables.pop(k) for k in (at - 1, at) if k in tables}
-        shape = tuple(len(pair[k]) if k in pair else size for k, size in enumerate(current.shape))
+        shape = tuple(
+            pair[k].shape[0] if k in pair else size for k, size in enumerate(current.shape)
+        )
         target = job.site.empty(shape, job.dtype) if tables else y
         _resize_pair(job, current, target, at, list(pair.values()))
         current = target

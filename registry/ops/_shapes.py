@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from registry.codegen.tape import Taped, present
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, SignatureError
 from registry.dispatch.traits import Call
@@ -35,7 +36,7 @@ def as_flag(value: Any, name: str) -> bool:
 
 def as_int(value: Any, name: str, least: int | None = 0) -> int:
     try:
-        number = index(value)
+        number: Any = value if type(value) is Taped and isinstance(value, int) else index(value)
     except TypeError:
         raise SignatureError(f"{name} must hold ints, not {value!r:.40}") from None
     if least is not None and number < least:
@@ -47,7 +48,7 @@ def as_int(value: Any, name: str, least: int | None = 0) -> int:
 
 def rank_of(value: Any, name: str) -> int:
     try:
-        return 0 if isinstance(value, (int, type)) else int(np.ndim(value))
+        return 0 if isinstance(value, (int, type)) else int(np.ndim(present(value)))
     except ValueError:
         raise ArgumentError(f"{name} has rows of different lengths: {value!r:.60}") from None
 

@@ -13,6 +13,7 @@ from registry.backends.interface import (
     Executor,
     backend_for,
 )
+from registry.backends.symbolic_array import SymbolicArray
 from registry.core import meaning
 from registry.core.dtypes import Array, DType, listed
 from registry.core.errors import ArgumentError, DTypeError
@@ -77,7 +78,7 @@ def view(
             raise ArgumentError(f"{name} is in layout {value.layout}, and must be plain")
         return array_of(value)
     if isinstance(value, np.ndarray):
-        if type(value) is np.ndarray or type(value) is device_views.DeviceView:
+        if type(value) in (np.ndarray, device_views.DeviceView, SymbolicArray):
             return value
         meaning.check_numbers(value, name)
         return np.asarray(value) if writes or not meaning.has_own_operators(value) else None

@@ -102,8 +102,8 @@ class _PlaceholderExecutor(Executor):
     def borrow(self, producer: Any, read: Callable[..., Array], writes: bool) -> Array:
         raise NotReusable
 
-    def for_launch(self, *launch: Any) -> tuple[Any, ...]:
-        return self.real.for_launch(*launch)
+    def around_arguments(self, *launch: Any) -> tuple[Shape, Shape]:
+        return self.real.around_arguments(*launch)
 
 
 class RecordingSite(Site):

@@ -1,20 +1,21 @@
 """Where one call runs: it takes the arguments there, allocates there, and collects the steps."""
 
 import contextlib
-import zlib
+import struct
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
-from registry.backends.device_views import device_of
+from registry.backends.device_views import device_of, start_of
 from registry.backends.interface import (
     HOST,
     Executor,
 )
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
+from registry.codegen.recipe import Recipe, struct_format
 from registry.core import settings
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, OutputTypeError
@@ -49,7 +50,7 @@ class Steps:
 
 def result_of(call: BoundCall) -> Any:
     """What a bound call returns, without running it."""
-    return call.result if isinstance(call, Steps) else native().result(call)
+    return native().result(call) if native().is_plan(call) else call.result  # type: ignore[attr-defined]
 
 
 class Site:
@@ -63,8 +64,8 @@ class Site:
     plans = False
     #: Whether a recorded plan would do for any later call with the same signature.
     is_reusable = True
-    #: Packed weights, by checksum, if calls for other shapes may need the same ones.
-    packed: MutableMapping[object, Array] | None = None
+    #: What `prepared` has made, and from what, if calls for other shapes may need the same.
+    packed: MutableMapping[object, tuple[Array, Array]] | None = None
     #: Held while the steps run.
     lock: Any = contextlib.nullcontext()
 
@@ -242,12 +243,38 @@ class Site:
 
     def prepared(self, make: "Callable[[Site, Array], Array]", array: Array, key: object) -> Array:
         """What `make` gives, now, for an array that never changes. `key` says what it does."""
+        name = start_of(array), array.shape, array.strides, array.dtype, key
+        if self.packed is not None and name in self.packed:
+            self.use(made := self.packed[name][0], "")
+            return made
         with self.now():
             made = make(self, array)
-        if self.packed is None or self.device:
-            return made
-        known = self.packed.setdefault((made.shape, made.dtype, zlib.crc32(made.data)), made)
-        return known if known is made or np.array_equal(known.view("u1"), made.view("u1")) else made
+        if self.packed is not None:
+            self.packed[name] = made, array  # which keeps its address from being used again
+        return made
+
+    def table(self, make: Callable[..., Array], *numbers: Any) -> Array:
+        """The constant that a pure function makes of some sizes."""
+        return self.constant(make(*numbers))
+
+    def bind_struct(self, entry: int, symbol: str, recipe: Recipe, values: Any, held: Any) -> Any:
+        """A call of a template's kernel. `held` is whatever else the arguments point into."""
+        module, codes = native(), struct_format(type(values))
+        before, after = self.executor.around_arguments(recipe, values, len(codes))
+        codes = "q" * len(before) + codes + "q" * len(after)
+        packed = module.pack((before, values, after), codes)
+        return module.bind_packed(entry, symbol, packed, codes, (values, held), self.device)
+
+    def bind_words(
+        self, entry: int, symbol: str, words: list[int], pointers: dict[int, Array], held: Any
+    ) -> Any:
+        """A call of a kernel. The words that `pointers` names are offsets into its arrays."""
+        module, codes = native(), ["q"] * len(words)
+        for k, array in pointers.items():
+            words[k] += module.address(array)
+            codes[k] = "P"
+        packed = struct.pack(f"{len(words)}q", *words)
+        return module.bind_packed(entry, symbol, packed, "".join(codes), held, self.device)
 
     def launch(self, call: Any) -> None:
         self.steps.append(call)

@@ -140,7 +140,8 @@ def test_a_child_runs_a_plan_that_another_thread_was_running():
         g = registry.Graph()
         g.output("y", g.call(ops.exp, g.input("x", [9])))
         plan = registry.compile(g)
-        holder = threading.Thread(target=cache_of(plan).latest.lock.acquire)
+        cache_of(plan).workspace()
+        holder = threading.Thread(target=cache_of(plan)._lock.acquire)
         holder.start(), holder.join()
         if os.fork() == 0:
             signal.alarm(20)

@@ -15,7 +15,8 @@ from support.targets import assert_near
 
 import registry
 from registry.backends import loader
-from registry.graph.plan import MAX_EXECUTABLES, cache_of
+from registry.graph.binding import MAX_BINDINGS
+from registry.graph.plan import cache_of
 
 WEIGHT = sample((16, 3, 3, 3)) / 9
 
@@ -37,11 +38,11 @@ def test_new_shapes_compile_nothing_and_their_cache_is_bounded():
     assert (plan.steps, "Run the plan" in plan.explain()) == ([], True)
     plan.run({"x": sample((1, 3, 5, 5))})
     loaded = set(loader._loaded)
-    for size in range(3, 20):
+    for size in range(19, 2, -1):
         x = sample((size % 3, 3, size, 2 * size))
         assert_near(plan.run({"x": x})["y"], expected(x))
     assert set(loader._loaded) == loaded
-    assert len(cache_of(plan).executables) == MAX_EXECUTABLES
+    assert [len(each.bindings) for each in cache_of(plan).idle] == [MAX_BINDINGS]
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i8"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,15 @@ class CpuExecutor(Executor):
         nbytes = math.prod(shape) * dtype.itemsize
         memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
         return memory[-native().address(memory) % _CACHE_LINE :][:nbytes].view(dtype).reshape(shape)
+
+    def arena(self, nbytes: int, grows: bool) -> Array:
+        """One that grows is a mapping with room to spare. Pages that are never used cost nothing,
+        and it leaves no hole in the heap when it is replaced in turn.
+        """
+        if grows:
+            with contextlib.suppress(OSError, OverflowError):
+                return np.frombuffer(mmap.mmap(-1, 2 * nbytes, mmap.MAP_PRIVATE), np.uint8)
+        return super().arena(nbytes, grows)
 
     def upload(self, to: Array, source: Array) -> None:
         np.copyto(to, source)

@@ -105,8 +105,11 @@ class CudaExecutor(DeviceExecutor):
         else:
             replay()
 
-    def for_launch(self, recipe: Recipe, values: Any, *packed: Any) -> tuple[Any, ...]:
-        return recipe.grid(values).around(*packed) if recipe.grid else packed
+    def around_arguments(self, recipe: Recipe, values: Any, words: int) -> tuple[Shape, Shape]:
+        if not recipe.grid:
+            return (), ()
+        grid = recipe.grid(values)
+        return tuple(grid.header(8 * (words + len(grid.words)))), tuple(grid.words)
 
 
 @cache

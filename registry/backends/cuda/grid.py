@@ -4,11 +4,11 @@ Every function of the kernel takes the same `job`: the op's argument struct, and
 the planner adds. It may also take a pointer to the stream's scratch memory.
 """
 
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from registry.backends.native import native
+from registry.codegen.tape import one_step
 
 #: The threads of a block, and of a warp.
 BLOCK, WARP = 256, 32
@@ -31,13 +31,6 @@ class Grid(NamedTuple):
         unused = [0] * (MOST_FUNCTIONS - len(self.blocks))
         return [job_bytes, self.shared_bytes, int(self.looks_up), *self.blocks, *unused]
 
-    def around(self, arguments: bytes, codes: str) -> tuple[bytes, str]:
-        """The struct that native/kernel.c launches from, and its format."""
-        head = self.header(len(arguments) + 8 * len(self.words))
-        before, after = "q" * len(head), "q" * len(self.words)
-        packed = struct.pack(before, *head) + arguments + struct.pack(after, *self.words)
-        return packed, before + codes + after
-
 
 class Teams(NamedTuple):
     """A kr_teams of kr/cuda/reduce.cuh."""
@@ -48,6 +41,7 @@ class Teams(NamedTuple):
     parts: int
 
 
+@one_step
 def teams(results: int, terms: int, adjacent: bool, totals: int) -> Teams:
     """Teams for `results` of `terms` each. The scratch memory has 8 bytes a part for `totals`."""
     return Teams(*native().cuda_teams(results, terms, adjacent, totals))
@@ -55,7 +49,12 @@ def teams(results: int, terms: int, adjacent: bool, totals: int) -> Teams:
 
 def divisors(*numbers: int) -> list[int]:
     """The words of a kr_divisor (kr/cuda/walk.cuh) for each number."""
-    return [word for each in numbers for word in native().cuda_divisor(each)]
+    return [word for each in numbers for word in _divisor(each)]
+
+
+@one_step
+def _divisor(number: int) -> tuple[int, ...]:
+    return tuple(native().cuda_divisor(number))
 
 
 def pieces(count: int, piece: int = BLOCK) -> int:

@@ -40,6 +40,8 @@ PASSES = {
         buffer_reuse,
     )
 }
+#: The last passes, which weigh sizes. They run again for inputs of another order of magnitude.
+BY_SIZE = frozenset(list(PASSES)[list(PASSES).index("image_by_image") :])
 
 
 def chosen_passes(names: Iterable[str] | None) -> list[str]:

@@ -2,11 +2,16 @@
 
 from bisect import bisect
 from collections import defaultdict
+from itertools import pairwise
 
+from registry.codegen.tape import greatest, hold_magnitude, present, total
 from registry.graph.ir import Net, Value
 
 #: Past any shape, so that an arena which is too large fails where it is allocated.
 _ENDLESS = 2**4096
+_ALIGNMENT = 64
+#: The order of buffers that are smaller than this is not worth choosing again.
+_LARGE_BYTES = 2**23
 
 
 class _Gaps:
@@ -43,28 +48,62 @@ def _root(value: Value, known: dict[Value, Value]) -> Value:
     return root
 
 
-def place(net: Net, reuse: bool) -> int:
-    """Set each buffer's offset, at the lowest gap that fits, and return the arena's size."""
+def _lifetimes(net: Net) -> list[tuple[list[Value], list[Value]]]:
+    """For each moment of a run, the buffers that it is the first to use, and the last."""
     first = [*net.inputs.values(), *(node.outputs[0] for node in net.stacks)]  # a loop fills these
     uses = [first, *([*node.inputs, *node.outputs] for node in net)]
     uses.append(list(net.outputs.values()))
     known: dict[Value, Value] = {}
     roots = [[_root(each, known) for each in own] for own in uses]
-    last = {root: time for time, own in enumerate(roots) for root in own if root.constant is None}
-    dying: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    gaps, total = _Gaps(), 0
+    last = {root: time for time, own in enumerate(roots) for root in own}
+    moments: list[tuple[list[Value], list[Value]]] = [([], []) for _ in uses]
     for time, own in enumerate(roots):
-        for root in filter(last.__contains__, own):
-            size, death = root.nbytes + -root.nbytes % 64, last.pop(root)
-            root.offset = gaps.take(size) if size else 0
-            total = max(total, root.offset + size)
-            if reuse and size:
-                dying[death].append((root.offset, root.offset + size))
-        for start, end in dying.pop(time, ()):
-            gaps.give_back(start, end)
-    return total
+        for root in own:
+            if root in last and root.constant is None and not root.computed:
+                moments[time][0].append(root)
+                moments[last.pop(root)][1].append(root)
+    return moments
+
+
+def _size(buffer: Value) -> int:
+    nbytes = buffer.nbytes
+    return nbytes + -nbytes % _ALIGNMENT
+
+
+def place_apart(net: Net) -> int:
+    """Give each buffer bytes of its own, and return the arena's size."""
+    end = 0
+    for born, _ in _lifetimes(net):
+        for buffer in born:
+            buffer.offset, end = end, end + _size(buffer)
+    return end
 
 
 def run(net: Net) -> None:
-    apart, net.arena_bytes = place(net, reuse=False), place(net, reuse=True)
-    net.note(f"{apart:,} bytes of buffers share an arena of {net.arena_bytes:,}")
+    """The buffers are put in order for their present sizes, each in the lowest gap that fits.
+
+    Each then starts where the last of those under it ends, which is right for any sizes.
+    """
+    moments, gaps = _lifetimes(net), _Gaps()
+    sizes = {buffer: _size(buffer) for born, _ in moments for buffer in born}
+    hold_magnitude(greatest(0, *sizes.values()), _LARGE_BYTES, bits=2)
+    spans: dict[Value, tuple[int, int]] = {}
+    under: dict[Value, list[Value]] = defaultdict(list)
+    live: list[Value] = []  # in the order of memory
+    for born, dying in moments:
+        for buffer in born:
+            size = max(present(sizes[buffer]), _ALIGNMENT)
+            spans[buffer] = (start := gaps.take(size)), start + size
+            live.insert(k := bisect(live, spans[buffer], key=spans.__getitem__), buffer)
+            for low, high in pairwise(live[max(k - 1, 0) : k + 2]):
+                under[high].append(low)
+        for buffer in dying:
+            gaps.give_back(*spans[buffer])
+            del live[bisect(live, spans[buffer], key=spans.__getitem__) - 1]
+    ends: dict[Value, int] = {}
+    for buffer in sorted(spans, key=spans.__getitem__):
+        buffer.offset = greatest(*[ends[each] for each in under[buffer]] or [0])
+        ends[buffer] = buffer.offset + sizes[buffer]
+    covered = {each for own in under.values() for each in own}
+    net.arena_bytes = greatest(0, *(end for each, end in ends.items() if each not in covered))
+    net.note(total(sizes.values()), " bytes of buffers share an arena of ", net.arena_bytes)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from registry.codegen.tape import same
 from registry.dispatch.traits import Role
 from registry.graph.ir import COPY, VIEW, Net, OpNode, Value
 from registry.tensor.layout import BLOCKS, LaidOutArray
@@ -23,7 +24,7 @@ def _why_not(whole: Value, axis: int, part: Value, taken: slice) -> str | None:
             taken.stop % block == 0 or taken.stop == whole.shape[1]
         )
         return None if aligned else f"channels {taken.start} to {taken.stop} cut through a block"
-    return None if block or math.prod(whole.shape[:axis]) == 1 else "it would not be contiguous"
+    return None if block or same(math.prod(whole.shape[:axis]), 1) else "it would not be contiguous"
 
 
 def _put_inside(part: Value, whole: Value, axis: int, taken: slice) -> Value:

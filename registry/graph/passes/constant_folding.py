@@ -1,8 +1,10 @@
 """Runs, once, the nodes whose inputs are all constants."""
 
+import math
+
 from registry.backends.launcher import as_in_numpy
-from registry.graph.assembly import run_now, with_numbers
-from registry.graph.ir import Net, constant
+from registry.graph.assembly import run_now, varies, with_numbers
+from registry.graph.ir import Net, OpNode, constant
 
 #: A result may outgrow its inputs by this much. A larger one is cheaper to compute than to keep.
 MAX_GROWTH_BYTES = 2**26
@@ -10,14 +12,18 @@ MAX_GROWTH_BYTES = 2**26
 MAX_TOTAL_GROWTH_BYTES = 2**30
 
 
+def _growth(node: OpNode) -> float:
+    """The bytes that folding it adds, which is infinite unless its results are always the same."""
+    inputs = node.inputs
+    if any(each.constant is None for each in inputs) or varies(node):
+        return math.inf
+    return sum(each.nbytes for each in node.outputs) - sum(each.nbytes for each in inputs)
+
+
 def run(net: Net) -> None:
-    count, room = 0, MAX_TOTAL_GROWTH_BYTES
+    count, room = 0, float(MAX_TOTAL_GROWTH_BYTES)
     for node in net:
-        inputs = node.inputs
-        growth = sum(each.nbytes for each in node.outputs) - sum(each.nbytes for each in inputs)
-        if all(each.constant is not None for each in inputs) and growth <= min(
-            MAX_GROWTH_BYTES, room
-        ):
+        if (growth := _growth(node)) <= min(MAX_GROWTH_BYTES, room):
             results = run_now(node, lambda value: value.constant)  # type: ignore[arg-type,return-value]
             for value, array in zip(node.outputs, results, strict=True):
                 value.constant = constant(

@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 from registry.backends.interface import backend_for
+from registry.codegen.tape import same
 from registry.core.dtypes import FLOAT32
 from registry.core.keys import Isa
 from registry.dispatch.op import Op
 from registry.dispatch.traits import Role
-from registry.graph.ir import Net, OpNode, Value, values_in
+from registry.graph.ir import Net, OpNode, Value, alike, values_in
 from registry.ops._convolution.activation import as_activation
 
 
@@ -22,8 +23,8 @@ def _by_channel(node: OpNode, role: Role, name: str) -> tuple[Value, dict[str, A
         return None
     [y] = node.outputs
     for x, operand in (node.inputs, node.inputs[::-1]) if len(node.inputs) == 2 else ():
-        alike = x.shape == y.shape and x.dtype == operand.dtype == y.dtype
-        if alike and operand.shape[-3:] == (y.shape[1], 1, 1):
+        is_by_channel = same(operand.shape[-3:], (y.shape[1], 1, 1))
+        if is_by_channel and alike(x, y) and operand.dtype == y.dtype:
             return x, {name: operand}
     return None
 

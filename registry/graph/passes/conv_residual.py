@@ -2,7 +2,7 @@
 
 from registry.dispatch.traits import Role
 from registry.graph.fusion import producer_with_epilogue
-from registry.graph.ir import Net
+from registry.graph.ir import Net, alike
 
 
 def run(net: Net) -> None:
@@ -10,7 +10,7 @@ def run(net: Net) -> None:
         if node.traits.role is not Role.ADD or len(node.inputs) != 2:
             continue
         [result] = node.outputs
-        if any((each.shape, each.dtype) != (result.shape, result.dtype) for each in node.inputs):
+        if not all(alike(each, result) for each in node.inputs):
             continue
         refusals = []
         for value, other in node.inputs, node.inputs[::-1]:

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from registry.codegen.tape import varying
 from registry.core.dtypes import Array, computed_as, is_half
 from registry.dispatch.traits import Role
 from registry.graph.fusion import producer_with_epilogue
-from registry.graph.ir import Net, OpNode, Value, constant
+from registry.graph.ir import Net, OpNode, Value, alike, constant
 
 #: From the other operand, and whether the layer's result is the left one. None is no scale.
 _SCALE_AND_SHIFT: dict[Role | None, Callable[[Array, bool], tuple[Array | None, Any]]] = {
@@ -27,7 +28,7 @@ def _by_channel(operand: Any, conv: OpNode) -> Array | None:
     [y] = conv.outputs
     array = operand.constant if isinstance(operand, Value) else np.asarray(operand)
     axis = conv.traits.layer and conv.traits.layer.channel_axis(conv)
-    if array is None or axis is None:
+    if array is None or axis is None or varying(y.shape[axis]):
         return None
     shape = (1,) * (y.ndim - array.ndim) + array.shape
     if array.size != shape[axis]:
@@ -75,7 +76,7 @@ def run(net: Net) -> None:
         x, y = node.args.values()
         for value, operand in [(x, y), (y, x)][: 1 if node.traits.role is Role.DIVIDE else 2]:
             conv, [result] = producer_with_epilogue(value), node.outputs
-            if not conv or (value.shape, value.dtype) != (result.shape, result.dtype):
+            if not conv or not alike(value, result):
                 continue
             if (numbers := _by_channel(operand, conv)) is not None:
                 if why := net.why_needed(value, node) or _fold(

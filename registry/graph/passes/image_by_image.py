@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from registry.backends.interface import backend_for
-from registry.graph.ir import STACK, Net, OpNode, Value, mapped
+from registry.codegen.tape import greatest, hold_magnitude, present, same, total
+from registry.graph.ir import STACK, Net, OpNode, Value, mapped, weight_of
 from registry.tensor.layout import LaidOutArray
 
 #: A node that moves less than this for the whole batch is served by the cache anyway.
@@ -18,15 +19,19 @@ LAUNCH_BYTES = 64 * 2**10
 
 def _separable(net: Net, images: int) -> dict[OpNode, dict[str, Any]]:
     """The nodes that depend on one image of the inputs alone, with their arguments for it."""
-    batched = {each for each in net.inputs.values() if each.shape[:1] == (images,)}
+    batched = {each for each in net.inputs.values() if same(each.shape[:1], (images,))}
     nodes = {}
     for node in net:
         moving = [each for each in node.inputs if each.constant is None]
-        keeps = all(each.shape[:1] == (images,) for each in node.outputs)
+        keeps = all(same(each.shape[:1], (images,)) for each in node.outputs)
         if moving and keeps and batched.issuperset(moving) and node.traits.separates_images(node):
             nodes[node] = node.args | node.traits.for_one_image(node)
             batched.update(node.outputs)
     return nodes
+
+
+def _bytes_now(value: Value) -> int:
+    return int(present(value.nbytes))
 
 
 def _best_count(net: Net, nodes: list[OpNode], images: int) -> int:
@@ -36,15 +41,15 @@ def _best_count(net: Net, nodes: list[OpNode], images: int) -> int:
     for count, node in enumerate(nodes, 1):
         values = [*node.inputs, *node.outputs]
         moving = [each for each in values if each.constant is None]
-        moved = sum(each.nbytes for each in moving)
-        fetched = sum(each.nbytes for each in values) - moved + LAUNCH_BYTES
+        moved = sum(map(_bytes_now, moving))
+        fetched = sum(map(_bytes_now, values)) - moved + LAUNCH_BYTES
         saved += moved * (moved > CACHE_BYTES) - (images - 1) * fetched
         for value in moving:
             if value not in unread:
                 unread[value] = len(value.readers) + (value in outputs)
-                saved -= 2 * value.nbytes
+                saved -= 2 * _bytes_now(value)
             unread[value] -= node in value.readers
-            saved += 2 * value.nbytes * (not unread[value])
+            saved += 2 * _bytes_now(value) * (not unread[value])
         best = max(best, (saved, count))
     return best[1]
 
@@ -57,16 +62,22 @@ def _for_one(value: Value, source: Value | None) -> Value:
 
 
 def run(net: Net) -> None:
-    largest = max(net.inputs.values(), key=lambda each: each.nbytes, default=None)
-    if not backend_for(net.place).works_in_cache:
+    largest = max(net.inputs.values(), key=lambda k: weight_of(k) * k.dtype.itemsize, default=None)
+    if not backend_for(net.place).works_in_cache or not largest or not largest.ndim:
         return
-    if not largest or not largest.ndim or largest.shape[0] < 2:
+    if same(images := largest.shape[0], 1):
         return
-    images = largest.shape[0]
-    separable = _separable(net, images)
-    head = list(separable)[: _best_count(net, list(separable), images)]
+    moved = (total(k.nbytes for k in (*n.inputs, *n.outputs) if k.constant is None) for n in net)
+    busiest, head = greatest(0, *moved) * (images > 1), []
+    hold_magnitude(busiest, CACHE_BYTES)
+    if present(busiest) > CACHE_BYTES:
+        hold_magnitude(images, 2, bits=2)
+    if present(images) > 1:
+        separable = _separable(net, images)
+        head = list(separable)[: _best_count(net, list(separable), present(images))]
     if not head:
-        net.refuse(f"a batch of {images}", "no layers would gain")
+        if present(images) > 1:
+            net.note("a batch of ", images, ": no layers would gain", made=False)
         return
     ones: dict[Value, Value] = {}
     for node in head:
@@ -89,4 +100,4 @@ def run(net: Net) -> None:
         net.add(node)
     net.images, net.by_image = images, {name for name, each in net.inputs.items() if each in ones}
     net.inputs = {name: ones.get(each, each) for name, each in net.inputs.items()}
-    net.note(f"the {len(head)} nodes up to {head[-1]} run on each of {images} images in turn")
+    net.note(f"the {len(head)} nodes up to {head[-1]} run on each of ", images, " images in turn")

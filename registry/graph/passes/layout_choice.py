@@ -5,12 +5,11 @@ address any layout, so there everything stays plain.
 """
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from registry.backends.interface import backend_for
 from registry.core.keys import VECTOR_BYTES, Layout
 from registry.dispatch.traits import PLAIN
-from registry.graph.ir import REORDER, Net, OpNode, Value, mapped, values_in
+from registry.graph.ir import REORDER, Net, OpNode, Value, mapped, values_in, weight_of
 
 
 def _wanted(node: OpNode, blocked: Layout) -> tuple[Layout, Collection[str], list[Value]]:
@@ -23,7 +22,7 @@ def _wanted(node: OpNode, blocked: Layout) -> tuple[Layout, Collection[str], lis
         images = [each for each in images if each.shape[1] == node.outputs[0].shape[1]]
     if in_blocks is None:
         moving = [each for each in images if each.constant is None]
-        lead = sum(each.size * (1 if each.layout == blocked else -1) for each in moving)
+        lead = sum(weight_of(each) * (1 if each.layout == blocked else -1) for each in moving)
         in_blocks = bool(moving) and lead >= 0
     given = set(values_in([node.args[name] for name in names]))
     return blocked if in_blocks else Layout.plain, names, [each for each in images if each in given]
@@ -39,7 +38,9 @@ def run(net: Net) -> None:
         if value.layout == layout:
             return value
         if value not in copies:
-            copies[value] = replace(value, layout=layout, readers={}, parent=None, view=None)
+            copies[value] = Value(
+                value.name, value.shape, value.dtype, value.constant, layout=layout
+            )
             if value.constant is None:
                 net.add(OpNode(REORDER, {"x": value}, [copies[value]], value.name))
                 net.note(f"{value.name!r} is reordered from {value.layout} to {layout}")

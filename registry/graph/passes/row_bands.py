@@ -10,7 +10,8 @@ from functools import partial
 from itertools import pairwise
 
 from registry.backends.interface import backend_for
-from registry.dispatch.traits import Role, Rows
+from registry.codegen.tape import greatest, hold_magnitude, present, same
+from registry.dispatch.traits import Role, Rows, Span
 from registry.graph.ir import VIEW, Net, OpNode, Value, mapped, values_in
 from registry.graph.passes.image_by_image import CACHE_BYTES, LAUNCH_BYTES
 from registry.tensor.layout import LaidOutArray
@@ -47,7 +48,8 @@ def _rows_of(node: OpNode) -> Rows | None:
 
 def _work(node: OpNode) -> float:
     """The node's cost, in the unit of all costs here: the time that a byte takes from memory."""
-    return node.traits.multiply_adds(node) / _PRODUCTS_A_BYTE + node.outputs[0].nbytes / 2
+    products, nbytes = present((node.traits.multiply_adds(node), node.outputs[0].nbytes))
+    return float(products / _PRODUCTS_A_BYTE + nbytes / 2)
 
 
 def _steps(last: OpNode, rules: Rules) -> tuple[int, int]:
@@ -70,12 +72,12 @@ def _runs(
         if inside:
             if y not in overlap or y in whole or y in outputs or not inside.issuperset(y.readers):
                 return
-            largest = max(largest, y.nbytes)
-            saved += y.nbytes * (1 + len(y.readers)) * (y.nbytes > LARGE_BYTES and y not in joined)
+            largest = max(largest, nbytes := present(y.nbytes))
+            saved += nbytes * (1 + len(y.readers)) * (nbytes > LARGE_BYTES and y not in joined)
         inside.add(node)
         joined.discard(y)
         joined.update(node.inputs if node.traits.role in (Role.JOIN, Role.PICK) else ())
-        per_band += LAUNCH_BYTES + _work(node) * overlap[y] / y.shape[2]
+        per_band += LAUNCH_BYTES + _work(node) * overlap[y] / present(y.shape[2])
         for name, given in node.args.items():
             for value in values_in(given):
                 if window := windows.get(name):
@@ -83,10 +85,12 @@ def _runs(
                     overlap[value] = max(overlap.get(value, 0), own)
                 else:
                     whole.add(value)
-                    per_band += _WEIGHT_COST * value.nbytes
-        bands = min(-(-largest // BAND_BYTES), _steps(nodes[-1], rules)[1], _MOST_BANDS)
+                    per_band += _WEIGHT_COST * present(value.nbytes)
+        bands = min(-(-largest // BAND_BYTES), present(_steps(nodes[-1], rules)[1]), _MOST_BANDS)
         if bands > 1:
-            copied = 2 * sum(each.nbytes for each in joined)  # into a concat, from outside the run
+            copied = 2 * sum(
+                present(k.nbytes) for k in joined
+            )  # into a concat, from outside the run
             yield saved - copied - (bands - 1) * per_band, len(inside), bands
 
 
@@ -107,12 +111,12 @@ def _chosen(
     return chosen[::-1]
 
 
-def _like(value: Value, rows: range) -> Value:
-    shape = (*value.shape[:2], len(rows), value.shape[3])
+def _like(value: Value, rows: Span) -> Value:
+    shape = (*value.shape[:2], rows.length, value.shape[3])
     return replace(value, shape=shape, producer=None, readers={}, parent=None, view=None)
 
 
-def _inside(whole: Value, rows: range, first: int = 0) -> Value:
+def _inside(whole: Value, rows: Span, first: int = 0) -> Value:
     """`whole` starts at the image's row `first`."""
     taken = slice(rows.start - first, rows.stop - first)
     return replace(
@@ -120,7 +124,7 @@ def _inside(whole: Value, rows: range, first: int = 0) -> Value:
     )
 
 
-def _add_band(net: Net, nodes: list[OpNode], rules: Rules, rows: range) -> Value:
+def _add_band(net: Net, nodes: list[OpNode], rules: Rules, rows: Span) -> Value:
     """Adds the nodes that make these rows of the run's result, and returns those."""
     [result] = nodes[-1].outputs
     needed = {result: rows}
@@ -131,12 +135,12 @@ def _add_band(net: Net, nodes: list[OpNode], rules: Rules, rows: range) -> Value
             read = rule.read(name, needed[y])
             for value in values_in(node.args[name]):
                 known = needed.get(value, read)
-                needed[value] = range(min(read.start, known.start), max(read.stop, known.stop))
+                needed[value] = Span(min(read.start, known.start), max(read.stop, known.stop))
     made: dict[Value, Value] = {}
 
-    def band_of(value: Value, rows: range) -> Value:
+    def band_of(value: Value, rows: Span) -> Value:
         source, first = (made[value], needed[value].start) if value in made else (value, 0)
-        if source.shape[2] == len(rows):
+        if same(source.shape[2], rows.length):
             return source
         view = OpNode(VIEW, {"x": source}, [_inside(source, rows, first)], value.name)
         return net.add(view).outputs[0]
@@ -154,15 +158,17 @@ def _add_band(net: Net, nodes: list[OpNode], rules: Rules, rows: range) -> Value
 def run(net: Net) -> None:
     if not backend_for(net.place).works_in_cache:
         return
-    if all(y.nbytes <= LARGE_BYTES for node in net for y in node.outputs):
+    images = (y.nbytes for node in net for y in node.outputs if y.ndim == 4)
+    hold_magnitude(largest := greatest(0, *images), LARGE_BYTES)
+    if present(largest) <= LARGE_BYTES:
         return
     rules = {node: rule for node in net if (rule := _rows_of(node))}
     for nodes, bands in _chosen(list(net), rules, set(net.outputs.values())):
         last = nodes[-1]
-        if bands > 1:
-            step, count = _steps(last, rules)
+        step, count = _steps(last, rules) if bands > 1 else (0, 0)
+        if count >= bands > 1:
             cuts = [*(count * k // bands * step for k in range(bands)), last.outputs[0].shape[2]]
-            parts = [_add_band(net, nodes, rules, range(*each)) for each in pairwise(cuts)]
+            parts = [_add_band(net, nodes, rules, Span(*each)) for each in pairwise(cuts)]
             net.note(f"the {len(nodes)} nodes up to {last} run in {bands} bands of rows")
             for node in nodes[:-1]:
                 net.remove(node)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from registry.codegen.tape import same
 from registry.core import settings
 from registry.core.dtypes import FLOAT32, FLOATS, Array, DType, Shape
 from registry.core.errors import ArgumentError
@@ -95,7 +96,7 @@ def _problem(
 def _blocks(call: Call, with_x: bool = True) -> Blocking:
     """A blocked result, with the residual in blocks too unless it is broadcast."""
     x, residual = call.args["x"], call.args["residual"]
-    is_whole = residual and residual.shape == call.outputs[0].shape
+    is_whole = residual and same(residual.shape, call.outputs[0].shape)
     wanted = [x] * bool(with_x) + [residual] * bool(is_whole)
     return Blocking(True, [name for name in ("x", "residual") if call.args[name] in wanted])
 
@@ -115,8 +116,9 @@ def _prologue_op(call: Call) -> Op | None:
     """The op that adds a prologue to this call, which needs a 1 x 1 window in float32."""
     x, [y] = call.args["x"], call.outputs
     simple = call.args["weight"].shape[1:] == (x.shape[1], 1, 1) and call.args["groups"] == 1
-    same = x.shape[2:] == y.shape[2:] != (1, 1) and np.all(np.equal(call.args["stride"], 1))
-    return _with_prologue if simple and same and x.size and x.dtype == y.dtype == FLOAT32 else None
+    keeps_size = same(x.shape[2:], y.shape[2:]) and not same(y.shape[2:], (1, 1))
+    simple = simple and keeps_size and np.all(np.equal(call.args["stride"], 1))
+    return _with_prologue if simple and x.size and x.dtype == y.dtype == FLOAT32 else None
 
 
 _TRAITS = Traits(
@@ -127,7 +129,6 @@ _TRAITS = Traits(
         "weight",
         channel_axis=lambda call: 1,
         against_weight=lambda call, factors: factors[:, None, None, None],
-        packs_weight=True,
         with_prologue=_prologue_op,
     ),
     multiply_adds=lambda call: call.outputs[0].size * math.prod(call.args["weight"].shape[1:]),

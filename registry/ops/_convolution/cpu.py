@@ -1,14 +1,14 @@
 """Chooses a convolution's kernel on the CPU, and plans those that work on packed bands."""
 
 import math
-from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from registry.backends.native import native
-from registry.core.dtypes import Array, computed_as
+from registry.codegen.tape import greatest, least, one_step
+from registry.core.dtypes import Array, Shape, computed_as
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution import pointwise, winograd
@@ -93,9 +93,10 @@ def _band(axis: Axis, length: int) -> Band:
     return Band(length, spanned, False, axis.stride, axis.dilation)
 
 
-def _bands(problem: Problem, pixels: int, widest: int, shares: int) -> tuple[Band, Band]:
+@one_step
+def _bands(down: Axis, across: Axis, pixels: int, widest: int, shares: int) -> tuple[Band, Band]:
     """Of about `pixels` each, and if they are few, a number that the threads can share evenly."""
-    height, width = problem.rows.length, problem.columns.length
+    height, width = down.length, across.length
     columns = even(width, min(pixels, widest) if height > 1 else pixels)
     rows = even(height, pixels // columns)
     count = pieces(height, rows) * pieces(width, columns)
@@ -104,20 +105,27 @@ def _bands(problem: Problem, pixels: int, widest: int, shares: int) -> tuple[Ban
             rows = pieces(height, pieces(count, shares) * shares)
         elif height == 1:
             columns = pieces(width, pieces(count, shares) * shares)
-    return _band(problem.rows, rows), _band(problem.columns, columns)
+    return _band(down, rows), _band(across, columns)
 
 
-def _segments(problem: Problem, rows: Band, columns: Band, pitch: int) -> Iterator[tuple[int, int]]:
-    """The depth, in the order of the packed weights, as (offset, count) in the packed inputs."""
-    inputs, height, width = problem.weights.shape[3:]
+def _segments(depth: Shape, joined: int, down: int, across: int) -> Array:
+    """The depth, in the order of the packed weights, as (offset, count) in the packed inputs.
+
+    A window's taps are so far apart `down` and `across`, where `joined` of them make one run.
+    """
+    inputs, height, width = depth
     # The cuts decide how the sums round, so they must not follow the bands, which threads do.
-    joined = width if problem.columns.dilation == 1 and pitch == inputs else 1
     run = joined * inputs
     step = pieces(even(run, CHUNK), 4) * 4
-    for i in range(height):
-        for j in range(0, width, joined):
-            start = (i * rows.tap * columns.extent + j * columns.tap) * pitch
-            yield from ((start + done, min(step, run - done)) for done in range(0, run, step))
+    starts = [i * down + j * across for i in range(height) for j in range(0, width, joined)]
+    cuts = range(0, run, step)
+    return np.array([(at + k, min(step, run - k)) for at in starts for k in cuts], np.int64)
+
+
+def _blocks(inputs: int, block: int, apart: int) -> Array:
+    """As `_segments`, for a blocked input that is read where it lies."""
+    cuts = range(0, inputs, block)
+    return np.array([(k // block * apart, min(block, inputs - k)) for k in cuts], np.int64)
 
 
 def _reads_in_place(job: Job, problem: Problem, panels: int) -> bool:
@@ -163,15 +171,18 @@ def _run_direct(job: Job, problem: Problem) -> None:
     spread = math.prod(min(axis.stride, axis.window) for axis in (problem.rows, problem.columns))
     pixels = BAND_BYTES // (spread * pitch * packed.itemsize)
     pixels = min(max(pixels, FEWEST_PIXELS), MOST_PIXELS)
-    shares = native().threads() if problem.y.shape[0] * groups == 1 else 1
-    rows, columns = _bands(problem, pixels, 128, shares)
-    runs = _segments(problem, rows, columns, pitch)
+    shares = 1 + (native().threads() - 1) * (problem.y.shape[0] * groups == 1)
+    rows, columns = _bands(problem.rows, problem.columns, pixels, 128, shares)
     if _reads_in_place(job, problem, pieces(outputs, panel * lanes)):
-        block, apart, pitch = problem.x.block, problem.x.array.strides[1] // packed.itemsize, 0
-        runs = ((c // block * apart, min(block, inputs - c)) for c in range(0, inputs, block))
-    segments = job.site.constant(np.array([*runs], np.int64))
+        apart, pitch = problem.x.array.strides[1] // packed.itemsize, 0
+        segments = job.site.table(_blocks, inputs, problem.x.block, apart)
+    else:
+        depth = problem.weights.shape[3:]
+        joined = depth[2] if problem.columns.dilation == 1 and pitch == inputs else 1
+        down, across = rows.tap * columns.extent * pitch, columns.tap * pitch
+        segments = job.site.table(_segments, depth, joined, down, across)
     values = Banded(
-        problem.arguments(packed), rows, columns, pitch, panel, segments, len(segments), CHUNK
+        problem.arguments(packed), rows, columns, pitch, panel, segments, segments.shape[0], CHUNK
     )
     launch(job, problem, direct(job.key), values._replace(widens=widens, aligns=bool(gaps)))
 
@@ -204,17 +215,17 @@ def _run_depthwise(job: Job, problem: Problem) -> None:
     problem = problem._replace(weights=np.broadcast_to(weights[:, :1, :1], shape, subok=True))
     carries = members * height * width > _MOST_TERMS
     if not carries and _has_planes_of_vectors(job, problem):
-        rows, columns = _bands(problem, _DEPTHWISE_PIXELS, 512, 1)
+        rows, columns = _bands(problem.rows, problem.columns, _DEPTHWISE_PIXELS, 512, 1)
         launch(job, problem, variant, Banded(problem.arguments(packed), rows, columns, 0))
         return
     vector_bytes = lanes * packed.itemsize
     spread = problem.rows.stride * problem.columns.stride
-    pixels = max(
+    pixels = greatest(
         _DEPTHWISE_BYTES // (vector_bytes * spread),
-        4 * height * min(problem.columns.length, 64) // spread,
+        4 * height * least(problem.columns.length, 64) // spread,
         8,
     )
-    rows, columns = _bands(problem, pixels, 128, 1)
+    rows, columns = _bands(problem.rows, problem.columns, pixels, 128, 1)
     scratch = (rows.extent * columns.extent + 8 * columns.step) * vector_bytes
     values = Banded(problem.arguments(packed), rows, columns, lanes, scratch_bytes=scratch)
     launch(job, problem, variant, values._replace(carries=carries))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from registry.codegen.tape import least
 from registry.core.dtypes import Array
 from registry.dispatch.templated import Job
 from registry.ops._convolution import convolve
@@ -17,10 +18,10 @@ from registry.tensor.layout import LaidOutArray
 def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
     """Split an axis into phases: outputs a stride apart, which meet the same taps in reverse."""
     every = axis.stride // math.gcd(axis.stride, axis.dilation)
-    for phase in range(min(axis.stride, axis.length)):
+    for phase in range(least(axis.stride, axis.length)):
         reach = phase + axis.before
         taps = [t for t in range(axis.window) if (reach - t * axis.dilation) % axis.stride == 0]
-        length = len(range(phase, axis.length, axis.stride))
+        length = -(-(axis.length - phase) // axis.stride)
         before = (taps[-1] * axis.dilation - reach) // axis.stride if taps else 0
         gap = axis.dilation * every // axis.stride
         reversed_taps = slice(taps[-1], None, -every) if taps else slice(0)

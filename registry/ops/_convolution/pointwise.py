@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from registry.backends.native import native
+from registry.codegen.tape import one_step
 from registry.core.keys import Isa, Key
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution import panels
@@ -51,9 +52,10 @@ def serves(job: Job, problem: Problem) -> bool:
     return dense and wanted and problem.weights.shape[:2] == (1, 1)
 
 
-def _band(length: int, most: int, rows: int, vectors: int, panel: int) -> int:
+@one_step
+def _band(length: int, most: int, rows: int, vectors: int, panel: int, threads: int) -> int:
     """The pixels in each of the fewest bands whose tasks the threads can share about evenly."""
-    threads, fewest = native().threads(), pieces(length, most)
+    fewest = pieces(length, most)
     widths = [min(panel, vectors - first) for first in range(0, vectors, panel)]
     if threads == 1 or rows * fewest * len(widths) >= 16 * threads:
         return pieces(pieces(length, fewest), _PIXELS_AT_ONCE) * _PIXELS_AT_ONCE
@@ -77,7 +79,7 @@ def run(job: Job, problem: Problem) -> None:
     packed = job.prepared(problem.constant, panels.pack_weights, problem.weights, panel)
     most = min(max(panels.BAND_BYTES // (4 * inputs), panels.FEWEST_PIXELS), panels.MOST_PIXELS)
     rows, vectors = problem.y.shape[0] * problem.rows.length, pieces(outputs, lanes)
-    band = _band(length, most, rows, vectors, panel)
+    band = _band(length, most, rows, vectors, panel, native().threads())
     scale, shift, low, high = problem.prologue or Prologue(None, None, -math.inf, math.inf)
     chunk = pieces(panels.even(inputs, panels.CHUNK), lanes) * lanes
     sizes = panel, chunk, band, band + 2 if problem.prologue else 0

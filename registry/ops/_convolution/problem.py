@@ -68,7 +68,7 @@ class Problem(NamedTuple):
         """`packed` has the batches of weights as its first axis."""
         _, groups, outputs, inputs = self.weights.shape[:4]
         x, y, residual, bias = map(Image.of, (self.x, self.y, self.residual, self.bias))
-        per_image = packed.strides[0] if len(packed) > 1 else 0
+        per_image = packed.strides[0] if packed.shape[0] > 1 else 0
         sizes = self.y.shape[0], groups, inputs, outputs, self.rows, self.columns
         settings = self.activation.low, self.activation.high, self.activation.scalars
         return Conv(x, y, residual, bias, packed, per_image, *sizes, *settings)

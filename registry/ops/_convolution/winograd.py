@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from registry.backends.native import native
+from registry.codegen.tape import one_step
 from registry.core.dtypes import Array, Shape
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
@@ -102,7 +103,21 @@ def choose(job: Job, problem: Problem) -> str | None:
         # Networks trade pixels for channels.
         side = min(max(1024 // (groups * outputs), 2), 14) * 4
         result = (1, side, side)
-    return min([None, *names], key=lambda name: _time(name, tuple(weights), lanes, result))
+    return _fastest(tuple(names), tuple(weights), lanes, result) if names else None
+
+
+@one_step
+def _fastest(names: tuple[str, ...], weights: Shape, lanes: int, result: Shape) -> str | None:
+    return min([None, *names], key=lambda name: _time(name, weights, lanes, result))
+
+
+@one_step
+def _band(count: int, most: int, groups: int, threads: int) -> int:
+    """The tiles in a band. If the bands are few, the threads can share them evenly."""
+    bands = pieces(count, most)
+    return pieces(
+        count, pieces(bands, threads) * threads if 1 < bands * groups < 4 * threads else bands
+    )
 
 
 def _transformed(job: Job, weights: Array, name: str, panel: int) -> Array:
@@ -125,9 +140,8 @@ def run(job: Job, problem: Problem, name: str) -> None:
     pitch = panels.pitch_of(pieces(depth, lanes) * lanes)
     count = _tiles(name, problem.y.shape[0], *problem.y.shape[2:])
     tiles = min(max(_BAND_BYTES // (terms * inputs * 4), _FEWEST_TILES), _MOST_TILES)
-    bands, shares = pieces(count, tiles), native().threads()
-    if 1 < bands * groups < 4 * shares:
-        bands = pieces(bands, shares) * shares
     packed = job.prepared(problem.constant, _transformed, problem.weights, name, panel)
-    values = Tiled(problem.arguments(packed), pitch, panel, pieces(count, bands))
+    values = Tiled(
+        problem.arguments(packed), pitch, panel, _band(count, tiles, groups, native().threads())
+    )
     launch(job, problem, _kernel(job.key, name), values)

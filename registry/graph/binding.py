@@ -1,0 +1,148 @@
+"""A graph's launches for one set of input shapes, in one arena, and the copies around them."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from registry.backends.interface import HOST, Executor
+from registry.backends.launcher import as_in_numpy
+from registry.core.cached import cached_property
+from registry.core.dtypes import Array
+from registry.dispatch.traits import Role
+from registry.graph.executable import Choice, Executable, Registers
+from registry.graph.ir import REORDER, STACK, Net, OpNode
+from registry.graph.weights import graph_site
+from registry.tensor import transfer
+
+#: A Workspace keeps the launches of so many shapes. The least recently used go first.
+MAX_BINDINGS = 8
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch. `op` is an op's name, or "copy" or "reorder"; `name` is the graph's own."""
+
+    op: str
+    symbol: str
+    name: str
+
+
+class Launch(NamedTuple):
+    """A Step, with the node that it comes from and the function that runs it alone."""
+
+    step: Step
+    node: OpNode
+    run: Callable[[], object]
+
+
+class Binding:
+    """A graph that is ready to run on one set of input shapes."""
+
+    def __init__(
+        self, executable: Executable, registers: Registers, choices: list[Choice], arena: Array
+    ) -> None:
+        self.executable, self.registers, self.choices = executable, registers, choices
+        self.executor, self._arena = executable.executor, arena
+        #: For the graph's values. The temporaries of a node come after those.
+        self.arena_bytes: int = registers[executable.arena_bytes]
+        site = graph_site(self.executor)
+        site.packed = executable.packed
+        for table in executable.tables if site.device else ():
+            site.use(registers[table], "a constant")
+        #: Each node that launches anything, in the order of a run, with its launches.
+        self._emitted: list[tuple[OpNode, list[Callable[[], object]]]] = []
+
+        def emit(calls: slice, stacks: bool, image: int = 0) -> None:
+            for call in executable.calls[calls]:
+                if (call.node.op is STACK) == stacks:
+                    first = len(site.steps)
+                    executable.emit(site, call, choices[call.group], registers, arena, image)
+                    self._emitted.append((call.node, site.steps[first:]))
+
+        self._by_image: list[Callable[[], object]] = []
+        if loop_end := executable.loop_end:
+            emit(slice(loop_end), stacks=False)
+            head, emitted, self._emitted = site.steps, self._emitted, []
+            for image in range(registers[executable.images]):  # only their last copies differ
+                site.steps = list(head)
+                self._emitted += emitted
+                emit(slice(loop_end), stacks=True, image=image)
+                self._by_image.append(site.replay())
+            site.steps = []
+        emit(slice(loop_end, None), stacks=False)
+        self._replay = site.replay()
+        self._inputs, self._outputs = (
+            {name: executable.array_at(at, registers, arena) for name, at in each.items()}
+            for each in (executable.inputs, executable.outputs)
+        )
+
+    @cached_property
+    def net(self) -> Net:
+        """The graph after its passes, with these sizes."""
+        return self.executable.net.copy(lambda number: self.registers[number.register])
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        """The copies that an op makes on its way are named as such."""
+        nodes, launches = dict(zip(self.executable.net, self.net, strict=True)), []
+        for node, calls in self._emitted:
+            only_permutes = node.op is REORDER or node.traits.role is Role.PERMUTE
+            for call in calls:
+                symbol = getattr(call, "symbol", "")
+                is_copy = not symbol or (symbol.startswith("kr_transpose__") and not only_permutes)
+                step = Step("copy" if is_copy else node.op.name, symbol, node.name)
+                launches.append(Launch(step, nodes[node], call))
+        return launches
+
+    def run(
+        self, inputs: Mapping[str, Array], on_host: bool, executor: Executor
+    ) -> dict[str, Array]:
+        """Copy the inputs in, replay the launches, and return copies of the outputs."""
+        by_image = self.executable.net.by_image
+        executor.claim(self._arena, writes=True)
+        for name, array in inputs.items():
+            if name not in by_image:
+                transfer.assign(self._inputs[name], array, executor)
+        for image, replay in enumerate(self._by_image):
+            for name in by_image:
+                np.copyto(self._inputs[name], inputs[name][image : image + 1])
+            replay()
+        executor.run(self._replay)
+        return {name: _copy_out(each, on_host, executor) for name, each in self._outputs.items()}
+
+
+def _copy_out(array: Array, on_host: bool, executor: Executor) -> Array:
+    if executor.device is HOST:
+        return as_in_numpy(array.copy)  # type: ignore[no-any-return]
+    return transfer.to_host(array) if on_host else transfer.copied(array, executor)
+
+
+class Workspace:
+    """What one run has to itself: an arena, which only grows, and the latest shapes' Bindings."""
+
+    def __init__(self) -> None:
+        self.bindings: OrderedDict[object, Binding] = OrderedDict()
+        self._arena: Array | None = None
+
+    def bind(self, key: object, executable: Executable, registers: Registers) -> Binding:
+        choices = executable.choices(registers)
+        size = executable.bytes_needed(registers, choices)
+        if self._arena is None or self._arena.size < size:
+            self._grow(executable.executor, size)
+        assert self._arena is not None
+        binding = self.bindings[key] = Binding(executable, registers, choices, self._arena)
+        if len(self.bindings) > MAX_BINDINGS:
+            self.bindings.popitem(last=False)
+        return binding
+
+    def _grow(self, executor: Executor, size: int) -> None:
+        arena = as_in_numpy(executor.arena, size, self._arena is not None)
+        # A stream that is being captured cannot bind, so a device keeps the shapes that it has met.
+        kept = self.bindings.items() if executor.device is not HOST else ()
+        self.bindings = OrderedDict(
+            (key, Binding(own.executable, own.registers, own.choices, arena)) for key, own in kept
+        )
+        self._arena = arena
