@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from registry.backends import loader
-from registry.backends.device_views import restrided
+from registry.backends.device_views import restrided, start_of
 from registry.backends.launcher import as_in_numpy
 from registry.backends.symbolic_array import SymbolicArray
 from registry.backends.walk import Kernels, LoadedKernel, Walk, Walker, walker_for, word_of
@@ -284,8 +284,8 @@ def _readable(site: Site, array: Any, outputs: Sequence[Any]) -> Array:
 
 
 def _is_same(a: Array, b: Array) -> bool:
-    is_alike = a.shape == b.shape and a.strides == b.strides and a.dtype == b.dtype
-    return is_alike and a.size > 0 and native().address(a) == native().address(b)
+    is_alike = start_of(a) == start_of(b) and a.shape == b.shape and a.strides == b.strides
+    return is_alike and a.dtype == b.dtype and a.size > 0
 
 
 def _in_place(arrays: dict[Buffer, Array]) -> _InPlace:
