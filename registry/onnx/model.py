@@ -23,6 +23,7 @@ from registry.graph import weight_file
 from registry.graph.assembly import Assembler
 from registry.graph.source import Graph, InputType, Source, Symbol
 from registry.onnx import functions, limits, tensors
+from registry.onnx.channels_last import without_transposes
 from registry.onnx.conversion import MALFORMED, Body, Conversion, Node, explained
 from registry.onnx.operators import DTYPES, FIRST_OPSET, OPERATORS, check_attribute_type
 
@@ -189,7 +190,8 @@ class _ModelSource(Source):
             each.name: _input_type(each) for each in graph.input if each.name not in stored
         }
         self.outputs = {each.name: Symbol(owner, each.name) for each in graph.output}
-        self.constants, self.nodes, _ = body = _body(graph, iter(nodes), set())
+        body = without_transposes(_body(graph, iter(nodes), set()))
+        self.constants, self.nodes, _ = body
         places = [
             (holder, name)
             for holder in _holders(body)
