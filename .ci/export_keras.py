@@ -36,14 +36,14 @@ def lstm(x: Any) -> Any:
 def forecaster(x: Any) -> Any:
     """Keras's GRU is left out, since it is exported as a Loop."""
     x = layers.Conv1D(16, 3, padding="causal", dilation_rate=2, activation="selu")(x)
-    return layers.Dense(2)(layers.LSTM(32, go_backwards=True)(layers.AveragePooling1D()(x)))
+    return layers.Dense(2)(layers.LSTM(32, go_backwards=True)(layers.AveragePooling1D(2)(x)))
 
 
 def transformer(x: Any) -> Any:
     x = layers.Embedding(100, 32)(x)
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 8)(x, x, use_causal_mask=True))
     x = layers.LayerNormalization()(x + layers.Dense(32)(layers.Dense(64, "silu")(x)))
-    return layers.UnitNormalization()(layers.GlobalAveragePooling1D()(x))
+    return layers.UnitNormalization()(layers.GlobalAveragePooling1D(2)(x))
 
 
 def unet(x: Any) -> Any:
