@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -77,6 +78,18 @@ def test_random_programs_equal_python(seed):
 @pytest.mark.slow
 def test_a_random_program_on_each_place_and_isa(find):
     random_scalar_programs.check(13, lambda op: find(op, "f8"))
+
+
+@pytest.mark.slow
+def test_nvrtc_compiles_loops_tables_and_errors(nvrtc, monkeypatch):
+    def together(x, y):
+        z = EXAMPLES["complex_numbers"][0](x, complex(x, y))
+        return curve(x, y), kepler(x, y), *z, *EXAMPLES["tables"][0](x, int(y))
+
+    monkeypatch.setenv("REGISTRY_CUDA_ARCHS", "sm_90")
+    kernel = registry.lookup(registry.vectorize(together), "cuda")
+    with zipfile.ZipFile(kernel.library) as archive:
+        assert any(name.endswith("sm_90.cubin") for name in archive.namelist())
 
 
 def test_range_and_or_and_max_are_pythons(find):
