@@ -12,7 +12,7 @@ from typing import Any
 from registry._commands import build, coverage
 from registry.backends import aot
 from registry.codegen.spec import Spec
-from registry.core.dtypes import FLOATS, DType
+from registry.core.dtypes import INEXACT, DType
 from registry.core.errors import ArgumentError, CheckError, MissError
 from registry.core.keys import Isa, Place
 from registry.dispatch import table
@@ -100,7 +100,7 @@ def _build(options: argparse.Namespace) -> None:
         ops += [
             gradient_of(op)
             for op in filter(has_gradient, ops)
-            if set(served_dtypes(dispatcher_of(op).current())) & set(FLOATS)
+            if set(served_dtypes(dispatcher_of(op).current())) & set(INEXACT)
         ]
     dtypes = build.chosen(options.dtypes, DType)
     specs = [spec for op in ops for spec in _specs(op, targets, dtypes)]

@@ -71,7 +71,7 @@ def render(spec: Spec, toolchain: "Toolchain", marked: bool = False) -> str:
         body = lower(program, vectors=bool(key.isa))
         values = {"program": program, "body": body, **toolchain.tiling(program, body, key)}
     if key.isa:
-        values["vector_bytes"] = VECTOR_BYTES[key.isa]
+        values.setdefault("vector_bytes", VECTOR_BYTES[key.isa])
     named = replace(key, op=identifier(key.op))
     values |= {"symbol": spec.symbol, "key": named}
     if isinstance(program, Recipe) and program.files:

@@ -11,7 +11,9 @@
 #define WORK_PER_THREAD 16384
 /* The most that a tile holds when nothing is staged. A rare lane slows the rest of its row. */
 #define DIRECT_ELEMENTS 16384
-/* The same for a cheap loop on one thread, which cannot be interrupted within its tile. */
+/* The most terms of a column that are added one after another in their own type. */
+#define FOLDED_ROWS 64
+/* The most that a tile holds for a cheap loop on one thread, which cannot be interrupted within its tile. */
 #define CHEAP_ELEMENTS (1 << 25)
 
 static kr_i64 least(kr_i64 a, kr_i64 b) { return a < b ? a : b; }
@@ -68,7 +70,7 @@ void kr_open_stage(const kr_tiling *t, kr_stage *stage) {
 static void run_rows(const kr_tiling *t, kr_rows *rows, kr_i64 height, kr_i64 width) {
     const kr_loop *loop = t->loop;
     int past_cache = 0;
-    if (height == 1 && width >= 64 * loop->lanes) {
+    if (height == 1 && !t->folds && width >= 64 * loop->lanes) {
         const int size = loop->size[loop->inputs];
         const kr_i64 offset = (-(uintptr_t)rows[loop->inputs].data & (loop->lanes * size - 1)) >> __builtin_ctz(size);
         if (offset) {
@@ -102,7 +104,9 @@ void kr_run_tile(const kr_tiling *t, kr_stage *stage, const kr_tile *tile) {
             continue;
         }
         rows[k] = (kr_rows){stage->buffer[k], width * size, -1};
-        if (!is_input(t, k)) {
+        if (kr_folds(t, tile)) {
+            rows[k] = (kr_rows){stage->buffer[k], stride[0] ? 0 : loop->lanes * size, 0};
+        } else if (!is_input(t, k)) {
             to_scatter |= (kr_u64)!stays_staged(t, k) << k;
         } else if (stage->held[k].data != views[k].data || stage->held[k].width != width ||
                    stage->held[k].height < height) {
@@ -155,6 +159,14 @@ static int should_flatten(const kr_tiling *t) {
     return 1;
 }
 
+/* Whether the loop can add up its terms along the rows, or down columns that are enough to keep it busy. */
+static int can_fold(const kr_tiling *t) {
+    const kr_i64 *stride = t->operands[t->count - 1]->stride, width = t->space->shape[0];
+    for (int k = 0; k < t->count - 1; k++)
+        if (!is_direct(t, k)) return 0;
+    return stride[0] ? !stride[t->row_axis] && width >= 2 * t->loop->lanes : width >= t->loop->lanes;
+}
+
 /* A sum's tiles must depend on the shape alone, or its rounding would follow the thread count. */
 static void choose_tiles(kr_tiling *t, kr_i64 elements) {
     const kr_i64 *shape = t->space->shape;
@@ -164,17 +176,22 @@ static void choose_tiles(kr_tiling *t, kr_i64 elements) {
     t->capacity = KR_STAGED_ELEMENTS;
     while (t->capacity * bytes > KR_STAGED_BYTES) t->capacity /= 2;
     t->row_axis = transposed ? transposed : roomy_axis(t->space);
-    t->flat = should_flatten(t);
+    t->folds = t->summing && t->loop->folds && !transposed && can_fold(t);
+    t->flat = !t->folds && should_flatten(t);
     if (t->flat && !rows_join(t, t->loop->inputs, shape[0])) t->past_cache = 0; /* it will be staged */
 
     kr_i64 room = t->capacity, min_height = 1;
     if (!staged && !t->flat) room = least(DIRECT_ELEMENTS, most(1024, elements / (2 * t->threads) & ~255));
+    if (t->folds) room = DIRECT_ELEMENTS;
     if (transposed) min_height = 32;
     else if (t->summing && t->operands[t->count - 1]->stride[0] && !t->operands[t->count - 1]->stride[t->row_axis])
         min_height = 4; /* a column's terms are widened to double once a tile */
     min_height = least(min_height, shape[t->row_axis]);
     t->width = least(shape[0], most(room / min_height & -lanes, lanes));
+    const int folds_columns = t->folds && t->operands[t->count - 1]->stride[0];
+    if (folds_columns) t->width = least(t->width, t->capacity);
     t->height = least(shape[t->row_axis], room / t->width);
+    if (t->folds) t->height = least(least(t->height, t->capacity / lanes), folds_columns ? FOLDED_ROWS : t->height);
     if (t->height > lanes && t->height < shape[t->row_axis]) t->height &= -lanes;
 
     for (int axis = 1; axis < t->space->rank; axis++) t->tiles[axis] = shape[axis];
@@ -223,7 +240,7 @@ int kr_run(const kr_loop *loop, const kr_space *space, const kr_operand *const *
     kr_tiling t;
     t.loop = loop, t.space = space, t.operands = operands, t.arguments = arguments;
     t.count = loop->inputs + loop->outputs;
-    t.past_cache = 0;
+    t.past_cache = t.folds = 0;
     t.summing = loop->sum_rows && loop->total_size != loop->size[t.count - 1];
     kr_i64 elements = 1;
     for (int axis = 0; axis < space->rank; axis++) {

@@ -18,6 +18,7 @@ typedef struct {
     const void *arguments;
     int count;    /* operands */
     int summing;  /* the last output is summed, so its terms stay in their buffer */
+    int folds;    /* the loop adds up those terms as it goes, so a tile may outgrow the buffer */
     int threads;
     int past_cache; /* the output is too large to be worth caching */
     int row_axis; /* columns are axis 0 */
@@ -45,6 +46,8 @@ typedef struct {
 /* Both take a set of axes as bits. kr_locate moves the tile along those axes alone. */
 kr_i64 kr_count_tiles(const kr_tiling *tiling, kr_u64 axes);
 void kr_locate(const kr_tiling *tiling, kr_u64 axes, kr_i64 index, kr_tile *tile);
+
+static inline int kr_folds(const kr_tiling *t, const kr_tile *tile) { return t->folds && tile->width >= t->loop->lanes; }
 
 char *kr_address(const kr_tiling *tiling, int operand, const kr_tile *tile);
 void kr_open_stage(const kr_tiling *tiling, kr_stage *stage);

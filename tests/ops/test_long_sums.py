@@ -141,3 +141,20 @@ def test_where_a_sum_is_cut_does_not_depend_on_the_threads(channels, dilation, t
         results.append(ops.conv2d(x, weight, dilation=(1, dilation)))
     for each in results[1:]:
         assert_same(each, results[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+def test_a_gradients_sum_over_any_axes_counts_each_term_once(dtype, threads):
+    """The terms are small whole numbers, so the sums are exact."""
+    rng = np.random.default_rng(0)
+    for width in (15, 16, 17, 33, 49, 256, 257, 529, 2051, 4099, 16384, 16387, 40_000):
+        for kept in np.ndindex(2, 2, 2):
+            shape = (*rng.integers(1, 3 + 300 // int(width**0.7), 2), width)
+            x, dout = (rng.integers(-1, 2, shape).astype(dtype) for _ in range(2))
+            y = np.full(np.where(kept, shape, 1), 2, dtype)
+            summed = tuple(k for k in range(3) if not kept[k])
+            expected = (x.astype("f8") * dout).sum(summed, keepdims=True).astype(dtype)
+            threads(1 + width % 2)
+            dx, dy = ops.multiply.grad(x, y, dout, out=(x, None))
+            assert_same(dx, 2 * dout)
+            np.testing.assert_array_equal(dy, expected, strict=True)

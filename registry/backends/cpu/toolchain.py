@@ -9,7 +9,7 @@ from registry.codegen.compiler import C_FLAGS, Compiler
 from registry.codegen.spec import Spec
 from registry.codegen.toolchain import Toolchain
 from registry.core.errors import NoCompilerError
-from registry.core.keys import Isa, Key
+from registry.core.keys import VECTOR_BYTES, Isa, Key
 from registry.formula.expression import Program
 
 if TYPE_CHECKING:
@@ -38,6 +38,12 @@ def _vectors_in_flight(body: "Body", tuned: bool) -> int:
     return 4 if body.cost <= 64 else 2 if body.cost <= 200 else 1
 
 
+def _only_streams(body: "Body") -> bool:
+    """Whether it does little but load and store. Half a line at a time is then up to 15% faster."""
+    sizes = {port.size for port in (*body.inputs, *body.outputs)}
+    return sizes == {body.lane_bytes} and body.cost <= len(body.inputs) + len(body.outputs)
+
+
 class CpuToolchain(Toolchain):
     suffix, flag_type = ".c", "kr_flag"
     isas = {
@@ -61,11 +67,15 @@ class CpuToolchain(Toolchain):
         return (*C_FLAGS, *_KERNEL, *_ISA_FLAGS[isa], *(_INTERLEAVE if is_gcc else ()))
 
     def tiling(self, program: Program, body: "Body", key: Key) -> dict[str, Any]:
+        assert key.isa
         tuned = key.isa != Isa.baseline
         whole_registers = [port.size for port in body.outputs] == [body.lane_bytes]
         whole_registers &= body.outputs[0].dtype.kind != "c"  # whose parts are apart until stored
         is_light = body.cost <= (48 if body.has_quotient else 20)
+        is_halved = key.isa == Isa.avx512 and _only_streams(body) and not body.block
         return {
+            "folds": program.summed and is_light and tuned and not (body.has_rare or body.block),
+            "vector_bytes": 32 if is_halved else VECTOR_BYTES[key.isa],
             "streams": _vectors_in_flight(body, tuned),
             "specializes_columns": len(body.inputs) > 1 and is_light and tuned,
             "may_bypass_cache": whole_registers and body.cost <= 64 and tuned,

@@ -78,6 +78,9 @@ typedef struct {
     void (*sum_columns)(const void *terms, kr_i64 height, kr_i64 width, double *totals);
     void (*store_totals)(const double *totals, kr_i64 count, char *to, kr_i64 stride);
     int total_size;
+    /* Set if `tile` can also add up the terms as it goes. A mask of 0 asks for that: it then writes one
+     * vector for each row or, with a row stride of 0, one row. In older kernels this is padding, and so is 0. */
+    int folds;
 } kr_loop;
 
 typedef void (*kr_task)(const void *state, kr_i64 begin, kr_i64 end);

@@ -1,7 +1,7 @@
 /* Floating-point primitives on AVX2 and AVX-512. Part of kr/real.h; kr/isa/portable.h defines them. */
 
 #define KR_PACKED(instruction) instruction PICK("ps ", "pd ")
-#if KR_X86 == 512
+#ifdef __AVX512VL__
 #define KR_ROUND KR_PACKED("vrndscale")
 #else
 #define KR_ROUND KR_PACKED("vround")
