@@ -19,7 +19,7 @@ from registry.formula.sizes import literal, same, weight
 MOVES = ("view", "reshape", "paste")
 NUMBERS = ("constant", "scalar", "size")
 #: Each is a call of the built-in op of its name.
-CALLS = ("matmul", "scan")
+CALLS = ("matmul", "scan", "rank")
 _ALWAYS_STORED = ("reduce", "scatter", *CALLS)
 #: The costs, in vector instructions, from which a value is stored rather than computed again: when
 #: it is broadcast, when overlapping views read it, and when several stages do.
@@ -111,7 +111,7 @@ class Fusion:
         needed = list(args[1:]) if op in ("view", "scatter") else []  # indices
         needed = [each for each in needed if not self.storage(each)]
         if op in CALLS:
-            needed = [each for each in args if self.storage(each) != self._nodes[node].type]
+            needed = [each for each in args if self.storage(each) != self._nodes[each].type]
         elif op not in ("reshape", *_ALWAYS_STORED):
             for arg in args[:1] if op == "view" else args:
                 source = self._computing(arg)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.errors import RegistryError
+from registry.core.errors import RegistryError, TraceError
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.formula import interception
 from registry.formula.expression import MAX_SCALARS, identifier
@@ -180,7 +180,9 @@ def _are_arrays(
     for each, call in ((runner, (args, kwargs)), (infer(flat.op), (flat.args, numbers))):
         try:
             found.append(each.infer(*call).types)
-        except RegistryError:
+        except RegistryError as error:
+            if each is not runner and isinstance(error.__cause__, TraceError):
+                return False  # the function itself may well take them, and it alone can tell how
             found.append(None)
     are_lists = all(type(each) is list for each in nests)
     return found[0] is not None and (found[1] is None or (are_lists and found[0] == found[1]))

@@ -124,6 +124,11 @@ def _scan(g: Any, y: Any, x: Any, factors: Any = None) -> Any:
     return np.where(chosen, backwards(np.where(y == y, g / ties, 0), stays), 0)
 
 
+def _rank(g: Any, y: Any, x: Any, _ranks: Value) -> Any:
+    chosen = x == y  # ties share it equally
+    return np.where(chosen, g / reduced(chosen.converted(x.dtype), "add", [len(x.shape) - 1]), 0)
+
+
 #: From the gradient g of a result y, which has y's shape, and the operands, to their gradients.
 RULES: dict[str, Callable[..., Any]] = {
     "view": _view,
@@ -133,4 +138,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "matmul": _matmul,
     "scan": _scan,
+    "rank": _rank,
 }

@@ -30,8 +30,15 @@ class Variable:
         self.first, self.is_view = value, link is not None
         #: Whether NumPy would have an array here even at rank 0, and not a scalar.
         self.is_array = False
+        #: Whether it is `x.flat`.
+        self.is_flat = False
         #: The value of the base that this one follows from.
         self._source = link.base.read() if link else None
+
+    @property
+    def root(self) -> "Variable":
+        """The array that owns the memory."""
+        return self._link.base.root if self._link else self
 
     def read(self) -> Any:
         if (link := self._link) and (now := link.base.peek()) is not self._source:

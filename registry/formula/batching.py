@@ -15,6 +15,7 @@ from registry.formula.primitives import (
     broadcast,
     pasted,
     product,
+    ranked,
     reduced,
     reshaped,
     scanned,
@@ -122,6 +123,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "scatter": _scatter,
     "matmul": _matmul,
     "scan": _scan,
+    "rank": lambda batch, y, *operands: ranked(*map(batch.whole, operands)),
 }
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from registry.core.errors import TraceError
 from registry.formula.operands import Recording, Value
+from registry.formula.refusals import is_deliberate
 
 _MOST_RUNS, _MOST_DECISIONS = 128, 64
 _TOO_MANY = (
@@ -24,7 +25,7 @@ _OTHER_RESULTS = (
     "cannot be traced; make that test outside the formula"
 )
 #: A choice between two of these is made on their results, since their operands must be stored.
-_NOT_ENTERED = ("view", "reshape", "paste", "reduce", "scatter", "matmul", "scan", "power")
+_NOT_ENTERED = ("view", "reshape", "paste", "reduce", "scatter", "matmul", "scan", "rank", "power")
 
 
 class _TooManyWays(TraceError):
@@ -69,7 +70,7 @@ class Paths:
 
     def explore(self, run: Callable[[], Outcome]) -> Outcome:
         """The merged outcome of every run. If all of them raise, so does this."""
-        before = self._recording.path
+        before, self._runs = self._recording.path, 0
         try:
             found = self._from([], run, before)
         finally:
@@ -105,8 +106,7 @@ class Paths:
     def _merged(self, condition: Value, where: str, yes: Any, no: Any) -> Any:
         """The outcome of a branch, where the Recording's path leads to it."""
         if isinstance(yes, Exception) or isinstance(no, Exception):
-            is_refusal = isinstance(yes, TraceError) and isinstance(no, Exception)
-            return no if isinstance(yes, Exception) and not is_refusal else yes
+            return max(no, yes, key=_importance)
         types = [[(each.shape, each.dtype) for each in own.results] for own in (yes, no)]
         if yes.structure != no.structure or types[0] != types[1]:
             path = self._record("branch", _narrowed, condition, True)
@@ -114,6 +114,13 @@ class Paths:
             return no
         results = self._record("merge", _chosen, condition, yes.results, no.results)
         return Outcome(results, yes.structure)
+
+
+def _importance(found: Outcome | Exception) -> int:
+    """If no way returns, the user is told of what stopped us, and not of a check of the input."""
+    if not isinstance(found, Exception):
+        return 3
+    return 2 if isinstance(found, TraceError) else int(not is_deliberate(found))
 
 
 def _narrowed(recording: Recording, condition: Any, way: bool) -> Any:

@@ -140,6 +140,16 @@ def _gathered(x: Value, how: IndexMap, indices: dict[int, Value]) -> Value:
     return view(x, how._replace(lookups=tuple(indices)), *indices.values())
 
 
+def check_bounds(recording: Recording, lookup: Value) -> Value:
+    """Have each call test a lookup's indices, without making it."""
+    source, *indices = (recording.at(each) for each in lookup.node.args)
+    outside: Any = False
+    for axis, own in zip(lookup.node.value.lookups, indices, strict=True):
+        index: Any = own.converted(np.dtype("int64"))
+        outside = outside | (index >= source.shape[axis]) | (index < -source.shape[axis])
+    return recording.fail_if(outside, IndexError("an index is out of bounds"))
+
+
 def _in_mode(index: Any, size: int, mode: str) -> Any:
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")

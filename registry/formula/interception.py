@@ -9,15 +9,22 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from registry.formula import numpy_calls, size_tracers, stand_ins
-from registry.formula.outer_values import is_library_module
+from registry.formula.outer_values import cell_contents, is_library_module
 from registry.formula.sealed import Sealed
-from registry.formula.tracer_state import is_tracer, need_shapes, tracer_in
+from registry.formula.tracer_state import is_tracer, need_shapes, tracer_in, variable_of
 
 if TYPE_CHECKING:
     from registry.formula.transcript import Transcript
@@ -27,8 +34,8 @@ _running: "ContextVar[Transcript | None]" = ContextVar("transcript", default=Non
 _DIRECT = {id(each) for each in (super, locals, globals, vars, dir, eval, exec)}
 #: Their code handles tracers as it is. The others of Python's own modules wrap users' functions.
 _LEFT_ALONE = {"registry", *sys.stdlib_module_names} - {"__main__", "contextlib", "functools"}
-#: Its formulas are written as a user's are.
-_IMPORTER = "registry.onnx."
+#: Our own modules whose code is written as a user's is.
+_AS_USERS = "onnx. formula.composed formula.filters formula.memory_layout formula.splines".split()
 _NUMERIC = ("numpy", "scipy")
 
 
@@ -67,7 +74,22 @@ def routed(function: Any) -> Any:
     transcript = _running.get()
     if transcript is None or id(function) in _DIRECT or not callable(function):
         return function
-    return partial(_call, transcript, function)
+    return partial(_call_from_formula, transcript, function)
+
+
+def _call_from_formula(
+    transcript: "Transcript", function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    made, unshared = _call(transcript, function, *args, **kwargs), object()
+    is_new = function is np.arange or sys.getrefcount(made) == sys.getrefcount(unshared)
+    if type(made) is not np.ndarray or not is_new or made.base is not None:
+        return made
+    caller = sys._getframe(1)  # noqa: SLF001
+    if (site := (caller.f_code, caller.f_lasti)) in transcript.constants.written:
+        variable_of(made := transcript.as_array(made)).is_array = True
+    else:
+        transcript.constants.note_made(made, site)
+    return made
 
 
 def _call(transcript: "Transcript", function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +126,7 @@ def _call(transcript: "Transcript", function: Any, /, *args: Any, **kwargs: Any)
             return method(*args, **kwargs)
     if kind is FunctionType:
         module = function.__globals__.get("__name__", "")
-        if module.partition(".")[0] in _LEFT_ALONE and not module.startswith(_IMPORTER):
+        if module.partition(".")[0] in _LEFT_ALONE and not _is_as_users(module):
             return function(*args, **kwargs)
         if tracer is not None and _is_public_numeric(function):
             return numpy_calls.through_its_code(tracer, function, args, kwargs)
@@ -117,16 +139,27 @@ def _call(transcript: "Transcript", function: Any, /, *args: Any, **kwargs: Any)
     return function(*args, **kwargs)
 
 
+def _is_as_users(module: str) -> bool:
+    return any(module.startswith(f"registry.{each}") for each in _AS_USERS)
+
+
 def _may_meet_tracers(transcript: "Transcript", function: Any, args: Any) -> bool:
     """Whether a call that is given no tracer must be routed all the same.
 
     The function may find one in its object, make an array that will be filled with some, or warn
     on a branch that the data may not take.
     """
-    if type(function) is FunctionType:
-        module = function.__globals__.get("__name__")
-        return not is_library_module(module) and transcript.is_at_home(module)
-    return transcript.is_at_home(type(function).__module__)
+    is_function = type(function) is FunctionType
+    module = function.__globals__.get("__name__") if is_function else type(function).__module__
+    if is_library_module(module):
+        return False
+    cells = map(cell_contents, function.__closure__ or ()) if is_function else [function]
+    held = [each if is_tracer(each) else _attributes_of(each) for each in (*args, *cells)]
+    return transcript.is_at_home(module) or tracer_in(held, depth=4) is not None
+
+
+def _attributes_of(given: Any) -> Any:
+    return given if isinstance(given, type | ModuleType) else getattr(given, "__dict__", given)
 
 
 def _is_public_numeric(function: FunctionType) -> bool:
@@ -173,5 +206,23 @@ class _Constant:
         self._array[key] = value
 
 
+class _Subscripted:
+    """An object whose subscripts are methods in Python, such as `np.r_`."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+
+    def __getitem__(self, key: Any) -> Any:
+        return routed(self._given.__getitem__)(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        routed(self._given.__setitem__)(key, value)
+
+
 def _container(given: Any) -> Any:
-    return _Constant(given) if type(given) in (np.ndarray, Sealed) and _running.get() else given
+    if is_tracer(given) or not _running.get():
+        return given
+    if type(given) in (np.ndarray, Sealed):
+        return _Constant(given)
+    is_in_python = type(getattr(type(given), "__getitem__", None)) is FunctionType
+    return _Subscripted(given) if is_in_python and not isinstance(given, type) else given

@@ -17,13 +17,13 @@ from registry.formula import (  # noqa: F401
     subscripts,
     tables,
 )
+from registry.formula.advice import advice_for
 from registry.formula.composed import COMPOSED
 from registry.formula.functions import as_value, with_part
 from registry.formula.host_calls import called_on_host
 from registry.formula.index_maps import VIEWS, view_maps
 from registry.formula.operands import FUNCTIONS, NeedsShapes
 from registry.formula.tracer_state import (
-    OUTSIDE,
     first_of,
     has_shapes,
     is_traced_array,
@@ -40,6 +40,8 @@ _OUT_AT |= dict.fromkeys([np.cumsum, np.cumprod, np.nancumsum, np.nancumprod], 3
 #: These give an array even at rank 0, where the others give a NumPy scalar.
 _KEEP_ARRAYS = {np.where, np.select, np.copy, np.full_like}
 _KEEP_ARRAYS |= {np.zeros_like, np.ones_like, np.empty_like}
+#: Where no argument depends on an array of the call, the host calls these, with no limits.
+_OF_CONSTANTS = (np.convolve, np.correlate, np.histogram, np.isin, np.sort)
 #: They change only how NumPy lays out a result.
 _LAYOUT = ("order", "subok")
 _TAKE_SEVERAL = (np.atleast_1d, np.atleast_2d, np.atleast_3d)
@@ -49,6 +51,7 @@ def writable(tracer: Any, target: Any) -> Any:
     """The array that a call on this tracer is to write to, which must be traced too."""
     if not is_traced_array(target):
         need_shapes(tracer)
+        transcript_of(tracer).constants.note_write(target)
         instead = "write to a copy that np.zeros, np.empty or the like has made"
         refuse(tracer, "writing to a constant array, or to one from outside the formula,", instead)
     return target
@@ -91,11 +94,13 @@ def _ufunc_method(tracer: Any, ufunc: Any, method: str, args: Any, kwargs: Any) 
     if method == "reduce" and name in reductions.OF_UFUNCS:
         array = transcript.as_array(args[0])
         return reductions.OF_UFUNCS[name](array, *args[1:], **{"axis": 0} | kwargs)
+    if method == "reduce" and name in scans.BY_LAST_TOTAL:
+        return transcript.call(f"{name}.reduce", partial(scans.last_total, ufunc), *args, **kwargs)
     if method == "outer":
         a, b = (transcript.call("asarray", as_value, each) for each in args)
         return ufunc(a[(..., *[None] * b.ndim)], b, **kwargs)
     if (rule := FUNCTIONS.get(f"ufunc.{method}")) is None:
-        refuse(tracer, f"np.{name}.{method}")
+        refuse(tracer, f"np.{name}.{method}", advice_for(method))
     if method != "at":
         return transcript.call(f"{name}.{method}", partial(rule, ufunc), *args, **kwargs)
     target = writable(tracer, args[0])
@@ -123,6 +128,8 @@ def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any
         args, out = args[:at], args[at] if args[at:] else kwargs.pop("out", None)
         if out is not None:
             return _stored(tracer, function_called(tracer, function, args, kwargs), out)
+    if function in _OF_CONSTANTS and transcript.is_on_host((args, kwargs)):
+        return transcript.call(f"np.{name}", partial(called_on_host, function), *args, **kwargs)
     if function in COMPOSED:
         made = transcript.enter(COMPOSED[function], *args, **kwargs)
         if made is not NotImplemented:
@@ -139,15 +146,37 @@ def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any
             return subscripts.linked(first, read, write)
         if function is np.real:
             return first  # a view, which later changes in place reach
+        if _returns_its_array(function, *args, **kwargs):
+            return first
         is_known = first_of(first).picked or (has_shapes(first) and not first_of(first).weak)
         if function in (np.shape, np.size) and is_known and not args[1:] and not kwargs:
             return getattr(first, name)
     if function in VIEWS or function in movement.RESHAPES:
         return _view_or_reshape(tracer, function, args, kwargs)
+    if function is np.einsum and len(args) == 2 and is_traced_array(x := args[1]):
+        read = transcript.recorder(name, FUNCTIONS[function], function)  # it may give a view
+        if len(first_of(x).shape) == len(read(*args, **kwargs).shape) or _repeats(args[0]):
+            return subscripts.linked(x, lambda own: read(args[0], own, **kwargs), None)
     made = transcript.call_as(function, name, FUNCTIONS[function], *args, **kwargs)
     if function in _KEEP_ARRAYS:
         variable_of(made).is_array = True
     return made
+
+
+def _returns_its_array(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> bool:
+    """Whether NumPy gives the very array, so that a write to either shows in both."""
+    if function is np.diff:
+        return bool([*args, kwargs.get("n", 1)][0] == 0)
+    if function is np.astype:
+        return not kwargs.get("copy", True) and x.dtype == args[0]
+    if function in (np.round, np.around) and x.dtype.kind in "iu":  # in some versions
+        return function(sample := np.zeros(1, x.dtype), *args, **kwargs) is sample
+    return False
+
+
+def _repeats(subscripts: str) -> bool:
+    letters = [each for each in subscripts.partition("->")[0] if each.isalpha()]
+    return len(set(letters)) < len(letters)
 
 
 def _view_or_reshape(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -175,18 +204,21 @@ def through_its_code(tracer: Any, function: Any, args: Any, kwargs: dict[str, An
     module = function.__module__.partition("._")[0]
     name = f"{module}.{function.__name__}".replace("numpy.", "np.")
     if transcript.is_on_host((args, kwargs)):
-        return transcript.call(name, partial(called_on_host, function), *args, **kwargs)
+        made = transcript.call(name, partial(called_on_host, function), *args, **kwargs)
+        if made is not None:  # else it has written to a copy of an argument
+            return made
     code = getattr(function, "__wrapped__", function) if is_dispatched(function) else function
     # Some call the array's method of their own name, and that calls them.
-    if not inspect.isfunction(code) or function in _NEVER or function in transcript.entered:
-        refuse(tracer, name)
+    if not inspect.isfunction(code) or function in _NEVER or transcript.entered.count(function) > 8:
+        refuse(tracer, name, advice_for(name))
     transcript.entered.append(function)
     try:
         return transcript.enter(code, *args, **kwargs)
-    except NeedsShapes:
-        raise
     except TraceError as error:
-        raise transcript.reworded(TraceError(f"{name} cannot be traced; {OUTSIDE}")) from error
+        if isinstance(error, NeedsShapes) or not name.startswith("np."):  # SciPy's lines are shown
+            raise
+        refusal = TraceError(f"{name} cannot be traced; {advice_for(name)}")
+        raise transcript.reworded(refusal) from error
     finally:
         transcript.entered.pop()
 
@@ -197,4 +229,4 @@ def is_dispatched(function: Any) -> bool:
 
 
 #: Their code would answer about the tracer, not about the array.
-_NEVER = {np.array2string, np.array_repr, np.array_str, np.shares_memory, np.may_share_memory}
+_NEVER = {np.array2string, np.array_repr, np.array_str}

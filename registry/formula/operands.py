@@ -102,6 +102,7 @@ class Recording(Builder):
         #: An array formula's outer arrays. Any other that it captures is copied as it is then.
         self.outer: list[Array] = []
         self._copies: dict[object, Array] = {}
+        self._uncopied: dict[int, tuple[Array, bytes]] = {}
         self.arrays, self.parameters, self.released = arrays, parameters, released
         self.captured: list[Array] = []
         #: Each array or list that became an input, as it was given, with that input.
@@ -288,9 +289,17 @@ class Recording(Builder):
         if self.given is not None and not is_outer:
             contents = array.dtype, array.shape, digest(array.tobytes())
             array = self._copies.setdefault(contents, array.copy())
+        elif not is_outer and not self.released:
+            self.check_unchanged()
+            self._uncopied.setdefault(id(array), (array, array.tobytes()))
         made = self.input(self.parameters + _position(self.captured, array), array.dtype)
         self.captures.append((given, made))
         return made
+
+    def check_unchanged(self) -> None:
+        """Give up an elementwise trace if the formula has written to an array that it has used."""
+        if any(array.tobytes() != contents for array, contents in self._uncopied.values()):
+            raise NeedsShapes(NOT_ELEMENTWISE)
 
     def lift(self, given: Any, dtype: NumPyType) -> "Value":
         """The result of `operand` as a value of `dtype`."""
@@ -409,6 +418,8 @@ def kind_of(given: Any) -> Kind:
 
 
 def traced_dtype(spelling: Any) -> NumPyType:
+    if isinstance(spelling, type) and issubclass(spelling, np.dtype):  # as in `type(x.dtype)`
+        spelling = spelling.type
     try:
         dtype = numpy_type(spelling)
     except (TypeError, ValueError, SyntaxError):

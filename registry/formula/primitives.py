@@ -9,6 +9,7 @@
 | scatter | x, indices | an IndexMap and a shape | the transpose of a view: x is added into zeros |
 | matmul | a, b | | a product that is large enough for the matmul op |
 | scan | x, factors | a Scan | the running totals of x along an axis |
+| rank | x, ranks | | the element of each line along the last axis that has this rank |
 | iota | | a length | 0, 1, 2, ... |
 | size | | a Size or a number, and a label | a constant that kernels take at run time |
 """
@@ -175,6 +176,11 @@ def product(a: Value, b: Value) -> Value:
 def scanned(x: Value, how: Scan, *factors: Value) -> Value:
     """x must be a float or a signed integer of 32 bits or more. Any factors have its type."""
     return x.recording.value("scan", x.dtype, x, *factors, value=how, shape=x.shape)
+
+
+def ranked(x: Value, ranks: Value) -> Value:
+    """x holds floats, and `ranks` an int64 for each line, which is clamped. NaN is last."""
+    return x.recording.value("rank", x.dtype, x, ranks, shape=ranks.shape)
 
 
 def preceding(x: Value, axis: int, first: Any, reverse: bool = False) -> Any:

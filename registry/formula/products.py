@@ -178,6 +178,18 @@ def _labels(text: str, rank: int) -> list[Hashable]:
     return [*before, *_batch(spare), *after]
 
 
+def _in_letters(given: list[Any]) -> tuple[str, tuple[Any, ...]]:
+    """The arguments of `np.einsum(a, [0, 1], b, [1, 2], [0, 2])` in its usual form."""
+    letters = string.ascii_uppercase + string.ascii_lowercase
+    output = [given.pop()] if len(given) % 2 else []
+    texts = [
+        "".join("..." if k is ... else letters[k] for k in fixed(each))
+        for each in (*given[1::2], *output)
+    ]
+    count = len(given) // 2
+    return "->".join([",".join(texts[:count]), *texts[count:]]), tuple(given[::2])
+
+
 @traces(np.einsum)
 def _einsum(
     recording: Recording,
@@ -189,7 +201,7 @@ def _einsum(
 ) -> Any:
     no_out(out)
     if not isinstance(subscripts, str):
-        raise TypeError("np.einsum can be traced only with its subscripts in a string")
+        subscripts, operands = _in_letters([subscripts, *operands])
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     arrays = [as_value(recording, each) for each in operands]
     factors = [

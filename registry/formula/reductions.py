@@ -174,7 +174,7 @@ def _extreme(
     terms = _terms(recording, a, axis, where, out, skips_nan)
     if initial is None:
         result = terms.extreme(kind, terms.x)
-        if terms.mask is not None:
+        if skips_nan and is_float(terms.x.dtype):
             result = np.where(terms.fold("maximum", terms.mask), result, math.nan)
         return terms.ended(result, keepdims)
     start = recording.lift(recording.operand(initial), terms.x.dtype)

@@ -90,6 +90,16 @@ def present_lines(outermost: FrameType) -> str:
     return _lines_of(traceback.StackSummary.extract(frames[::-1], lookup_lines=False))
 
 
+def is_deliberate(error: Exception) -> bool:
+    """Whether a `raise` statement of the user's code made it."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or (code := last.tb_frame.f_code).co_filename.startswith(f"{PACKAGE}/"):
+        return False
+    return dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
 def for_calls(error: Exception) -> Exception:
     """What a call gives when its data takes the branch on which tracing met this."""
     if isinstance(error, Warning) and not error.__traceback__:

@@ -18,8 +18,11 @@ from registry.formula.primitives import (
     joined,
     positions,
     preceding,
+    reshaped,
     scanned,
+    sliced,
 )
+from registry.formula.reductions import OF_UFUNCS
 
 _INT32, _INT64 = np.dtype("int32"), np.dtype("int64")
 #: By a ufunc's name: the kind of scan that accumulates it.
@@ -98,6 +101,30 @@ def _accumulate(
     if not x.shape[axis]:
         return x
     return _running(x, _KINDS[name], axis) if name in _KINDS else _OTHERS[name](x, axis)
+
+
+#: The ufuncs whose `reduce` no other function stands for.
+BY_LAST_TOTAL = {*_KINDS, *_OTHERS} - OF_UFUNCS.keys()
+
+
+def last_total(
+    ufunc: np.ufunc,
+    recording: Recording,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    keepdims: Any = False,
+) -> Any:
+    """`ufunc.reduce`, along one axis or all."""
+    x = as_value(recording, array)
+    line, own = (np.ravel(x), 0) if axis is None else (x, fixed(axis))
+    totals = _accumulate(ufunc, recording, line, own, dtype)
+    if not totals.shape[own]:
+        raise TraceError(f"np.{ufunc.__name__}.reduce of no elements cannot be traced")
+    made = sliced(totals, own % len(totals.shape), slice(-1, None))
+    if fixed(keepdims):
+        return reshaped(made, (1,) * len(x.shape)) if axis is None else made
+    return np.squeeze(made, own)
 
 
 def _cumulative(

@@ -10,13 +10,15 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy._core._multiarray_umath import _array_converter  # type: ignore[import-not-found]
 
 from registry.core.dtypes import code_of
-from registry.formula import numpy_calls, reductions, subscripts
+from registry.formula import filters, numpy_calls, ordering, reductions, splines, subscripts  # noqa: F401
+from registry.formula.composed import COMPOSED
 from registry.formula.functions import as_value, sized
 from registry.formula.host_calls import called_on_host
 from registry.formula.index_maps import as_shape
@@ -52,6 +54,11 @@ def find(function: Any, has_tracer: bool) -> StandIn | None:
         return found
     if found := _GIVEN_TRACERS.get(id(function)):
         return found
+    name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '')}"
+    if composed := COMPOSED.get(name) or (
+        type(function) is FunctionType and COMPOSED.get(function)
+    ):
+        return lambda transcript, _, *args, **named: transcript.enter(composed, *args, **named)
     if isinstance(function, type):
         return _converted if issubclass(function, np.number | np.bool_) else None
     name = getattr(function, "__name__", "")
@@ -86,7 +93,7 @@ def _array(
     dtype = args[1] if args[1:] else named.get("dtype")
     if tracer_in(given) is None:  # as in `np.asarray(table, like=x)`
         return function(given, dtype)
-    made = transcript.as_array(given)
+    made, transcript.recording.keeps_shapes = transcript.as_array(given), True
     copy = copy.value == 1 if isinstance(copy, enum.Enum) else copy  # NumPy's own modes
     copies = function is np.array if copy is NotImplemented else bool(copy)
     if dtype is not None and np.dtype(dtype) != made.dtype:
@@ -164,6 +171,28 @@ def _broadcast(transcript: "Transcript", function: Any, *args: Any) -> Any:
     return SimpleNamespace(shape=shape, size=math.prod(shape), ndim=len(shape))
 
 
+@_stands_for(_array_converter)
+class _Converter:
+    """What NumPy's own Python code turns its arguments into arrays with."""
+
+    def __init__(self, transcript: "Transcript", _function: Any, *given: Any) -> None:
+        self._transcript, self._given = transcript, given
+
+    def __getitem__(self, k: int) -> Any:
+        return self._transcript.as_array(self._given[k])
+
+    def as_arrays(self, **_: Any) -> tuple[Any, ...]:
+        is_number = [not hasattr(each, "dtype") and np.isscalar(each) for each in self._given]
+        keeps = [each and not all(is_number) for each in is_number]
+        return tuple(x if keeps[k] else self[k] for k, x in enumerate(self._given))
+
+    def result_type(self, ensure_inexact: bool = False) -> Any:
+        return np.result_type(*self.as_arrays(), *[0.0] * ensure_inexact)
+
+    def wrap(self, array: Any, to_scalar: Any = None) -> Any:
+        return array
+
+
 @_stands_for(float, int, bool)
 def _number(transcript: "Transcript", kind: Any, *args: Any) -> Any:
     if len(args) != 1 or not is_tracer(args[0]) or kind is bool:
@@ -201,9 +230,36 @@ def _is_out_of_domain(result: Any, args: Any) -> Any:
     return outside
 
 
+def _is_long_line(given: Any) -> bool:
+    """Whether it is a traced array of one axis, which Python would go through by elements."""
+    if not is_traced_array(given) or first_of(given).weak or first_of(given).picked:
+        return False
+    need_shapes(given)
+    return bool(given.ndim == 1 and given.size)
+
+
+@_stands_for(sum)
+def _total(_: "Transcript", _function: Any, given: Any, start: Any = 0) -> Any:
+    if not is_traced_array(given) or first_of(given).weak:
+        return NotImplemented
+    need_shapes(given)
+    return start + given.sum(0, np.result_type(start, given)) if given.ndim else NotImplemented
+
+
+@_stands_for(any, all)
+def _truth(_: "Transcript", function: Any, given: Any) -> Any:
+    if not is_traced_array(given) or first_of(given).weak:
+        return NotImplemented
+    need_shapes(given)
+    return bool(getattr(given, function.__name__)()) if given.ndim == 1 else NotImplemented
+
+
 @_stands_for(min, max)
 def _extreme(transcript: "Transcript", function: Any, *args: Any, **named: Any) -> Any:
-    """Of numbers of one type, this needs no branch."""
+    """Of numbers of one type, or of an array's elements, this needs no branch."""
+    if not named and len(args) == 1 and _is_long_line(x := args[0]):
+        first = x[0]  # NaN wins only from there
+        return np.where(first != first, first, (np.nanmin if function is min else np.nanmax)(x))[()]
     if named or len(args) < 2 or any(map(is_traced_array, args)):
         return NotImplemented
     if len({each.__class__ for each in args}) > 1 or not isinstance(args[0], int | float):

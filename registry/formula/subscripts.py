@@ -11,6 +11,7 @@ from registry.core.errors import TraceError
 from registry.formula import indexing, masks, scattering
 from registry.formula.aliases import Link
 from registry.formula.functions import as_value
+from registry.formula.host_calls import HostCall
 from registry.formula.index_maps import IndexMap
 from registry.formula.operands import Recording, Value
 from registry.formula.primitives import broadcast, positions, view
@@ -138,7 +139,7 @@ def subscripted(tracer: Any, key: Any) -> Any:
         return _picked(part, mask)
     how = _basic_map(tracer, items)
     is_element = how and not how.shape and not any(each is ... for each in items)
-    if how and not is_element:
+    if how and not is_element and not variable_of(tracer).is_flat:
         return views(tracer, how, _part, items, {})
     return transcript_of(tracer).call_as(
         operator.getitem, "subscript", indexing.subscripted, tracer, items
@@ -169,7 +170,7 @@ def _under_mask(tracer: Any, items: tuple[Any, ...]) -> tuple[Any, Any, int]:
     return part, mask, lead
 
 
-def _whole(given: Any) -> Any:
+def whole_of(given: Any) -> Any:
     """A picked tracer's elements, with those that its mask left out."""
     if not is_traced_array(given) or first_of(given).picked is None:
         return given
@@ -182,7 +183,7 @@ def _combined(mask: Any) -> Value:
     if own.picked is None:
         return own
     both: Value = transcript_of(mask).record(
-        "mask of a mask", lambda _, a, b: a & masks.aligned(b, a), _whole(mask), own.picked
+        "mask of a mask", lambda _, a, b: a & masks.aligned(b, a), whole_of(mask), own.picked
     )
     return both
 
@@ -190,6 +191,8 @@ def _combined(mask: Any) -> Value:
 def _picked(part: Any, mask: Any) -> Any:
     made = transcript_of(part).unmarked(operand_of(part))
     made.picked = _combined(mask)
+    if transcript_of(part).is_on_host((part, mask)):
+        made.host = HostCall(operator.getitem, (operand_of(part), operand_of(mask)), {})
     return transcript_of(part).traced(made)
 
 
@@ -244,10 +247,17 @@ def _assign_by_mask(part: Any, mask: Any, lead: int, value: Any) -> None:
     if source is not None and (lead or source.index != picks.index):
         refuse(part, "assigning what one mask picked by another", "use one mask, or np.where")
     made = transcript.record(
-        "assign by mask", _blended, _whole(part), picks, lead, _whole(value), source is not None
+        "assign by mask", _blended, whole_of(part), picks, lead, whole_of(value), source is not None
     )
     made.picked = first_of(part).picked
+    if transcript.is_on_host(given := (part, mask, value)):
+        made.host = HostCall(_with_mask, (lead, *transcript.untraced(given)), {})
     variable_of(part).write(made)
+
+
+def _with_mask(lead: int, array: Array, mask: Array, value: Any) -> Array:
+    (made := np.array(array))[(*[_ALL] * lead, mask)] = value
+    return made
 
 
 def _blended(recording: Recording, x: Any, mask: Any, lead: int, given: Any, picked: bool) -> Any:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from registry.core.errors import TraceError
+from registry.formula.advice import OUTSIDE
 from registry.formula.aliases import Link, Uncertain, Variable
 from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, Value
 
 if TYPE_CHECKING:
     from registry.formula.transcript import Transcript
 
-OUTSIDE = "do that outside the formula, and pass the result in"
 _UNCERTAIN = (
     "an array is read after a write to another shape of it, which NumPy shares with it only in "
     "some layouts; call .copy() after .reshape()"

@@ -15,7 +15,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from registry.core.dtypes import part_of
 from registry.core.errors import TraceError
-from registry.formula import masks, movement, numpy_calls, subscripts
+from registry.formula import masks, memory_layout, movement, numpy_calls, subscripts
+from registry.formula.advice import advice_for
 from registry.formula.aliases import Link
 from registry.formula.host_calls import HostCall, called_on_host
 from registry.formula.operands import (
@@ -89,12 +90,23 @@ class Tracer(Traced):
             return self if name == "real" else lambda: self
         if name == "is_integer":
             return lambda: self % 1 == 0
+        if name not in _ATTRIBUTES and name in _READ_ONLY and transcript.is_on_host(self):
+            return getattr(transcript.known(self), name)
         if name not in _ATTRIBUTES or not isinstance(real, np.ndarray | np.generic):
-            return Unasked(partial(refuse, self, f"the attribute .{name}"))
+            return Unasked(partial(refuse, self, f"the attribute .{name}", advice_for(name)))
         array = transcript.as_array(self)
         if name in _NEED_SHAPES and not has_shapes(self) and first_of(array).spans:
             return Unasked(partial(need_shapes, self), array if name == "shape" else None)
         return _ATTRIBUTES[name](array)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "shape":
+            name, value = "_variable", variable_of(np.reshape(self, value))
+        elif name in ("real", "flat") or (name == "imag" and first_of(self).dtype.kind == "c"):
+            return getattr(self, name).__setitem__(..., value)  # type: ignore[no-any-return]
+        elif name in ("dtype", "strides", "data"):
+            refuse(self, f"setting .{name}", "make a new array")
+        return object.__setattr__(self, name, value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return numpy_calls.ufunc_called(self, ufunc, method, args, kwargs)
@@ -103,7 +115,9 @@ class Tracer(Traced):
         return numpy_calls.function_called(self, function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.array(_on_host(self, *_AS_ARRAY), dtype)
+        made = np.array(_on_host(self, *_AS_ARRAY), dtype)
+        made.flags.writeable = bool(copy)  # a write to it would not reach the tracer
+        return made
 
     def __bool__(self) -> bool:
         transcript = transcript_of(self)
@@ -270,12 +284,6 @@ class ArrayTracer(Tracer):
                 return np.sqrt(self)
         return Tracer.__pow__(self, exponent)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "real" or (name == "imag" and self.dtype.kind == "c"):
-            np.copyto(getattr(self, name), value, "unsafe")
-        else:
-            object.__setattr__(self, name, value)
-
     __getitem__ = subscripts.subscripted
     __setitem__ = subscripts.assign
 
@@ -332,6 +340,10 @@ def _reinterpreted(tracer: Any, dtype: Any = None, type: Any = None) -> Any:
     return subscripts.linked(tracer, lambda x: record(x, new), lambda _, x: record(x, own))
 
 
+def _conjugate(tracer: Any) -> Any:
+    return np.conjugate(tracer) if tracer.dtype.kind == "c" else tracer
+
+
 def _spread(given: tuple[Any, ...]) -> Any:
     """A method's sizes or axes, which may come one by one or in a sequence."""
     return given[0] if len(given) == 1 else given
@@ -343,7 +355,7 @@ def _as_method(function: Callable[..., Any]) -> Callable[[Tracer], Any]:
 
 _METHODS = """
     sum mean prod max min any all var std argmax argmin ravel squeeze swapaxes repeat take dot
-    diagonal trace cumsum cumprod nonzero searchsorted choose put conj conjugate
+    diagonal trace cumsum cumprod nonzero searchsorted choose put
 """.split()
 #: From an ArrayTracer to each of its other attributes.
 _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
@@ -351,6 +363,10 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "size": lambda x: math.prod(_shape(x)),
     "ndim": lambda x: len(masks.shape_of(first_of(x))),
     "itemsize": lambda x: x.dtype.itemsize,
+    "nbytes": lambda x: x.size * x.itemsize,
+    "strides": memory_layout.strides_of,
+    "flags": memory_layout.Flags,
+    "flat": memory_layout.flat,
     "device": lambda x: "cpu",
     "real": np.real,
     "imag": np.imag,
@@ -359,6 +375,10 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "reshape": _as_method(lambda x, *shape, **how: np.reshape(x, _spread(shape), **how)),
     "transpose": _as_method(lambda x, *axes: np.transpose(x, _spread(axes) if axes else None)),
     "flatten": _as_method(lambda x, order="C": np.ravel(x, order).copy()),
+    "compress": _as_method(lambda x, condition, axis=None: np.compress(condition, x, axis)),
+    "sort": _as_method(lambda x, *args, **how: x.__setitem__(..., np.sort(x, *args, **how))),
+    **dict.fromkeys(("conj", "conjugate"), _as_method(_conjugate)),
+    "setflags": _as_method(lambda x, *_args, **_named: None),
     "fill": _as_method(lambda x, value: x.__setitem__(..., value)),
     "item": _as_method(_item),
     "tolist": _as_method(_listed),
@@ -368,7 +388,9 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     **{name: _as_method(getattr(np, name)) for name in _METHODS},
     **{name: operator.attrgetter(name) for name in ("dtype", "astype", "copy", "clip", "round")},
 }
-_NEED_SHAPES = ("shape", "size", "ndim", "T", "mT")
+_NEED_SHAPES = ("shape", "size", "ndim", "T", "mT", "nbytes", "strides", "flat")
+#: Other methods, which an array that the host can compute serves as it is.
+_READ_ONLY = ("argsort", "argpartition", "tobytes", "bit_length", "as_integer_ratio", "hex")
 
 
 class NumberTracer(Tracer):

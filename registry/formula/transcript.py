@@ -12,9 +12,10 @@ import numpy as np
 
 from registry.core.dtypes import BOOL, is_float, is_half, is_inexact
 from registry.core.errors import RegistryError, TraceError
-from registry.formula import interception, masks, refusals, size_tracers
+from registry.formula import indexing, interception, masks, refusals, size_tracers
 from registry.formula.aliases import Link
 from registry.formula.branches import Outcome, Paths
+from registry.formula.constants import Constants
 from registry.formula.functions import as_value, fixed
 from registry.formula.host_calls import HostCall, is_on_host
 from registry.formula.operands import (
@@ -86,6 +87,7 @@ class Transcript:
         self.enter: Callable[..., Any] = partial(interception.enter, self)
         #: The functions of NumPy and SciPy whose own code is being traced.
         self.entered: list[Any] = []
+        self.constants = Constants()
         #: The frame that is calling the function.
         self._caller: Any = None
         #: Each error that a rule has left to the calls, or None if it has become a branch.
@@ -96,7 +98,7 @@ class Transcript:
         """What the function returns for these operands and options, as Values."""
         recording, failures = self.recording, len(self.recording.failures)
         try:
-            results, structure = self._paths.explore(partial(self._run_once, function, parameters))
+            results, structure = self._explored(partial(self._run_once, function, parameters))
         except Exception as error:
             is_unsure = recording.given is None and recording.keeps_shapes
             if is_unsure and not isinstance(error, RegistryError):  # it may be our assumption's
@@ -104,6 +106,8 @@ class Transcript:
             raise
         if not results:
             return None
+        recording.check_unchanged()
+        self._check_unused_lookups(results)
         is_tuple = structure == Structure(tuple, (), (LEAF,) * len(results))
         recording.structure = None if structure is LEAF or is_tuple else structure
         if recording.keeps_shapes or (recording.structure and structure.kind is not list):
@@ -111,6 +115,33 @@ class Transcript:
             recording.require_same_shapes(whole, *(each.spans for each in results))
         values = self._rounded_where_needed(parameters, results, failures)
         return values[0] if structure is LEAF else tuple(values)
+
+    def _check_unused_lookups(self, results: list[Value]) -> None:
+        """NumPy checks an index even if nothing comes of the lookup, which no kernel would make."""
+        nodes = self.recording.nodes
+        made = [each for call in self._calls for each in call.results if each.node.op == "view"]
+        if lookups := {each.index: each for each in made if each.node.value.lookups}:
+            used = {each.index for each in (*results, *(k for k, _ in self.recording.failures))}
+            for index in reversed(range(len(nodes))):
+                used.update(nodes[index].args if index in used else ())
+            for index in lookups.keys() - used:
+                self.record("raise", indexing.check_bounds, lookups[index])
+
+    def _explored(self, run: Callable[[], Outcome]) -> Outcome:
+        """The outcome of all the runs, once each array that they write to is traced."""
+        recording, calls = self.recording, len(self._calls)
+        failures, origins = len(recording.failures), len(recording.failure_origins)
+        while True:
+            written = len(self.constants.written)
+            try:
+                outcome = self._paths.explore(run)
+                if len(self.constants.written) == written:
+                    return outcome
+            except Exception:
+                if len(self.constants.written) == written:
+                    raise
+            del recording.failures[failures:], recording.failure_origins[origins:]
+            del self._calls[calls:], self._errors[:]
 
     def _run_once(self, function: Callable[[list[Any]], Any], parameters: Sequence[Any]) -> Outcome:
         self._refusal, self._caller = None, inspect.currentframe()
@@ -145,7 +176,7 @@ class Transcript:
 
         def record(*args: Any, **kwargs: Any) -> Any:
             made = self.record(name, rule, *args, **kwargs)
-            given = mapped(self._untraced, (args, kwargs))
+            given = self.untraced((args, kwargs))
             if type(made) is Value and is_on_host(given):
                 made.host = HostCall(function, *given)
             return made
@@ -156,7 +187,7 @@ class Transcript:
         """As `call`, but it gives the operands themselves."""
         recording, earlier = self.recording, len(self.recording.captures)
         failures = len(recording.failures)
-        args, kwargs = mapped(self._untraced, (args, kwargs))
+        args, kwargs = self.untraced((args, kwargs))
         has_picked = any(each.picked for each in _values_in((args, kwargs)))
         rule = partial(masks.applied, name, rule) if has_picked else partial(_applied, rule)
         try:
@@ -230,13 +261,17 @@ class Transcript:
     def known(self, given: Any, keeps_sizes: bool = False) -> Any:
         """An argument with the present value of each run-time number in it, or else its Size."""
         try:
-            return fixed(mapped(self._untraced, given), keeps_sizes)
+            return fixed(self.untraced(given), keeps_sizes)
         except TraceError as error:
             raise self.noted(error) from None
 
     def is_on_host(self, given: Any) -> bool:
         """Whether the host can find the value of every tracer in some arguments."""
-        return is_on_host(mapped(self._untraced, given))
+        return is_on_host(self.untraced(given))
+
+    def untraced(self, given: Any) -> Any:
+        """Some arguments, with its operand in the place of each tracer."""
+        return mapped(self._untraced, given)
 
     def is_at_home(self, module: str | None) -> bool:
         return (module or "").partition(".")[0] == self._home

@@ -19,6 +19,7 @@ from registry.core.dtypes import (
     stand_ins,
 )
 from registry.core.errors import DTypeError, TraceError
+from registry.formula.advice import advice_for
 from registry.formula.functions import as_value, traces
 from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
 from registry.formula.primitives import broadcast
@@ -81,9 +82,8 @@ def _rule_of(ufunc: np.ufunc) -> Callable[..., Any]:
     name, is_scipys = ufunc.__name__, _is_scipys(ufunc)
     rules = _special_rules() if is_scipys else RULES
     if name not in rules or not (is_scipys or getattr(np, name, None) is ufunc):
-        raise TraceError(
-            f"the ufunc {name} cannot be traced; write it with these: {', '.join(sorted(rules))}"
-        )
+        known = f"write it with these: {', '.join(sorted(rules))}; or " * is_scipys
+        raise TraceError(f"the ufunc {name} cannot be traced; {known}{advice_for(name)}")
     return rules[name]
 
 

@@ -21,6 +21,7 @@ _FUNCTIONS = {
     "number_power": np.power,
     "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
     "not": np.invert,
+    "rank": lambda x, k: np.take_along_axis(np.sort(x), np.clip(k, 0, x.shape[-1] - 1), -1),
     "fma": lambda a, b, c: np.longdouble(a) * b + c,
     "cancel": lambda a, b, c: np.longdouble(a) * b + c,
     "complex": lambda a, b: np.stack(np.broadcast_arrays(a, b), -1).view(f"c{2 * a.itemsize}")[
