@@ -12,6 +12,7 @@ from registry.backends.interface import HOST
 from registry.core.dtypes import DType
 from registry.core.errors import RegistryError, TraceError
 from registry.dispatch.definition import FormulaDefinition
+from registry.dispatch.nested import FlatCall, NestedCalls
 from registry.dispatch.op import (
     Op,
     Transform,
@@ -28,6 +29,7 @@ from registry.dispatch.traits import ON_WHOLE_ARRAYS
 from registry.formula.derived import Step, derived
 from registry.formula.formula import Formula, Kinds, Option
 from registry.formula.mutation import Returned
+from registry.formula.structures import Structure
 
 
 def after(op: Op, step: Step) -> Transform[...]:
@@ -58,6 +60,20 @@ def built_in_as_transform(op: Op, count: int, named: Callable[[Sequence[Any]], K
     parameters = [inspect.Parameter(f"x{k}", kind) for k in range(count)]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return user_transform(function, op.name, tuple(DType), [{}])
+
+
+def flat_call(op: Op, named: Kwargs) -> FlatCall | None:
+    """For a call of a user's formula that passes dicts, lists or tuples: one of a flat op."""
+    dispatcher, definition = dispatcher_of(op), definition_of(op)
+    if not isinstance(op, Transform) or definition.builtin or definition.traits.mutates:
+        return None
+    return NestedCalls(formula_of(op).formula, dispatcher.around).as_given(named)
+
+
+def structures_of(op: Op, count: int) -> set[Structure | None]:
+    """The containers that an op has given so many results in. None stands for none or a tuple."""
+    is_formula = isinstance(op, Transform)
+    return formula_of(op).formula.structures.get(count, set()) if is_formula else set()
 
 
 def shape_rule_of(op: Op) -> ShapeRule | None:

@@ -124,6 +124,12 @@ class NestedCalls:
             return None if self._as_arrays[key] else call
         return call
 
+    def as_given(self, named: dict[str, Any]) -> FlatCall | None:
+        """As `flat_call`, with an argument for each parameter. No list is taken for an array."""
+        parameters = self._formula.signature.parameters
+        is_nested = any(_is_nested(each, parameters[name]) for name, each in named.items())
+        return self._flattened(named, {}) if is_nested else None
+
     def _flattened(self, given: dict[str, Any], ours: Kwargs) -> FlatCall | None:
         leaves: list[Any] = []
         room = iter(range(MAX_SCALARS))

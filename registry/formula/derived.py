@@ -4,6 +4,7 @@ Each is a formula again, so they compose to any order. Its arrays are those of t
 made from, and then any that the step adds.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from registry.core.dtypes import is_complex
 from registry.formula.batching import batched, item_of
 from registry.formula.derivative import gradients, pulled_back, results_of, with_arrays
-from registry.formula.formula import Formula
+from registry.formula.formula import Formula, is_option
 from registry.formula.functions import as_value
 from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, Operand, Value, origin_of
 
@@ -94,6 +95,16 @@ def _pure(step: Step, run: _Run, arrays: list[Any], _: list[Value]) -> list[Valu
 _RULES = {"vjp": _vjp, "jvp": _jvp, "vmap": _vmap, "sum": _sum, "shaped": _pure, "pure": _pure}
 
 
+class _Derived(Formula):
+    """Takes None or another option for an array wherever the `first` formula does."""
+
+    first: Formula
+
+    def takes_as_option(self, value: Any, parameter: inspect.Parameter) -> bool:
+        own = self.first.signature.parameters.get(parameter.name)
+        return own is not None and self.first.takes_as_option(value, own)
+
+
 def derived(formula: Formula, step: Step) -> Formula:
     """The formula after a step. It always returns a tuple."""
     count, total = formula.arrays, formula.arrays + step.added
@@ -101,7 +112,7 @@ def derived(formula: Formula, step: Step) -> Formula:
     def function(*args: Any, **scalars: Any) -> tuple[Value, ...]:
         values = [*args, *scalars.values()]
         recording = next(each.recording for each in values if isinstance(each, Operand))
-        lacks_an_array = formula.closure is not None and any(k is None for k in values[:count])
+        lacks_an_array = formula.closure is not None and any(map(is_option, values[:count]))
         needs_shapes = lacks_an_array or formula.mutation or step.kind == "shaped"
         if needs_shapes and recording.given is None:
             raise NeedsShapes(NOT_ELEMENTWISE)  # its results may differ in shape
@@ -112,9 +123,7 @@ def derived(formula: Formula, step: Step) -> Formula:
         return tuple(_RULES[step.kind](step, run, values[:count], values[count:total]))
 
     signature = with_arrays(formula, "dout" if step.kind == "vjp" else "tangent", step.added)
-    if any(each.default is None for each in formula.parameters[:count]):  # so that it may be None
-        own = list(signature.parameters.values())
-        optional = [each.replace(default=None) for each in own[:total]]
-        signature = signature.replace(parameters=[*optional, *own[total:]])
     function.__signature__ = signature  # type: ignore[attr-defined]
-    return Formula(function, total, step.kind == "sum")
+    made = _Derived(function, total, step.kind == "sum")
+    made.first = formula
+    return made

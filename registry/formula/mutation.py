@@ -7,7 +7,7 @@ import numpy as np
 
 from registry.core.dtypes import Shape
 from registry.core.errors import TraceError
-from registry.formula.structures import LEAF, Constant, Structure, flattened, items_of
+from registry.formula.structures import Constant, Structure, flattened, items_of
 
 
 class Returned(NamedTuple):
@@ -22,16 +22,6 @@ class Returned(NamedTuple):
 
     def of(self, results: Sequence[Any]) -> Any:
         return self.structure.filled(results[k] for k in self.picks)
-
-    @property
-    def is_sequence(self) -> bool:
-        """Whether they come in a tuple. That is the only container that torch's ops have."""
-        own = self.structure
-        if own == Constant(None):
-            return False
-        if isinstance(own, Constant) or own.keys or any(each != LEAF for each in own.parts):
-            raise TraceError("an exported op with `mutates` can return only arrays, or a tuple")
-        return own.kind is not None
 
 
 def _is_array(given: Any) -> bool:

@@ -4,6 +4,7 @@
 |---|---|
 | `exported.py` | The callable that `custom_op` returns |
 | `forms.py` | Splits a call into tensors, numbers and a text for all else |
+| `nests.py` | Puts the results in the containers that the formula returns |
 | `snapshots.py` | An op with its outer values fixed, and the keys that programs name it by |
 | `operators.py` | One form of call, or a derivative or batch of it, and its results' types |
 | `launches.py` | Allocates the results in torch, and runs the kernel |

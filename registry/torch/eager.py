@@ -21,20 +21,33 @@ from registry.torch.autograd import (
     needed,
     positions,
 )
+from registry.torch.forms import Slot
 from registry.torch.launches import MOST_SIGNATURES, Launch, Result, signature
 from registry.torch.operators import Numbers, Operator, Tensors
 
 
-def function_for(launch: Launch, values: tuple[Any, ...], returned: Any) -> Callable[..., Any]:
-    """A function of the values of any call with this one's signature. See `Launch.function`."""
+def function_for(launch: Launch, values: tuple[Any, ...], present: Any) -> Callable[..., Any]:
+    """A function of the values of any call with this one's signature.
+
+    `present` makes what the call returns from its results and the tensors that it writes to.
+    """
+    results, written = launch.results, [Slot(True, k) for k in launch.operator.written]
+    returned = present(results, written)
+    if not (returned is None or _is_flat(returned)):  # as an autograd.Function needs it
+        count = len(results)
+        flat = function_for(launch, values, lambda results, written: (*results, *written))
+        return lambda *values: present((made := flat(*values))[:count], made[count:])
     tensors = positions(list(map(torch.is_tensor, values)))
     numbers = positions([type(each) in (int, float) for each in values])
     if not (torch.is_grad_enabled() and any(values[k].requires_grad for k in tensors)):
         return launch.function(tensors, numbers, len(values), returned)
-    is_list = type(returned) is list  # which an autograd.Function cannot return
-    run = launch.function(tensors, numbers, len(values), tuple(returned) if is_list else returned)
-    apply = _Recorded(launch.operator, run, values, tensors, numbers).function()
-    return (lambda *values: list(apply(*values))) if is_list else apply
+    run = launch.function(tensors, numbers, len(values), returned)
+    return _Recorded(launch.operator, run, values, tensors, numbers).function()
+
+
+def _is_flat(returned: Any) -> bool:
+    items = returned if type(returned) is tuple else [returned]
+    return all(type(each) in (Result, Slot) for each in items)
 
 
 def _picker(at: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:

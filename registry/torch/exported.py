@@ -1,6 +1,8 @@
 """The callable that `custom_op` returns, which takes each call the shortest way that is right."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any, Self
 
@@ -12,8 +14,8 @@ from registry.core.errors import SignatureError
 from registry.dispatch import derived
 from registry.dispatch.identity import usual_trace
 from registry.dispatch.op import Op, definition_of, dispatcher_of, traits_of
-from registry.torch import eager, in_place, library
-from registry.torch.forms import Slot, Split, constant_for_dynamo
+from registry.torch import eager, in_place, library, nests
+from registry.torch.forms import Split, constant_for_dynamo
 from registry.torch.launches import MOST_SIGNATURES, Launch, signature
 from registry.torch.operators import Operator, operator_for
 from registry.torch.snapshots import Snapshot, followers, label_of, outside_capture
@@ -41,6 +43,8 @@ class ExportedOp(library.Definition):
         self.first = self._latest = Snapshot(dispatcher_of(op).frozen(), backward, self._general)
         self._first_digest, self._own = self.first.digest, library.own_op(self.first)
         self.__dict__ = vars(self._own.definition)  # type: ignore[misc]
+        self.__name__, self.__doc__ = label_of(op), op.__doc__
+        self.__signature__ = inspect.Signature(definition_of(op).parameters)
         self.parameters = [each.name for each in definition_of(op).parameters]
         self._arrays = traits_of(op).arrays
         self._is_list = definition_of(op).builtin and self._own.schema.results is None
@@ -93,14 +97,10 @@ class ExportedOp(library.Definition):
         if operator.written and in_place.is_differentiated(split.tensors):
             return self._dispatch(args, kwargs)
         launch = Launch(operator, split.tensors, split.numbers)
-        if written := [Slot(True, k) for k in operator.written]:
-            returned = self._with_mutated(launch.results, written)
-        else:
-            returned = self._presented(launch.results, split.text)
         self._by_value |= not launch.takes_any_numbers
         if len(snapshot.warm) >= MOST_SIGNATURES:
             snapshot.warm.clear()
-        warm = eager.function_for(launch, values, returned)
+        warm = eager.function_for(launch, values, partial(self._presented, split.text))
         snapshot.warm[signature(self._by_value, args, kwargs)] = warm
         return warm(*values)
 
@@ -111,22 +111,19 @@ class ExportedOp(library.Definition):
             usual_trace(definition)
         return snapshot
 
-    def _presented(self, results: Sequence[Any], text: str) -> Any:
+    def _presented(self, text: str, results: Sequence[Any], written: Sequence[Any]) -> Any:
+        """What the bare op would return, which may include a tensor that it writes to."""
         count = self._own.schema.results
         if count not in (None, len(results)) and _examined(self._handle, text, False)[0]:
             raise SignatureError(
                 f"{self.op.name} now has {len(results)} results, but was exported with {count}; "
                 "make a transform for each case"
             )
+        if (nest := _nest_for(self._handle, text, len(results))) is not None:
+            return nests.filled(nest, [*results, *written])
         if self._is_list:
             return list(results)
         return results[0] if len(results) == 1 else tuple(results)
-
-    def _with_mutated(self, results: Sequence[Any], mutated: list[Any]) -> Any:
-        """What the user's function returns, which may include a tensor that it mutates."""
-        every, (picks, is_sequence) = [*results, *mutated], _returned(self._handle)
-        picked = tuple([every[k] for k in picks])
-        return picked if is_sequence else picked[0] if picked else None
 
     def _dispatch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call by way of torch's dispatcher. Dynamo traces this."""
@@ -155,9 +152,7 @@ class ExportedOp(library.Definition):
                 made = [made[k] for k in range(count)]
         if isinstance(made, torch.fx.Proxy):
             return made
-        if written:
-            return self._with_mutated(made, [tensors[k] for k in written])
-        return self._presented(made, split.text)
+        return self._presented(split.text, made, [tensors[k] for k in written])
 
     def _converted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The arguments, with a tensor or a Python number for each of NumPy's values."""
@@ -186,6 +181,18 @@ def _examined(handle: str, text: str, has_users_rules: bool) -> tuple[bool, tupl
 
 
 @constant_for_dynamo
-def _returned(handle: str) -> tuple[tuple[int, ...], bool]:
-    returned = derived.returned_by(_all[handle]._latest.op)  # noqa: SLF001
-    return returned.picks, returned.is_sequence
+def _nest_for(handle: str, text: str, count: int) -> str | None:
+    """The name of the containers of a call's results. None for a lone result or a tuple."""
+    exported = _all[handle]
+    operator = operator_for(exported._latest, text)  # noqa: SLF001
+    if operator.written:
+        returned = derived.returned_by(operator.snapshot.op)
+        return nests.name_for(returned.structure, returned.picks)
+    ops = operator.form.call[0], exported._own.snapshot.op  # noqa: SLF001
+    found = derived.structures_of(ops[0], count) or derived.structures_of(ops[1], count)
+    if len(found) > 1:
+        raise SignatureError(
+            f"{exported.op.name} has given its {count} results in different containers; "
+            "make a transform for each case"
+        )
+    return next((nests.name_for(each, range(count)) for each in found if each), None)

@@ -16,8 +16,10 @@ import torch
 
 from registry.core.dtypes import CODES, NumPyType, numpy_type
 from registry.core.errors import DTypeError, SignatureError
-from registry.dispatch import arguments, table
+from registry.dispatch import arguments, derived, table
 from registry.dispatch.op import Op, definition_of
+from registry.formula.expression import MAX_SCALARS
+from registry.formula.structures import leaves_of
 
 
 @cache
@@ -61,6 +63,9 @@ class Split:
         if isinstance(value, (list, tuple)):
             items = "".join([f"{self._text(each)}, " for each in value])
             return f"[{items[:-2]}]" if isinstance(value, list) else f"({items[:-1]})"
+        if isinstance(value, dict) and all([type(key) in (str, int) for key in value]):  # noqa: C419
+            items = ", ".join([f"{key!r}: {self._text(each)}" for key, each in value.items()])
+            return f"{{'dict': {{{items}}}}}"
         if isinstance(value, int):
             return f"{{'int': {int(value)}}}"
         if isinstance(value, torch.dtype):
@@ -115,6 +120,8 @@ class Form:
                 return Slot(value is ..., next(counts[value is ...]))
             if type(value) is dict:
                 [(kind, spelling)] = value.items()
+                if kind == "dict":
+                    return {key: read(each) for key, each in spelling.items()}
                 return _CONSTANTS[kind](spelling)
             return type(value)(map(read, value)) if type(value) in (list, tuple) else value
 
@@ -126,17 +133,37 @@ class Form:
         #: The parameter that each tensor is given for.
         self.owners = [""] * next(counts[True])
         for name, each in self.named.items():
-            for slot in each if type(each) in (list, tuple) else [each]:
+            for slot in leaves_of(each):
                 if type(slot) is Slot and slot.is_tensor:
                     self.owners[slot.index_] = name
-        if others := [name for name in self.owners if name not in definition.traits.arrays]:
+        count = sum(each.kind != each.KEYWORD_ONLY for each in self._parameters)
+        values, named = tuple(self.named.values())[:count], dict([*self.named.items()][count:])
+        #: The op that computes it, and that op's positional and keyword arguments.
+        self.call = self._flat_call(op) or (op, values, named)
+        others = [name for name in self.owners if name not in definition.traits.arrays]
+        if others and self.call[0] is op:
             raise SignatureError(
                 f"{others[0] or 'an argument'} must be a number or an option, not a tensor; "
                 f"the arrays of {op.name} are {', '.join(definition.traits.arrays)}"
             )
         if not self.owners:
             raise SignatureError(f"{op.name} needs a tensor among its arguments")
-        self.positional = sum(each.kind != each.KEYWORD_ONLY for each in self._parameters)
+
+    def _flat_call(self, op: Op) -> tuple[Op, tuple[Any, ...], dict[str, Any]] | None:
+        """`call`, if there are containers among a formula's arguments."""
+        arrays = [np.empty(0) for _ in self.owners]
+        numbers = [(float if own else int)(2**40 + k) for k, own in enumerate(self.floats)]
+        if (flat := derived.flat_call(op, filled(self.named, arrays, numbers))) is None:
+            return None
+        slots = {id(each): Slot(True, k) for k, each in enumerate(arrays)}
+        slots |= {id(each): Slot(False, k) for k, each in enumerate(numbers)}
+        args = tuple(slots.pop(id(each), each) for each in flat.args)
+        kwargs = {name: slots.pop(id(each), each) for name, each in flat.kwargs.items()}
+        if slots:
+            raise SignatureError(
+                f"a call of {op.name} may hold {MAX_SCALARS} numbers; put the others in a tensor"
+            )
+        return flat.op, args, kwargs
 
     def parted(self, numbers: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The ints, and the floats."""
@@ -155,6 +182,8 @@ def filled(pattern: Any, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
     """An argument, with a tensor or a number in the place of each Slot."""
     if type(pattern) is Slot:
         return (tensors if pattern.is_tensor else numbers)[pattern.index_]
+    if type(pattern) is dict:
+        return {key: filled(each, tensors, numbers) for key, each in pattern.items()}
     if type(pattern) in (list, tuple):
         return type(pattern)([filled(each, tensors, numbers) for each in pattern])
     return pattern

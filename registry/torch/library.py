@@ -19,7 +19,7 @@ from registry.torch.forms import Split
 from registry.torch.operators import Numbers, Operator, Tensors, allocate, operator_for
 from registry.torch.schemas import Schema
 from registry.torch.snapshots import Snapshot, snapshot_for
-from registry.torch.vmap import call_batched
+from registry.torch.vmap import call_batched, call_on_batched_gradients
 
 _GENERAL = "(Tensor[] tensors, SymInt[] ints, float[] floats, str key, str form, str steps)"
 #: These take precedence over the key for all devices, which CustomOpDef registers for itself.
@@ -61,6 +61,7 @@ class _DispatcherOp:
         self.overload = getattr(torch.ops.registry, name).default
         for key in _AUTOGRAD_KEYS:
             _library.impl(name, self._differentiable, key, with_keyset=True)
+        _library.impl(name, self._batched_for_autograd, "Batched")
 
     def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         raise NotImplementedError
@@ -118,6 +119,9 @@ class _DispatcherOp:
             made = call_batched(operator, tensors, numbers, axes, info.batch_size)
         return self.returned(made), self.returned([0] * len(made))
 
+    def _batched_for_autograd(self, *args: Any, **kwargs: Any) -> Any:
+        return self.returned(call_on_batched_gradients(*self.read(args, kwargs)))
+
 
 def _flat(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -136,17 +140,17 @@ class GeneralOp(_DispatcherOp):
 
 class OwnOp(_DispatcherOp):
     def __init__(self, name: str, schema: Schema, snapshot: Snapshot) -> None:
-        self.schema, self._snapshot = schema, snapshot
+        self.schema, self.snapshot = schema, snapshot
         super().__init__(name, schema.text)
 
     def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         split = Split(*self.schema.named(args, kwargs))
-        return operator_for(self._snapshot, split.text), split.tensors, split.numbers
+        return operator_for(self.snapshot, split.text), split.tensors, split.numbers
 
     def returned(self, results: Sequence[Any]) -> Any:
         if self.schema.results not in (None, len(results)):
             raise SignatureError(
-                f"{self._snapshot.op.name} now has {len(results)} results, but was exported with "
+                f"{self.snapshot.op.name} now has {len(results)} results, but was exported with "
                 f"{self.schema.results}; make a transform for each case"
             )
         return self.schema.returned(results)

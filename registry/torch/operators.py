@@ -41,8 +41,7 @@ class Target(NamedTuple):
     kwargs: dict[str, Any]
 
     def arguments(self, tensors: Tensors, numbers: Numbers) -> tuple[Any, dict[str, Any]]:
-        named = {name: filled(each, tensors, numbers) for name, each in self.kwargs.items()}
-        return filled(self.args, tensors, numbers), named
+        return filled(self.args, tensors, numbers), filled(self.kwargs, tensors, numbers)
 
     def with_out(self, out: Any) -> "Target":
         return self._replace(kwargs=self.kwargs | {"out": out})
@@ -110,11 +109,7 @@ class Operator:
 
     def target(self, numbers: Numbers) -> Target:
         """The op that computes it."""
-        if self.parent:
-            return self.as_formula(numbers)
-        values = tuple(self.form.named.values())
-        named = list(self.form.named.items())[self.form.positional :]
-        return Target(self.snapshot.op, values[: self.form.positional], dict(named))
+        return self.as_formula(numbers) if self.parent else Target(*self.form.call)
 
     def as_formula(self, numbers: Numbers) -> Target:
         """As `target`, with a transform for an op. Its `args` are just its arrays."""
@@ -130,6 +125,8 @@ class Operator:
 
     def _root_formula(self, numbers: Numbers) -> Target:
         op, named, known = self.snapshot.op, self.form.named, self.snapshot.derived
+        if self.form.call[0] is not op:
+            return Target(*self.form.call)
         if isinstance(op, Transform) or not definition_of(op).builtin:
             if None not in known:
                 known[None] = derived.as_transform(op)
@@ -140,7 +137,7 @@ class Operator:
             known[key] = derived.built_in_as_transform(
                 op,
                 self.count,
-                lambda arrays: {k: filled(v, arrays, numbers) for k, v in named.items()},
+                lambda arrays: filled(named, arrays, numbers),
             )
         return Target(known[key], tuple(Slot(True, k) for k in range(self.count)), {})
 
@@ -220,7 +217,7 @@ class Operator:
         """The results' shapes, from a template's shape rule or else from the op's formula."""
         shapes = [tuple(each.shape) for each in given]
         if rule := derived.shape_rule_of(self.snapshot.op):
-            named = {name: filled(each, shapes, numbers) for name, each in self.form.named.items()}
+            named = filled(self.form.named, shapes, numbers)
             return rule.follow([named.pop(name) for name in rule.inputs], named)[1]
         target = self.as_formula(numbers)
         types = [Type(symbolic.hints(x.shape), x.dtype) for x in given]

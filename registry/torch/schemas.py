@@ -41,7 +41,7 @@ def _declared(op: Op, parameter: inspect.Parameter) -> _Parameter:
         kind = f"Tensor(a{mutated.index(name)}!)"
     elif name in traits.ops:
         kind = "str"
-    elif name not in traits.arrays:
+    elif name not in traits.arrays or isinstance(default, bool | str):
         kind = _type_of_option(parameter, definition_of(op).builtin)
     else:
         kind = "Scalar" if isinstance(default, Real) else "Tensor" + "[]" * (name in traits.lists)
@@ -76,19 +76,16 @@ class Schema:
     ) -> tuple[list[Any], dict[str, Any]]:
         """The op's own arguments, from those that torch's dispatcher passes."""
         given = dict(zip((each.name for each in self._given), args, strict=False)) | kwargs
-        values = []
+        values, named = [], {}
         for own, declared in zip(self._given, self._declared, strict=True):
             value = given.get(own.name)
-            if (
-                isinstance(value, list | tuple)
-                and len(value) == 1
-                and "Tensor" not in declared.type
-            ):
-                [value] = value
-            values.append(own.default if value is None else value)
-        count = sum(each.kind != each.KEYWORD_ONLY for each in self._given)
-        names = [each.name for each in self._given[count:]]
-        return values[:count], dict(zip(names, values[count:], strict=True))
+            if isinstance(value, list | tuple) and "Tensor" not in declared.type and not value[1:]:
+                value = value[0] if value else value
+            if own.kind == own.POSITIONAL_ONLY:
+                values.append(own.default if value is None else value)
+            elif value is not None:
+                named[own.name] = value
+        return values, named
 
     def returned(self, results: Sequence[Any]) -> Any:
         """A list of results as the torch op returns it."""

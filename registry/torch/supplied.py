@@ -28,7 +28,7 @@ def gradient_call(
         douts[k] if k in douts else tensors[0].new_zeros(shape, dtype=dtype)
         for k, (shape, dtype) in enumerate(operator.types(tensors, numbers))
     ]
-    named = {name: filled(each, tensors, numbers) for name, each in form.named.items()}
+    named = filled(form.named, tensors, numbers)
     names = traits_of(op).arrays
     scalars = {k: v for k, v in named.items() if k not in names and k in backward.parameters}
     split = Split([*(named[name] for name in names), *every], scalars)

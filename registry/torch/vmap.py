@@ -8,6 +8,8 @@ import torch
 from registry.torch.autograd import call
 from registry.torch.operators import Numbers, Operator, Tensors, Type
 
+_DEEPEST = 8
+
 
 def call_batched(
     operator: Operator, tensors: Tensors, numbers: Numbers, axes: Sequence[int | None], size: int
@@ -28,6 +30,19 @@ def call_batched(
         for at in range(size)
     ]
     return [torch.stack(each) for each in zip(*calls, strict=True)]
+
+
+def call_on_batched_gradients(operator: Operator, tensors: Tensors, numbers: Numbers) -> list[Any]:
+    """The rule for torch's older batches, which `is_grads_batched` and `vectorize=True` use."""
+    for level in reversed(range(1, _DEEPEST + 1)):
+        # A tensor that is not batched at this level comes out expanded to a size of 0.
+        found = [torch._remove_batch_dim(each, level, 0, 0) for each in tensors]  # noqa: SLF001
+        if size := max(each.shape[0] for each in found):
+            break
+    axes = [0 if each.shape[0] else None for each in found]
+    given = [x if axis is None else own for x, own, axis in zip(tensors, found, axes, strict=True)]
+    made = call_batched(operator, given, numbers, axes, size)
+    return [torch._add_batch_dim(each, 0, level) for each in made]  # noqa: SLF001
 
 
 def _broadcast(

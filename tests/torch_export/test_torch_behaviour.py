@@ -69,6 +69,7 @@ TRANSFORMS = {
     "jvp": lambda f: lambda x: func.jvp(f, (x,), (x.cos(),)),
     "vmap": lambda f: func.vmap(f, in_dims=1),
     "gradients by item": lambda f: func.vmap(func.grad(total(f))),
+    "batched douts": lambda f: lambda x: torch.autograd.functional.jacobian(f, x, vectorize=True),
     "jacrev": func.jacrev,
     "jacfwd": func.jacfwd,
     "hessian": lambda f: func.hessian(total(f)),

@@ -27,8 +27,8 @@ def polar(x, y):
 
 
 @registry.transform
-def scaled_rows(x, weight=None, eps=0.5):
-    y = x * ((x * x).sum(-1, keepdims=True) + eps)
+def scaled_rows(x, weight=None, eps=0.5, over="rows"):
+    y = x * ((x * x).sum(-1 if over == "rows" else 0, keepdims=True) + eps)
     return y if weight is None else y * weight
 
 
@@ -130,7 +130,7 @@ def test_defaults_optional_arrays_and_keywords_are_the_bare_op_s():
     op, (x, weight) = custom_op(scaled_rows), tensors((2, 3), (3,))
     for args, named in [
         ((x,), {}),
-        ((x, None, 2), {}),
+        ((x, None, 2, "columns"), {}),
         ((), {"weight": weight, "x": x}),
         ((x, weight), {"eps": 0.25}),
     ]:
@@ -139,6 +139,22 @@ def test_defaults_optional_arrays_and_keywords_are_the_bare_op_s():
         assert_close(*(torch.autograd.grad(each.sum(), x) for each in (found, expected)))
     refused(TypeError, "gamma", op, x, gamma=1)
     refused(ValueError, "broadcast", op, x, torch.ones(4))
+
+
+def test_arguments_and_results_may_be_in_containers():
+    def formula(x, parts, reduces=False, *, axes=(0,), shift=None):
+        y = x * parts["gain"] + parts["offsets"][0] + (0 if shift is None else shift)
+        return {"y": y.sum(axes) if reduces else y, "others": [x * x]}
+
+    op, (x, gain) = custom_op(registry.transform(formula)), tensors((2, 3), (3,))
+    parts = {"gain": gain, "offsets": (0.5, "unused")}
+    compiled = torch.compile(
+        lambda *args, **named: op(*args, **named), backend="eager", fullgraph=True
+    )
+    for function in op, compiled:
+        results = [f(x, parts, True, axes=(0, 1), shift=gain) for f in (function, formula)]
+        assert_close(*results)
+        assert_close(*(torch.autograd.grad(each["y"], (x, gain)) for each in results))
 
 
 def test_mixed_dtypes_are_the_bare_op_s():
