@@ -1,7 +1,9 @@
 """Finds a kernel's machine code: in the build, else in the cache, else by compiling it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +25,11 @@ class Code(NamedTuple):
     adapt: Adapter | None = None
 
 
+class MustCompile(BaseException):
+    """Its arguments are the Specs. It is no Exception, so that no planner takes it for a fault."""
+
+
+_stops = ContextVar("stops before compiling", default=False)
 #: By symbol and program, and for a kernel that needs adapting, by origin too.
 _loaded: dict[tuple[str, ...], Code] = {}
 
@@ -61,6 +68,7 @@ def load(spec: Spec) -> Code:
     spec = spec.for_layout(Layout.plain)
     if code := _without_compiling(spec):
         return code
+    _stop_for([spec])
     with forks.postponed():
         return _kept(spec, Code(*_on_demand().from_cache(spec)))
 
@@ -68,12 +76,31 @@ def load(spec: Spec) -> Code:
 def load_together(specs: Iterable[Spec]) -> None:
     """Load several kernels. Those that must be compiled are compiled side by side."""
     missing = {each.symbol: each for each in specs if not _without_compiling(each)}
+    _stop_for(each.for_layout(Layout.plain) for each in missing.values())
     if len(missing) > 1:
         with forks.postponed():
             from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(load, missing.values()))
+
+
+@contextmanager
+def not_compiling(holds: bool = True) -> Iterator[None]:
+    """Inside, this thread raises MustCompile where it would start the compiler."""
+    token = _stops.set(holds)
+    try:
+        yield
+    finally:
+        _stops.reset(token)
+
+
+def _stop_for(specs: Iterable[Spec]) -> None:
+    if _stops.get():
+        with forks.postponed():
+            wanted = [k for k in specs if not (_without_compiling(k) or _on_demand().is_cached(k))]
+        if wanted:
+            raise MustCompile(*wanted)
 
 
 def trace_for(spec: Spec) -> Trace:

@@ -30,10 +30,14 @@ def can_compile(place: Place) -> bool:
     return _has_compiler(toolchain_for(place))
 
 
+def is_cached(spec: Spec) -> bool:
+    return bool(cache.find(spec.symbol, _source_digest(spec), None))
+
+
 def _can_make(spec: Spec) -> bool:
     """Whether today's kernel can be compiled, or has been."""
     tools = toolchain_for(spec.key.place).for_spec(spec)
-    return _has_compiler(tools) or bool(cache.find(spec.symbol, _source_digest(spec), None))
+    return _has_compiler(tools) or is_cached(spec)
 
 
 def can_load(spec: Spec) -> bool:

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Iterable, MutableMapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from registry.backends import ahead
 from registry.backends.device_views import Region
 from registry.backends.interface import Device
 from registry.backends.launcher import as_in_numpy
@@ -186,9 +188,10 @@ class Executable:
     def _warm_up(self, registers: Registers) -> None:
         """Pack the weights node by node, so that each original can be freed as soon as may be."""
         chosen: dict[int, Choice] = {}
+        found = ahead.planned([partial(self._choice, each, registers) for each in self.groups])
         for call in _with_progress(self.calls):
-            if call.group not in chosen:
-                chosen[call.group] = self._choice(self.groups[call.group], registers)
+            if call.group not in chosen:  # the groups are in the order of their first calls
+                chosen[call.group] = next(found)
             if choice := chosen[call.group]:
                 self._links(call, choice[0])
             for weight in filter(None, _weights_of(call.arrays)):

@@ -21,6 +21,8 @@ INDICES, INDEX_RUNS = 2**20, 2**14
 WINDOW, ELEMENTS = 2**24, 2**34
 #: The length of a Fourier transform, whose matrix has its square.
 TRANSFORM = 4096
+#: The inputs that a Resize reads for one line of its result, unless it is the built-in's.
+TAPS = 2**24
 #: How deep a model's own functions may call each other, and the bytes that their calls become.
 NESTING, INLINED_BYTES = 64, 2**28
 #: Constants that a model computes may total this, and so many times those that it stores.

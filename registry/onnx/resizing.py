@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import FLOAT32, Array, is_float, limits
+from registry.core.dtypes import FLOAT32, Array, NumPyType, is_float, limits
 from registry.core.errors import ArgumentError
-from registry.graph.ir import Value, constant
+from registry.graph.ir import Value
+from registry.onnx.limits import TAPS, check
 from registry.onnx.operators import Context, axis_in, operator
 from registry.ops._resize import COORDINATES, ROUNDINGS, Proportional, Stretch, stretches_to
+
+_INDEX = np.dtype(np.int64)
 
 
 def cubic_weight(a: float, distance: Any) -> Any:
@@ -31,17 +34,31 @@ class _Filter(NamedTuple):
     antialias: bool
     exclude_outside: bool
 
-    def taps(self, by: Stretch, rule: str, size: int) -> tuple[Array, Array]:
-        """The indices and the weights, each as (taps, outputs)."""
-        at = COORDINATES[rule](np.arange(size, dtype=float), by)
-        scale = min(by.span / by.old, 1) if self.antialias else 1
-        reach = math.ceil((2 if self.mode == "cubic" else 1) / scale)
-        indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-        away = abs(indices - at) * scale
-        weights = cubic_weight(self.cubic, away) if self.mode == "cubic" else (1 - away).clip(0)
-        if self.exclude_outside:
-            weights *= (indices >= 0) & (indices < by.old)
-        return indices.clip(0, by.old - 1), weights / weights.sum(0)
+    def narrowing(self, by: Stretch) -> float:
+        return min(by.span / by.old, 1) if self.antialias else 1
+
+    def reach(self, by: Stretch) -> int:
+        """Half the number of taps."""
+        return math.ceil((2 if self.mode == "cubic" else 1) / self.narrowing(by))
+
+
+def _taps(how: _Filter, by: Stretch, rule: str, size: int) -> tuple[Array, Array]:
+    """The indices and the weights, each as (taps, outputs)."""
+    at, reach = COORDINATES[rule](np.arange(size, dtype=float), by), how.reach(by)
+    indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    away = abs(indices - at) * how.narrowing(by)
+    weights = cubic_weight(how.cubic, away) if how.mode == "cubic" else (1 - away).clip(0)
+    if how.exclude_outside:
+        weights *= (indices >= 0) & (indices < by.old)
+    return indices.clip(0, by.old - 1), weights / weights.sum(0)
+
+
+def _part_of_taps(part: int, dtype: NumPyType, *numbers: Any) -> Array:
+    return _taps(*numbers)[part].astype(dtype)
+
+
+def _nearest(by: Stretch, rule: str, rounding: str, size: int) -> Array:
+    return by.positions(rule, rounding, size).astype(_INDEX)
 
 
 def _weighted(x: Any, indices: Any, weights: Any, axis: int) -> Any:
@@ -77,12 +94,17 @@ def _sample(
     for axis, (stretch, size) in sorted(stretches_to(x.shape, sizes, scales, axes).items()):
         if not (size and stretch.old):
             raise ArgumentError(f"axis {axis} of shape {x.shape} cannot be resized to {size}")
+        check(size * (2 * by.reach(stretch) if by else 1), TAPS, "the number of taps along an axis")
         if by is None:
-            nearest = stretch.positions(*rules, size).astype(np.int64)
-            y = c.apply(np.take, [y, constant(nearest)], axis)
+            nearest = c.assembler.computed(_nearest, (stretch, *rules, size), (size,), _INDEX)
+            y = c.apply(np.take, [y, nearest], axis)
         else:
-            indices, weights = by.taps(stretch, rules[0], size)
-            y = c.apply(_weighted, [y, constant(indices), constant(weights.astype(y.dtype))], axis)
+            shape, numbers = (2 * by.reach(stretch), size), (by, stretch, rules[0], size)
+            tables = [
+                c.assembler.computed(_part_of_taps, (k, dtype, *numbers), shape, dtype)
+                for k, dtype in enumerate((_INDEX, y.dtype))
+            ]
+            y = c.apply(_weighted, [y, *tables], axis)
     return y if y.dtype == x.dtype else c.cast(c.apply(_rounded, [y], *limits(x.dtype)), x.dtype)
 
 
