@@ -8,6 +8,7 @@ import itertools
 import math
 from dataclasses import replace
 
+from registry.codegen.fusion import CALLS
 from registry.codegen.lowering import cost_of
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Node
@@ -26,7 +27,7 @@ def unrolled(trace: ArrayTrace) -> ArrayTrace:
     shapes, costs, moved = [], list[int](), list[int]()
 
     def add(node: Node, shape: tuple[int, ...]) -> int:
-        is_stored = node.op in ("reduce", "scatter", "matmul", "scan")
+        is_stored = node.op in ("reduce", "scatter", *CALLS)
         own = cost_of(node) * (node.op not in ("view", "reshape"))
         costs.append(0 if is_stored else own + sum(costs[each] for each in set(node.args)))
         nodes.append(node)
@@ -49,5 +50,5 @@ def unrolled(trace: ArrayTrace) -> ArrayTrace:
         while len(terms) > 1:
             terms = [*terms[2:], add(Node(node.value.kind, node.type, tuple(terms[:2])), shape)]
         moved += terms
-    results = tuple(moved[each] for each in trace.results)
-    return replace(trace, nodes=tuple(nodes), shapes=tuple(shapes), results=results)
+    results, flags = (tuple(moved[each] for each in own) for own in (trace.results, trace.flags))
+    return replace(trace, nodes=tuple(nodes), shapes=tuple(shapes), results=results, flags=flags)

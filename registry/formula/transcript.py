@@ -114,6 +114,9 @@ class Transcript:
             whole = frozenset[int]().union(*(k.spans for k in _values_in([*parameters, *results])))
             recording.require_same_shapes(whole, *(each.spans for each in results))
         values = self._rounded_where_needed(parameters, results, failures)
+        # Each run that passes a check has added it again.
+        distinct = {(k[0].index, type(k[1]), str(k[1])): k for k in recording.failures}
+        recording.failures[:] = distinct.values()
         return values[0] if structure is LEAF else tuple(values)
 
     def _check_unused_lookups(self, results: list[Value]) -> None:

@@ -339,7 +339,7 @@ def test_arrays_by_keyword_and_in_containers():
 
 
 def strict_root(x):
-    if np.any(x > 100):
+    if np.any([x.max() > 100, x.min() < -100]):
         warnings.warn("large input", UserWarning, stacklevel=2)
     return np.sqrt(helpers.checked(x))
 
