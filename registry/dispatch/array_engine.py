@@ -112,9 +112,11 @@ def _scalar_word(host: Host, given: tuple[Any, ...], code: str) -> int:
 class ArrayEngine:
     """The part of a Runner that serves an array formula."""
 
-    def __init__(self, runner: Runner, definition: FormulaDefinition) -> None:
+    def __init__(
+        self, runner: Runner, definition: FormulaDefinition, tags: tuple[str, ...] | None
+    ) -> None:
         self._runner, self._definition = runner, definition
-        self._schedules = Schedules(definition.formula)
+        self._schedules = Schedules(definition.formula, tags)
         self._plans: WeakKeyDictionary[SymbolicSchedule, dict[object, Tapes[_Plan]]] = (
             WeakKeyDictionary()
         )

@@ -301,11 +301,13 @@ class Engine(Runner):
 
 
 @forks.postponed()
-def array_engine(runner: Runner, definition: FormulaDefinition) -> "ArrayEngine":
+def array_engine(
+    runner: Runner, definition: FormulaDefinition, tags: tuple[str, ...] | None = None
+) -> "ArrayEngine":
     """Make one, importing the scheduler only now, so that `import registry` stays quick."""
     from registry.dispatch.array_engine import ArrayEngine
 
-    return ArrayEngine(runner, definition)
+    return ArrayEngine(runner, definition, tags)
 
 
 def kinds_of(values: Sequence[Any]) -> Kinds:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,10 +25,10 @@ class Scheduled(NamedTuple):
 
 
 class Schedules:
-    """Those of one formula, for one place and ISA."""
+    """Those of one formula, for one place and ISA. With `tags`, no symbol has a digest in it."""
 
-    def __init__(self, formula: Formula) -> None:
-        self._formula = formula
+    def __init__(self, formula: Formula, tags: tuple[str, ...] | None = None) -> None:
+        self._formula, self._tags = formula, tags
         #: For each trace, what the packs have for it, and their `generalities`.
         self._stored: WeakKeyDictionary[ArrayTrace, Any] = WeakKeyDictionary()
         self._known: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -40,13 +41,23 @@ class Schedules:
             return stored
         made, values = schedule(trace, given)
         if made not in self._known:
-            self._known[made] = walker_for(key.place).kernels(made.stages, key)
+            self._known[made] = self._kernels(made, key)
         return Scheduled(made, self._known[made]), values
+
+    def _kernels(self, made: SymbolicSchedule, key: Key) -> list[StageKernel]:
+        kernels = walker_for(key.place).kernels(made.stages, key)
+        if self._tags is None:
+            return kernels
+        tags = [*((*self._tags, f"stage{k}") for k in range(1, len(kernels))), self._tags]
+        return [
+            k._replace(spec=replace(k.spec, tags=own))
+            for k, own in zip(kernels, tags, strict=False)
+        ]
 
     def specs(self, key: Key, kinds: Kinds, given: Sequence[Any]) -> list[Spec]:
         """The kernels of a call. They are today's, unless only a pack's can be had."""
         trace = self._formula.trace_symbolic(kinds, given)[0]
-        kernels = walker_for(key.place).kernels(schedule(trace, given)[0].stages, key)
+        kernels = self._kernels(schedule(trace, given)[0], key)
         if packs.generalities(key.op) and not all(loader.is_available(k.spec) for k in kernels):
             stored = self.stored(key, kinds, trace, given)
             kernels = list(stored[0].kernels) if stored else kernels

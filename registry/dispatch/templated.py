@@ -57,11 +57,11 @@ class Job:
     dtype: NumPyType
 
     def __init__(self, planner: "Planner", site: Site, out: Any) -> None:
-        self._planner, self.site, self.out = planner, site, out
+        self.planner, self.site, self.out = planner, site, out
 
     def choose_dtype(self, *arrays: Array) -> None:
         """The kernels are those of the dtype that these promote to."""
-        self.key, self.dtype = self._planner.key_for(tuple([each.dtype for each in arrays]))
+        self.key, self.dtype = self.planner.key_for(tuple([each.dtype for each in arrays]))
 
     def inputs(self, **named: Any) -> list[LaidOutArray]:
         """Each as a LaidOutArray of the dtype that they promote to."""
@@ -108,7 +108,7 @@ class Job:
         """
         if not is_fixed:
             return prepare(self, array, *options)
-        planner, key, dtype, options = self._planner, self.key, self.dtype, options
+        planner, key, dtype, options = self.planner, self.key, self.dtype, options
 
         def make(site: Site, source: Array) -> Array:
             job = Job(planner, site, None)
@@ -127,11 +127,11 @@ class Job:
 
     def address_of(self, variant: Variant) -> int:
         """The address of one of the op's CPU kernels, for another of them to call."""
-        return self._planner.kernel(self.key, variant)[0]
+        return self.planner.kernel(self.key, variant)[0]
 
     def launch(self, variant: Variant, values: tuple[Any, ...], held: object = None) -> None:
         """`held` is whatever else the arguments point into."""
-        address, symbol = self._planner.kernel(self.key, variant)
+        address, symbol = self.planner.kernel(self.key, variant)
         call = self.site.bind_struct(address, symbol, variant.recipe, values, held)
         self.site.is_reusable &= held is None  # a table of pointers cannot be relocated
         self.site.launch(call)
@@ -166,6 +166,8 @@ class Planner(Runner):
         self.check_labels = definition.traits.check_labels
         self._keys: dict[frozenset[NumPyType], tuple[Key, NumPyType]] = {}
         self._kernels: dict[object, tuple[int, str]] = {}
+        #: What runs each InnerFormula that the op has used.
+        self.engines: dict[object, Any] = {}
         names = list(signature.parameters)
         self._plans = LaunchPlans(names, definition.traits.arrays, definition.run_time)
         self.serve_by(self._plans.replay)

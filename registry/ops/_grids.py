@@ -5,28 +5,13 @@ Each function fills in the `job` of the template of its name in templates/cuda.
 
 from typing import Any
 
-from registry.backends.cuda.grid import WARP, Grid, divisors, pieces, teams
+from registry.backends.cuda.grid import Grid, divisors, pieces
 
 _DEPTHWISE_RUN, _TILE_OUTPUTS = 4, 64
 
 
 def bb_flip(args: Any) -> Grid:
     return Grid([pieces(args.coordinates // 4)])
-
-
-def reduce(args: Any) -> Grid:
-    outputs = args.outer.length * args.middle.length * args.inner.length
-    terms = args.far.length * args.near.length
-    own = teams(outputs, terms, args.inner.length > 1, outputs)
-    axes = divisors(args.inner.length, args.middle.length, args.near.length if terms else 1)
-    joining = pieces(outputs * WARP) if own.parts > 1 else 0
-    return Grid([pieces(outputs, own.across) * own.parts, joining], [*own, *axes, outputs, terms])
-
-
-def softmax(args: Any) -> Grid:
-    lines = args.outer * args.inner
-    own = teams(lines, args.length, args.inner > 1, lines)
-    return Grid([pieces(lines, own.across)], own)
 
 
 def resize(args: Any) -> Grid:

@@ -7,52 +7,57 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.codegen.recipe import Recipe
-from registry.core.dtypes import FLOATS, REALS, Array, DType, is_float
+from registry.core.dtypes import FLOATS, REALS, Array, DType, is_float, limits
+from registry.core.keys import Key, Place
 from registry.dispatch.declare import template_op
+from registry.dispatch.inner_formula import InnerFormula
 from registry.dispatch.op import Op
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Traits
-from registry.ops import _dense, _grids, _scan
+from registry.formula import reductions
+from registry.formula.functions import fixed
+from registry.formula.reductions import Terms
+from registry.ops import _dense, _scan
 from registry.ops._broadcasts import stored
 from registry.ops._shapes import as_axes, as_axis_of, as_flag, spares_axis
-from registry.tensor.layout import LaidOutArray, is_dense, memory_order
-
-
-class Run(NamedTuple):
-    length: int
-    stride: int
-
-
-class Reduction(NamedTuple):
-    """A reduction's arguments. Of x's five strided axes, `far` and `near` are reduced.
-
-    y is a dense [outer][middle][inner].
-    """
-
-    x: Array
-    y: Array
-    outer: Run
-    far: Run
-    middle: Run
-    near: Run
-    inner: Run
-    repeats: int  # of each term, by axes that are broadcast
+from registry.tensor.layout import LaidOutArray, memory_order
 
 
 class Softmax(NamedTuple):
+    """The arguments of the CPU's kernel for dense rows."""
+
     x: Array
     y: Array
-    outer: int
+    rows: int
     length: int
-    inner: int
 
 
-_REDUCE = {
-    kind: Variant(Recipe("reduce", Reduction, (("kind", kind),), grid=_grids.reduce))
-    for kind in ("sum", "mean", "max")
-}
-_SOFTMAX = Variant(Recipe("softmax", Softmax, grid=_grids.softmax))
+def _over_last(x: Any, count: Any) -> Terms:
+    return Terms(x, tuple(range(-fixed(count), 0)))
+
+
+def _sum(x: Any, count: int, repeats: int) -> Any:
+    """Each term stands for `repeats` of itself, along axes that are broadcast."""
+    return _over_last(x, count).fold("add", x * repeats)
+
+
+def _mean(x: Any, count: int) -> Any:
+    return _over_last(x, count).mean(x.dtype)
+
+
+def _max(x: Any, count: int) -> Any:
+    return _over_last(x, count).fold("maximum", x)
+
+
+def _softmax(x: Any) -> Any:
+    return reductions.softmax(x.recording, x, -1)
+
+
+_SUM, _MEAN, _MAX = map(InnerFormula, (_sum, _mean, _max))
+_SOFTMAX = {Place.cpu: InnerFormula(_softmax, ("strided",)), Place.cuda: InnerFormula(_softmax)}
+#: It writes each `exp` straight to the result, which is faster for rows of at least a vector.
+_SOFTMAX_OF_ROWS, _SHORTEST_ROW = Variant(Recipe("softmax", Softmax)), 16
 _ALONG_AXES = Traits(
     arrays=("x",),
     blocking=lambda call: EITHER_LAYOUT if spares_axis(call, 1) else PLAIN,
@@ -60,47 +65,36 @@ _ALONG_AXES = Traits(
 )
 
 
-def _merged(x: Array, axes: slice) -> list[Run]:
-    """The axes, innermost first, with those that continue one another joined."""
-    runs: list[Run] = []
-    for run in reversed([*map(Run, x.shape[axes], x.strides[axes])]):
-        if runs and run.stride == runs[-1].length * runs[-1].stride:
-            runs[-1] = Run(runs[-1].length * run.length, runs[-1].stride)
-        elif run.length != 1:
-            runs.append(run)
-    return runs
+def _with_axes_last(x: Array, y: Array, axes: Sequence[int]) -> tuple[Array, Array, int]:
+    """Views with some axes last and no axis of size 1, and how many of those there now are.
 
-
-def _walk(x: Array, kept: int) -> list[Run] | None:
-    """The five axes of a Reduction that keeps x's first `kept`, or None if that needs more."""
-    single = Run(1, x.itemsize)
-    if not x.size:
-        return [single, single, single, Run(0, 0), Run(math.prod(x.shape[:kept]), 0)]
-    results, terms = _merged(x, slice(kept)), _merged(x, slice(kept, None))
-    if results and terms and terms[0].stride < results[0].stride:
-        results.insert(0, single)  # neighbours in memory are terms of one result
-    if len(results) > 3 or len(terms) > 2:
-        return None
-    (inner, middle, outer), (near, far) = [*results, *[single] * 3][:3], [*terms, *[single] * 2][:2]
-    return [outer, far, middle, near, inner]
+    There is at least one, and x's strides are not negative.
+    """
+    items = [
+        0 if n == 1 else slice(None, None, -1 if k < 0 else 1)
+        for n, k in zip(x.shape, x.strides, strict=True)
+    ]
+    is_last = [k in axes for k, size in enumerate(x.shape) if size != 1]
+    order = sorted(range(len(is_last)), key=is_last.__getitem__)
+    x, y = (each[(*items, ...)].transpose(order) for each in (x, y))
+    count = is_last.count(True)
+    return (x, y, count) if count else (x[..., None], y[..., None], 1)
 
 
 def _launch(job: Job, x: Array, y: Array, axes: Sequence[int], repeats: int) -> None:
     """Reduce x into y, which has size 1 along the reduced axes, as x has along broadcast ones."""
-    if min(x.strides, default=0) < 0:
-        forwards = tuple([slice(None, None, -1 if stride < 0 else 1) for stride in x.strides])
-        x, y = x[forwards], y[forwards]
-    order = memory_order(x)
-    order.sort(key=axes.__contains__)
-    x, y, count = x.transpose(order), y.transpose(order), x.ndim - len(axes)
-    if (walk := _walk(x, count)) is None:
-        x = _dense.contiguous(job, x)
-        walk = _walk(x, count)
-    assert walk is not None
-    outer, far, middle, near, inner = walk
-    shape = (*x.shape[:count], *y.shape[count:])
-    to = y if y.shape == shape and y.flags.c_contiguous else job.site.empty(shape, job.dtype)
-    job.launch(_REDUCE[job.key.op], Reduction(x, to, outer, far, middle, near, inner, repeats))
+    name, shape = job.key.op, tuple(1 if k in axes else size for k, size in enumerate(x.shape))
+    if not x.size:
+        nothing = {"sum": 0, "mean": math.nan, "max": limits(job.dtype)[0]}[name]
+        job.site.copy(y, job.dtype.type(nothing))
+        return
+    to = y if y.shape == shape else job.site.empty(shape, job.dtype)
+    x, results, count = _with_axes_last(x, to, axes)
+    if name == "sum":
+        wrapped = repeats if is_float(job.dtype) else int(np.int64(repeats).astype(job.dtype))
+        _SUM.run(job, x, count, wrapped, out=results)
+    else:
+        (_MEAN if name == "mean" else _MAX).run(job, x, count, out=results)
     if to is not y:
         job.site.move(LaidOutArray(y), LaidOutArray(np.broadcast_to(to, y.shape, subok=True)))
 
@@ -125,12 +119,15 @@ def _reduce(job: Job, given: Any, axis: Any, keepdims: Any) -> LaidOutArray:
 
 
 def _declare(
-    dtypes: Sequence[DType], kernel: Variant, expected: Callable[..., Any], formula: Any
+    dtypes: Sequence[DType],
+    kernels: Callable[[Key], list[Variant]],
+    expected: Callable[..., Any],
+    formula: Any,
 ) -> Callable[..., Op]:
     traits = _ALONG_AXES._replace(formula=formula)
     return template_op(
         dtypes,
-        lambda key: [kernel, *(_scan.kernels(key) if key.op == "sum" else ())],
+        lambda key: [*kernels(key), *(_scan.kernels(key) if key.op == "sum" else ())],
         traits,
         Reference(expected, Draw.along_axis),
     )
@@ -155,13 +152,13 @@ def _expected_softmax(x: Array, axis: int) -> Any:
     return terms / terms.sum(axis, keepdims=True)
 
 
-@_declare((*FLOATS, DType.int32, DType.int64), _REDUCE["sum"], np.sum, _by_method("sum"))
+@_declare((*FLOATS, DType.int32, DType.int64), _SUM.variants, np.sum, _by_method("sum"))
 def sum(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The sum over one axis, several or all, in x's dtype."""
     return _reduce(job, x, axis, keepdims)
 
 
-@_declare(FLOATS, _REDUCE["mean"], lambda x, axis: x.sum(axis) / x.shape[axis], _by_method("mean"))
+@_declare(FLOATS, _MEAN.variants, lambda x, axis: x.sum(axis) / x.shape[axis], _by_method("mean"))
 def mean(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The mean over one axis, several or all. That of nothing is NaN."""
     return _reduce(job, x, axis, keepdims)
@@ -169,7 +166,7 @@ def mean(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bo
 
 @_declare(
     [each for each in REALS if not each.startswith("float8")],
-    _REDUCE["max"],
+    _MAX.variants,
     _expected_max,
     _by_method("max"),
 )
@@ -178,7 +175,22 @@ def max(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: boo
     return _reduce(job, x, axis, keepdims)
 
 
-@_declare(FLOATS, _SOFTMAX, _expected_softmax, _expected_softmax)
+def _softmax_kernels(key: Key) -> list[Variant]:
+    return [_SOFTMAX_OF_ROWS] * (key.place == Place.cpu) + _SOFTMAX[key.place].variants(key)
+
+
+def _launch_on_rows(job: Job, x: Array, y: Array) -> None:
+    """Softmax along the last axis, where y is contiguous."""
+    if not (x.dtype == job.dtype and x.flags.aligned and x.flags.c_contiguous):
+        if x.dtype == y.dtype:  # the kernel can work in place, so the result holds the dense copy
+            job.site.move(LaidOutArray(y), LaidOutArray(x))
+        else:
+            job.site.copy(y, x)
+        x = y
+    job.launch(_SOFTMAX_OF_ROWS, Softmax(x, y, x.size // x.shape[-1], x.shape[-1]))
+
+
+@_declare(FLOATS, _softmax_kernels, _expected_softmax, _expected_softmax)
 def softmax(job: Job, x: Any, axis: int = -1) -> Any:
     """exp(x - max) over its sum, along one axis."""
     source = _dense.sole_input(job, x)
@@ -186,18 +198,14 @@ def softmax(job: Job, x: Any, axis: int = -1) -> Any:
     result = job.output(source.shape, source.layout)
     if result.array.size:
         x, y = _dense.arrays(job, source, result, [axis])
-        is_ready = x.dtype == job.dtype and x.flags.aligned and is_dense(x)
-        order = _dense.axis_order(x if is_ready else y)
-        x, y = x.transpose(order), _dense.contiguous_output(job, y.transpose(order))
-        if not is_ready:  # the kernel can work in place, so the result holds the dense copy
-            if x.dtype == y.dtype:
-                job.site.move(LaidOutArray(y), LaidOutArray(x))
-            else:
-                job.site.copy(y, x)
-            x = y
-        at = order.index(axis)
-        sizes = math.prod(x.shape[:at]), x.shape[at], math.prod(x.shape[at + 1 :])
-        job.launch(_SOFTMAX, Softmax(x, y, *sizes))
+        order = sorted(memory_order(y), key=axis.__eq__)
+        x, y = x.transpose(order), y.transpose(order)
+        if job.key.place == Place.cpu and y.flags.c_contiguous and y.shape[-1] >= _SHORTEST_ROW:
+            _launch_on_rows(job, x, y)
+        else:
+            x = np.broadcast_to(job.converted(LaidOutArray(stored(x))).array, x.shape, subok=True)
+            x, y, _ = _with_axes_last(x, y, [x.ndim - 1])
+            _SOFTMAX[job.key.place].run(job, x, out=y)
         job.site.settle()
         job.site.zero_padding(result)
     return result

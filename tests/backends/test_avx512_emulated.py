@@ -1,6 +1,5 @@
 """AVX-512 kernels as real machine code, in an emulator. Formulas must match AVX2 bit for bit."""
 
-import itertools
 import shutil
 from dataclasses import replace
 
@@ -113,8 +112,7 @@ def template_op_calls():
     yield ops.max_pool2d, (x, 3, 1, 1), {}
     yield ops.avg_pool2d, (x, 2), {}
     yield ops.resize, (x, None, 1.5, "linear"), {}
-    for op, axis in itertools.product((ops.sum, ops.max, ops.softmax), (0, 1)):
-        yield op, (sample((37, 150)), axis), {}
+    yield ops.softmax, (sample((37, 150)),), {}
 
 
 @pytest.mark.slow

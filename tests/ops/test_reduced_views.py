@@ -7,6 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from support import windows
 from support.arrays import assert_same, sample
+from support.processes import without_compiler
 from support.targets import assert_near, pick
 
 import registry
@@ -124,3 +125,21 @@ def test_windows_slide_over_broadcasts(stored, dtype):
 def test_a_pool_of_a_broadcast_batch_copies_one_image():
     x = np.broadcast_to(sample((16, 64, 64)), (100, 16, 64, 64))
     assert_near(within(2**20, ops.avg_pool2d, x, 64), x.mean((2, 3), "f8", keepdims=True))
+
+
+def test_prebuilt_kernels_serve_any_rank_axes_and_layout(prebuilt, tmp_path):
+    code = """
+from registry import ops
+for shape in [(), (1,), (5,), (3, 1), (40, 70), (2, 0, 3), (2, 19, 3, 4), (2, 3, 1, 2, 3, 2, 17)]:
+    x = np.asarray(np.random.default_rng(0).integers(-3, 4, shape), "f4")
+    blocked = [registry.asarray(x, layout="nChw8c")] if len(shape) == 4 else []
+    for own in x, np.asfortranarray(x).reshape(shape), *blocked:
+        for axis in None, (), tuple(range(0, x.ndim, 2)), *range(x.ndim):
+            assert np.array_equal(ops.sum(own, axis), x.sum(axis))
+            assert np.array_equal(ops.max(own, axis), x.max(axis, initial=-np.inf))
+            assert not x.size or np.allclose(ops.mean(own, axis), x.mean(axis))
+            if type(axis) is int:
+                exact = np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+                assert np.allclose(ops.softmax(own, axis), exact)
+"""
+    without_compiler(code, tmp_path)

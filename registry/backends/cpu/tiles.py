@@ -114,6 +114,12 @@ def _parts_inputs(sweep: Sweep, axis: Axis) -> bool:
     return any(own.size < stride <= 4 * own.size for own, stride in pairs)
 
 
+def _is_lone(sweep: Sweep, axis: Axis) -> bool:
+    """Whether a sweep reduces operands where they lie. That is so quick as to want long tiles."""
+    is_direct = all(each.buffer and not each.indices for each in sweep.operands)
+    return bool(sweep.folds) and is_direct and not _staged(sweep, axis)
+
+
 def _overhead(sweep: Sweep, size: int) -> float:
     """The cycles an element that go on starting and ending vector loops of this length."""
     operands = len(sweep.operands)
@@ -204,10 +210,12 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
         width = max(elements // length, 64 if is_staged else 512)
         if streams and _parts_inputs(sweeps[0], outer[blocked]):
             width = _STREAMED
-        elif (
-            len(passes) == 1 and not is_staged
-        ):  # nothing is read twice, and memory likes long runs
+        elif not passes and _is_lone(sweeps[0], outer[blocked]):  # the stretches of one long row
+            width = _LONE_BLOCK
+        elif len(passes) == 1 and not is_staged:  # memory likes long runs, and none is read twice
             width = max(width, min(_WIDEST, outer[blocked].size // _ENOUGH_TASKS))
+        elif len(passes) > 1 and not is_small:  # narrower tasks may keep the passes together
+            width = min(width, max(math.prod(each.size for each in outer) // _ENOUGH_TASKS, 64))
         return Tiling(sweeps, local, blocked, _even(outer[blocked].size, width, 32), True, _TALLEST)
 
     sweeps = list(map(_with_lanes_last, sweeps))
@@ -223,10 +231,12 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
         elements *= 4 if is_small else 2
     elif streams and _parts_inputs(main, main.inner[-1]):
         elements = _STREAMED
-    rows = max(elements // length, 1)
+    is_lone = len(passes) == 1 and _is_lone(main, main.inner[-1])
+    rows = max((2 * _LONE_BLOCK if is_lone else elements) // length, 1)
     rows = min(rows, 2 * _TALLEST) if any(each.folds for each in sweeps) else rows
     blocked = max(reversed(range(len(outer))), key=lambda k: min(outer[k].size, rows // 4))
-    return Tiling(sweeps, local, blocked, _even(outer[blocked].size, rows), False, _WIDEST)
+    widest = _LONE_BLOCK if is_lone else _WIDEST
+    return Tiling(sweeps, local, blocked, _even(outer[blocked].size, rows), False, widest)
 
 
 def _with_lanes_last(sweep: Sweep) -> Sweep:

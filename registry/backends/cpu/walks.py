@@ -28,6 +28,8 @@ _AHEAD = 4096
 _WORK_PER_THREAD = 200_000
 #: Totals for columns are kept for at most this many parts, and for no fewer rows than this each.
 _MOST_PARTS, _ROWS_PER_PART = 64, 32
+#: A part does at least this much work for each byte of its totals.
+_WORK_PER_BYTE = 128
 
 
 def kernels(stages: Sequence[Stage], key: Key) -> list[StageKernel]:
@@ -77,8 +79,9 @@ def _padded(count: int) -> int:
 
 
 @one_step
-def _parts(tasks: int, rows: int) -> int:
-    return max(min(tasks, _MOST_PARTS, rows // _ROWS_PER_PART), min(tasks, 2))
+def _parts(tasks: int, rows: int, work: int, part_bytes: int) -> int:
+    worthwhile = min(rows // _ROWS_PER_PART, work // (_WORK_PER_BYTE * part_bytes))
+    return max(min(tasks, _MOST_PARTS, worthwhile), min(tasks, 2))
 
 
 class _Writer:
@@ -100,7 +103,7 @@ class _Writer:
             self._add_stage(sweep, self._prefetched.get(number))
         parts = tiling.tasks
         if self._part_bytes:
-            parts = _parts(parts, math.prod(sizes))
+            parts = _parts(parts, math.prod(sizes), tiling.work, self._part_bytes)
             self._pointers.append((7, None))
         # A scatter adds in one order, on one thread.
         threads = 1 if tiling.sweeps[0].stage.scatters else tiling.work // _WORK_PER_THREAD
@@ -286,8 +289,8 @@ def _prefetches(tiling: Tiling) -> dict[int, _Prefetch]:
             if is_contiguous and own.buffer and own.buffer not in tiling.local and not own.indices:
                 streams.setdefault(own.buffer, (number, k))
     passes = [k for k, each in enumerate(tiling.sweeps) if each.length == length]
-    if len(passes) == 1 and len(streams) > 1 and tiling.sweeps[passes[0]].folds:
-        return {}  # the processor keeps several streams in step, and fetching just one upsets that
+    if len(passes) == 1 and tiling.sweeps[passes[0]].folds:
+        return {}  # it only reads, and the processor's own prefetching is faster at that
     return {
         at: _Prefetch(tiling.sweeps[number], k, int(at >= number))
         for at, (number, k) in zip(reversed(passes), streams.values(), strict=False)
