@@ -73,14 +73,22 @@ def draw(results: list[harness.Result], threads: list[int], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def random_input(name: str, shape: Any, dtype: np.dtype) -> Any:
+    """Integers are taken for a language model's: a mask of ones, one type of token, or tokens."""
+    rng = np.random.default_rng(0)
+    if dtype.kind == "f":
+        return rng.standard_normal(shape, dtype)
+    if "mask" in name or "type" in name:
+        return np.full(shape, "mask" in name, dtype)
+    return rng.integers(1000, size=shape).astype(dtype)
+
+
 def measure(word: str, threads: int, options: argparse.Namespace) -> harness.Result:
     name, _, sizes = word.partition("@")
-    path, rng = Path(name), np.random.default_rng(0)
+    path = Path(name)
     graph = registry.onnx.load(path)
     inputs = {
-        name: rng.standard_normal(
-            [*map(int, sizes.split(","))] if sizes else kind.shape, kind.dtype
-        )
+        name: random_input(name, [*map(int, sizes.split(","))] if sizes else kind.shape, kind.dtype)
         for name, kind in source_of(graph).inputs.items()
     }
     harness.use_threads(threads)

@@ -42,6 +42,10 @@ class Role(Enum):
     PERMUTE = auto()  # one array's axes, by `perm`
     RESHAPE = auto()  # one array, to `shape`
     PICK = auto()  # any channels of a list of arrays
+    MATRIX_PRODUCT = auto()  # `a @ b`, as a Layer
+    MEAN = auto()  # of one array, along `axis`, with `keepdims`
+    SOFTMAX = auto()  # of one array, along `axis`
+    SOFTMAX_OR_ZEROS = auto()  # along the last axis, with zeros for a row of -inf
 
 
 class Layer(NamedTuple):
@@ -163,6 +167,10 @@ class Traits(NamedTuple):
     is_view: bool = False
     #: Whether its results may be given to it as contiguous slices of a larger tensor.
     writes_into_slices: bool = True
+    #: The parameters that it reads as they lie, whatever their strides, at about its full speed.
+    reads_strides: tuple[str, ...] = ()
+    #: Whether it writes its result so too.
+    writes_strides: bool = False
     #: This is asked only of a call whose results are all 4-d.
     blocking: Callable[[Call], Blocking] = lambda call: PLAIN
     #: Whether each index of the first axis is computed by itself. This is asked only of a call

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from registry.core.errors import ArgumentError
-from registry.graph.ir import Value
+from registry.graph.ir import Value, constant
 from registry.onnx.operators import Context, operator
+from registry.ops._products.attention import softmax_or_zeros
 
 _SWAP_HEADS = (0, 2, 1, 3)
+_INT64 = np.dtype(np.int64)
 
 
 def _by_head(c: Context, x: Value, heads: int | None) -> Value:
@@ -21,55 +23,53 @@ def _by_head(c: Context, x: Value, heads: int | None) -> Value:
     return c("transpose", c.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), _SWAP_HEADS)  # type: ignore[no-any-return]
 
 
-def _capped(scores: Any, *, cap: float) -> Any:
-    return np.tanh(scores / cap) * cap
+def _where(condition: Any, x: Any, y: Any) -> Any:
+    return np.where(condition, x, y)
 
 
 def _masked(
-    scores: Any,
-    mask: Any = None,
-    lengths: Any = None,
-    past: Any = None,
-    *,
-    left: int = 0,
-    right: int = 0,
-    has_left: bool = False,
-    has_right: bool = False,
-) -> Any:
-    """The scores, with -inf for keys that are masked, padding, or outside a query's window."""
-    queries, keys = scores.shape[-2:]
-    if mask is not None and mask.dtype == bool:
-        scores = np.where(mask, scores, -np.inf)
-    elif mask is not None:
-        scores = scores + mask.astype(scores.dtype)
-    own = np.arange(queries)[:, None]
-    if lengths is not None:
-        own = own + (lengths[:, None, None, None] - queries)
-        scores = np.where(np.arange(keys) < lengths[:, None, None, None], scores, -np.inf)
-    elif past is not None:
-        own = own + past
-    if has_left:
-        scores = np.where(np.arange(keys) >= own - left, scores, -np.inf)
-    if has_right:
-        scores = np.where(np.arange(keys) <= own + right, scores, -np.inf)
+    c: Context, scores: Value, mask: Any, lengths: Any, past: Any, left: int, right: int
+) -> Value:
+    """The scores, with -inf for keys that are masked, padding, or outside a query's window.
+
+    Each step is a node of one operation, which is how the `attention` pass can read it.
+    """
+    (queries, count), conditions = scores.shape[-2:], []
+    if mask and mask.dtype == bool:
+        conditions.append(mask)
+    elif mask:
+        scores = c("add", scores, c.cast(mask, scores.dtype))
+    keys, own = (c.assembler.computed(np.arange, (k,), (k,), _INT64) for k in (count, queries))
+    own = c.reshape(own, (queries, 1))
+    if lengths:
+        lengths = c.cast(c.reshape(lengths, (lengths.size, 1, 1, 1)), _INT64)
+        own = c("add", own, c("subtract", lengths, _size(c, queries)))
+        conditions.append(c.apply(np.less, [keys, lengths]))
+    elif past:
+        own = c("add", own, _size(c, past.shape[2]))
+    if left >= 0:
+        conditions.append(c.apply(np.less_equal, [c("subtract", own, left), keys]))
+    if right >= 0:
+        conditions.append(c.apply(np.less_equal, [keys, c("add", own, right)]))
+    for condition in conditions:
+        scores = c.formula(_where, condition, scores, constant(np.array(-np.inf, scores.dtype)))
     return scores
 
 
-def _softmax_or_zeros(scores: Any) -> Any:
-    """A query that may attend to no key gets zeros, and not NaN."""
-    top = scores.max(-1, keepdims=True, initial=-np.inf)
-    terms = np.exp(scores - np.where(top == -np.inf, 0, top))
-    total = terms.sum(-1, keepdims=True)
-    return terms * (1 / np.where(total == 0, 1, total))
+def _size(c: Context, size: int) -> Value:
+    return c.reshape(c.assembler.sizes([size]), ())
 
 
-def _product_by_group(c: Context, x: Value, shared: Value) -> Value:
-    """x @ shared, where each of the second's heads serves a run of the first's."""
-    (batch, heads, rows, depth), groups = x.shape, shared.shape[1]
+def _for_each_head(c: Context, x: Value, heads: int) -> Value:
+    """Keys or values, each of whose heads serves a run of the queries'."""
+    batch, groups, *matrix = x.shape
     if not groups or heads % groups:
         raise ArgumentError(f"{groups} heads of keys and values do not divide {heads} of queries")
-    y = c("matmul", c.reshape(x, (batch, groups, heads // groups * rows, depth)), shared)
-    return c.reshape(y, (batch, heads, rows, shared.shape[3]))
+    if groups == heads:
+        return x
+    runs = (batch, groups, heads // groups, *matrix)
+    repeated = c.assembler.expand(c.reshape(x, (batch, groups, 1, *matrix)), runs)
+    return c.reshape(repeated, (batch, heads, *matrix))
 
 
 @operator("Attention", outputs=4, qk_matmul_output_mode=range(4))
@@ -99,23 +99,23 @@ def _attention(
     if past_key:
         k, v = c("concat", [past_key, k], 2), c("concat", [past_value, v], 2)
     q = c("multiply", q, 1 / math.sqrt(q.shape[3]) if scale is None else scale)
-    products = _product_by_group(c, q, c("transpose", k, (0, 1, 3, 2)))
-    capped = c.formula(_capped, products, cap=softcap) if softcap > 0 else products
+    keys, values = (_for_each_head(c, each, q.shape[1]) for each in (k, v))
+    capped = products = c("matmul", q, c("transpose", keys, (0, 1, 3, 2)))
+    if softcap > 0:
+        capped = c("multiply", c("tanh", c("divide", products, softcap)), softcap)
     if mask and mask.ndim and (missing := k.shape[2] - mask.shape[-1]) > 0:
         mask = c("pad", mask, [0, missing], value=0 if mask.dtype == bool else -np.inf, axes=[-1])
     left, right = left_window_size, 0 if is_causal else right_window_size
     if mask or lengths or max(left, right) >= 0:
-        past = past_key and c.reshape(c.assembler.sizes(past_key.shape[2:3]), ())
-        window = {"left": left, "right": right, "has_left": left >= 0, "has_right": right >= 0}
-        scores = c.formula(_masked, capped, mask, lengths, past, **window)
+        scores = _masked(c, capped, mask, lengths, past_key, left, right)
         if scores.shape != capped.shape:
             raise ArgumentError(
                 f"its mask does not broadcast to the scores of shape {capped.shape}"
             )
-        weights = c.formula(_softmax_or_zeros, scores)
+        weights = c(softmax_or_zeros, scores)
     else:
         scores, weights = capped, c("softmax", capped)
-    y = c.cast(_product_by_group(c, weights, v), query.dtype)
+    y = c.cast(c("matmul", weights, values), query.dtype)
     if query.ndim == 3:
         y = c.reshape(c("transpose", y, _SWAP_HEADS), (*query.shape[:2], y.shape[1] * y.shape[3]))
     return [y, k, v, (products, capped, scores, weights)[qk_matmul_output_mode]]

@@ -14,7 +14,7 @@ from registry.dispatch.inner_formula import InnerFormula
 from registry.dispatch.op import Op
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
-from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Traits
+from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Role, Traits
 from registry.formula import reductions
 from registry.formula.functions import fixed
 from registry.formula.reductions import Terms
@@ -123,8 +123,9 @@ def _declare(
     kernels: Callable[[Key], list[Variant]],
     expected: Callable[..., Any],
     formula: Any,
+    role: Role | None = None,
 ) -> Callable[..., Op]:
-    traits = _ALONG_AXES._replace(formula=formula)
+    traits = _ALONG_AXES._replace(formula=formula, role=role)
     return template_op(
         dtypes,
         lambda key: [*kernels(key), *(_scan.kernels(key) if key.op == "sum" else ())],
@@ -158,7 +159,13 @@ def sum(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: boo
     return _reduce(job, x, axis, keepdims)
 
 
-@_declare(FLOATS, _MEAN.variants, lambda x, axis: x.sum(axis) / x.shape[axis], _by_method("mean"))
+@_declare(
+    FLOATS,
+    _MEAN.variants,
+    lambda x, axis: x.sum(axis) / x.shape[axis],
+    _by_method("mean"),
+    Role.MEAN,
+)
 def mean(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
     """The mean over one axis, several or all. That of nothing is NaN."""
     return _reduce(job, x, axis, keepdims)
@@ -190,7 +197,7 @@ def _launch_on_rows(job: Job, x: Array, y: Array) -> None:
     job.launch(_SOFTMAX_OF_ROWS, Softmax(x, y, x.size // x.shape[-1], x.shape[-1]))
 
 
-@_declare(FLOATS, _softmax_kernels, _expected_softmax, _expected_softmax)
+@_declare(FLOATS, _softmax_kernels, _expected_softmax, _expected_softmax, Role.SOFTMAX)
 def softmax(job: Job, x: Any, axis: int = -1) -> Any:
     """exp(x - max) over its sum, along one axis."""
     source = _dense.sole_input(job, x)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from registry.core.errors import MissError, OutOfMemoryError
 from registry.graph.ir import Net
 from registry.graph.passes import (
+    attention,
     buffer_reuse,
     channel_shuffle,
     concat_split_views,
@@ -19,12 +20,14 @@ from registry.graph.passes import (
     image_by_image,
     layout_choice,
     row_bands,
+    strided_views,
 )
 
 PASSES = {
     module.__name__.rpartition(".")[2]: module.run
     for module in (
         dead_code,
+        attention,
         constant_folding,
         conv_scale_bias,
         conv_residual,
@@ -37,6 +40,7 @@ PASSES = {
         image_by_image,
         row_bands,
         concat_split_views,
+        strided_views,
         buffer_reuse,
     )
 }

@@ -15,7 +15,7 @@ from registry.ops._convolution import panels
 from registry.ops._convolution.activation import Activation, Scalars
 from registry.ops._image import lanes_of
 from registry.ops._products.matrices import (
-    Axes,
+    Batch,
     Matrices,
     batch_axes,
     in_batch,
@@ -41,7 +41,7 @@ class Product(NamedTuple):
     y: Matrices
     bias: Matrices
     residual: Matrices
-    batch: Axes
+    batch: Batch
     rows: int
     columns: int
     depth: int
@@ -79,7 +79,7 @@ def run(
 ) -> None:
     """The arrays broadcast to y, and none overlaps it unless the residual is y itself."""
     (depth, columns), panel, batch = b.shape[-2:], 0, y.shape[:-2]
-    if len(batch) > len(Axes._fields):
+    if len(batch) > len(Batch._fields):
         y = _dense.contiguous_output(job, y)
     if constant and depth and 2 * columns > lanes_of(job.key):  # fewer would be mostly padding
         panel = panels.even(panels.pieces(columns, lanes_of(job.key)), widest(job.key))

@@ -15,16 +15,16 @@ from registry.dispatch.op import definition_of, dispatcher_of
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.runner import BUILT_INS
 from registry.dispatch.templated import Job, Variant
-from registry.dispatch.traits import Call, Layer, Traits, layer_separates_images
+from registry.dispatch.traits import Call, Layer, Role, Traits, layer_separates_images
 from registry.ops import _layer_formulas
 from registry.ops._convolution import convolve
 from registry.ops._convolution.activation import as_activation
-from registry.ops._products import cpu, cuda
+from registry.ops._products import attention, cpu, cuda
 from registry.tensor.layout import LaidOutArray
 
 
 def _kernels(key: Key) -> list[Variant]:
-    return [cpu.kernel(key)] if key.isa else convolve.kernels(key)
+    return [*([cpu.kernel(key)] if key.isa else convolve.kernels(key)), *attention.kernels(key)]
 
 
 def _separates_images(call: Call) -> bool:
@@ -37,6 +37,8 @@ _TRAITS = Traits(
     ops=("activation",),
     formula=_layer_formulas.matmul,
     check_labels=agreement.check_product,
+    role=Role.MATRIX_PRODUCT,
+    reads_strides=("a", "b"),
     layer=Layer(
         "b",
         channel_axis=lambda call: -1 if call.args["b"].ndim > 1 else None,

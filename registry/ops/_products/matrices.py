@@ -11,7 +11,7 @@ from registry.dispatch.templated import Job
 from registry.ops._shapes import viewed_as
 
 
-class Axes(NamedTuple):
+class Batch(NamedTuple):
     """Something for each of the three axes that a kernel's batch has."""
 
     outer: int = 0
@@ -23,7 +23,7 @@ class Matrices(NamedTuple):
     """A batch of matrices, with strides in bytes."""
 
     data: Array | None = None
-    batch: Axes = Axes()
+    batch: Batch = Batch()
     row: int = 0
     column: int = 0
 
@@ -34,17 +34,17 @@ class Matrices(NamedTuple):
             stride * (size != 1) for size, stride in zip(array.shape, array.strides, strict=True)
         ]
         *batch, row, column = [0] * (5 - array.ndim) + own
-        return cls(array, Axes(*batch), row, column)
+        return cls(array, Batch(*batch), row, column)
 
 
-def batch_axes(batch: Shape) -> Axes:
+def batch_axes(batch: Shape) -> Batch:
     """The sizes of a batch, with any axes before the last two as one."""
-    return Axes(math.prod(batch[:-2]), *(1, 1, *batch)[-2:])
+    return Batch(math.prod(batch[:-2]), *(1, 1, *batch)[-2:])
 
 
 def in_batch(job: Job, array: Array, batch: Shape) -> Array:
     """Matrices that broadcast to a batch, with no more axes than `batch_axes` leaves."""
-    if len(batch) <= len(Axes._fields) or array.ndim <= 4:
+    if len(batch) <= len(Batch._fields) or array.ndim <= 4:
         return array
     whole = np.broadcast_to(array, (*batch[:-2], *array.shape[-4:]), subok=True)
     shape = (math.prod(batch[:-2]), *array.shape[-4:])
