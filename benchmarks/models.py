@@ -31,7 +31,10 @@ def with_onnx_runtime(path: Path, inputs: dict[str, Any], threads: int) -> Calla
 def with_openvino(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
     core = openvino.Core()
     model = core.read_model(path)
-    model.reshape({name: list(each.shape) for name, each in inputs.items()})
+    try:
+        model.reshape({name: list(each.shape) for name, each in inputs.items()})
+    except RuntimeError:  # its shape inference fails on some models, which run with open sizes
+        model = core.read_model(path)
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     settings |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
     request = core.compile_model(model, "CPU", settings).create_infer_request()

@@ -1,4 +1,4 @@
-"""Cheaper forms of a float32 formula, for the epilogue of a convolution on the CPU.
+"""Cheaper forms of a float32 formula, for the epilogue of a layer on the CPU.
 
 Each may differ from NumPy's by a rounding or two, which is less than the sums that it is given do.
 """
@@ -32,6 +32,8 @@ def approximated(program: Program, scalars: Sequence[float]) -> tuple[Program, l
     inverted = {
         k for k in numbers.keys() - others - {*program.results} if 1e-30 < abs(numbers[k]) < 1e30
     }
+    # A quick gate has few digits in its tail, which would show in a quotient.
+    may_gate = all(node.args[1] in numbers for node in nodes if node.op == "divide")
     made, moved = Builder(), list[int]()
 
     def add(op: str, *args: int, value: object = None) -> int:
@@ -39,6 +41,21 @@ def approximated(program: Program, scalars: Sequence[float]) -> tuple[Program, l
 
     def denominator(logistic: Node) -> int:
         return add("one_plus_exp", add("negative", moved[logistic.args[0]]))
+
+    def times(x: int, factor: float) -> int:
+        return add("multiply", x, add("constant", value=factor))
+
+    def gate(node: Node) -> int | None:
+        """ndtr(x), 1 + erf(x) or 1 + tanh(x), by which the forms of GELU multiply."""
+        if node.op == "ndtr":
+            return add("quick_ndtr", moved[node.args[0]])
+        for one, other in (node.args, node.args[::-1]) if node.op == "add" else ():
+            if numbers.get(one) == 1 and nodes[other].op in ("erf", "tanh"):
+                x = moved[nodes[other].args[0]]
+                if nodes[other].op == "erf":
+                    return times(add("quick_ndtr", times(x, math.sqrt(2))), 2.0)
+                return add("divide", add("constant", value=2.0), add("one_plus_exp", times(x, -2.0)))
+        return None
 
     def rewritten(node: Node) -> int:
         if node.op == "expit":
@@ -48,6 +65,8 @@ def approximated(program: Program, scalars: Sequence[float]) -> tuple[Program, l
         for one, other in (node.args, node.args[::-1]) if len(node.args) == 2 else ():
             if node.op == "multiply" and nodes[one].op == "expit":
                 return add("divide", moved[other], denominator(nodes[one]))
+            if node.op == "multiply" and may_gate and (quick := gate(nodes[one])) is not None:
+                return add("multiply", moved[other], quick)
             if node.op in _BOUNDS and not math.isnan(numbers.get(one, math.nan)):
                 return add(_BOUNDS[node.op], moved[one], moved[other])
         return add(node.op, *(moved[arg] for arg in node.args), value=node.value)

@@ -28,7 +28,7 @@ _OVERFLOWS = {"add", "subtract", "multiply", "negative", "not", "left_shift", "p
 _RARE = {"sin", "cos", "tan", "fmod", "floor_divide"}
 #: Vector instructions in each function of kr/math, roughly, in float32.
 _MATH_COSTS = {
-    **dict.fromkeys(("fmod", "floor_divide", "one_plus_exp"), 16),
+    **dict.fromkeys(("fmod", "floor_divide", "one_plus_exp", "quick_ndtr"), 16),
     **dict.fromkeys(("exp", "exp2", "expm1", "expit", "tanh", "cosh", "hypot"), 20),
     **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"), 26),
     **dict.fromkeys(("log", "log2", "log10", "log1p", "sinh", "erf", "ndtr"), 32),
@@ -39,6 +39,7 @@ _MATH_COSTS = {
 _HEADERS = {
     "number_power": "number_power.h",
     "gcd": "gcd.h",
+    "quick_ndtr": "quick_ndtr.h",
     **dict.fromkeys(("quotient_u8", "quotient_u16", "quotient_u64"), "quotient.h"),
     **dict.fromkeys(("c64", "c128"), "complex.h"),
     **dict.fromkeys(("f8e4m3", "f8e5m2", "as_f8e4m3", "as_f8e5m2"), "float8.h"),
