@@ -54,7 +54,9 @@ def approximated(program: Program, scalars: Sequence[float]) -> tuple[Program, l
                 x = moved[nodes[other].args[0]]
                 if nodes[other].op == "erf":
                     return times(add("quick_ndtr", times(x, math.sqrt(2))), 2.0)
-                return add("divide", add("constant", value=2.0), add("one_plus_exp", times(x, -2.0)))
+                return add(
+                    "divide", add("constant", value=2.0), add("one_plus_exp", times(x, -2.0))
+                )
         return None
 
     def rewritten(node: Node) -> int:

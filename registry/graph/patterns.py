@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from registry.codegen.tape import same
 from registry.core.dtypes import Shape
 from registry.core.errors import RegistryError
 from registry.dispatch.op import Op, formula_of
@@ -45,7 +46,12 @@ def primitive_of(value: Any) -> Primitive:
 
 def is_single(operand: Any) -> bool:
     """Whether an operand is a number, or an array of one element."""
-    return not isinstance(operand, Value) or operand.size == 1
+    return not isinstance(operand, Value) or same(operand.size, 1)
+
+
+def without_ones(shape: Shape) -> list[int]:
+    """The sizes, but for those that are always 1."""
+    return [size for size in shape if not same(size, 1)]
 
 
 def number_in(operand: Any) -> float | None:
@@ -71,9 +77,7 @@ def before_reshapes(value: Value) -> Value:
 def before_expand(value: Value) -> Value | None:
     """The smaller value that this one is a broadcast copy of, if it is one."""
     view = value.producer.operand.producer if value.producer and value.producer.op is COPY else None
-    if not (view and view.op is VIEW and "x" in view.args):
-        return None
-    return view.operand if view.operand.size < value.size else None  # a slice is never larger
+    return view.operand if view and view.op is VIEW and view.args.keys() == {"x"} else None
 
 
 def order_of(permute: OpNode) -> tuple[int, ...]:
@@ -90,7 +94,7 @@ class Rewriter(Assembler):
         self.name, self._replaced = replaced.name, replaced
 
     def reshaped(self, value: Value, shape: Shape) -> Value:
-        return value if value.shape == shape else self.reshape(before_reshapes(value), shape)
+        return value if same(value.shape, shape) else self.reshape(before_reshapes(value), shape)
 
     def finish(self, made: Value) -> None:
         """Let a new value take the place of the replaced node's result."""

@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from registry.codegen.tape import same
 from registry.core.dtypes import Shape
 from registry.dispatch.traits import Role
-from registry.graph.ir import COPY, OpNode, Value
-from registry.graph.patterns import before_expand, is_single, primitive_of
+from registry.graph.ir import COPY, VIEW, OpNode, Value
+from registry.graph.patterns import before_expand, is_single, primitive_of, without_ones
 from registry.ops._products.attention import Kind
 
 _ARITHMETIC = {"multiply": Kind.MULTIPLY, "divide": Kind.DIVIDE, "add": Kind.ADD}
@@ -24,8 +25,10 @@ class Operand(NamedTuple):
         if not isinstance(inner, Value):
             return Operand(inner)
         sizes = (*[1] * (self.given.ndim - inner.ndim), *inner.shape)
-        own = iter(size for size, whole in zip(sizes, self.given.shape, strict=True) if whole != 1)
-        return Operand(inner, tuple(1 if size == 1 else next(own) for size in self.shape))
+        own = iter(
+            size for size, whole in zip(sizes, self.given.shape, strict=True) if not same(whole, 1)
+        )
+        return Operand(inner, tuple(1 if same(size, 1) else next(own) for size in self.shape))
 
     def narrowed(self) -> "Operand":
         """The same, from before any nodes that only broadcast it or give it axes of one."""
@@ -33,17 +36,23 @@ class Operand(NamedTuple):
             return self
         if smaller := before_expand(value):
             return self.part(smaller).narrowed()
-        if node.op is COPY or _only_moves_ones(node):
+        if node.op is COPY or _only_moves_ones(node) or _takes_all(node):
             return Operand(node.operand, self.shape).narrowed()
         return self
 
 
 def _only_moves_ones(node: OpNode) -> bool:
     """Whether a node is a reshape that only adds or drops axes of one."""
-    if node.traits.role is not Role.RESHAPE:
+    is_reshape = node.traits.role is Role.RESHAPE
+    return is_reshape and without_ones(node.operand.shape) == without_ones(node.outputs[0].shape)
+
+
+def _takes_all(node: OpNode) -> bool:
+    """Whether a node is a slice that changes nothing."""
+    if node.op is not VIEW or "index" not in node.args:
         return False
-    before, after = ([k for k in x.shape if k != 1] for x in (node.operand, node.outputs[0]))
-    return before == after
+    is_forwards = all(each.step in (None, 1) for each in node.args["index"])
+    return is_forwards and node.operand.shape == node.outputs[0].shape
 
 
 def operand(given: Any) -> Operand:
@@ -58,7 +67,7 @@ class Edit(NamedTuple):
 
 def _are_by_query_and_key(x: Operand, y: Operand) -> bool:
     (rows, columns), (other_rows, other_columns) = ((1, 1, *k.shape)[-2:] for k in (x, y))
-    return columns == other_rows == 1 or rows == other_columns == 1
+    return same((columns, other_rows), (1, 1)) or same((rows, other_columns), (1, 1))
 
 
 def _conditions(mask: Operand, is_negated: bool, room: int = _MOST_CONDITIONS) -> list[Edit]:

@@ -1,6 +1,5 @@
 """Makes one node of a product, its scales and masks, a softmax and a second product."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,7 +83,7 @@ def _match(net: Net, first: OpNode) -> _Match | None:
             guard = Guard.ZERO_IF_MASKED
         elif (more := scores.edits_between(value, result)) is not None:
             edits += more
-            if any(math.prod(x.shape[:-2]) != 1 for edit in more for x in edit.operands):
+            if any(patterns.without_ones(x.shape[:-2]) for edit in more for x in edit.operands):
                 batches.append(value.shape[:-2])
         else:
             return None

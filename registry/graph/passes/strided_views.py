@@ -8,13 +8,13 @@ from registry.core.dtypes import Shape
 from registry.core.keys import Layout
 from registry.dispatch.traits import Role
 from registry.graph.ir import COPY, VIEW, Net, OpNode, Value, made_by, values_in
-from registry.graph.patterns import order_of, sole_reader
+from registry.graph.patterns import order_of, sole_reader, without_ones
 from registry.tensor.layout import LaidOutArray
 
 
 def _only_splits(before: Shape, after: Shape) -> bool:
     """Whether a reshape joins no axes, and so is a view whatever the strides are."""
-    sizes, covered = [size for size in before if size != 1], 1
+    sizes, covered = without_ones(before), 1
     for size in after:
         covered *= size
         if sizes and covered == sizes[0]:

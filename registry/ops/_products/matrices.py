@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from registry.codegen.tape import least
 from registry.core.dtypes import Array, DType, Shape
 from registry.core.keys import Isa, Key
 from registry.dispatch.templated import Job
@@ -30,9 +31,8 @@ class Matrices(NamedTuple):
     @classmethod
     def of(cls, array: Array) -> Self:
         """An array of up to five axes. It is broadcast along those that it lacks or has one of."""
-        own = [
-            stride * (size != 1) for size, stride in zip(array.shape, array.strides, strict=True)
-        ]
+        axes = zip(array.shape, array.strides, strict=True)
+        own = [stride * least(size - 1, 1) for size, stride in axes]
         *batch, row, column = [0] * (5 - array.ndim) + own
         return cls(array, Batch(*batch), row, column)
 
