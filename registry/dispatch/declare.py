@@ -197,7 +197,7 @@ def formula_op(
 
 
 def array_formula_op(
-    arrays: int, shapes: Iterable[Mapping[str, Shape]]
+    arrays: int, shapes: Iterable[Mapping[str, Shape]], role: Role | None = None
 ) -> Callable[[Callable[P, Any]], Transform[P]]:
     """Declare a built-in array formula on floats, with the shapes of the calls to prebuild."""
 
@@ -206,7 +206,7 @@ def array_formula_op(
             function.__name__,
             FLOATS,
             Formula(function, arrays),
-            traits=ON_WHOLE_ARRAYS._replace(results=1),
+            traits=ON_WHOLE_ARRAYS._replace(results=1, role=role),
             builtin=True,
             variants=[{name: Shaped(own) for name, own in each.items()} for each in shapes],
         )

@@ -44,6 +44,7 @@ class Role(Enum):
     PICK = auto()  # any channels of a list of arrays
     MATRIX_PRODUCT = auto()  # `a @ b`, as a Layer
     MEAN = auto()  # of one array, along `axis`, with `keepdims`
+    LAYER_NORM = auto()  # of three arrays, with `eps`
     SOFTMAX = auto()  # of one array, along `axis`
     SOFTMAX_OR_ZEROS = auto()  # along the last axis, with zeros for a row of -inf
 

@@ -16,6 +16,7 @@ from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import (
     EITHER_LAYOUT,
+    PLAIN,
     Blocking,
     Call,
     Role,
@@ -147,9 +148,21 @@ def concat(job: Job, xs: Any, axis: int = 0) -> Any:
     return result
 
 
+_CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
 def _keeps_first_axis(call: Call) -> bool:
     perm = call.args["perm"]
     return perm is not None and as_axes(call.args["x"].shape, perm, "perm")[0] == 0
+
+
+def _transposes_blocks(call: Call) -> Blocking:
+    """Between blocks and channels last, a transpose is one copy of whole vectors."""
+    perm, x = call.args["perm"], call.args["x"]
+    order = () if perm is None else as_axes(x.shape, perm, "perm")
+    if order == _CHANNELS_LAST:
+        return Blocking(False, ())
+    return Blocking(True, ()) if order == _CHANNELS_FIRST else PLAIN
 
 
 def _draw_transpose(d: Draw) -> Any:
@@ -161,6 +174,7 @@ def _draw_transpose(d: Draw) -> Any:
         arrays=("x",),
         formula=lambda x, perm: np.transpose(x, perm),
         role=Role.PERMUTE,
+        blocking=_transposes_blocks,
         separates_images=_keeps_first_axis,
     ),
     Reference(np.transpose, _draw_transpose),
@@ -173,8 +187,11 @@ def transpose(job: Job, x: Any, perm: Sequence[int] | None = None) -> Any:
     if len(order) != rank:
         raise ArgumentError(f"perm is {perm}, but must name each of x's {rank} axes once")
     result = job.output(tuple(source.shape[axis] for axis in order), source.layout)
-    array = job.site.unblocked(job.apart(source, result), "x")
-    job.move(result, LaidOutArray(array.transpose(order)))
+    source = job.apart(source, result)
+    if source.block and order == _CHANNELS_LAST and not result.block:
+        job.move(LaidOutArray(result.array.transpose(_CHANNELS_FIRST)), source)
+    else:
+        job.move(result, LaidOutArray(job.site.unblocked(source, "x").transpose(order)))
     return result
 
 

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from registry.dispatch.declare import array_formula_op
+from registry.dispatch.traits import Role
 from registry.formula.operands import Value
 from registry.formula.reductions import Terms
 
 _CALLS = [{"x": (10, 96), "weight": (96,), "bias": (96,)}]
 
 
-@array_formula_op(3, _CALLS)
+@array_formula_op(3, _CALLS, Role.LAYER_NORM)
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Any:
     """(x - mean) / sqrt(variance + eps) * weight + bias, along the last axis."""
     centred = x - np.mean(x, -1, keepdims=True)

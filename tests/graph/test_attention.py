@@ -5,20 +5,19 @@ import pytest
 from onnx import helper
 from support.arrays import assert_same, sample
 from support.graphs import assert_same_values, counts
-from support.onnx_nodes import typed_model
+from support.onnx_chains import Nodes
 
 import registry
-import registry.onnx
 from registry.graph.plan import cache_of
 
 LOWEST = np.finfo("f4").min
 
 
-class Model:
-    """An ONNX model of q, k and v, and beside it the same steps in float64."""
+class Model(Nodes):
+    """An ONNX model of q, k and v."""
 
     def __init__(self, batch=2, heads=3, queries=70, keys=110, depth=20, columns=24, groups=None):
-        self.nodes, self.constants, self.inputs = [], {}, {}
+        super().__init__()
         shapes = (
             (heads, queries, depth),
             (groups or heads, keys, depth),
@@ -27,20 +26,6 @@ class Model:
         for seed, (name, shape) in enumerate(zip("qkv", shapes, strict=True)):
             self.inputs[name] = sample((batch, *shape), seed=seed) / 3
         self.rng = np.random.default_rng(0)
-
-    def __call__(self, kind, *operands, **attributes):
-        names = [each if isinstance(each, str) else self.constant(each) for each in operands]
-        self.nodes.append(helper.make_node(kind, names, [f"n{len(self.nodes)}"], **attributes))
-        return self.nodes[-1].output[0]
-
-    def constant(self, value):
-        name = f"c{len(self.constants)}"
-        self.constants[name] = np.float32(value) if isinstance(value, float) else np.asarray(value)
-        return name
-
-    def input(self, array):
-        self.inputs[name := f"x{len(self.inputs)}"] = array
-        return name
 
     def mask(self, *shape):
         return self.input(self.rng.random(shape) < 0.7)
@@ -63,17 +48,8 @@ class Model:
             weights = self("Where", self("IsNaN", weights), 0.0, weights)
         return self("MatMul", weights, v)
 
-    def graph(self, y, opset=20):
-        return registry.onnx.load(
-            typed_model(self.nodes, self.inputs, [y], self.constants, opset, is_open=True)
-        )
-
     def check(self, y, place="cpu", opset=20):
-        """The plan, after comparing it with the one that has no passes."""
-        graph = self.graph(y, opset)
-        plan = registry.compile(graph, place)
-        expected = registry.compile(graph, passes=[]).run(self.inputs)[y]
-        assert_same_values(plan.run(self.inputs)[y], expected)
+        plan = super().check(y, place, opset)
         assert counts(plan)["attention"] == 1
         assert not {"matmul", "softmax"} & counts(plan).keys()
         return plan

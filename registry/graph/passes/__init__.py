@@ -19,6 +19,8 @@ from registry.graph.passes import (
     elementwise_chains,
     image_by_image,
     layout_choice,
+    norms,
+    product_reshapes,
     row_bands,
     strided_views,
 )
@@ -28,8 +30,10 @@ PASSES = {
     for module in (
         dead_code,
         attention,
+        norms,
         constant_folding,
         conv_scale_bias,
+        product_reshapes,
         conv_residual,
         conv_concat_activation,
         conv_activation,
