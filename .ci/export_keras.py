@@ -43,7 +43,7 @@ def transformer(x: Any) -> Any:
     x = layers.Embedding(100, 32)(x)
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 8)(x, x, use_causal_mask=True))
     x = layers.LayerNormalization()(x + layers.Dense(32)(layers.Dense(64, "silu")(x)))
-    return layers.UnitNormalization()(layers.GlobalAveragePooling1D(2)(x))
+    return layers.UnitNormalization()(layers.GlobalAveragePooling1D()(x))
 
 
 def unet(x: Any) -> Any:
