@@ -76,22 +76,6 @@ def _with_some_depth(job: Job, problem: Problem) -> Problem:
     return problem._replace(x=LaidOutArray(x), weights=weights, rows=rows, columns=columns)
 
 
-def _flattened(problem: Problem) -> Problem:
-    """A 1 x 1 problem with each image as one long row, which cuts into bands more evenly."""
-    if not problem.is_pointwise:
-        return problem
-    height, width = problem.y.shape[2:]
-    images = {name: each for name in ("x", "y", "residual") if (each := getattr(problem, name))}
-    arrays = [each.array for each in images.values()]
-    if any(array.strides[2] != width * array.strides[3] for array in arrays):
-        return problem
-    flat = {
-        name: each.holding(array.reshape(*array.shape[:2], 1, height * width, *array.shape[4:]))
-        for (name, each), array in zip(images.items(), arrays, strict=True)
-    }
-    return problem._replace(rows=Axis(1, 1), columns=Axis(height * width, height * width), **flat)
-
-
 def convolve(
     job: Job,
     whole: Problem,
@@ -127,7 +111,7 @@ def convolve(
         x=job.apart(x, y), y=y, residual=residual, bias=bias, activation=epilogue
     )
     for part in parts(ready):
-        problem = _flattened(_with_some_depth(job, part))
+        problem = _with_some_depth(job, part).flattened()
         if job.key.isa:
             cpu.run(job, problem, allows_winograd)
         else:

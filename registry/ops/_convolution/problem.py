@@ -64,6 +64,38 @@ class Problem(NamedTuple):
         height, width = self.y.shape[2:]
         return (self.rows, self.columns) == (Axis(height, height), Axis(width, width))
 
+    @property
+    def modelled_axes(self) -> tuple[Axis, Axis]:
+        """The axes by which to choose a kernel.
+
+        A formula is compiled for its kernel, so that choice must not follow the image's size. A
+        usual size stands in for it: networks trade pixels for channels.
+        """
+        if not self.activation.program:
+            return self.rows, self.columns
+        side = min(max(1024 // self.y.shape[1], 2), 14) * 4
+        rows, columns = (
+            each._replace(size=size * each.stride, length=size, before=each.span // 2, after=0)
+            for each in (self.rows, self.columns)
+            for size in [max(side, 4 * each.dilation)]
+        )
+        return rows, columns
+
+    def flattened(self) -> "Problem":
+        """A 1 x 1 problem with each image as one long row, which cuts into bands more evenly."""
+        if not self.is_pointwise:
+            return self
+        height, width = self.y.shape[2:]
+        images = {name: each for name in ("x", "y", "residual") if (each := getattr(self, name))}
+        arrays = [each.array for each in images.values()]
+        if any(array.strides[2] != width * array.strides[3] for array in arrays):
+            return self
+        flat = {
+            name: each.holding(array.reshape(*array.shape[:2], 1, height * width, *array.shape[4:]))
+            for (name, each), array in zip(images.items(), arrays, strict=True)
+        }
+        return self._replace(rows=Axis(1, 1), columns=Axis(height * width, height * width), **flat)
+
     def arguments(self, packed: Array) -> Conv:
         """`packed` has the batches of weights as its first axis."""
         _, groups, outputs, inputs = self.weights.shape[:4]

@@ -1,15 +1,15 @@
 """Plans a convolution by Winograd's algorithm: whether it wins, with which tile, and its bands."""
 
-import math
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
 from registry.backends.native import native
-from registry.codegen.tape import one_step
+from registry.codegen.tape import least, one_step
 from registry.core.dtypes import Array, Shape
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
-from registry.ops._convolution import panels
+from registry.ops._convolution import panels, taps
 from registry.ops._convolution.activation import Scalars
 from registry.ops._convolution.panels import pieces
 from registry.ops._convolution.problem import Conv, Problem, kernel, launch
@@ -62,19 +62,23 @@ def kernels(key: Key) -> list[Variant]:
     return [_kernel(key, name) for name in _METHODS if panels.is_tuned(key)]
 
 
-def _tiles(name: str, images: int, *sizes: int) -> int:
-    sides = (outputs for _, _, outputs, _ in _METHODS[name])
-    return images * math.prod(map(pieces, sizes, sides))
+def _tiles(name: str, images: int, axes: Sequence[Axis]) -> int:
+    """As `count_tiles` in templates/cpu/conv/winograd.c.j2."""
+    for (_, _, side, _), axis in zip(_METHODS[name], axes, strict=True):
+        span = side * axis.dilation
+        images *= axis.length // span * axis.dilation + least(axis.length % span, axis.dilation)
+    return images
 
 
-def _time(name: str | None, weights: Shape, lanes: int, result: Shape) -> float:
+def _time(name: str | None, weights: Shape, lanes: int, images: int, axes: Sequence[Axis]) -> float:
     """A group's modelled time, in multiply-adds of one vector. None is the direct kernel."""
     outputs, inputs, height, width = weights
     in_vectors, out_vectors = pieces(inputs, lanes), pieces(outputs, lanes)
     if name is None:
-        tiles, terms, moving = math.prod(result), height * width, 0
+        tiles, terms, moving = images * axes[0].length * axes[1].length, height * width, 0
+        tiles = round(tiles * taps.share_of_work(axes, inputs))
     else:
-        tiles, (down, across) = _tiles(name, *result), _axes(name)
+        tiles, (down, across) = _tiles(name, images, axes), _axes(name)
         terms, points = sum(down.terms) * sum(across.terms), len(down.terms) * len(across.terms)
         moving = tiles * (11 * terms * in_vectors + 8 * points * out_vectors)
     vectors = terms * inputs * out_vectors
@@ -90,25 +94,26 @@ def choose(job: Job, problem: Problem) -> str | None:
     """The method with the least modelled time, if that beats the direct kernel."""
     (_, groups, *weights), lanes = problem.weights.shape, lanes_of(job.key)
     (outputs, inputs, *_), axes = weights, (problem.rows, problem.columns)
-    if not panels.is_tuned(job.key) or any(axis.dilation > 1 for axis in axes):
+    if not panels.is_tuned(job.key) or any(axis.dilation > 1 < axis.stride for axis in axes):
         return None
     if groups > 1 and (inputs % lanes or outputs % lanes):
         return None
     geometry = [(axis.window, axis.stride) for axis in axes]
     names = [name for name, own in _METHODS.items() if [each[:2] for each in own] == geometry]
     names = [name for name in names if inputs <= _MOST_INPUTS[name]]
-    result = (problem.y.shape[0], *problem.y.shape[2:])
-    if problem.activation.program:
-        # The formula is compiled for its kernel, so that must not change with the image's size.
-        # Networks trade pixels for channels.
-        side = min(max(1024 // (groups * outputs), 2), 14) * 4
-        result = (1, side, side)
-    return _fastest(tuple(names), tuple(weights), lanes, result) if names else None
+    images = 1 if problem.activation.program else problem.y.shape[0]
+    return (
+        _fastest(tuple(names), tuple(weights), lanes, images, *problem.modelled_axes)
+        if names
+        else None
+    )
 
 
 @one_step
-def _fastest(names: tuple[str, ...], weights: Shape, lanes: int, result: Shape) -> str | None:
-    return min([None, *names], key=lambda name: _time(name, weights, lanes, result))
+def _fastest(
+    names: tuple[str, ...], weights: Shape, lanes: int, images: int, *axes: Axis
+) -> str | None:
+    return min([None, *names], key=lambda name: _time(name, weights, lanes, images, axes))
 
 
 @one_step
@@ -138,7 +143,7 @@ def run(job: Job, problem: Problem, name: str) -> None:
     terms = sum(down.terms) * sum(across.terms)
     depth = (max(down.terms) * max(across.terms) - 1) * inputs + pieces(inputs, lanes) * lanes
     pitch = panels.pitch_of(pieces(depth, lanes) * lanes)
-    count = _tiles(name, problem.y.shape[0], *problem.y.shape[2:])
+    count = _tiles(name, problem.y.shape[0], (problem.rows, problem.columns))
     tiles = min(max(_BAND_BYTES // (terms * inputs * 4), _FEWEST_TILES), _MOST_TILES)
     packed = job.prepared(problem.constant, _transformed, problem.weights, name, panel)
     values = Tiled(
