@@ -168,6 +168,7 @@ class Net:
 
     def __init__(self, place: Place, device: int | None = None) -> None:
         self.place, self.device = place, device
+        self.precision = Precision.exact
         self.inputs: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
         self._nodes: dict[OpNode, None] = {}

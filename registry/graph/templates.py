@@ -10,7 +10,7 @@ from registry.backends.interface import Executor
 from registry.backends.symbolic_array import Memory, SymbolicArray
 from registry.codegen.tape import CannotTape, Tape, Taped, simplest, with_taped
 from registry.core.dtypes import Array, NumPyType, Shape
-from registry.core.keys import Layout
+from registry.core.keys import Layout, Precision
 from registry.dispatch.op import Op, dispatcher_of
 from registry.graph.ir import Movement, OpNode, Value
 from registry.graph.weights import Weight
@@ -58,6 +58,7 @@ class Signature(NamedTuple):
     op: Op | Movement
     #: Its args, kwargs and outputs, with a _Position for each array, and then those arrays' types.
     arguments: tuple[Any, ...]
+    precision: Precision
 
     def emit(self, site: Site, size_of: Any, array_at: Callable[[int, ArrayType], Any]) -> None:
         *arguments, types = with_taped(size_of, self.arguments, _Size)
@@ -66,7 +67,7 @@ class Signature(NamedTuple):
         if isinstance(self.op, Movement):
             site.move(outs[0], args[0])
             return
-        site.op = self.op.name
+        site.op, site.precision = self.op.name, self.precision
         dispatcher_of(self.op).runner(site.place).emit(site, args, kwargs, outs)
         site.settle()
 
@@ -85,7 +86,7 @@ def _evaluated(variables: Sequence[int], size: _Size) -> int:
 
 
 def signature_of(
-    node: OpNode, values: list[Value], types: list[ArrayType]
+    node: OpNode, values: list[Value], types: list[ArrayType], precision: Precision
 ) -> tuple[Signature, tuple[int, ...]]:
     """A node's signature, and the register of each variable. `values` are its arrays."""
     positions = {value: _Position(k) for k, value in enumerate(values)}
@@ -102,7 +103,8 @@ def signature_of(
     else:
         args, kwargs = node.arguments(positions.__getitem__)
     outs = tuple(positions[each] for each in node.outputs)
-    return Signature(node.op, with_taped(size, (args, kwargs, outs, types))), tuple(variables)
+    arguments = with_taped(size, (args, kwargs, outs, types))
+    return Signature(node.op, arguments, precision), tuple(variables)
 
 
 def key_of(given: Any) -> Any:

@@ -12,6 +12,15 @@
 
 PyObject *kr_launcher_type, *kr_plan_type, *kr_table_type, *kr_status_error;
 
+/* has_bfloat16() -> whether this CPU's AVX-512 multiplies pairs of bfloat16 */
+static PyObject *has_bfloat16(PyObject *module, PyObject *unused) {
+#ifdef __x86_64__
+    return PyBool_FromLong(__builtin_cpu_supports("avx512bf16"));
+#else
+    Py_RETURN_FALSE;
+#endif
+}
+
 /* isas() -> the names that this CPU and its operating system can run, best last. */
 static PyObject *isas(PyObject *module, PyObject *unused) {
 #ifdef __x86_64__
@@ -114,6 +123,7 @@ static PyMethodDef functions[] = {
     {"serve", (PyCFunction)(void (*)(void))serve, METH_FASTCALL, NULL},
     {"entrance", entrance, METH_VARARGS, NULL},
     {"in_place", kr_in_place, METH_VARARGS, NULL},
+    {"has_bfloat16", has_bfloat16, METH_NOARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
     {"threads", threads, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},

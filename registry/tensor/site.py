@@ -19,7 +19,7 @@ from registry.codegen.recipe import Recipe, struct_format
 from registry.core import settings
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, OutputTypeError
-from registry.core.keys import Layout
+from registry.core.keys import Layout, Precision
 from registry.tensor import intake, versions
 from registry.tensor.copying import Copier
 from registry.tensor.layout import LaidOutArray, as_laid, empty_in_order
@@ -62,6 +62,8 @@ class Site:
     device: Any = None
     #: Whether this is a Plan's. Read-only arrays then never change, and every copy is a kernel.
     plans = False
+    #: What the factors of products and convolutions may be rounded to.
+    precision = Precision.exact
     #: Whether a recorded plan would do for any later call with the same signature.
     is_reusable = True
     #: What `prepared` has made, and from what, if calls for other shapes may need the same.

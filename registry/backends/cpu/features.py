@@ -23,6 +23,11 @@ def usable_isas() -> list[Isa]:
     return [isa for isa in hardware_isas() if not cap or isa in kept or _WIDTH[isa] < _WIDTH[cap]]
 
 
+def multiplies_bfloat16() -> bool:
+    """Whether kernels may use instructions that multiply bfloat16 and add in float32."""
+    return Isa.avx512 in usable_isas() and native().has_bfloat16()
+
+
 def set_num_threads(n: int) -> None:
     """Let CPU kernels use up to `n` threads, the caller's included. Results do not depend on it."""
     if not isinstance(n, Integral):

@@ -16,7 +16,7 @@ from registry.ops import _image
 from registry.ops._broadcasts import on_stored
 from registry.ops._convolution import cpu, cuda, pointwise, winograd
 from registry.ops._convolution.activation import Activation
-from registry.ops._convolution.panels import is_tuned
+from registry.ops._convolution.panels import has_pairs, is_tuned
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import Axis
 from registry.tensor.layout import LaidOutArray
@@ -27,6 +27,7 @@ def kernels(key: Key) -> list[Variant]:
         return [cuda.DIRECT, *[cuda.DEPTHWISE] * (key.op != "matmul")]
     return [
         cpu.direct(key),
+        *([cpu.direct(key, paired=True)] if has_pairs(key) else ()),
         cpu.depthwise(key),
         *([cpu.depthwise(key, grouped=True)] if is_tuned(key) else ()),
         *pointwise.kernels(key),

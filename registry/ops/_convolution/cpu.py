@@ -18,6 +18,7 @@ from registry.ops._convolution.panels import (
     FEWEST_PIXELS,
     MOST_PIXELS,
     even,
+    is_paired,
     is_tuned,
     pack_weights,
     panel_of,
@@ -65,8 +66,8 @@ class Banded(NamedTuple):
 
 
 @cache
-def direct(key: Key) -> Variant:
-    return kernel("direct", Banded, "", **tile_parameters(key))
+def direct(key: Key, paired: bool = False) -> Variant:
+    return kernel("direct", Banded, "", paired, **tile_parameters(key))
 
 
 def _unrolled_windows(key: Key) -> tuple[tuple[int, int], ...]:
@@ -148,9 +149,9 @@ def _gaps(job: Job, problem: Problem) -> tuple[int, ...]:
     return gaps
 
 
-def _pack_with_gaps(job: Job, weights: Array, panel: int, gaps: tuple[int, ...]) -> Array:
+def _pack_with_gaps(job: Job, weights: Array, panel: int, gaps: tuple[int, ...], paired: bool) -> Array:
     if not gaps:
-        return pack_weights(job, weights, panel)
+        return pack_weights(job, weights, panel, paired)
     (batches, groups, outputs, *depth), lanes = weights.shape, lanes_of(job.key)
     padded, period = pieces(outputs, lanes) * lanes, len(gaps)
     spaced = job.site.empty((batches, groups, padded, *depth), weights.dtype)
@@ -159,32 +160,35 @@ def _pack_with_gaps(job: Job, weights: Array, panel: int, gaps: tuple[int, ...])
         to, source, head = spaced[:, group::period], weights[:, group::period], lanes - gap
         job.site.copy(to[:, :, :head], source[:, :, :head])
         job.site.copy(to[:, :, lanes : outputs + gap], source[:, :, head:])
-    return pack_weights(job, spaced, panel)
+    return pack_weights(job, spaced, panel, paired)
 
 
 def _run_direct(job: Job, problem: Problem) -> None:
     _, groups, outputs, inputs = problem.weights.shape[:4]
     panel, lanes, gaps = panel_of(job, outputs), lanes_of(job.key), _gaps(job, problem)
     widens = groups > 1 and problem.x.block >= lanes and inputs % lanes > 0
-    pitch = pitch_of((inputs // lanes + 2) * lanes if widens else inputs)
-    packed = job.prepared(problem.constant, _pack_with_gaps, problem.weights, panel, gaps)
+    per_step = 1 + (paired := is_paired(job, inputs))
+    pitch = pitch_of((inputs // lanes + 2) * lanes if widens else inputs, per_step)
+    packed = job.prepared(problem.constant, _pack_with_gaps, problem.weights, panel, gaps, paired)
     spread = math.prod(min(axis.stride, axis.window) for axis in (problem.rows, problem.columns))
     pixels = BAND_BYTES // (spread * pitch * packed.itemsize)
     pixels = min(max(pixels, FEWEST_PIXELS), MOST_PIXELS)
     shares = 1 + (native().threads() - 1) * (problem.y.shape[0] * groups == 1)
     rows, columns = _bands(problem.rows, problem.columns, pixels, 128, shares)
-    if _reads_in_place(job, problem, pieces(outputs, panel * lanes)):
+    if not paired and _reads_in_place(job, problem, pieces(outputs, panel * lanes)):
         apart, pitch = problem.x.array.strides[1] // packed.itemsize, 0
         segments = job.site.table(_blocks, inputs, problem.x.block, apart)
     else:
-        depth = problem.weights.shape[3:]
+        depth = (inputs // per_step, *problem.weights.shape[4:])
         joined = depth[2] if problem.columns.dilation == 1 and pitch == inputs else 1
-        down, across = rows.tap * columns.extent * pitch, columns.tap * pitch
+        steps = pitch // per_step
+        down, across = rows.tap * columns.extent * steps, columns.tap * steps
         segments = job.site.table(_segments, depth, joined, down, across)
     values = Banded(
         problem.arguments(packed), rows, columns, pitch, panel, segments, segments.shape[0], CHUNK
     )
-    launch(job, problem, direct(job.key), values._replace(widens=widens, aligns=bool(gaps)))
+    values = values._replace(widens=widens, aligns=bool(gaps))
+    launch(job, problem, direct(job.key, paired), values)
 
 
 def _has_planes_of_vectors(job: Job, problem: Problem) -> bool:

@@ -33,9 +33,14 @@ class Pointwise(NamedTuple):
     high: float
 
 
-def kernels(key: Key) -> list[Variant]:
+def _kernel(key: Key, paired: bool) -> Variant:
     heights = _WIDE if key.isa == Isa.avx512 else _NARROW
-    return [kernel("pointwise", Pointwise, heights=heights)] * panels.is_tuned(key)
+    return kernel("pointwise", Pointwise, "", paired, heights=heights)
+
+
+def kernels(key: Key) -> list[Variant]:
+    plain = [_kernel(key, False)] * panels.is_tuned(key)
+    return plain + [_kernel(key, True)] * panels.has_pairs(key)
 
 
 def serves(job: Job, problem: Problem) -> bool:
@@ -76,14 +81,15 @@ def _band(length: int, most: int, rows: int, vectors: int, panel: int, threads: 
 def run(job: Job, problem: Problem) -> None:
     outputs, inputs = problem.weights.shape[2:4]
     panel, lanes, length = panels.panel_of(job, outputs), lanes_of(job.key), problem.columns.length
-    packed = job.prepared(problem.constant, panels.pack_weights, problem.weights, panel)
-    most = min(max(panels.BAND_BYTES // (4 * inputs), panels.FEWEST_PIXELS), panels.MOST_PIXELS)
+    steps = inputs // (1 + (paired := panels.is_paired(job, inputs)))
+    packed = job.prepared(problem.constant, panels.pack_weights, problem.weights, panel, paired)
+    most = min(max(panels.BAND_BYTES // (4 * steps), panels.FEWEST_PIXELS), panels.MOST_PIXELS)
     rows, vectors = problem.y.shape[0] * problem.rows.length, pieces(outputs, lanes)
     band = _band(length, most, rows, vectors, panel, native().threads())
     scale, shift, low, high = problem.prologue or Prologue(None, None, -math.inf, math.inf)
-    chunk = pieces(panels.even(inputs, panels.CHUNK), lanes) * lanes
-    sizes = panel, chunk, band, band + 2 if problem.prologue else 0
+    chunk = pieces(panels.even(steps, panels.CHUNK), lanes) * lanes
+    sizes = panel, chunk, band, band + 2 if problem.prologue or paired else 0
     values = Pointwise(
         problem.arguments(packed), *sizes, Image.of(scale), Image.of(shift), low, high
     )
-    launch(job, problem, kernels(job.key)[0], values)
+    launch(job, problem, _kernel(job.key, paired), values)

@@ -107,9 +107,11 @@ class Problem(NamedTuple):
 
 
 @cache
-def kernel(name: str, arguments: type, tag: str = "", **parameters: object) -> Variant:
-    recipe = Recipe(f"conv/{name}", arguments, tuple(parameters.items()))
-    return Variant(recipe, () if name == "direct" else (name + tag,))
+def kernel(
+    name: str, arguments: type, tag: str = "", paired: bool = False, **parameters: object
+) -> Variant:
+    recipe = Recipe(f"conv/{name}", arguments, (*parameters.items(), ("paired", paired)))
+    return Variant(recipe, (name + tag,) * (name != "direct") + ("bf16",) * paired)
 
 
 def launch(job: Job, problem: Problem, variant: Variant, values: tuple[object, ...]) -> None:

@@ -35,6 +35,9 @@ _METHODS: dict[str, Method] = {
     "4_1x3": (_UNIT, (3, 1, 4, 3)),
     "4_3x1": ((3, 1, 4, 3), _UNIT),
 }
+#: These round their points to bfloat16, so only small tiles are accurate enough.
+_PAIRED: dict[str, Method] = {"2_bf16": _METHODS["2"]}
+_METHODS |= _PAIRED
 #: Rounding errors grow with the tile and with the depth. These keep them well inside 1e-5.
 _MOST_INPUTS = dict.fromkeys(_METHODS, 4096) | {"3_5x5": 512, "4_7x7s2": 128}
 
@@ -55,11 +58,13 @@ def _axes(name: str) -> list[Algorithm]:
 def _kernel(key: Key, name: str) -> Variant:
     down, across = _axes(name)
     tile = panels.tile_parameters(key)
-    return kernel("winograd", Tiled, name, down=down, across=across, most_tiles=_MOST_TILES, **tile)
+    parameters = {"down": down, "across": across, "most_tiles": _MOST_TILES, **tile}
+    return kernel("winograd", Tiled, name.removesuffix("_bf16"), name in _PAIRED, **parameters)
 
 
 def kernels(key: Key) -> list[Variant]:
-    return [_kernel(key, name) for name in _METHODS if panels.is_tuned(key)]
+    names = (name for name in _METHODS if name not in _PAIRED or panels.has_pairs(key))
+    return [_kernel(key, name) for name in names if panels.is_tuned(key)]
 
 
 def _tiles(name: str, images: int, axes: Sequence[Axis]) -> int:
@@ -70,7 +75,9 @@ def _tiles(name: str, images: int, axes: Sequence[Axis]) -> int:
     return images
 
 
-def _time(name: str | None, weights: Shape, lanes: int, images: int, axes: Sequence[Axis]) -> float:
+def _time(
+    name: str | None, weights: Shape, lanes: int, paired: bool, images: int, axes: Sequence[Axis]
+) -> float:
     """A group's modelled time, in multiply-adds of one vector. None is the direct kernel."""
     outputs, inputs, height, width = weights
     in_vectors, out_vectors = pieces(inputs, lanes), pieces(outputs, lanes)
@@ -81,7 +88,7 @@ def _time(name: str | None, weights: Shape, lanes: int, images: int, axes: Seque
         tiles, (down, across) = _tiles(name, images, axes), _axes(name)
         terms, points = sum(down.terms) * sum(across.terms), len(down.terms) * len(across.terms)
         moving = tiles * (11 * terms * in_vectors + 8 * points * out_vectors)
-    vectors = terms * inputs * out_vectors
+    vectors = terms * inputs * out_vectors // (1 + (name in _PAIRED if name else paired))
     # Fetching a vector takes the time of 12 to 16 multiply-adds, and most of it overlaps. Weights
     # that are too large for the cache are fetched again for each band.
     bands = pieces(tiles, _MOST_TILES if name else panels.MOST_PIXELS)
@@ -100,10 +107,11 @@ def choose(job: Job, problem: Problem) -> str | None:
         return None
     geometry = [(axis.window, axis.stride) for axis in axes]
     names = [name for name, own in _METHODS.items() if [each[:2] for each in own] == geometry]
-    names = [name for name in names if inputs <= _MOST_INPUTS[name]]
+    paired = panels.is_paired(job, inputs)
+    names = [k for k in names if inputs <= _MOST_INPUTS[k] and (paired or k not in _PAIRED)]
     images = 1 if problem.activation.program else problem.y.shape[0]
     return (
-        _fastest(tuple(names), tuple(weights), lanes, images, *problem.modelled_axes)
+        _fastest(tuple(names), tuple(weights), lanes, paired, images, *problem.modelled_axes)
         if names
         else None
     )
@@ -111,9 +119,9 @@ def choose(job: Job, problem: Problem) -> str | None:
 
 @one_step
 def _fastest(
-    names: tuple[str, ...], weights: Shape, lanes: int, images: int, *axes: Axis
+    names: tuple[str, ...], weights: Shape, lanes: int, paired: bool, images: int, *axes: Axis
 ) -> str | None:
-    return min([None, *names], key=lambda name: _time(name, weights, lanes, images, axes))
+    return min([None, *names], key=lambda name: _time(name, weights, lanes, paired, images, axes))
 
 
 @one_step
@@ -130,11 +138,12 @@ def _transformed(job: Job, weights: Array, name: str, panel: int) -> Array:
     (_, groups, outputs, inputs, height, width), (down, across) = weights.shape, _axes(name)
     unprepared = panels.pack_weights(job, weights, panel)
     size = unprepared.size // (height * width) * sum(down.terms) * sum(across.terms)
-    packed, none, axis = job.site.executor.aligned((1, size), unprepared.dtype), Image(), Axis(0, 0)
+    packed = job.site.executor.aligned((1, groups, size // groups), unprepared.dtype)
+    none, axis = Image(), Axis(0, 0)
     sizes = groups, inputs, outputs
     conv = Conv(none, none, none, none, packed, 0, 0, *sizes, axis, axis, 0, 0, Scalars())
     job.launch(_kernel(job.key, name), Tiled(conv, 0, panel, 0, unprepared))
-    return packed
+    return panels.in_pairs(job, packed, outputs, panel) if name in _PAIRED else packed
 
 
 def run(job: Job, problem: Problem, name: str) -> None:
@@ -142,9 +151,10 @@ def run(job: Job, problem: Problem, name: str) -> None:
     lanes, panel, (down, across) = lanes_of(job.key), panels.panel_of(job, outputs), _axes(name)
     terms = sum(down.terms) * sum(across.terms)
     depth = (max(down.terms) * max(across.terms) - 1) * inputs + pieces(inputs, lanes) * lanes
-    pitch = panels.pitch_of(pieces(depth, lanes) * lanes)
+    per_step = 1 + (name in _PAIRED)
+    pitch = panels.pitch_of(pieces(depth, lanes) * lanes, per_step)
     count = _tiles(name, problem.y.shape[0], (problem.rows, problem.columns))
-    tiles = min(max(_BAND_BYTES // (terms * inputs * 4), _FEWEST_TILES), _MOST_TILES)
+    tiles = min(max(_BAND_BYTES * per_step // (terms * inputs * 4), _FEWEST_TILES), _MOST_TILES)
     packed = job.prepared(problem.constant, _transformed, problem.weights, name, panel)
     values = Tiled(
         problem.arguments(packed), pitch, panel, _band(count, tiles, groups, native().threads())
