@@ -18,7 +18,9 @@ def _plan(options: argparse.Namespace) -> Plan:
     import registry.onnx
 
     names = None if options.passes is None else options.passes.replace(",", " ").split()
-    return compile(registry.onnx.load(options.model), options.place, names)
+    return compile(
+        registry.onnx.load(options.model), options.place, names, precision=options.precision
+    )
 
 
 def _read(plan: Plan, words: list[str]) -> dict[str, Array]:
@@ -112,6 +114,7 @@ def add_to(commands: Any) -> None:
             "--shape", action="append", default=[], help="with no INPUT: as in x=1,3,224,224"
         )
         command.add_argument("--place", default="cpu", help="cpu (the default) or cuda")
+        command.add_argument("--precision", default="exact", help="exact (the default) or bfloat16")
         command.add_argument("--passes", help="names, separated by commas (default: all)")
     run.add_argument("--output", "-o", type=Path, help="a .npz file, or .npy for one output")
     run.add_argument("--profile", action="store_true", help="print the time of each step")

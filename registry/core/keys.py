@@ -31,6 +31,13 @@ class Layout(_Choice):
     nChw16c = "nChw16c"
 
 
+class Precision(_Choice):
+    """What a graph's products and convolutions may round their factors to."""
+
+    exact = "exact"
+    bfloat16 = "bfloat16"
+
+
 class Isa(_Choice):
     """The instructions that a CPU kernel uses."""
 

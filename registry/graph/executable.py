@@ -128,7 +128,7 @@ class Executable:
         if node.op is STACK:
             laid[-1] = laid[-1].part(0, slice(1))
         types = [ArrayType.of(k, v.weight is not None) for k, v in zip(laid, values, strict=True)]
-        signature, variables = signature_of(node, values, types)
+        signature, variables = signature_of(node, values, types, self.net.precision)
         arrays = list(map(self._location, laid))
         op = node.op if isinstance(node.op, Op) else None  # every Movement is a copy
         key = op, key_of(signature.arguments), native().threads()

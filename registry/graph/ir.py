@@ -11,7 +11,7 @@ import numpy as np
 
 from registry.codegen.tape import Taped, present, same, simplest, with_taped
 from registry.core.dtypes import Array, NumPyType, Shape
-from registry.core.keys import Layout, Place
+from registry.core.keys import Layout, Place, Precision
 from registry.dispatch.op import Op, traits_of
 from registry.dispatch.traits import Role, Traits, same_rows
 from registry.tensor.layout import BLOCKS, LaidOutArray

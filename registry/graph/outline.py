@@ -3,10 +3,12 @@
 from collections import deque
 from collections.abc import Mapping, MutableMapping, Sequence
 
+from registry.backends.cpu.features import multiplies_bfloat16
 from registry.backends.interface import Device
 from registry.backends.native import native
 from registry.codegen.tape import Tape, pinned, simplest
 from registry.core.dtypes import Array, Shape
+from registry.core.keys import Place, Precision
 from registry.graph import weight_file
 from registry.graph.assembly import Assembler, zeros
 from registry.graph.executable import Executable, Registers
@@ -32,6 +34,19 @@ def assembled(
     return net, assembler.static
 
 
+def _choose_precision(net: Net, wanted: Precision) -> None:
+    if wanted == Precision.exact:
+        return
+    if is_possible := net.place == Place.cpu and multiplies_bfloat16():
+        net.precision = wanted
+        note = "the steps whose symbols have bf16 multiply in bfloat16, and add in float32"
+    elif net.place == Place.cpu:
+        note = "no bfloat16 instructions can be used on this CPU, so it runs in float32"
+    else:
+        note = "only the CPU's kernels multiply in bfloat16, so it runs in float32"
+    net.notes.append(("precision", is_possible, (note,)))
+
+
 def contents(array: Array) -> tuple[Shape, bytes]:
     return array.shape, transfer.to_host(array).tobytes()
 
@@ -49,6 +64,7 @@ class Outline:
         source: Source,
         device: Device,
         passes: Sequence[str],
+        precision: Precision,
         weights: Weights,
         shapes: Mapping[str, Shape],
         arrays: Mapping[str, Array],
@@ -64,6 +80,7 @@ class Outline:
         self._net, static = assembled(
             source, device, taped if is_general else pinned(taped), arrays
         )
+        _choose_precision(self._net, precision)
         #: The inputs whose values, and not only shapes, it was made for.
         self.static = {name: contents(arrays[name]) for name in static}
         self._is_only = not static and source.fixed_shapes() is not None

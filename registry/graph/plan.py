@@ -18,7 +18,7 @@ from registry.codegen.tape import CannotTape
 from registry.core import agreement, forks, meaning
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
-from registry.core.keys import Place
+from registry.core.keys import Place, Precision
 from registry.graph import explaining
 from registry.graph.assembly import NeedsValues
 from registry.graph.binding import Binding, Step, Workspace
@@ -79,8 +79,10 @@ def _plain_shapes(inputs: Any, declared: Mapping[str, InputType]) -> tuple[Shape
 class PlanCache:
     """A Plan's private side: what it has planned, and the workspaces that no run is using."""
 
-    def __init__(self, source: Source, place: Place, passes: list[str]) -> None:
-        self.source, self.place, self.passes = source, place, passes
+    def __init__(
+        self, source: Source, place: Place, passes: list[str], precision: Precision
+    ) -> None:
+        self.source, self.place, self.passes, self.precision = source, place, passes, precision
         self.executor = backend_for(place).executor()
         self.device = self.executor.device
         self.outlines: deque[Outline] = deque(maxlen=MAX_OUTLINES)
@@ -130,7 +132,9 @@ class PlanCache:
                 self.outlines.remove(outline)
                 break
         else:
-            new = partial(Outline, self.source, self.device, self.passes, self._weights)
+            new = partial(
+                Outline, self.source, self.device, self.passes, self.precision, self._weights
+            )
             found = None
             if self._failures < _MOST_FAILURES and self.source.fixed_shapes() is None:
                 with suppress(Exception):  # planning with ints gets past it, or else explains it
@@ -156,10 +160,12 @@ class PlanCache:
 class Plan:
     """What `registry.compile` returns. Threads may share it."""
 
-    def __init__(self, graph: Graph, place: Place, passes: list[str], token: bytes) -> None:
+    def __init__(
+        self, graph: Graph, place: Place, passes: list[str], token: bytes, precision: Precision
+    ) -> None:
         """`token` tells the plan from all others, and is the same in each process that loads it."""
         self._graph, self._token = graph, token
-        self._cache = PlanCache(source_of(graph), place, passes)
+        self._cache = PlanCache(source_of(graph), place, passes, precision)
         self._labelled = {
             f"a constant of call {call} ({key})": each
             for call, (_, args, kwargs) in enumerate(source_of(graph).calls)
@@ -170,7 +176,14 @@ class Plan:
 
     def __reduce__(self) -> Any:
         """Pickle the graph, which is compiled again for the machine that loads it."""
-        return _restored, (self._token, self._graph, self._cache.place, self._cache.passes)
+        cache = self._cache
+        return _restored, (
+            self._token,
+            self._graph,
+            cache.place,
+            cache.passes,
+            cache.precision.value,
+        )
 
     @property
     def steps(self) -> list[Step]:
@@ -231,11 +244,16 @@ cache_of: Callable[[Plan], PlanCache] = attrgetter("_cache")
 
 
 def compile(
-    graph: Graph, place: Place | str = Place.cpu, passes: Iterable[str] | None = None
+    graph: Graph,
+    place: Place | str = Place.cpu,
+    passes: Iterable[str] | None = None,
+    *,
+    precision: str = "exact",
 ) -> Plan:
     """Optimize a graph, and bind it to a place. `passes` names those to run; None is all of them.
 
     A graph with fixed shapes is made ready now, and any other at its first run with each shape.
+    With `precision="bfloat16"`, a CPU that can rounds the factors of float32 layers to that type.
     """
     if not isinstance(graph, Graph):
         raise SignatureError(
@@ -243,7 +261,9 @@ def compile(
         )
     if not source_of(graph).outputs:
         raise ArgumentError("the graph has no outputs")
-    plan = Plan(copy.copy(graph), Place(place), chosen_passes(passes), os.urandom(16))
+    plan = Plan(
+        copy.copy(graph), Place(place), chosen_passes(passes), os.urandom(16), Precision(precision)
+    )
     if (shapes := source_of(graph).fixed_shapes()) is not None:
         cache = cache_of(plan)
         with suppress(NeedsValues):
@@ -257,7 +277,10 @@ _unpickled: WeakValueDictionary[bytes, Plan] = WeakValueDictionary()
 _last_unpickled: deque[Plan] = deque(maxlen=1)
 
 
-def _restored(token: bytes, graph: Graph, place: Place, passes: list[str]) -> Plan:
-    plan = _unpickled[token] = _unpickled.get(token) or Plan(graph, place, passes, token)
+def _restored(
+    token: bytes, graph: Graph, place: Place, passes: list[str], precision: str = "exact"
+) -> Plan:
+    plan = _unpickled.get(token) or Plan(graph, place, passes, token, Precision(precision))
+    _unpickled[token] = plan
     _last_unpickled.append(plan)
     return plan

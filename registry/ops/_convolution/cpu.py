@@ -149,7 +149,9 @@ def _gaps(job: Job, problem: Problem) -> tuple[int, ...]:
     return gaps
 
 
-def _pack_with_gaps(job: Job, weights: Array, panel: int, gaps: tuple[int, ...], paired: bool) -> Array:
+def _pack_with_gaps(
+    job: Job, weights: Array, panel: int, gaps: tuple[int, ...], paired: bool
+) -> Array:
     if not gaps:
         return pack_weights(job, weights, panel, paired)
     (batches, groups, outputs, *depth), lanes = weights.shape, lanes_of(job.key)

@@ -13,7 +13,7 @@ FEWEST_PIXELS, MOST_PIXELS = 64, 448
 #: The depth of a panel that is used at a time, so that its weights stay in the cache, and its sums,
 #: which start from zero, round little.
 CHUNK = 256
-#: Fewer input channels gain little from bfloat16, and are often pixels or positions, which it blurs.
+#: Fewer input channels gain little from bfloat16, and are often pixels or positions.
 _FEWEST_PAIRED = 16
 
 
