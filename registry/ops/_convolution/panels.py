@@ -29,7 +29,8 @@ def is_paired(job: Job, inputs: int) -> bool:
 
 
 def is_tuned(key: Key) -> bool:
-    return key.dtype == DType.float32 and key.isa not in (None, Isa.baseline)
+    """Whether a key computes in float32, on an ISA with fused multiply-adds."""
+    return key.dtype != DType.float64 and key.isa not in (None, Isa.baseline)
 
 
 def _heights(key: Key) -> tuple[tuple[int, ...], ...]:

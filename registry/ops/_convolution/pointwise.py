@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from registry.backends.native import native
 from registry.codegen.tape import one_step
+from registry.core.dtypes import DType
 from registry.core.keys import Isa, Key
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution import panels
@@ -33,18 +34,22 @@ class Pointwise(NamedTuple):
     high: float
 
 
+def _has_kernel(key: Key) -> bool:
+    """Halves must be widened as they are packed, which the direct kernel does."""
+    return panels.is_tuned(key) and key.dtype == DType.float32
+
+
 def _kernel(key: Key, paired: bool) -> Variant:
     heights = _WIDE if key.isa == Isa.avx512 else _NARROW
     return kernel("pointwise", Pointwise, "", paired, heights=heights)
 
 
 def kernels(key: Key) -> list[Variant]:
-    plain = [_kernel(key, False)] * panels.is_tuned(key)
-    return plain + [_kernel(key, True)] * panels.has_pairs(key)
+    return [_kernel(key, False)] * _has_kernel(key) + [_kernel(key, True)] * panels.has_pairs(key)
 
 
 def serves(job: Job, problem: Problem) -> bool:
-    if not (panels.is_tuned(job.key) and problem.is_pointwise):
+    if not (_has_kernel(job.key) and problem.is_pointwise):
         return False
     x, lanes = problem.x, lanes_of(job.key)
     images = filter(None, (x, problem.y, problem.residual))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from registry.backends.native import native
 from registry.codegen.tape import least, one_step
-from registry.core.dtypes import Array, Shape
+from registry.core.dtypes import Array, DType, Shape
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution import panels, taps
@@ -62,9 +62,17 @@ def _kernel(key: Key, name: str) -> Variant:
     return kernel("winograd", Tiled, name.removesuffix("_bf16"), name in _PAIRED, **parameters)
 
 
+def _names(key: Key) -> list[str]:
+    """A key's methods. Halves have only the usual ones, which keeps the build short."""
+    if not panels.is_tuned(key):
+        return []
+    if key.dtype != DType.float32:
+        return ["2", "4"]
+    return [name for name in _METHODS if name not in _PAIRED or panels.has_pairs(key)]
+
+
 def kernels(key: Key) -> list[Variant]:
-    names = (name for name in _METHODS if name not in _PAIRED or panels.has_pairs(key))
-    return [_kernel(key, name) for name in names if panels.is_tuned(key)]
+    return [_kernel(key, name) for name in _names(key)]
 
 
 def _tiles(name: str, images: int, axes: Sequence[Axis]) -> int:
@@ -101,12 +109,12 @@ def choose(job: Job, problem: Problem) -> str | None:
     """The method with the least modelled time, if that beats the direct kernel."""
     (_, groups, *weights), lanes = problem.weights.shape, lanes_of(job.key)
     (outputs, inputs, *_), axes = weights, (problem.rows, problem.columns)
-    if not panels.is_tuned(job.key) or any(axis.dilation > 1 < axis.stride for axis in axes):
+    if any(axis.dilation > 1 < axis.stride for axis in axes):
         return None
     if groups > 1 and (inputs % lanes or outputs % lanes):
         return None
     geometry = [(axis.window, axis.stride) for axis in axes]
-    names = [name for name, own in _METHODS.items() if [each[:2] for each in own] == geometry]
+    names = [k for k in _names(job.key) if [each[:2] for each in _METHODS[k]] == geometry]
     paired = panels.is_paired(job, inputs)
     names = [k for k in names if inputs <= _MOST_INPUTS[k] and (paired or k not in _PAIRED)]
     images = 1 if problem.activation.program else problem.y.shape[0]
