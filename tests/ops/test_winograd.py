@@ -5,13 +5,14 @@ import pytest
 from support import windows
 from support.arrays import sample
 from support.convolutions import cases, check_epilogue
-from support.targets import LAYOUTS, assert_near, pick
+from support.targets import LAYOUTS, Target, assert_near, pick
 
 import registry
+from registry.backends.cpu.features import usable_isas
 from registry.ops._convolution import winograd
 from registry.ops._convolution.toom_cook import algorithm
 
-METHODS = winograd._METHODS
+METHODS = {k: own for k, own in winograd._METHODS.items() if k not in winograd._PAIRED}
 
 
 @pytest.fixture(params=METHODS)
@@ -57,8 +58,28 @@ def test_random_convolutions(method, target, threads):
         size, margins = window + rng.choice([0, 1, 4, 11, 38], 2), rng.integers(0, 5, (2, 2))
         x = sample((pick(rng, [1, 1, 3]), groups * inputs, *size))
         weight = sample((groups * outputs, inputs, *window), seed=1) / 16
-        sums = windows.conv2d(x, weight, stride, margins, groups=groups)
+        fitting = (size + margins.sum(1) - 1) // np.maximum(window - 1, 1)
+        dilation = (
+            np.minimum(rng.choice([1, 1, 2, 3, 7], 2), fitting) if max(stride) == 1 else (1, 1)
+        )
+        sums = windows.conv2d(x, weight, stride, margins, dilation, groups)
         options = {"stride": stride, "padding": margins.ravel(), "groups": groups}
+        options["dilation"] = dilation
+        check_epilogue(target, "conv2d", (x, weight), options, sums, rng)
+
+
+@pytest.mark.slow(but=["float16-4"])
+@pytest.mark.parametrize("name", ["2", "4"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves(dtype, name, monkeypatch):
+    if (target := Target(usable_isas()[-1])).name == "baseline":
+        pytest.skip("the baseline ISA has no Winograd kernel")
+    monkeypatch.setattr(winograd, "choose", lambda *_: name)
+    for rng in map(np.random.default_rng, range(12)):
+        x = sample((2, pick(rng, [3, 16, 21]), *rng.integers(3, 20, 2)), dtype)
+        weight = sample((pick(rng, [5, 32]), x.shape[1], 3, 3), dtype, 1)
+        sums = windows.conv2d(x, weight, margins=[(1, 1), (2, 2)], dilation=(1, 2))
+        options = {"padding": (1, 2), "dilation": (1, 2)}
         check_epilogue(target, "conv2d", (x, weight), options, sums, rng)
 
 

@@ -203,7 +203,8 @@ def _has_planes_of_vectors(job: Job, problem: Problem) -> bool:
     dense = (
         x.array.strides[3:] == (x.block * size, size) and x.array.strides[2] % (x.block * size) == 0
     )
-    return dense and columns.dilation == 1 and columns.before < columns.window
+    is_computed = job.dtype == computed_as(job.dtype)
+    return is_computed and dense and columns.dilation == 1 and columns.before < columns.window
 
 
 def _pack_depthwise(job: Job, weights: Array) -> Array:
