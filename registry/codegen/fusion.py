@@ -19,7 +19,7 @@ from registry.formula.sizes import literal, same, weight
 MOVES = ("view", "reshape", "paste")
 NUMBERS = ("constant", "scalar", "size")
 #: Each is a call of the built-in op of its name.
-CALLS = ("matmul", "scan", "rank")
+CALLS = ("matmul", "scan", "rank", "search")
 _ALWAYS_STORED = ("reduce", "scatter", *CALLS)
 #: The costs, in vector instructions, from which a value is stored rather than computed again: when
 #: it is broadcast, when overlapping views read it, and when several stages do.

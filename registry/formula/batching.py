@@ -20,6 +20,7 @@ from registry.formula.primitives import (
     reshaped,
     scanned,
     scattered,
+    searched,
     view,
 )
 
@@ -107,6 +108,12 @@ def _scan(batch: _Batch, y: Value, x: int, *factors: int) -> Value:
     return scanned(batch.whole(x), how, *map(batch.whole, factors))
 
 
+def _search(batch: _Batch, y: Value, table: int, x: int) -> Value:
+    if table in batch.made:
+        raise NotBatchable("a search has no rule for a batch of tables")
+    return searched(batch.at(table), batch.made[x], y.node.value.right)
+
+
 def _elementwise(batch: _Batch, y: Value, *operands: int) -> Value:
     if y.node.value is not None and y.node.op not in ("select", "loop", "table"):
         raise NotBatchable(f"{y.node.op} has no rule for a batch")
@@ -123,6 +130,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "scatter": _scatter,
     "matmul": _matmul,
     "scan": _scan,
+    "search": _search,
     "rank": lambda batch, y, *operands: ranked(*map(batch.whole, operands)),
 }
 

@@ -25,7 +25,7 @@ _OTHER_RESULTS = (
     "cannot be traced; make that test outside the formula"
 )
 #: A choice between two of these is made on their results, since their operands must be stored.
-_NOT_ENTERED = ("view", "reshape", "paste", "reduce", "scatter", "matmul", "scan", "rank", "power")
+_NOT_ENTERED = "view reshape paste reduce scatter matmul scan rank search power".split()
 
 
 class _TooManyWays(TraceError):

@@ -84,7 +84,10 @@ class Formula:
         self.parameters = list(self.signature.parameters.values())
         self.positional = sum(each.kind != each.KEYWORD_ONLY for each in self.parameters)
         self.arrays = self.positional if arrays is None else arrays
-        if not 0 < self.arrays < MAX_OPERANDS or len(self.parameters) - self.arrays > MAX_SCALARS:
+        # An array that is passed for a keyword whose default is None goes to a flat op.
+        least = int(all(each.default is not None for each in self.parameters))
+        scalars = len(self.parameters) - self.arrays
+        if not least <= self.arrays < MAX_OPERANDS or scalars > MAX_SCALARS:
             raise SignatureError(
                 f"a formula takes 1 to {MAX_OPERANDS - 1} arrays by position "
                 f"and at most {MAX_SCALARS} scalars by keyword"

@@ -64,6 +64,7 @@ def _links(trace: ArrayTrace, node: int) -> Iterator[tuple[_Axis, _Axis]]:
                 to = sizes.index(wanted) if wanted in sizes else None
             elif op == "scatter" or (op == "matmul" and axis == len(own) - 1 - position):
                 to = None
+            to = None if op == "search" and not position else to
             yield (arg, axis), mixed if to is None or shape[to] != own[axis] else (node, to)
     for axis, size in enumerate(shape):
         is_cut = op == "paste" and value[axis].length != size

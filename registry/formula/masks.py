@@ -137,8 +137,9 @@ def _nodes_by_row(rows: Value, seeds: set[int], results: Sequence[int]) -> set[i
         elif op in ("reshape", "reduce", "matmul"):
             keeps = own == [args[0]]
         else:
-            others = [each for each in args[op == "view" :] if each not in found]
+            others = [each for each in args[op in ("view", "search") :] if each not in found]
             keeps = all(len(shapes[each]) == len(shape) for each in own)
+            keeps &= op != "search" or args[0] not in found
             keeps &= not any(_varies_by_row(recording, each, shape) for each in others)
             keeps &= op != "scatter" and not (op == "scan" and how.axis == 0)
         if not keeps or shape[:1] != shapes[own[0]][:1]:

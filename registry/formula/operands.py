@@ -1,6 +1,7 @@
 """The values that tracing rules compute with. They record what NumPy would have computed."""
 
 import json
+import math
 import operator
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +33,7 @@ from registry.core.errors import DTypeError, RangeError, TraceError
 from registry.core.meaning import axes_of, refuse_meaning
 from registry.formula.expression import Builder, Node, digest
 from registry.formula.sealed import Sealed
-from registry.formula.sizes import Size, Symbols, broadcast_shapes, evaluated, values_of
+from registry.formula.sizes import Size, Symbols, broadcast_shapes, evaluated, require, values_of
 from registry.formula.structures import leaves_of
 
 #: Computes a number on the host from one call's parameters.
@@ -63,6 +64,9 @@ class Generality(IntEnum):
     NUMBERS = 2
     ALL = 3
 
+
+#: A constant array of up to this many elements, such as a colour matrix, has sizes that are fixed.
+SMALL_CONSTANT = 16
 
 NOT_ELEMENTWISE = (
     "the formula uses shapes, reductions or indexing, and only elementwise ones fit here"
@@ -260,7 +264,9 @@ class Recording(Builder):
         shapes = self.given and [*self.given, *(each.shape for each in self.captured)]
         shape = shapes[source] if shapes else None
         if shape and self.generality:
-            shape = self.symbols.shape_of(source, shape)
+            sizes, shape = shape, self.symbols.shape_of(source, shape)
+            if source >= self.parameters and math.prod(sizes) <= SMALL_CONSTANT:
+                require(shape == sizes)  # so that work along its axes can be unrolled
         made = self.value("input", dtype, value=(source, code_of(dtype)), shape=shape)
         made.origin, made.spans = origin_of("array", source, dtype), frozenset([source])
         return made

@@ -10,6 +10,7 @@
 | matmul | a, b | | a product that is large enough for the matmul op |
 | scan | x, factors | a Scan | the running totals of x along an axis |
 | rank | x, ranks | | the element of each line along the last axis that has this rank |
+| search | table, x | a Search | how many entries of a sorted table are before each element |
 | iota | | a length | 0, 1, 2, ... |
 | size | | a Size or a number, and a label | a constant that kernels take at run time |
 """
@@ -54,6 +55,11 @@ class Scan(NamedTuple):
     detached: bool = False
 
 
+class Search(NamedTuple):
+    #: Whether entries that equal an element count as before it.
+    right: bool
+
+
 def view(x: Value, how: IndexMap, *indices: Value) -> Value:
     """x through a map. The indices broadcast to its shape, and may count from the end."""
     moving = [not is_unit(size) for size in how.shape]
@@ -65,7 +71,28 @@ def view(x: Value, how: IndexMap, *indices: Value) -> Value:
     )
     if same(how, along([k if moves else None for k, moves in enumerate(moving)], x.shape)):
         return x.copy()
+    while x.node.op == "paste" and not indices and (found := _behind_paste(x, how)):
+        x, how, is_piece = found
+        if is_piece:
+            return view(x, how)
     return x.recording.value("view", x.dtype, x, *indices, value=how, shape=how.shape)
+
+
+def _behind_paste(x: Value, how: IndexMap) -> tuple[Value, IndexMap, bool] | None:
+    """If a view, such as one channel, reads only the piece or none of it: what it reads instead."""
+    before, piece = (Value(x.recording, each, x.dtype) for each in x.node.args)
+    offsets, is_inside = list(how.offsets), True
+    for axis, span in enumerate(x.node.value):
+        at, start, length = map(literal, (how.offsets[axis], span.start, span.length))
+        if not any(how.steps[axis]) and None not in (at, start, length):
+            if at not in range(start, start + length * span.step, span.step):
+                return before, how, False
+            offsets[axis] = (at - start) // span.step
+        else:
+            is_inside &= same(span, Span(0, x.shape[axis]))
+    if not is_inside:
+        return None
+    return broadcast(piece, lengths(x.node.value)), how._replace(offsets=tuple(offsets)), True
 
 
 def views_by(function: Any, x: Value, /, *args: Any, **named: Any) -> Any:
@@ -181,6 +208,12 @@ def scanned(x: Value, how: Scan, *factors: Value) -> Value:
 def ranked(x: Value, ranks: Value) -> Value:
     """x holds floats, and `ranks` an int64 for each line, which is clamped. NaN is last."""
     return x.recording.value("rank", x.dtype, x, ranks, shape=ranks.shape)
+
+
+def searched(table: Value, x: Value, right: bool) -> Value:
+    """Both are floats of one dtype, or int64."""
+    how, dtype = Search(right), np.dtype("int64")
+    return x.recording.value("search", dtype, table, x, value=how, shape=x.shape)
 
 
 def preceding(x: Value, axis: int, first: Any, reverse: bool = False) -> Any:

@@ -5,8 +5,10 @@ A small product is a multiplication and a sum, which fuse with their neighbours.
 """
 
 import math
+import operator
 import string
 from collections.abc import Hashable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +16,15 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from registry.core.dtypes import Shape, is_complex, is_inexact, promote
 from registry.formula.functions import as_value, fixed, no_out, traces
-from registry.formula.index_maps import along
-from registry.formula.operands import Recording, traced_dtype
+from registry.formula.index_maps import along, axis_map
+from registry.formula.operands import SMALL_CONSTANT, Recording, traced_dtype
 from registry.formula.primitives import broadcast, product, reshaped, view
 from registry.formula.reductions import Terms
-from registry.formula.sizes import broadcast_shapes, is_unit
+from registry.formula.sizes import broadcast_shapes, is_unit, literal
 
 #: From this many rows and columns on, and this many multiply-adds, register tiles are faster.
 _LEAST_SIDE, _LEAST_WORK = 8, 4096
+_MOST_CHANNELS = 4
 
 
 class _Labelled(NamedTuple):
@@ -39,10 +42,31 @@ class _Labelled(NamedTuple):
         shape = tuple(self.sizes.get(each, 1) for each in labels)
         return view(self.x, along(list(map(labels.index, self.labels)), shape))
 
+    def at(self, label: Hashable, position: int) -> "_Labelled":
+        how = axis_map(self.x.shape, self.labels.index(label), position)
+        return _Labelled(view(self.x, how), [each for each in self.labels if each != label])
+
     def summed(self, kept: Sequence[Hashable]) -> "_Labelled":
         terms = Terms(self.x, [k for k, each in enumerate(self.labels) if each not in kept])
         total = terms.ended(terms.fold("add", self.x), keepdims=False)
         return _Labelled(total, [each for each in self.labels if each in kept])
+
+
+def _is_small(x: Any) -> bool:
+    sizes = [literal(size) or math.inf for size in x.shape]
+    return math.prod(sizes) <= SMALL_CONSTANT and max(sizes) <= _MOST_CHANNELS
+
+
+def _by_channels(x: _Labelled, small: _Labelled, inner: Hashable, own: list[Hashable]) -> _Labelled:
+    """A product with a small matrix, term by term. Each channel of x is then computed once."""
+    terms = range(small.sizes[inner])
+    channels = [x.at(inner, 0 if is_unit(x.sizes[inner]) else k) for k in terms]
+    vectors = [small.at(own[0], k) for k in range(small.sizes[own[0]])] if own else [small]
+    sums = [
+        reduce(operator.add, (channels[k].x * each.at(inner, k).x for k in terms))
+        for each in vectors
+    ]
+    return _Labelled(np.stack(sums, -1) if own else sums[0], [*channels[0].labels, *own])
 
 
 def _pair(a: _Labelled, b: _Labelled, kept: Sequence[Hashable]) -> _Labelled:
@@ -52,6 +76,9 @@ def _pair(a: _Labelled, b: _Labelled, kept: Sequence[Hashable]) -> _Labelled:
     inner = [k for k in a.labels if k in b.labels and k not in kept]
     m, n = math.prod(map(a.sizes.__getitem__, rows)), math.prod(map(b.sizes.__getitem__, columns))
     k, depth = (math.prod(map(x.sizes.__getitem__, inner)) for x in (a, b))
+    for small, other, own in (b, a, columns), (a, b, rows):
+        if len(inner) == 1 and len(own) <= 1 and not batch and _is_small(small.x):
+            return _by_channels(other, small, inner[0], own)
     is_matrices = inner and is_inexact(a.x.dtype) and not (is_unit(m) or is_unit(n)) and k == depth
     if not (is_matrices and m >= _LEAST_SIDE and n >= _LEAST_SIDE and m * n * k >= _LEAST_WORK):
         labels = list(dict.fromkeys([*kept, *a.labels, *b.labels]))

@@ -1,7 +1,7 @@
 """The rules of the functions that search a sorted table: searchsorted, digitize and interp.
 
 A short table of constants becomes comparisons, so the formula stays elementwise. Any other is
-searched by halves, with a lookup for each step.
+searched by a kernel of its own.
 """
 
 import math
@@ -14,12 +14,13 @@ from registry.core.errors import DTypeError, TraceError
 from registry.formula.functions import as_value, fixed, traces
 from registry.formula.indexing import take
 from registry.formula.operands import Operand, Recording, Value
-from registry.formula.primitives import broadcast, sliced
+from registry.formula.primitives import searched, sliced
 from registry.formula.structures import leaves_of
 
 _INT32, _INT64, _FLOAT64 = np.dtype("int32"), np.dtype("int64"), np.dtype("float64")
 #: Up to these lengths, comparing with every entry is faster than a search.
 _MOST_COUNTED, _MOST_KNOTS = 96, 32
+_COMPLEX = "a search cannot be traced for complex numbers; take .real or np.abs"
 
 
 def _constants(table: Any, longest: float = math.inf) -> Any:
@@ -41,7 +42,7 @@ def _line(recording: Recording, table: Any, dtype: NumPyType | None = None) -> A
 def _is_before(entry: Any, x: Any, side: str) -> Any:
     """Whether x goes after an entry, in NumPy's order, where NaN is last."""
     if is_complex(x.dtype):
-        raise DTypeError("a search cannot be traced for complex numbers; take .real or np.abs")
+        raise DTypeError(_COMPLEX)
     before = ~(x <= entry) if side == "left" else ~(x < entry)
     if not is_float(x.dtype) or (not isinstance(entry, Value) and entry == entry):
         return before
@@ -50,15 +51,13 @@ def _is_before(entry: Any, x: Any, side: str) -> Any:
 
 def _searched(table: Any, x: Any, side: str) -> Any:
     """How many entries of a traced table are before x."""
-    recording, length = x.recording, table.shape[0]
-    start: Any = recording.lift(0, _INT32 if length < 2**31 else _INT64)
-    if not length:
-        return broadcast(start, x.shape)
-    while length > 1:
-        half = length // 2
-        entry = take(recording, sliced(table, 0, slice(half - 1, None)), start)
-        start, length = np.where(_is_before(entry, x, side), start + half, start), length - half
-    return start + _is_before(take(recording, table, start), x, side)
+    if is_complex(x.dtype):
+        raise DTypeError(_COMPLEX)
+    if is_float(x.dtype):
+        return searched(table.rounded(), x.rounded(), side == "right")
+    lowest = -(2**63) * (x.dtype == np.uint64)  # flipping the top bit keeps the order
+    table, x = (k.converted(_INT64) ^ lowest if lowest else k.converted(_INT64) for k in (table, x))
+    return searched(table, x, side == "right")
 
 
 @traces(np.searchsorted)
@@ -71,7 +70,7 @@ def _searchsorted(
     if sorter is not None or (entries := _constants(a, _MOST_COUNTED)) is None:
         table = _line(recording, a) if sorter is None else take(recording, a, sorter)
         dtype = promote([table.dtype, x.dtype])
-        return _searched(table.converted(dtype), x.converted(dtype), side).converted(_INT64)
+        return _searched(table.converted(dtype), x.converted(dtype), side)
     x = x.converted(promote([entries.dtype, x.dtype]))
     count: Any = np.zeros_like(x, _INT64 if x.dtype.itemsize == 8 else _INT32)
     for entry in entries.astype(x.dtype):

@@ -18,7 +18,7 @@ from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Role, Traits
 from registry.formula import reductions
 from registry.formula.functions import fixed
 from registry.formula.reductions import Terms
-from registry.ops import _dense, _scan
+from registry.ops import _dense, _lines
 from registry.ops._broadcasts import stored
 from registry.ops._shapes import as_axes, as_axis_of, as_flag, spares_axis
 from registry.tensor.layout import LaidOutArray, memory_order
@@ -128,7 +128,7 @@ def _declare(
     traits = _ALONG_AXES._replace(formula=formula, role=role)
     return template_op(
         dtypes,
-        lambda key: [*kernels(key), *(_scan.kernels(key) if key.op == "sum" else ())],
+        lambda key: [*kernels(key), *(_lines.kernels(key) if key.op == "sum" else ())],
         traits,
         Reference(expected, Draw.along_axis),
     )

@@ -7,7 +7,7 @@ from support.idioms import assert_gradient
 
 import registry
 from registry.dispatch.op import dispatcher_of
-from registry.ops._rank import rank
+from registry.ops._lines.rank import rank
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

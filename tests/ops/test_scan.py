@@ -6,7 +6,7 @@ from support.arrays import assert_same
 
 import registry
 from registry.dispatch.op import dispatcher_of
-from registry.ops._scan import scan
+from registry.ops._lines.scan import scan
 
 UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}

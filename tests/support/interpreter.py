@@ -72,6 +72,8 @@ def _applied(op, how, dtype, args):
     if op == "reduce":
         start = identity(how.kind, dtype)
         return _function(how.kind).reduce(x, how.axes, dtype, keepdims=True, initial=start)
+    if op == "search":
+        return np.searchsorted(*args, "right" if how.right else "left")
     if op == "scan":
         return _scan(how, *args)
     if op.startswith("as_"):

@@ -1,4 +1,4 @@
-"""Running totals along an axis, for array formulas. The build of `sum` has the kernels."""
+"""Running totals along an axis."""
 
 import math
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The element of a given rank in each line, for array formulas. `max` has the kernels."""
+"""The element of a given rank in each line."""
 
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ def kernels(key: Key) -> list[Variant]:
     return [_KERNEL] * (key.dtype in _DTYPES)
 
 
-@template_op(_DTYPES, kernels, Traits(arrays=("x", "ranks")), part_of="max")
+@template_op(_DTYPES, kernels, Traits(arrays=("x", "ranks")), part_of="sum")
 def rank(job: Job, x: Any, ranks: Any) -> Any:
     """`take_along_axis(sort(x), ranks, -1)`, where `ranks` has size 1 along the last axis."""
     [source], wanted = job.inputs(x=x), job.site.array(ranks, "ranks")
