@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from registry.codegen.bodies import Body, reading_once, repeated_inputs
 from registry.codegen.boxes import Domain, Index, MustStore, Reader, in_boxes
+from registry.codegen.channels import by_channels
 from registry.codegen.fusion import CALLS, MOVES, Fusion
 from registry.codegen.lowering import cost_of
 from registry.codegen.stages import (
@@ -69,7 +70,8 @@ def _scheduled(trace: ArrayTrace, shapes: list[Any], model: "_Scheduler | None")
     forced = set(model.forced if model else ())
     while True:
         try:
-            return _Scheduler(unrolled(trace.at(shapes)), forced, model.repeats if model else {})
+            own, joined = by_channels(unrolled(trace.at(shapes)))
+            return _Scheduler(own, forced | joined, model.repeats if model else {})
         except MustStore as needed:
             if needed.node in forced:
                 raise

@@ -21,7 +21,7 @@ from registry.formula.operands import (
     kind_of,
     origin_of,
 )
-from registry.formula.sizes import present
+from registry.formula.sizes import present, require
 from registry.formula.structures import leaves_of
 
 #: A rule can go on with a Size after these.
@@ -29,6 +29,7 @@ _POLYNOMIAL = "__add__ __sub__ __mul__ __floordiv__ __mod__ __neg__ __pos__".spl
 #: These can raise, or give another type, for some values.
 _PARTIAL = "__truediv__ __floordiv__ __mod__ __pow__ __lshift__ __rshift__".split()
 _COMPARISONS = "__lt__ __le__ __gt__ __ge__ __eq__ __ne__".split()
+_MOST_CHANNELS = 4
 
 
 class SizeTracer:
@@ -184,6 +185,9 @@ def _operator(name: str, reflected: bool) -> Callable[..., Any]:
         if any(map(_is_traced, others)):
             return NotImplemented
         if name in _COMPARISONS and all(map(_is_number, others)):
+            is_few = type(others[0]) is int and 1 < others[0] == _now(args)[0] <= _MOST_CHANNELS
+            if is_few and name in ("__eq__", "__ne__") and is_whole_size(self):
+                require(self.scalar.size == others[0])  # the rules may then unroll that axis
             return _decided(function, *args)
         return derived(name, function, *args)
 

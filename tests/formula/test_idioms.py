@@ -153,6 +153,17 @@ def assignment_by_indices(x):
 
 
 @idiom
+def channels(x):
+    mix = np.array([[0.5, 0, 1], [2, 1, 0], [0, 0.25, 1]])
+    rgb = np.stack([x, x * x, x[::-1]], -1) @ mix
+    rgb[..., 1] += 16
+    rgb = np.sqrt(abs(rgb) / [1, 2, 4])
+    flat, planes = rgb.reshape(-1, 3), np.moveaxis(rgb, -1, 0)
+    mixed = (mix @ rgb[..., None])[..., 0], np.einsum("ij,j...->i...", mix[:2], planes)
+    return *mixed, flat[:, ::-2] + 1, flat.max(), rgb.sum((0, 2)), rgb.ravel(), planes[2] - 1
+
+
+@idiom
 def in_helpers(x):
     return helpers.safe_log(x), helpers.Curve(x, 4.0)(1), list(map(helpers.safe_log, [x, -x]))
 
@@ -290,7 +301,11 @@ def test_an_idiom(name, dtype, special):
 
 
 @pytest.mark.parametrize(
-    "name", ["masks", pytest.param("assignment_by_indices", marks=pytest.mark.slow)]
+    "name",
+    [
+        "masks",
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("channels", "assignment_by_indices")),
+    ],
 )
 def test_an_idiom_in_kernels(name, place):
     agrees(IDIOMS[name], data("f8", True), place=place)

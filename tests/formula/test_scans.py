@@ -100,3 +100,8 @@ def test_the_gradient_of_interp_for_the_points_and_the_table():
     knots, x = np.unique(KNOTS), np.linspace(-3.1, 3.9, 12)
     assert_gradient(lambda x, xp, fp: np.interp(x, xp, fp), x, knots, np.sin(knots))
     assert_gradient(lambda x: np.interp(x, knots, knots**2), x)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_quantile():
+    assert_gradient(lambda x: np.quantile(x, 0.4, 0), sample((8, 2), "f8"))

@@ -6,13 +6,15 @@ from unittest import mock
 import numpy as np
 import scipy.special
 
+from registry.codegen.channels import by_channels
+from registry.codegen.unrolling import unrolled
 from registry.core.dtypes import NAMES, numpy_type
 from registry.dispatch.array_engine import shapes_of
 from registry.dispatch.engine import Engine
 from registry.formula import refusals
 from registry.formula.operands import NeedsShapes
 from registry.formula.primitives import identity
-from registry.formula.sizes import evaluator, values_of
+from registry.formula.sizes import evaluator
 
 _FUNCTIONS = {
     "select": np.where,
@@ -116,14 +118,15 @@ def _elementwise(engine, values):
 def _shaped(engine, values):
     trace = engine._array_engine.trace(engine._kinds(values), values)[0]
     arrays, sizes = [*values, *trace.captured], trace.shapes_in(shapes_of(values))
-    nodes = evaluator(trace.nodes)(values_of(trace.symbols.atoms, sizes))
+    own = by_channels(unrolled(trace.at(sizes)))[0]
+    nodes = evaluator(own.nodes)(own.symbols.values)
 
     def leaf(op, value):
         return arrays[value[0]] if op == "input" else trace.scalars[value].host(values)
 
-    refusals.report(_evaluated(nodes, trace.flags, leaf), trace.failures)
-    results = _evaluated(nodes, trace.results, leaf)
-    return trace, [y.astype(own) for y, own in zip(results, trace.dtypes, strict=True)]
+    refusals.report(_evaluated(nodes, own.flags, leaf), trace.failures)
+    results = _evaluated(nodes, own.results, leaf)
+    return trace, [y.astype(dtype) for y, dtype in zip(results, trace.dtypes, strict=True)]
 
 
 def _call_at(engine, _site, args, kwargs):

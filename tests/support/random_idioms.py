@@ -24,6 +24,7 @@ _VALUES = """
     np.piecewise(A, [A < N], [np.negative, 2]); np.select([A > 1, B > 1], [B, A], N); np.eye(4)
     np.array([[1.0, 2, 3, 4]] * 4); np.arange(16.0).reshape(4, 4); np.roll(A, 1, 0); np.sign(A)
     A if A[0, 0] > N else B; A + np.sum(B[B > N]); np.sort(A); A - np.median(B, 0); np.tril(A)
+    np.stack([A[:, 1], B[0] * N, abs(A[:, 0]), C[:, 3]], -1); np.array([*A[1:], B[0]])
 """
 _WRITES = """
     A += B; A *= N; A -= B.T; A[0] = N; A[1:] = B[:-1]; A[:, 1] += B[2]; A[B > N] = N; A[...] = B
