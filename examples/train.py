@@ -5,12 +5,14 @@ the same seed. This prints the time and the peak memory of each, and plots their
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import pydoc_data.topics
 import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -126,7 +128,7 @@ def train(ops, text, device, *, steps, batch, context, width, layers):
 class Run(NamedTuple):
     losses: list[float]
     seconds: float
-    #: How far the training raised the peak: of torch's tensors on a GPU, or else of the process.
+    #: How far a few steps raise the peak: of torch's tensors on a GPU, or else of the process.
     peak_bytes: int
     #: For a few steps of a tiny model, which load the libraries and compile any kernels.
     warm_up_seconds: float
@@ -138,13 +140,25 @@ def peak_bytes(device):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def keep_freed_blocks(up_to):
+    """Have malloc give back larger ones at once, so that the peak counts only what is in use."""
+    trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+    mallopt(mmap_threshold, up_to)
+    mallopt(trim_threshold, 32 * up_to)
+
+
 def measure(side, data, device, sizes):
     text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+    run = partial(train, SIDES[side], text, device)
+    keep_freed_blocks(up_to=2**15)
     started = time.perf_counter()
-    train(SIDES[side], text, device, steps=3, batch=2, context=8, width=2 * HEAD, layers=1)
-    warm, before = time.perf_counter(), peak_bytes(device)
-    losses = train(SIDES[side], text, device, **sizes)
-    return Run(losses, time.perf_counter() - warm, peak_bytes(device) - before, warm - started)
+    run(steps=3, batch=2, context=8, width=2 * HEAD, layers=1)
+    warm_up, before = time.perf_counter() - started, peak_bytes(device)
+    run(**sizes | {"steps": 3})
+    peak = peak_bytes(device) - before
+    keep_freed_blocks(up_to=2**25)
+    started = time.perf_counter()
+    return Run(run(**sizes), time.perf_counter() - started, peak, warm_up)
 
 
 def plot(runs, path):
