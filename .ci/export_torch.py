@@ -79,6 +79,31 @@ PLAIN: dict[str, tuple[Any, str, dict[str, Any]]] = {
     ),
     "DistilBert": (tokens, "ForSequenceClassification", {"dim": 48, "n_layers": 2} | TEXT),
     "GPTNeoX": (tokens, "ForCausalLM", LAYERS | TEXT | {"use_cache": False}),
+    "Gemma2": (
+        tokens,
+        "ForCausalLM",
+        LAYERS | TEXT | {"head_dim": 16, "num_key_value_heads": 2, "use_cache": False},
+    ),
+    "OPT": (tokens, "Model", LAYERS | TEXT | {"ffn_dim": 96, "use_cache": False}),
+    "XLNet": (tokens, "Model", {"d_model": 64, "n_layer": 1, "n_head": 4, "d_inner": 96} | TEXT),
+    "Yolos": (ANY_SIZE, "ForObjectDetection", LAYERS | {"image_size": [80, 80]}),
+    "Swin2SR": (
+        images((16, 16)),
+        "ForImageSuperResolution",
+        {"embed_dim": 12, "depths": [2], "num_heads": [2], "image_size": 16},
+    ),
+    "DPT": (
+        ONE_SIZE,
+        "ForDepthEstimation",
+        LAYERS
+        | {
+            "image_size": 64,
+            "num_hidden_layers": 4,
+            "backbone_out_indices": [0, 1, 2, 3],
+            "neck_hidden_sizes": [8, 16, 24, 32],
+            "fusion_hidden_size": 16,
+        },
+    ),
     "ModernBert": (tokens, "Model", LAYERS | TEXT | {"local_attention": 8}),
     "MPNet": (tokens, "Model", LAYERS | TEXT),
     "Roberta": (tokens, "ForTokenClassification", LAYERS | TEXT),
