@@ -228,7 +228,9 @@ def _top_k(
     return [c.apply(np.take_along_axis, [x, found], axis), found]
 
 
-def _one_hot(indices: Any, values: Any, depth: int, axis: int) -> Any:
+def _one_hot(indices: Any, values: Any, like: Any, axis: int) -> Any:
+    """`like` has an element for each class."""
+    depth = like.shape[0]
     at = np.expand_dims(np.where(indices < 0, indices + depth, indices), axis)
     classes = np.arange(depth)[(..., *[None] * (indices.ndim - axis))]
     return np.where(at == classes, values[1], values[0])
@@ -236,7 +238,7 @@ def _one_hot(indices: Any, values: Any, depth: int, axis: int) -> Any:
 
 @operator("OneHot", computes=False, like=2)
 def _one_hot_of(c: Context, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Any:
-    [count] = c.numbers(depth)
-    limits.check_shape((*indices.shape, int(count)), "its result")
-    whole = c.cast(indices, np.dtype(np.int64))
-    return c.apply(_one_hot, [whole, values], int(count), axis_in(indices.ndim + 1, axis))
+    [count] = c.ints(c.cast(depth, int64 := np.dtype(np.int64)))
+    limits.check_shape((*indices.shape, count), "its result")
+    arrays = [c.cast(indices, int64), values, c.zeros((count,), np.dtype(bool))]
+    return c.apply(_one_hot, arrays, axis_in(indices.ndim + 1, axis))

@@ -5,6 +5,7 @@ it supports, so that no other can be ignored.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,7 +15,7 @@ import numpy as np
 import onnx
 
 from registry.codegen.tape import pinned
-from registry.core.dtypes import Array, DType, NumPyType, is_float
+from registry.core.dtypes import Array, DType, NumPyType
 from registry.core.errors import ArgumentError, DTypeError, ModelError, UnsupportedError
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
@@ -65,7 +66,9 @@ class Context:
 
     def formula(self, function: formulas.Function, /, *arrays: Value | None, **options: Any) -> Any:
         """Add a call of a NumPy function, as a formula. Several results come as a list."""
-        if not all(k is None or (k.constant is not None and k.size <= limits.LIST) for k in arrays):
+        given = list(filter(None, arrays))
+        is_small = all(k.constant is not None and k.size <= limits.LIST for k in given)
+        if not is_small or math.prod(max(k.size, 1) for k in given) > limits.LIST**2:
             return self(formulas.op_of(function), *arrays, **options)
         made = formulas.on_constants(function, [k and k.constant for k in arrays], pinned(options))
         return list(map(constant, made)) if isinstance(made, tuple) else constant(made)
@@ -93,9 +96,9 @@ class Context:
         return x if x.dtype == dtype else self("cast", x, dtype)
 
     def widened(self, x: Value) -> Value:
-        """x as a float, an int32 or an int64, which every kernel takes. A uint64 wraps."""
+        """x, with integers and bools as int32 or int64, which all kernels take. A uint64 wraps."""
         is_wide = x.dtype.itemsize + (x.dtype.kind == "u") > 4
-        return x if is_float(x.dtype) else self.cast(x, np.dtype("i8" if is_wide else "i4"))
+        return self.cast(x, np.dtype("i8" if is_wide else "i4")) if x.dtype.kind in "iub" else x
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         return x if list(order) == list(range(x.ndim)) else self("transpose", x, order)

@@ -8,7 +8,7 @@ import numpy as np
 from registry.core.dtypes import FLOAT32, Shape
 from registry.core.errors import ArgumentError
 from registry.graph.ir import Value
-from registry.onnx.limits import check_shape
+from registry.onnx.limits import TAPS, check, check_shape
 from registry.onnx.lookups import scattered
 from registry.onnx.operators import Context, operator
 from registry.onnx.windows import AUTO_PAD, Window
@@ -73,7 +73,7 @@ def _max_pool(
     y = c.cast(_pool(c, "max_pool2d", real, window, ceil_mode=ceil), x.dtype)
     if c.outputs < 2:
         return y
-    check_shape((*y.shape, *window.window), "its windows")
+    check(math.prod((*y.shape[2:], *window.window)), TAPS, "the number of taps in one channel")
     return [y, c.apply(_where_largest, [x, y], window.axes, bool(storage_order))]
 
 

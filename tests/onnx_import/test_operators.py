@@ -16,7 +16,14 @@ from support.seed_models import formula_seed_models
 import registry
 import registry.onnx
 from registry import RegistryError
+from registry.backends.cuda.toolchain import TOOLCHAIN
+from registry.codegen import fingerprint
+from registry.codegen.spec import Spec
+from registry.core.dtypes import DType
+from registry.core.keys import Key, Layout, Place
+from registry.onnx import recurrent
 from registry.onnx.operators import OPERATORS
+from registry.ops import _recurrence, _scatter, _top_k
 
 
 def branch(*nodes):
@@ -176,6 +183,20 @@ def test_chains_of_rarer_operators(name):
     proto = formula_seed_models()[name]
     shape = [axis.dim_value for axis in proto.graph.input[0].type.tensor_type.shape.dim]
     assert_agrees(proto, {"x": sample(tuple(shape))})
+
+
+@pytest.mark.slow
+def test_nvrtc_compiles_the_templates_that_only_graphs_use(nvrtc, tmp_path):
+    kind, sigmoid = (
+        recurrent._Kind(recurrent._gru, 3, []),
+        recurrent._Activation("sigmoid", 0, 0, None),
+    )
+    cell = _recurrence.Cell(kind.cell, (sigmoid, sigmoid, False), kind.phases(False), False)
+    steps = _recurrence._variant(cell, 3, 1, np.dtype("f4"), Place.cuda)
+    flags = [*TOOLCHAIN.flags(nvrtc, None), f"-I{fingerprint.INCLUDE}"]
+    for variant in steps, _scatter._KERNEL, _top_k._KERNEL:
+        key = Key(variant.recipe.template, Place.cuda, DType.float32, Layout.plain, None)
+        assert nvrtc.compile(TOOLCHAIN.write(Spec(key, *variant), tmp_path), 90, flags)
 
 
 def test_the_manual_lists_the_operators():

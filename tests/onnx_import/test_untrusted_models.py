@@ -1,6 +1,7 @@
 """A model file may hold anything. It gives a result or a RegistryError, and no more."""
 
 import os
+import random
 import re
 
 import numpy as np
@@ -10,14 +11,16 @@ from onnx.helper import make_node as node
 from support.arrays import assert_same, sample
 from support.fuzzing import fuzz
 from support.graphs import model
-from support.mutations import NAMES
+from support.mutations import NAMES, mutated
 from support.processes import run
 from support.seed_models import formula_seed_models, seed_models
 
 import registry
 import registry.onnx
 from registry import RegistryError
+from registry.backends.interface import HOST
 from registry.graph import explaining
+from registry.graph.outline import assembled
 from registry.graph.passes import constant_folding
 from registry.graph.plan import cache_of
 from registry.graph.source import source_of
@@ -50,6 +53,25 @@ def test_mutated_models_give_a_result_or_an_error(prebuilt):
     assert not failures
     assert counts.total() == 600
     assert min(counts["ran"], counts["refused"]) > 120
+
+
+def imports(data):
+    """Whether a model becomes a graph of calls, which compiles none of its formulas."""
+    try:
+        source = source_of(registry.onnx.load(data))
+        shapes = source.fixed_shapes() or {}
+        return shapes.keys() == source.inputs.keys() and bool(assembled(source, HOST, shapes, {}))
+    except RegistryError as error:
+        assert str(error).isprintable()  # noqa: PT017 - most give no error
+        return False
+
+
+@pytest.mark.slow
+def test_mutated_models_of_formulas_are_imported_or_refused():
+    seeds = list(formula_seed_models().values())
+    assert all(map(imports, seeds))
+    outcomes = [imports(mutated(seeds[k % len(seeds)], random.Random(k))) for k in range(130)]
+    assert 20 < sum(outcomes) < 110
 
 
 def test_names_reach_no_source_symbol_or_path(tmp_path):
@@ -164,6 +186,16 @@ REFUSED = {
     "Resize 'y': the number of elements": lambda: one("Resize", [0.0], [1, 1, 1e9, 1e9]),
     "the length of 'perm'": lambda: one("Transpose", perm=range(5000)),
     "elements in 'c0' is 5,000": lambda: one("Reshape", [2**62] * 5000),
+    "the length of its transform is 5,000": lambda: one("DFT", 5000, shape=[1, 2, 1]),
+    "the number of taps along an axis": lambda: one("Resize", [0.0], [1, 1, 1, 1e7], mode="cubic"),
+    "the length of its sequence is 5,000": lambda: one("SplitToSequence", shape=[5000]),
+    "OneHot 'y': the number of elements": lambda: one("OneHot", 2**40, [0.0, 1.0]),
+    "Where 'y': the number of elements in its result": lambda: from_constants(
+        node("Where", ["a", "b", "c"], ["y"]),
+        a=np.ones((4096, 1, 1), bool),
+        b=np.ones((4096, 1)),
+        c=np.ones(4096),
+    ),
     "an index is out of range": lambda: one("Gather", [-(2**63)]),
     "must hold integers, not float64": lambda: one("Gather", [0.5]),
     "'axes' has type floats, not ints": lambda: one("Unsqueeze", axes=[0.5]),
