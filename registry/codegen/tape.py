@@ -13,46 +13,23 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
-
-from registry.core.nested import filler
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_MOST_TAPES = 16
 _NUMBERS = (int, float, bool)
 _HOLDS_FOR_EQUALS = {"eq": True, "le": True, "ge": True, "ne": False, "lt": False, "gt": False}
 
-#: A function, its two operands' registers and its result's. A branch has no function.
-_Step = tuple[Any, int, int, int]
+#: A function, its operands' registers and its result's. A branch has no function: it goes on only
+#: if its two operands are equal.
+_Step = tuple[Any, tuple[int, ...], int]
 
 
 class CannotTape(Exception):
     """The planner did something that a tape cannot repeat. It must be run on ints instead."""
-
-
-class Playback(NamedTuple):
-    """A finished tape. Its first registers are its inputs."""
-
-    registers: list[Any]
-    steps: list[_Step]
-
-    def played(self, inputs: Sequence[int]) -> list[Any] | None:
-        """The registers for other inputs. None if those take another branch, or a step fails."""
-        registers = self.registers.copy()
-        registers[: len(inputs)] = inputs
-        try:
-            for function, a, b, result in self.steps:
-                if function:
-                    registers[result] = function(registers[a], registers[b])
-                elif registers[a] != registers[b]:
-                    return None
-        except (ArithmeticError, TypeError, ValueError):  # the planner will explain it
-            return None
-        return registers
 
 
 class Tape:
@@ -70,10 +47,6 @@ class Tape:
         self._equal: dict[int, Any] = {}
         self._equations: dict[int, tuple[Any, Any, bool]] = {}
 
-    def finish(self) -> Playback:
-        self.is_open = False
-        return Playback(self.registers, self.steps)
-
     @contextlib.contextmanager
     def continued(self, registers: list[Any]) -> Iterator[None]:
         """Record a sequel of a finished tape, from a play of it. It is unchanged afterwards."""
@@ -88,10 +61,14 @@ class Tape:
     def register_of(self, operand: Any) -> int:
         if type(operand) is Taped:
             return operand.register
-        key = type(operand), operand.hex() if type(operand) is float else operand
+        kind = type(operand)
+        key = (
+            kind,
+            operand,
+            kind is not int and isinstance(operand, float | tuple) and repr(operand),
+        )
         if (register := self._known.get(key)) is None:
-            register = self._known[key] = len(self.registers)
-            self.registers.append(operand)
+            register = self._known[key] = self.hold(operand)
         return register  # type: ignore[no-any-return]
 
     def hold(self, given: Any) -> int:
@@ -101,18 +78,18 @@ class Tape:
         self.registers.append(given)
         return len(self.registers) - 1
 
-    def apply(self, function: Callable[[Any, Any], Any], a: Any, b: Any) -> "Taped":
-        key = function, self.register_of(a), self.register_of(b)
+    def apply(self, function: Callable[..., Any], *operands: Any) -> "Taped":
+        key = function, tuple(map(self.register_of, operands))
         if (made := self._known.get(key)) is None:
             made = self._known[key] = self._step(*key)
         return made  # type: ignore[no-any-return]
 
-    def _step(self, function: Callable[[Any, Any], Any], a: int, b: int) -> "Taped":
+    def _step(self, function: Callable[..., Any], operands: tuple[int, ...]) -> "Taped":
         if not self.is_open:
             raise CannotTape("a size has outlived its tape")
         registers = self.registers
-        registers.append(function(registers[a], registers[b]))
-        self.steps.append((function, a, b, len(registers) - 1))
+        registers.append(function(*[registers[k] for k in operands]))
+        self.steps.append((function, operands, len(registers) - 1))
         return Taped(self, len(registers) - 1)
 
     def product(self, factor: int, atoms: tuple[int, ...]) -> Any:
@@ -126,7 +103,7 @@ class Tape:
                 a, b = self.product(1, atoms[:-1]).register, atoms[-1]
             else:
                 a, b = self.product(1, atoms).register, self.register_of(factor)
-            made = self._known[factor, atoms] = self._step(operator.mul, a, b)
+            made = self._known[factor, atoms] = self._step(operator.mul, (a, b))
             made.factor, made.atoms = factor, atoms
         return made
 
@@ -163,7 +140,7 @@ class Tape:
             raise CannotTape("a size has outlived its tape")
         for atom in dict.fromkeys(number.atoms):
             value = self._equal[atom] = self.registers[atom]
-            self.steps.append((None, atom, self.register_of(value), 0))
+            self.steps.append((None, (atom, self.register_of(value)), 0))
             if atom in self._equations and self._equations[atom][2] == value:
                 self._equate(*map(simplest, self._equations[atom][:2]))
         return number.value
@@ -235,20 +212,16 @@ class Taped:
         return self * -1  # type: ignore[operator]
 
     def __abs__(self) -> Any:
-        return self.tape.apply(_applied, abs, self)
+        return self.tape.apply(abs, self)
 
     def __ceil__(self) -> Any:
-        return self.tape.apply(_applied, math.ceil, self)
+        return self.tape.apply(math.ceil, self)
 
     def __floor__(self) -> Any:
-        return self.tape.apply(_applied, math.floor, self)
+        return self.tape.apply(math.floor, self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other  # type: ignore[operator]
-
-
-def _applied(function: Callable[[Any], Any], operand: Any) -> Any:
-    return function(operand)
 
 
 def _factors(number: Any) -> tuple[int, tuple[int, ...]]:
@@ -404,44 +377,25 @@ def hold_magnitude(number: Any, small: int, bits: int = 1) -> None:
 
 
 def call_on_tape(function: Callable[..., Any], *args: Any) -> Any:
-    """A stand-in for a pure function's result. Its arguments are nested, and must be hashable."""
-    found: list[Taped] = []
-
-    def numbered(each: Taped) -> Any:
-        if type(each := simplest(each)) is not Taped:
-            return each
-        found.append(each)
-        return _Hole(len(found) - 1)
-
-    pattern = with_taped(numbered, args)
-    if not found:
-        return function(*pattern)
-    tape = found[0].tape
-    gathered = found[0] if len(found) == 1 else tape.apply(_pair, *found[:2])
-    for each in found[2:]:
-        gathered = tape.apply(_appended, gathered, each)
-    return tape.apply(_caller(function, pattern, repr(pattern), len(found) == 1), gathered, None)
+    """A stand-in for a pure function's result. Its arguments are hashable, and may be in tuples."""
+    operands = [
+        call_on_tape(_tuple_of, type(each), *each) if _is_tuple_of_taped(each) else simplest(each)
+        for each in args
+    ]
+    for each in operands:
+        if type(each) is Taped:
+            return each.tape.apply(function, *operands)
+    return function(*operands)
 
 
-class _Hole(NamedTuple):
-    """The place of a stand-in among a function's arguments."""
-
-    position: int
+def _tuple_of(kind: Any, *items: Any) -> Any:
+    return tuple.__new__(kind, items)
 
 
-@functools.lru_cache(4096)
-def _caller(function: Callable[..., Any], pattern: Any, spelling: str, is_alone: bool) -> Any:
-    """The function of a step. `spelling` tells 1 from 1.0 and True in the pattern."""
-    fill = filler(pattern, _Hole, operator.attrgetter("position"))
-    return lambda found, _: function(*fill((found,) if is_alone else found))
-
-
-def _pair(a: Any, b: Any) -> tuple[Any, Any]:
-    return a, b
-
-
-def _appended(items: tuple[Any, ...], item: Any) -> tuple[Any, ...]:
-    return (*items, item)
+def _is_tuple_of_taped(given: Any) -> bool:
+    return issubclass(type(given), tuple) and any(
+        type(each) is Taped or _is_tuple_of_taped(each) for each in given
+    )
 
 
 def _unpacked(result: Any) -> Any:
@@ -451,7 +405,7 @@ def _unpacked(result: Any) -> Any:
     tape = result.tape
     if not isinstance(value, tuple):
         return tape.branch_on(result)
-    tape.branch_on(tape.apply(_applied, _outline, result))
+    tape.branch_on(tape.apply(_outline, result))
     items = [_unpacked(tape.apply(operator.getitem, result, k)) for k in range(len(value))]
     return tuple.__new__(type(value), items)
 
@@ -469,7 +423,7 @@ def one_step(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def recorded(*args: Any) -> Any:
         for each in args:
-            if type(each) is Taped or (isinstance(each, tuple) and _has_taped(each)):
+            if type(each) is Taped or _is_tuple_of_taped(each):
                 return _unpacked(call_on_tape(function, *args))
         return function(*args)  # type: ignore[call-arg]
 
@@ -479,40 +433,3 @@ def one_step(function: Callable[P, T]) -> Callable[P, T]:
 @one_step
 def _magnitude(number: int, small: int, bits: int) -> int:
     return -(-(max(number - 1, 0) // max(small, 1)).bit_length() // bits)
-
-
-def _has_taped(items: tuple[Any, ...]) -> bool:
-    return any(type(k) is Taped or (isinstance(k, tuple) and _has_taped(k)) for k in items)
-
-
-class Tapes(Generic[T]):
-    """The results of one function from some ints to nested tuples and lists.
-
-    The function may use the ints in keys, so a lookup that misses must not make it wrong.
-    """
-
-    def __init__(self) -> None:
-        #: The inputs that have had only one value, by position, and tapes that take them as given.
-        self._state: tuple[dict[int, int] | None, list[Any]] = None, []
-
-    def result(self, function: Callable[[list[Any]], T], inputs: Sequence[int]) -> T:
-        for each in inputs:
-            if type(each) is Taped:  # the caller is itself being recorded
-                each.tape.allows_keys = True
-                try:
-                    return function(list(inputs))
-                finally:
-                    each.tape.allows_keys = False
-        fixed, tapes = self._state
-        if fixed is None or any(inputs[k] != value for k, value in fixed.items()):
-            known = enumerate(inputs) if fixed is None else fixed.items()
-            fixed, tapes = {k: value for k, value in known if inputs[k] == value}, []
-        for playback, fill in tapes:
-            if (registers := playback.played(inputs)) is not None:
-                return fill(registers)  # type: ignore[no-any-return]
-        tape = Tape(inputs)
-        tape.allows_keys = True
-        made = function([fixed.get(k, each) for k, each in enumerate(tape.inputs)])
-        fill = filler(made, Taped, operator.attrgetter("register"))
-        self._state = fixed, [(tape.finish(), fill), *tapes[: _MOST_TAPES - 1]]
-        return fill(tape.registers)  # type: ignore[no-any-return]

@@ -17,12 +17,13 @@ import numpy as np
 from registry.backends import loader
 from registry.backends.device_views import restrided, start_of
 from registry.backends.launcher import as_in_numpy
+from registry.backends.playback import Tapes
 from registry.backends.symbolic_array import SymbolicArray
 from registry.backends.walk import Kernels, LoadedKernel, Walk, Walker, walker_for, word_of
 from registry.codegen.overwriting import buffers_of, overwrite
 from registry.codegen.stages import Access, Buffer, Call, Schedule, SymbolicSchedule, Visit
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
-from registry.codegen.tape import CannotTape, Tapes, one_step, present
+from registry.codegen.tape import CannotTape, one_step, present
 from registry.core.dtypes import BOOL, NAMES, Array, Shape, code_of, numpy_type
 from registry.core.errors import RegistryError
 from registry.core.keys import Key, Layout

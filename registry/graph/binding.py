@@ -1,21 +1,23 @@
 """A graph's launches for one set of input shapes, in one arena, and the copies around them."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from registry.backends.interface import HOST, Executor
 from registry.backends.launcher import as_in_numpy
+from registry.backends.native import native
 from registry.core.cached import cached_property
 from registry.core.dtypes import Array
 from registry.dispatch.traits import Role
-from registry.graph.executable import Choice, Executable, Registers
+from registry.graph.executable import Call, Choice, Executable, Part, Registers, Route
 from registry.graph.ir import REORDER, STACK, Net, OpNode
 from registry.graph.weights import graph_site
 from registry.tensor import transfer
+from registry.tensor.site import Site
 
 #: A Workspace keeps the launches of so many shapes. The least recently used go first.
 MAX_BINDINGS = 8
@@ -48,36 +50,56 @@ class Binding:
         self.executor, self._arena = executable.executor, arena
         #: For the graph's values. The temporaries of a node come after those.
         self.arena_bytes: int = registers[executable.arena_bytes]
-        site = graph_site(self.executor)
+        self._templates = [choice and choice[1] for choice in choices]
+        #: The steps of each call that has no template, by the image that they are for.
+        self._planned: dict[tuple[Call, int], list[Callable[[], object]]] = {}
+        site, route = graph_site(self.executor), executable.route(choices)
         site.packed = executable.packed
-        for table in executable.tables if site.device else ():
-            site.use(registers[table], "a constant")
-        #: Each node that launches anything, in the order of a run, with its launches.
-        self._emitted: list[tuple[OpNode, list[Callable[[], object]]]] = []
-
-        def emit(calls: slice, stacks: bool, image: int = 0) -> None:
-            for call in executable.calls[calls]:
-                if (call.node.op is STACK) == stacks:
-                    first = len(site.steps)
-                    executable.emit(site, call, choices[call.group], registers, arena, image)
-                    self._emitted.append((call.node, site.steps[first:]))
-
+        for constant in self._constants(route) if site.device else ():
+            site.use(constant, "a constant")
         self._by_image: list[Callable[[], object]] = []
-        if loop_end := executable.loop_end:
-            emit(slice(loop_end), stacks=False)
-            head, emitted, self._emitted = site.steps, self._emitted, []
-            for image in range(registers[executable.images]):  # only their last copies differ
-                site.steps = list(head)
-                self._emitted += emitted
-                emit(slice(loop_end), stacks=True, image=image)
-                self._by_image.append(site.replay())
-            site.steps = []
-        emit(slice(loop_end, None), stacks=False)
+        self._add(site, route.looped)
+        looped = site.steps
+        for image in self._images():  # only their last copies differ
+            site.steps = list(looped)
+            for call in executable.stacks:
+                choice, shift = choices[call.group], self._shift(call, image)
+                leg = tuple(executable.parts(call, choice[0], shift)) if choice else call
+                self._add(site, [leg], image)
+            self._by_image.append(site.replay())
+        site.steps = []
+        self._add(site, route.rest)
         self._replay = site.replay()
         self._inputs, self._outputs = (
             {name: executable.array_at(at, registers, arena) for name, at in each.items()}
             for each in (executable.inputs, executable.outputs)
         )
+
+    def _constants(self, route: Route) -> Iterator[Array]:
+        yield from route.constants
+        yield from (self.registers[k] for k in self.executable.tables)
+        for template, registers in filter(None, self.choices):
+            yield from (registers[k] for k in template.tables)
+
+    def _images(self) -> range:
+        return range(self.registers[self.executable.images] if self.executable.stacks else 0)
+
+    def _shift(self, call: Call, image: int) -> int:
+        """How far a call's result is from that of the first image."""
+        return image and image * int(self.registers[call.arrays[-1].strides[0]])
+
+    def _filled(self, parts: tuple[Part, ...]) -> Any:
+        module = native()
+        return module.filled(parts, module.address(self._arena), self.registers, self._templates)
+
+    def _add(self, site: Site, legs: Sequence[tuple[Part, ...] | Call], image: int = 0) -> None:
+        for leg in legs:
+            if isinstance(leg, Call):
+                first, shift = len(site.steps), self._shift(leg, image)
+                self.executable.plan(site, leg, self.registers, self._arena, shift)
+                self._planned[leg, image] = site.steps[first:]
+            elif leg:
+                site.steps.append(self._filled(leg))
 
     @cached_property
     def net(self) -> Net:
@@ -87,14 +109,22 @@ class Binding:
     @cached_property
     def launches(self) -> list[Launch]:
         """The copies that an op makes on its way are named as such."""
-        nodes, launches = dict(zip(self.executable.net, self.net, strict=True)), []
-        for node, calls in self._emitted:
+        executable, launches = self.executable, []
+        nodes = dict(zip(executable.net, self.net, strict=True))
+        order = [
+            (call, image * (call.node.op is STACK))
+            for image in self._images()
+            for call in (*executable.looped, *executable.stacks)
+        ]
+        for call, image in (*order, *((each, 0) for each in executable.rest)):
+            node, choice = nodes[call.node], self.choices[call.group]
+            parts = executable.parts(call, choice[0], self._shift(call, image)) if choice else []
             only_permutes = node.op is REORDER or node.traits.role is Role.PERMUTE
-            for call in calls:
-                symbol = getattr(call, "symbol", "")
+            for run in self._planned.get((call, image)) or [self._filled((k,)) for k in parts]:
+                symbol = getattr(run, "symbol", "")
                 is_copy = not symbol or (symbol.startswith("kr_transpose__") and not only_permutes)
                 step = Step("copy" if is_copy else node.op.name, symbol, node.name)
-                launches.append(Launch(step, nodes[node], call))
+                launches.append(Launch(step, node, run))
         return launches
 
     def run(

@@ -2,14 +2,19 @@
 
 import sys
 from collections.abc import Iterable, MutableMapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from registry.backends import ahead
 from registry.backends.device_views import Region
 from registry.backends.interface import Device
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
+from registry.backends.playback import Playback
 from registry.backends.symbolic_array import Memory, SymbolicArray
 from registry.codegen.tape import Tape, call_on_tape, simplest
 from registry.core.dtypes import Array, NumPyType
@@ -25,6 +30,9 @@ from registry.tensor.site import Site
 from registry.tensor.taped_site import LaunchTemplate, address_of_table, table_on
 
 Registers = list[Any]
+#: One launch, as `native().filled` takes it.
+Part = tuple[Any, bytes, bytes, int]
+_MOST_ROUTES = 16
 
 
 class Location(NamedTuple):
@@ -39,16 +47,19 @@ class Location(NamedTuple):
     dtype: NumPyType
 
 
-class _Links(NamedTuple):
+class Links(NamedTuple):
     """How a node's arrays feed a template."""
 
     template: LaunchTemplate
     #: For each pointer: 1 if it is into the arena, an address to add, and a register to add.
     pointers: list[tuple[int, int, int]]
+    #: The constants that the launches read, and all those that were packed for them.
     constants: list[Array]
+    packed: list[Weight]
 
 
-class Call(NamedTuple):
+@dataclass(eq=False)
+class Call:
     """A node that launches something."""
 
     node: OpNode
@@ -56,7 +67,7 @@ class Call(NamedTuple):
     group: int
     #: Its inputs, and then its outputs.
     arrays: list[Location]
-    links: dict[int, _Links]  # by the template's identity
+    links: dict[int, Links] = field(default_factory=dict)  # by the template's identity
 
 
 class _Group(NamedTuple):
@@ -70,6 +81,14 @@ class _Group(NamedTuple):
 
 #: For a group and some sizes: its template and that one's registers, or None if it has none.
 Choice = tuple[LaunchTemplate, Registers] | None
+
+
+class Route(NamedTuple):
+    """The launches for one choice of templates, in runs between the calls that have none."""
+
+    looped: list[tuple[Part, ...] | Call]
+    rest: list[tuple[Part, ...] | Call]
+    constants: list[Array]
 
 
 def _with_progress(items: Sequence[Any]) -> Iterable[Any]:
@@ -107,12 +126,13 @@ class Executable:
             {name: self._location(self._find(value)) for name, value in each.items()}
             for each in (net.inputs, net.outputs)
         )
-        #: The calls before this one are made for each image.
-        self.loop_end = max(
-            (k for k, c in enumerate(self.calls, 1) if c.node.op is STACK), default=0
-        )
-        self._zero = tape.register_of(0)
-        self.tape = tape.finish()
+        end = max((k for k, call in enumerate(self.calls, 1) if call.node.op is STACK), default=0)
+        #: For each image come the `looped` calls and the `stacks`. The `rest` come once.
+        self.looped = [call for call in self.calls[:end] if call.node.op is not STACK]
+        self.stacks = [call for call in self.calls[:end] if call.node.op is STACK]
+        self.rest = self.calls[end:]
+        self._routes: dict[object, Route] = {}
+        self.tape = Playback(tape)
         #: What planners that run on real arrays have packed.
         self.packed: dict[object, tuple[Array, Array]] = {}
         self._last_reader = {each.home: call for call in self.calls for each in call.arrays}
@@ -136,7 +156,7 @@ class Executable:
             numbers[key, variables] = len(self.groups)
             templates = known.setdefault(key, Templates(signature))
             self.groups.append(_Group(templates, variables, _weights_of(arrays)))
-        self.calls.append(Call(node, numbers[key, variables], arrays, {}))
+        self.calls.append(Call(node, numbers[key, variables], arrays))
 
     def _find(self, value: Value) -> LaidOutArray:
         unknown, own = [], value  # views may nest deeper than Python's stack
@@ -193,7 +213,7 @@ class Executable:
             if call.group not in chosen:  # the groups are in the order of their first calls
                 chosen[call.group] = next(found)
             if choice := chosen[call.group]:
-                self._links(call, choice[0])
+                self.links(call, choice[0])
             for weight in filter(None, _weights_of(call.arrays)):
                 if not choice:
                     weight.placed(self.executor)
@@ -206,7 +226,7 @@ class Executable:
         scratch = max((own[found.scratch_bytes] for found, own in filter(None, choices)), default=0)
         return int(registers[self.arena_bytes] + scratch)
 
-    def _links(self, call: Call, template: LaunchTemplate) -> _Links:
+    def links(self, call: Call, template: LaunchTemplate) -> Links:
         if known := call.links.get(id(template)):
             return known
         weights = [None, *_weights_of(call.arrays)]
@@ -220,9 +240,47 @@ class Executable:
                 constants.append(weight.placed(self.executor))
                 address = native().address(constants[-1])
             in_arena = own is not None and own.home is None
-            pointers.append((int(in_arena), address, own.offset if own else self._zero))
-        links = call.links[id(template)] = _Links(template, pointers, constants)
+            pointers.append((int(in_arena), address, own.offset if own else -1))
+        packed = list(filter(None, weights[len(call.arrays) + 1 :]))
+        links = call.links[id(template)] = Links(template, pointers, constants, packed)
         return links
+
+    def parts(self, call: Call, template: LaunchTemplate, shift: int = 0) -> list[Part]:
+        """A call's launches. Its last array is moved by `shift` bytes."""
+        pointers = np.array(self.links(call, template).pointers, np.int64)
+        pointers[len(call.arrays), 1] += shift
+        return [(*each, pointers.tobytes(), call.group) for each in template.launches]
+
+    def route(self, choices: list[Choice]) -> Route:
+        key = tuple([id(choice and choice[0]) for choice in choices])
+        if (route := self._routes.get(key)) is None:
+            if len(self._routes) >= _MOST_ROUTES:
+                del self._routes[next(iter(self._routes))]
+            legs = (self._legs(each, choices) for each in (self.looped, self.rest))
+            chosen = [(call, choice[0]) for call in self.calls if (choice := choices[call.group])]
+            constants = [array for each in chosen for array in self.links(*each).constants]
+            route = self._routes[key] = Route(*legs, constants)  # type: ignore[call-arg]
+        return route
+
+    def _legs(self, calls: list[Call], choices: list[Choice]) -> list[tuple[Part, ...] | Call]:
+        legs: list[tuple[Part, ...] | Call] = []
+        for has_none, run in groupby(calls, lambda call: choices[call.group] is None):
+            if has_none:
+                legs += run
+            elif parts := [k for call in run for k in self.parts(call, choices[call.group][0])]:  # type: ignore[index]
+                legs.append(tuple(parts))
+        return legs
+
+    def keep_only(self, choices: Sequence[Choice]) -> list[Weight]:
+        """Forget the links to any other templates, and return what is packed for these."""
+        self._routes.clear()
+        kept = []
+        for call in self.calls:
+            choice = choices[call.group]
+            links = choice and self.links(call, choice[0])
+            call.links = {id(links.template): links} if links else {}
+            kept += links.packed if links else []
+        return kept
 
     def array_at(self, location: Location, registers: Registers, arena: Array) -> Array:
         home, offset, shape, strides, dtype = location
@@ -235,32 +293,8 @@ class Executable:
         sizes, steps = (tuple([registers[k] for k in each]) for each in (shape, strides))
         return Region(offset, sizes, steps, dtype).of(whole)
 
-    def emit(
-        self,
-        site: Site,
-        call: Call,
-        choice: Choice,
-        registers: Registers,
-        arena: Array,
-        image: int = 0,
-    ) -> None:
-        """Add a call's launches to a site. A STACK puts its input in the place of this image."""
-        shift = image and image * registers[call.arrays[-1].strides[0]]
-        if choice is None:
-            self._plan(site, call, registers, arena, shift)
-            return
-        (template, own), module = choice, native()
-        links = self._links(call, template)
-        start = module.address(arena)
-        pointers = [start * moves + fixed + registers[k] for moves, fixed, k in links.pointers]
-        pointers[len(call.arrays)] += shift
-        site.steps += [module.filled(*each, pointers, own) for each in template.launches]
-        if site.device:
-            for array in (*links.constants, *(own[k] for k in template.tables)):
-                site.use(array, "a constant")
-
-    def _plan(self, site: Site, call: Call, registers: Registers, arena: Array, shift: int) -> None:
-        """Plan a call that has no template, on real arrays."""
+    def plan(self, site: Site, call: Call, registers: Registers, arena: Array, shift: int) -> None:
+        """Plan a call that has no template, on real arrays. The last moves by `shift` bytes."""
 
         def array_at(k: int, own: ArrayType) -> Array:
             array = self.array_at(call.arrays[k], registers, arena)

@@ -6,7 +6,8 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from registry.backends.cpu.features import multiplies_bfloat16
 from registry.backends.interface import Device
 from registry.backends.native import native
-from registry.codegen.tape import Tape, pinned, simplest
+from registry.backends.playback import Playback
+from registry.codegen.tape import Tape, Taped, pinned, simplest
 from registry.core.dtypes import Array, Shape
 from registry.core.keys import Place, Precision
 from registry.graph import weight_file
@@ -89,8 +90,17 @@ class Outline:
         apply_passes(self._net, [name for name in passes if name not in BY_SIZE])
         weight_file.drop_pages(*stored)
         self._take_constants(None if self._is_only else weights, stored)
-        self._played = tape.finish()
+        self._pins = sum(type(simplest(each)) is not Taped for each in tape.inputs)
+        self._played = Playback(tape)
         self._executables: deque[Executable] = deque(maxlen=_MOST_EXECUTABLES)
+
+    @property
+    def is_general(self) -> bool:
+        """Whether it leaves free every size that the graph does."""
+        return self._pins == 0
+
+    def keep_only(self, executable: Executable) -> None:
+        self._executables = deque([executable], _MOST_EXECUTABLES)
 
     def _take_constants(self, shared: Weights | None, stored: list[Array]) -> None:
         values = [each for each in self._net.values if each.constant is not None]
@@ -128,6 +138,6 @@ class Outline:
                 net = self._net.copy(simplest)
                 apply_passes(net, self._later)
                 executable = Executable(net, self._tape, templates, self._is_only)
-            registers = executable.tape.registers
+                registers = self._tape.registers
         self._executables.appendleft(executable)
         return executable, registers

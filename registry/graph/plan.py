@@ -39,6 +39,8 @@ from registry.tensor.tensor import Tensor
 MAX_OUTLINES = 8
 #: A graph that could not be planned on a tape this often is planned with ints from then on.
 _MOST_FAILURES = 3
+#: Likely sizes for a first axis, and for any other.
+_GUESSES = 2, 64
 
 
 def _checked(name: str, given: Any, declared: InputType) -> Array:
@@ -55,12 +57,16 @@ def _checked(name: str, given: Any, declared: InputType) -> Array:
         raise DTypeError(
             f"{label} has dtype {array.dtype.name}, but the graph takes {declared.dtype}"
         )
-    sizes = array.shape if declared.shape is None else declared.shape
-    if len(sizes) != array.ndim or any(
-        a not in (None, b) for a, b in zip(sizes, array.shape, strict=True)
-    ):
-        raise ArgumentError(f"{label} has shape {array.shape}, but the graph takes {sizes}")
+    _check_shape(name, array.shape, declared)
     return array
+
+
+def _check_shape(name: str, shape: Shape, declared: InputType) -> None:
+    sizes = shape if declared.shape is None else declared.shape
+    if len(sizes) != len(shape) or any(
+        a not in (None, b) for a, b in zip(sizes, shape, strict=True)
+    ):
+        raise ArgumentError(f"input {name!r} has shape {shape}, but the graph takes {sizes}")
 
 
 def _plain_shapes(inputs: Any, declared: Mapping[str, InputType]) -> tuple[Shape, ...] | None:
@@ -83,16 +89,17 @@ class PlanCache:
         self, source: Source, place: Place, passes: list[str], precision: Precision
     ) -> None:
         self.source, self.place, self.passes, self.precision = source, place, passes, precision
-        self.executor = backend_for(place).executor()
-        self.device = self.executor.device
+        self.device = backend_for(place).executor().device
+        self.executor = self.device.executor()
         self.outlines: deque[Outline] = deque(maxlen=MAX_OUTLINES)
         self.idle: list[Workspace] = []
         self.latest: Binding | None = None
         #: The inputs whose values, and not only shapes, choose the Binding.
         self.static: list[str] = []
         self._weights = Weights()
+        self._new_outline = partial(Outline, source, self.device, passes, precision, self._weights)
         self._templates: WeakValueDictionary[object, Templates] = WeakValueDictionary()
-        self._failures = 0
+        self._failures, self._has_guessed = 0, False
         self._lock = forks.lock()
 
     def workspace(self) -> Workspace:
@@ -121,8 +128,38 @@ class PlanCache:
             with self._lock:
                 executable, registers = self._executable(shapes, arrays)
                 binding = workspace.bind(key(), executable, registers)
+                if self._has_guessed:
+                    self._forget_guess(binding)
         self.latest = binding
         return binding
+
+    def guess(self) -> None:
+        """Plan for likely sizes, which does nearly all that a first run would have to.
+
+        It is no matter if the graph does not take these sizes: that run will then do it.
+        """
+        declared = {name: each.shape for name, each in self.source.inputs.items()}
+        with suppress(Exception):
+            shapes = {
+                name: tuple(_GUESSES[k > 0] if n is None else n for k, n in enumerate(shape))  # type: ignore[arg-type]
+                for name, shape in declared.items()
+            }
+            site_for(self.executor).check_lasting()
+            outline = self._new_outline(shapes, {}, True)
+            if outline.is_general and (
+                found := outline.executable_for(shapes, {}, self._templates)
+            ):
+                executable, registers = found
+                executable.route(executable.choices(registers))
+                self.outlines.append(outline)
+                self._has_guessed = True
+
+    def _forget_guess(self, first: Binding) -> None:
+        """Free the weights that were packed for the guessed sizes, and that these do not use."""
+        self._has_guessed = False
+        self.outlines = deque([self.outlines[0]], MAX_OUTLINES)
+        self.outlines[0].keep_only(first.executable)
+        self._weights.keep_only(set(first.executable.keep_only(first.choices)))
 
     def _executable(
         self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]
@@ -132,9 +169,7 @@ class PlanCache:
                 self.outlines.remove(outline)
                 break
         else:
-            new = partial(
-                Outline, self.source, self.device, self.passes, self.precision, self._weights
-            )
+            new = self._new_outline
             found = None
             if self._failures < _MOST_FAILURES and self.source.fixed_shapes() is None:
                 with suppress(Exception):  # planning with ints gets past it, or else explains it
@@ -205,11 +240,17 @@ class Plan:
         workspace = cache.workspace()
         try:
             key = None if cache.static else _plain_shapes(inputs, cache.source.inputs)
-            if (binding := workspace.bindings.get(key)) is None:
+            if key is None:
                 return self._run_checked(workspace, inputs, stream)
-            workspace.bindings.move_to_end(key)
-            cache.latest = binding
-            executor = binding.executor if stream is None else cache.device.executor(stream)
+            executor = cache.executor if stream is None else cache.device.executor(stream)
+            if binding := workspace.bindings.get(key):
+                workspace.bindings.move_to_end(key)
+                cache.latest = binding
+            else:
+                shapes = dict(zip(cache.source.inputs, key, strict=True))
+                for name, shape in shapes.items():
+                    _check_shape(name, shape, cache.source.inputs[name])
+                binding = cache.binding(workspace, shapes, inputs, executor)
             return binding.run(inputs, True, executor)
         finally:
             cache.idle.append(workspace)
@@ -252,7 +293,7 @@ def compile(
 ) -> Plan:
     """Optimize a graph, and bind it to a place. `passes` names those to run; None is all of them.
 
-    A graph with fixed shapes is made ready now, and any other at its first run with each shape.
+    The weights are packed and the kernels compiled now, unless that needs a first run's inputs.
     With `precision="bfloat16"`, a CPU that can rounds the factors of float32 layers to that type.
     """
     if not isinstance(graph, Graph):
@@ -264,8 +305,10 @@ def compile(
     plan = Plan(
         copy.copy(graph), Place(place), chosen_passes(passes), os.urandom(16), Precision(precision)
     )
-    if (shapes := source_of(graph).fixed_shapes()) is not None:
-        cache = cache_of(plan)
+    cache = cache_of(plan)
+    if (shapes := source_of(graph).fixed_shapes()) is None:
+        cache.guess()
+    else:
         with suppress(NeedsValues):
             cache.binding(workspace := Workspace(), shapes, {}, cache.executor)
             cache.idle.append(workspace)

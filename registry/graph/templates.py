@@ -148,16 +148,16 @@ class Templates:
         if len(self._recorded) >= MOST_TEMPLATES or self._failures >= _MOST_FAILURES:
             return None
         try:
-            template = self._record(sizes, executor, [None, *weights])
+            template, registers = self._record(sizes, executor, [None, *weights])
         except Exception:  # planning on real arrays gets past it, or else explains it
             self._failures += 1
             return None
         self._recorded.insert(0, template)
-        return template, template.tape.registers
+        return template, registers
 
     def _record(
         self, sizes: list[int], executor: Executor, weights: list[Weight | None]
-    ) -> LaunchTemplate:
+    ) -> tuple[LaunchTemplate, list[Any]]:
         def prepare(wanted: Preparation) -> Array:
             weights.append(made := prepared(executor, weights, wanted))
             return made.placed(executor)
@@ -170,7 +170,7 @@ class Templates:
         tape = Tape(sizes)
         site = TapedSite(executor, tape, len(weights) - 1, prepare)
         self.signature.emit(site, partial(_evaluated, tape.inputs), array_at)  # type: ignore[arg-type]
-        return site.template()
+        return site.template(), tape.registers
 
 
 def prepared(executor: Executor, weights: Sequence[Weight | None], wanted: Preparation) -> Weight:

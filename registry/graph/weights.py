@@ -1,6 +1,6 @@
 """A graph's constants where kernels read them, and their packed forms. All sizes share these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -64,6 +64,14 @@ class Weight:
         _, region, make, key = wanted
         return self._derive(executor, (region, key), lambda site, x: make(site, region.of(x)))
 
+    def keep_only(self, kept: "Collection[Weight]") -> None:
+        """Free its packed forms, but for these."""
+        self._derived = {
+            key: each for key, each in self._derived.items() if each in kept or key in list(Layout)
+        }
+        for each in self._derived.values():
+            each.keep_only(kept)
+
     def in_layout(self, executor: Executor, layout: Layout) -> "Weight":
         def make(site: Site, array: Array) -> Array:
             return site.in_layout(LaidOutArray(array), layout, "a constant").array
@@ -80,6 +88,10 @@ class Weights:
 
     def __init__(self) -> None:
         self._known: WeakValueDictionary[object, Weight] = WeakValueDictionary()
+
+    def keep_only(self, kept: Collection[Weight]) -> None:
+        for each in list(self._known.values()):
+            each.keep_only(kept)
 
     def for_arrays(self, arrays: list[Array], stored: list[Array]) -> list[Weight]:
         """Those of the arrays that the passes made, and so are not `stored`, move to a file."""

@@ -136,6 +136,7 @@ static PyMethodDef functions[] = {
     {"on_device", kr_on_device, METH_VARARGS, NULL},
     {"launches", kr_launches, METH_O, NULL},
     {"result", kr_result, METH_O, NULL},
+    {"play", kr_play, METH_VARARGS, NULL},
     {"filled", kr_filled, METH_VARARGS, NULL},
     {"make_relocatable", kr_make_relocatable, METH_VARARGS, NULL},
     {NULL},

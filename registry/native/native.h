@@ -109,6 +109,7 @@ PyObject *kr_run_on(PyObject *module, PyObject *args);
 PyObject *kr_launches(PyObject *module, PyObject *plan);
 PyObject *kr_result(PyObject *module, PyObject *plan);
 PyObject *kr_make_relocatable(PyObject *module, PyObject *args);
+PyObject *kr_play(PyObject *module, PyObject *args);
 PyObject *kr_filled(PyObject *module, PyObject *args);
 PyObject *kr_replay(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
 PyObject *kr_signature(PyObject *module, PyObject *const *argv, Py_ssize_t argc);

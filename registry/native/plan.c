@@ -4,7 +4,7 @@
 #include <string.h>
 #include <structmember.h>
 
-static kr_plan *new_plan(PyObject *symbol, PyObject *held, Py_ssize_t steps) {
+kr_plan *kr_new_plan(PyObject *symbol, PyObject *held, Py_ssize_t steps) {
     kr_plan *plan = (kr_plan *)PyType_GenericAlloc((PyTypeObject *)kr_plan_type, 0);
     if (!plan) return NULL;
     plan->symbol = Py_NewRef(symbol), plan->held = Py_NewRef(held);
@@ -13,7 +13,7 @@ static kr_plan *new_plan(PyObject *symbol, PyObject *held, Py_ssize_t steps) {
     return (kr_plan *)PyErr_NoMemory();
 }
 
-static void append(kr_plan *plan, const kr_step *step) {
+void kr_append_step(kr_plan *plan, const kr_step *step) {
     plan->steps[plan->count++] = *step;
     Py_INCREF(step->symbol), Py_INCREF(step->storage), Py_XINCREF(step->format);
 }
@@ -28,9 +28,9 @@ static void plan_free(kr_plan *self) {
 }
 
 kr_plan *kr_plan_of(kr_step step, PyObject *held, PyObject *device) {
-    kr_plan *plan = new_plan(step.symbol, held, 1);
+    kr_plan *plan = kr_new_plan(step.symbol, held, 1);
     if (!plan) return NULL;
-    if (step.arguments) append(plan, &step);
+    if (step.arguments) kr_append_step(plan, &step);
     plan->length = step.length;
     plan->device = Py_XNewRef(device);
     return plan;
@@ -59,12 +59,12 @@ PyObject *kr_sequence(PyObject *module, PyObject *args) {
         if ((PyObject *)Py_TYPE((PyObject *)part) != kr_plan_type || !part->device != !device) Py_RETURN_NOTIMPLEMENTED;
         steps += part->count;
     }
-    kr_plan *whole = new_plan(symbol, parts, steps);
+    kr_plan *whole = kr_new_plan(symbol, parts, steps);
     if (!whole) return NULL;
     whole->result = Py_NewRef(result), whole->device = Py_XNewRef(device), whole->claims = Py_XNewRef(claims);
     for (Py_ssize_t k = 0; k < PyTuple_Size(parts); k++) {
         const kr_plan *part = (kr_plan *)PyTuple_GetItem(parts, k);
-        for (Py_ssize_t j = 0; j < part->count; j++) append(whole, &part->steps[j]);
+        for (Py_ssize_t j = 0; j < part->count; j++) kr_append_step(whole, &part->steps[j]);
         if (PyTuple_Size(parts) == 1) whole->fresh = part->fresh, whole->length = part->length;
     }
     return (PyObject *)whole;

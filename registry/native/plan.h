@@ -51,6 +51,9 @@ static inline void kr_keep_numbers_inside(const kr_step *step, kr_i64 *words) {
     }
 }
 
+/* A plan with room for so many steps, which are then appended. */
+kr_plan *kr_new_plan(PyObject *symbol, PyObject *held, Py_ssize_t steps);
+void kr_append_step(kr_plan *plan, const kr_step *step);
 /* A plan of one step, whose references it takes anew, or with a null `arguments`, of none. */
 kr_plan *kr_plan_of(kr_step step, PyObject *held, PyObject *device);
 /* `slots` is null unless the plan is relocatable, and `device` is null for the plan's own. Returns -1 with

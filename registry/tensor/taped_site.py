@@ -10,12 +10,12 @@ from registry.backends.device_views import Region
 from registry.backends.interface import Executor
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
+from registry.backends.playback import Playback
 from registry.backends.symbolic_array import Address, Memory, SymbolicArray
 from registry.backends.taped_launch import TapedLaunch, bind_words
 from registry.codegen.recipe import Recipe, struct_format
 from registry.codegen.tape import (
     CannotTape,
-    Playback,
     Tape,
     Taped,
     call_on_tape,
@@ -191,11 +191,16 @@ class TapedSite(Site):
         pointers = {patch[1] for own in patches for patch in own} - {-1}
         scratch_bytes = self._tape.register_of(self.executor.allocated)
         return LaunchTemplate(
-            self._tape.finish(), launches, self._preparations, pointers, scratch_bytes, self._tables
+            Playback(self._tape),
+            launches,
+            self._preparations,
+            pointers,
+            scratch_bytes,
+            self._tables,
         )
 
     def _patch(self, word: int, value: Any) -> tuple[int, int, int, int]:
-        """As native/filled.c reads it."""
+        """As native/playback.c reads it."""
         pointer = value.memory.pointer if type(value) is Address else None
         value = simplest(value.offset if type(value) is Address else value)
         register, number = (value.register, 0) if type(value) is Taped else (-1, value)
