@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from registry.backends.native import native
-from registry.codegen.tape import Tape, Taped
+from registry.codegen.tape import Refusal, Tape, Taped
 from registry.core.nested import filler
 
 T = TypeVar("T")
@@ -42,6 +42,8 @@ class Playback:
         registers[: len(inputs)] = inputs
         try:
             return registers if native().play(self._code, registers) else None
+        except Refusal as refusal:
+            raise refusal.args[0] from None
         except (ArithmeticError, TypeError, ValueError):  # the planner will explain it
             return None
 

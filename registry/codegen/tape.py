@@ -32,6 +32,10 @@ class CannotTape(Exception):
     """The planner did something that a tape cannot repeat. It must be run on ints instead."""
 
 
+class Refusal(Exception):
+    """Ends the play of a tape with the error, its one argument, that the planner would raise."""
+
+
 class Tape:
     """A register for each input, and then one for each constant and each operation's result."""
 
@@ -374,6 +378,19 @@ def hold_magnitude(number: Any, small: int, bits: int = 1) -> None:
     A choice that was made from `present` sizes is then made again when those have changed much.
     """
     pinned(_magnitude(number, small, bits))
+
+
+def refuse_if(condition: Any, error: Callable[..., Exception], *args: Any) -> None:
+    """Have the tape raise `error(*args)`, with no planner, if a condition that is false now holds."""
+    assert not present(condition)
+    if type(condition := simplest(condition)) is Taped:
+        call_on_tape(_refuse_if, condition, error, *args)
+        condition.tape.branch_on(condition)
+
+
+def _refuse_if(condition: bool, error: Callable[..., Exception], *args: Any) -> None:
+    if condition:
+        raise Refusal(error(*args))
 
 
 def call_on_tape(function: Callable[..., Any], *args: Any) -> Any:

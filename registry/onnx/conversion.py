@@ -100,6 +100,7 @@ class Conversion:
         scope = outer.new_child({name: Typed(each, each.dtype) for name, each in values.items()})
         for node in body.nodes:
             where = f"{node.kind} {node.name!r}"
+            before = limits.locate.set(partial(explained, where=where))
             try:
                 results = self._convert(node, scope)
             except RegistryError as error:
@@ -108,6 +109,8 @@ class Conversion:
                 raise OutOfMemoryError(f"{where}: there is not enough memory for it") from error
             except (*MALFORMED, AttributeError) as error:
                 raise explained(ModelError(f"it is malformed ({error})"), where) from error
+            finally:
+                limits.locate.reset(before)
             scope.maps[0].update(zip(node.outputs, results, strict=True))
         return [scope[name] for name in body.outputs]
 

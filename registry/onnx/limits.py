@@ -1,10 +1,13 @@
 """What a model may ask for. Each is far above real use, and is checked before the work is done."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
 
 import onnx
 
+from registry.codegen.tape import present, refuse_if
 from registry.core.errors import ModelError
 
 NODES = 50_000
@@ -29,9 +32,20 @@ NESTING, INLINED_BYTES = 64, 2**28
 FOLDED_BYTES, FOLDED_FACTOR = 2**31, 8
 
 
+#: Adds to an error the node that is being converted.
+locate: ContextVar[Callable[[ModelError], Exception]] = ContextVar("locate")
+
+
+def _past(amount: int, limit: int, what: str, located: Any = None) -> Exception:
+    error = ModelError(f"{what} is {amount:,}, which is past the limit of {limit:,}")
+    return located(error) if located else error
+
+
 def check(amount: int, limit: int, what: str) -> None:
-    if amount > limit:
-        raise ModelError(f"{what} is {amount:,}, which is past the limit of {limit:,}")
+    """If the amount follows from the inputs' sizes, a later run checks it with no conversion."""
+    if present(amount) > limit:
+        raise _past(amount, limit, what)
+    refuse_if(amount > limit, _past, amount, limit, what, locate.get(None))
 
 
 def check_shape(shape: Sequence[int | None], what: str) -> None:
