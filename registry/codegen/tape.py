@@ -113,12 +113,16 @@ class Tape:
 
     def shifted(self, number: "Taped", by: int) -> Any:
         """An int plus a constant. Shifts add up, so that `n - 1 + 1` is the same as `n`."""
-        origin, already = self._known.get(("shift", number.register), (number, 0))
+        origin, already = self.unshifted(number)
         if not already + by:
             return self.simplest(origin)
         made = self.apply(operator.add, origin, already + by)
         self._known["shift", made.register] = origin, already + by
         return self.simplest(made)
+
+    def unshifted(self, number: "Taped") -> tuple[Any, int]:
+        """What the number is a shift of, and by how much."""
+        return self._known.get(("shift", number.register), (number, 0))  # type: ignore[no-any-return]
 
     def compared(self, name: str, a: Any, b: Any) -> Any:
         if name in ("eq", "ne") and type(a) is type(b) and a.register < b.register:
@@ -257,6 +261,10 @@ def _of_ints(tape: Tape, name: str, a: Any, b: Any) -> Any:
             return tape.shifted(a, n) if n else a
         if not first and name == "add":
             return tape.shifted(b, m) if m else b
+        if first:
+            (x, by), (y, other) = tape.unshifted(a), tape.unshifted(b)
+            if by or other:
+                return x + y + (by + other) if name == "add" else x - y + (by - other)
     elif name in ("floordiv", "mod"):
         if (quotient := _exact_quotient(tape, a, b)) is not None:
             return quotient if name == "floordiv" else 0
@@ -381,7 +389,7 @@ def hold_magnitude(number: Any, small: int, bits: int = 1) -> None:
 
 
 def refuse_if(condition: Any, error: Callable[..., Exception], *args: Any) -> None:
-    """Have the tape raise `error(*args)`, with no planner, if a condition that is false now holds."""
+    """Have a play of the tape raise `error(*args)` if a condition, which is false now, holds."""
     assert not present(condition)
     if type(condition := simplest(condition)) is Taped:
         call_on_tape(_refuse_if, condition, error, *args)

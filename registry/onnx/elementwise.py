@@ -184,4 +184,5 @@ def _dropout(
 ) -> Any:
     if c.numbers(training, [0])[0] and c.numbers(rate, [ratio])[0]:
         raise UnsupportedError("training mode is not supported")
-    return [x, constant(np.broadcast_to(np.ones((), bool if c.opset >= 10 else x.dtype), x.shape))]
+    kept = constant(np.ones((), bool if c.opset >= 10 else x.dtype))
+    return [x, c.assembler.expand(kept, x.shape)] if c.outputs > 1 else x

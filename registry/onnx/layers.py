@@ -113,7 +113,7 @@ def _conv_transpose(
     window = Window(x, weight.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
     extra = list(output_padding or [0] * len(window.sizes))
     if auto_pad.startswith("SAME") and not output_shape:
-        output_shape = np.multiply(window.sizes, window.strides).tolist()
+        output_shape = [a * b for a, b in zip(window.sizes, window.strides, strict=True)]
     for k, wanted in enumerate((output_shape or [])[-len(extra) :]):
         total = (window.sizes[k] - 1) * window.strides[k] + window.spans[k] + extra[k] - wanted
         window.margins[k], extra[k] = shared(max(total, 0), auto_pad), extra[k] + max(-total, 0)

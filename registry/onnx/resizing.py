@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.codegen.tape import one_step
 from registry.core.dtypes import FLOAT32, Array, NumPyType, is_float, limits
 from registry.core.errors import ArgumentError
 from registry.graph.ir import Value
@@ -37,6 +38,7 @@ class _Filter(NamedTuple):
     def narrowing(self, by: Stretch) -> float:
         return min(by.span / by.old, 1) if self.antialias else 1
 
+    @one_step
     def reach(self, by: Stretch) -> int:
         """Half the number of taps."""
         return math.ceil((2 if self.mode == "cubic" else 1) / self.narrowing(by))

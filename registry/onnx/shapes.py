@@ -65,7 +65,7 @@ def _flatten(c: Context, x: Value, *, axis: int = 1) -> Any:
 
 @_moves("Squeeze")
 def _squeeze(c: Context, x: Value, given: Any = None, *, axes: Any = None) -> Any:
-    axes = c.ints(given, axes or [k for k, size in enumerate(x.shape) if size == 1])
+    axes = c.ints(given) if given else axes or [k for k, n in enumerate(x.shape) if n == 1]
     dropped = {axis_in(x.ndim, axis) for axis in axes}
     if any(x.shape[axis] != 1 for axis in dropped):
         raise ArgumentError(f"axes {axes} of shape {x.shape} are not all of size 1")

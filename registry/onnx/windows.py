@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
+from registry.codegen.tape import greatest
 from registry.core.errors import ArgumentError
 from registry.graph.ir import Value
 from registry.onnx import limits
@@ -40,7 +39,8 @@ class Window:
         elif auto_pad.startswith("SAME"):
             axes = zip(self.sizes, self.strides, self.spans, strict=True)
             totals = [
-                max(0, (-(-size // step) - 1) * step + span - size) for size, step, span in axes
+                greatest(0, (-(-size // step) - 1) * step + span - size)
+                for size, step, span in axes
             ]
             self.margins = [shared(total, auto_pad) for total in totals]
         return self
@@ -56,5 +56,5 @@ class Window:
         return {
             "stride": [*self.strides[axes], 1][:2],
             "dilation": [*self.dilations[axes], 1][:2],
-            "padding": np.ravel([*self.margins[axes], (0, 0)][:2]).tolist(),
+            "padding": [n for pair in [*self.margins[axes], (0, 0)][:2] for n in pair],
         }

@@ -220,15 +220,15 @@ def _fill(job: Job, margin: Array, number: Any) -> None:
 def _extend(job: Job, line: Array, start: int, size: int, mode: str) -> None:
     """Fill axis 0 from `start + size` on, from the `size` indices before that."""
     done = size
-    while start + done < len(line):
+    while start + done < line.shape[0]:
         end = start + done
         if mode == "edge" or size == 1:
-            count, source = len(line) - end, line[end - 1 : end]
+            count, source = line.shape[0] - end, line[end - 1 : end]
         elif mode == "wrap":
-            count = min(done, len(line) - end)
+            count = min(done, line.shape[0] - end)
             source = line[start : start + count]
         else:
-            count = min(done - 1, len(line) - end)
+            count = min(done - 1, line.shape[0] - end)
             source = line[end - 1 - count : end - 1][::-1]
         job.fill(line[end : end + count], source)
         done += count
@@ -303,7 +303,7 @@ def pad(
         line, size = inner[axis].array.swapaxes(0, axis), kept.shape[axis]
         for view, before, after in (line, begin, end), (line[::-1], end, begin):
             if after > 0 and mode == "constant":
-                _fill(job, view[max(len(view) - after, 0) :], filler)
+                _fill(job, view[max(view.shape[0] - after, 0) :], filler)
             elif after > 0:
                 _extend(job, view, max(before, 0), size, mode)
     if filler != 0:

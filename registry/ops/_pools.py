@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.codegen.recipe import Recipe
+from registry.codegen.tape import same
 from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.keys import Layout
 from registry.dispatch.declare import template_op
@@ -62,7 +63,7 @@ def _rows(call: Call) -> Rows | None:
 def _blocking(call: Call) -> Blocking:
     """A pool's layouts: blocks, except for one plain channel, as they would be mostly padding."""
     [x] = call.inputs
-    return Blocking(x.shape[1] != 1 or x.layout != Layout.plain)
+    return Blocking(not same(x.shape[1], 1) or x.layout != Layout.plain)
 
 
 _TRAITS = Traits(arrays=("x",), blocking=_blocking, separates_images=lambda call: True, rows=_rows)

@@ -132,7 +132,7 @@ def test_layers_that_are_alike_are_planned_once(work):
 
 @registry.transform
 def _centred(x):
-    return (x - x.sum(-1, keepdims=True) / x.shape[-1])[:, 1:] * np.sqrt(x.shape[0])
+    return (x - x.sum(-1, keepdims=True) / x.shape[-1])[:, 1:] * x.shape[0] ** 0.5
 
 
 @registry.transform
@@ -153,7 +153,10 @@ def test_a_users_formula_may_read_its_sizes(op, most, work):
 
 def test_a_users_template_is_planned_once(tmp_path, work):
     (path := tmp_path / "halve.c.j2").write_text(
-        "for (kr_i64 k = 0; k < args->y_0; k++) args->y[k] = args->x[2 * k] + args->n;"
+        """KR_EXPORT int {{ symbol }}(const arguments *args, const kr_context *context) {
+            for (kr_i64 k = 0; k < args->y_0; k++) args->y[k] = args->x[2 * k] + args->n;
+            return KR_OK;
+        }"""
     )
     half = {3: 1}  # a lookup by size needs the number itself
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 from registry.backends.interface import backend_for
 from registry.core.dtypes import FLOAT32
 from registry.dispatch.traits import Role
-from registry.graph.ir import Net, OpNode, Value, made_by, values_in
+from registry.graph.ir import Net, OpNode, Value, alike, made_by, values_in
 from registry.graph.passes import dead_code
 from registry.ops._channels import pick_channels
 
@@ -24,7 +24,7 @@ def _shuffled(node: OpNode) -> tuple[Value, int] | None:
         return None
     grouped, [y] = swap.operand, node.outputs
     x = grouped.parent if made_by(grouped, Role.RESHAPE) else None
-    if x is None or x.shape != y.shape or grouped.ndim < 4:
+    if x is None or not alike(x, y) or grouped.ndim < 4:
         return None
     swaps = list(swap.args["perm"]) == [0, 2, 1, *range(3, grouped.ndim)]
     groups = grouped.shape[1]
