@@ -30,7 +30,13 @@ def work(monkeypatch):
 
     def count(label, owner, name):
         function = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: counts.update([label]) or function(*args))
+
+        def counted(*args):
+            result = function(*args)  # a recording starts again once its kernel is compiled
+            counts[label] += 1
+            return result
+
+        monkeypatch.setattr(owner, name, counted)
 
     count("assembled", outline, "assembled")
     count("recorded", templates.Templates, "_record")
