@@ -81,13 +81,13 @@ def _run(options: argparse.Namespace) -> None:
         raise ArgumentError(
             f"give .npy or .npz files for the inputs {list(cache_of(plan).source.inputs)}"
         )
-    results = plan.run(_read(plan, given) if given else _samples(plan, options.shape))
+    results = plan.run(arrays := _read(plan, given) if given else _samples(plan, options.shape))
     if path:
         _write(path, results)
     for name, array in results.items():
         print(f"{name!r}: {array.dtype}{list(array.shape)}")
     if options.profile and (latest := cache_of(plan).latest):
-        print(explaining.profile(latest), end="")
+        print(explaining.profile(latest, arrays), end="")
 
 
 def _explain(options: argparse.Namespace) -> None:

@@ -127,18 +127,25 @@ class Binding:
                 launches.append(Launch(step, node, run))
         return launches
 
-    def run(
-        self, inputs: Mapping[str, Array], on_host: bool, executor: Executor
-    ) -> dict[str, Array]:
-        """Copy the inputs in, replay the launches, and return copies of the outputs."""
+    def take(self, inputs: Mapping[str, Array], executor: Executor) -> None:
+        """Copy into the arena the inputs that are read whole."""
         by_image = self.executable.net.by_image
         executor.claim(self._arena, writes=True)
         for name, array in inputs.items():
             if name not in by_image:
                 transfer.assign(self._inputs[name], array, executor)
+
+    def take_image(self, inputs: Mapping[str, Array], image: int) -> None:
+        for name in self.executable.net.by_image:
+            np.copyto(self._inputs[name], inputs[name][image : image + 1])
+
+    def run(
+        self, inputs: Mapping[str, Array], on_host: bool, executor: Executor
+    ) -> dict[str, Array]:
+        """Copy the inputs in, replay the launches, and return copies of the outputs."""
+        self.take(inputs, executor)
         for image, replay in enumerate(self._by_image):
-            for name in by_image:
-                np.copyto(self._inputs[name], inputs[name][image : image + 1])
+            self.take_image(inputs, image)
             replay()
         executor.run(self._replay)
         return {name: _copy_out(each, on_host, executor) for name, each in self._outputs.items()}

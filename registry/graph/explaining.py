@@ -2,8 +2,10 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 from itertools import groupby
 
+from registry.core.dtypes import Array
 from registry.graph.binding import Binding
 from registry.graph.ir import Net, OpNode
 
@@ -48,13 +50,15 @@ def text(binding: Binding) -> str:
     return "\n".join(lines) + "\n"
 
 
-def step_times(binding: Binding, runs: int = 10) -> list[float]:
+def step_times(binding: Binding, inputs: Mapping[str, Array], runs: int = 10) -> list[float]:
     """Each step's best time over several runs in order, so that caches are as in a real run.
 
     The plan must not be running meanwhile.
     """
     best = [float("inf")] * len(binding.launches)
     for _ in range(runs):
+        binding.take(inputs, binding.executor)  # later values have overwritten them
+        binding.take_image(inputs, 0)
         for k, launch in enumerate(binding.launches):
             started = time.perf_counter()
             launch.run()
@@ -63,8 +67,8 @@ def step_times(binding: Binding, runs: int = 10) -> list[float]:
     return best
 
 
-def profile(binding: Binding) -> str:
-    best = step_times(binding)
+def profile(binding: Binding, inputs: Mapping[str, Array]) -> str:
+    best = step_times(binding, inputs)
     total, by_op = sum(best) or 1.0, Counter[str]()
     for (step, *_), seconds in zip(binding.launches, best, strict=True):
         by_op[step.op] += seconds  # type: ignore[assignment]

@@ -18,7 +18,7 @@ import registry
 import registry.onnx
 from registry import RegistryError
 from registry.backends import loader
-from registry.graph import executable, outline, templates
+from registry.graph import executable, explaining, outline, templates
 from registry.graph.passes import image_by_image, row_bands
 from registry.graph.plan import cache_of
 
@@ -272,6 +272,15 @@ def test_two_runs_of_one_shape_are_under_way_at_once(monkeypatch):
     ]
     [each.start() for each in threads], [each.join() for each in threads]
     assert_same(np.stack([got[0], got[1]]), np.stack(expected))
+
+
+def test_a_profile_reads_the_inputs_and_not_what_took_their_place():
+    g, table = registry.Graph(), sample((5, 16))
+    y = g.call(registry.transform(lambda x, at: x[at]), table, g.input("at", (None,), "int64"))
+    g.output("y", g.call("softmax", g.call("softmax", g.call("mean", y, 1))))
+    plan, inputs = registry.compile(g), {"at": np.arange(64) % 5}
+    plan.run(inputs)
+    assert "all steps" in explaining.profile(cache_of(plan).latest, inputs)
 
 
 def test_memory_does_not_grow_with_the_shapes_seen():
