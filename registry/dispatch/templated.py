@@ -129,12 +129,9 @@ class Job:
         """The address of one of the op's CPU kernels, for another of them to call."""
         return self.planner.kernel(self.key, variant)[0]
 
-    def launch(self, variant: Variant, values: tuple[Any, ...], held: object = None) -> None:
-        """`held` is whatever else the arguments point into."""
+    def launch(self, variant: Variant, values: tuple[Any, ...]) -> None:
         address, symbol = self.planner.kernel(self.key, variant)
-        call = self.site.bind_struct(address, symbol, variant.recipe, values, held)
-        self.site.is_reusable &= held is None  # a table of pointers cannot be relocated
-        self.site.launch(call)
+        self.site.launch(self.site.bind_struct(address, symbol, variant.recipe, values))
 
 
 class _Typed(Exception):

@@ -259,13 +259,13 @@ class Site:
         """The constant that a pure function makes of some sizes."""
         return self.constant(make(*numbers))
 
-    def bind_struct(self, entry: int, symbol: str, recipe: Recipe, values: Any, held: Any) -> Any:
-        """A call of a template's kernel. `held` is whatever else the arguments point into."""
+    def bind_struct(self, entry: int, symbol: str, recipe: Recipe, values: Any) -> Any:
+        """A call of a template's kernel."""
         module, codes = native(), struct_format(type(values))
         before, after = self.executor.around_arguments(recipe, values, len(codes))
         codes = "q" * len(before) + codes + "q" * len(after)
         packed = module.pack((before, values, after), codes)
-        return module.bind_packed(entry, symbol, packed, codes, (values, held), self.device)
+        return module.bind_packed(entry, symbol, packed, codes, values, self.device)
 
     def bind_words(
         self, entry: int, symbol: str, words: list[int], pointers: dict[int, Array], held: Any

@@ -156,9 +156,7 @@ class TapedSite(Site):
         memory = Memory(self._arrays + len(self._preparations))
         return SymbolicArray(memory, 0, made.shape, made.dtype, made.strides)
 
-    def bind_struct(self, entry: int, symbol: str, recipe: Recipe, values: Any, held: Any) -> Any:
-        if held is not None:
-            raise CannotTape("a kernel reads addresses from a table")
+    def bind_struct(self, entry: int, symbol: str, recipe: Recipe, values: Any) -> Any:
         codes = struct_format(type(values))
         before, after = self.executor.real.around_arguments(recipe, values, len(codes))
         members = list(_members(values))

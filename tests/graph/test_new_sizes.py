@@ -125,6 +125,19 @@ def test_a_new_size_plans_nothing_and_compiles_nothing(work):
     assert (work, set(loader._loaded)) == ({}, kernels)
 
 
+def test_a_shuffle_of_many_tensors_is_planned_once(work):
+    g = registry.Graph()
+    xs = [g.input(f"x{k}", (2, 6, None, 4)) for k in range(11)]
+    grouped = g.reshape(g.call("concat", xs, 1), (2, 11, 6, -1, 4))
+    g.output("y", g.reshape(g.call("transpose", grouped, (0, 2, 1, 3, 4)), (2, 66, -1, 4)))
+    plan = registry.compile(g)
+    for height in 5, 9:
+        feed = {f"x{k}": sample((2, 6, height, 4), seed=k) for k in range(11)}
+        assert_same(plan.run(feed)["y"], np.stack([*feed.values()], 2).reshape(2, 66, height, 4))
+    assert sum(step.symbol.endswith("_channels") for step in plan.steps) == 2
+    assert (work["assembled"], work["planned"]) == (1, 0)
+
+
 def test_layers_that_are_alike_are_planned_once(work):
     g = registry.Graph()
     y, weights = g.input("x", (None, 24)), [sample((24, 24), seed=k) / 20 for k in range(9)]

@@ -151,10 +151,10 @@ def record_launches(monkeypatch):
     """The memory and the list to which each launch of a template op adds its snapshot."""
     launch, data, recorded = Job.launch, bytearray(), []
 
-    def recording(job, variant, values, held=None):
+    def recording(job, variant, values):
         spec = Spec(job.key, *variant)
         job.site.steps.append(lambda: recorded.append((spec, *snapshot(spec, values, data))))
-        launch(job, variant, values, held)
+        launch(job, variant, values)
 
     monkeypatch.setattr(Job, "launch", recording)
     return data, recorded
