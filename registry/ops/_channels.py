@@ -1,4 +1,4 @@
-"""Any channels of any tensors, in one launch for each eight. Graphs use it for a shuffle with its splits."""
+"""Any channels of any tensors, in one pass. Graphs use it for a shuffle with its splits."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
