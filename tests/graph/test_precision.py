@@ -90,6 +90,19 @@ def test_a_transposed_convolution():
     assert_near(plan.run({"x": x})["y"], exact)
 
 
+@needs_instructions
+@pytest.mark.parametrize("seed", range(12))
+def test_a_product_sums_its_rounded_factors_in_float32(seed, threads):
+    rng = np.random.default_rng(seed)
+    threads(1 + seed % 3)
+    depth, columns = rng.choice([16, 50, 384, 1030]), rng.choice([9, 64, 100, 300])
+    x = sample((*pick(rng, [(), (1,), (7,), (3, 70)]), depth))
+    weight, bias = sample((depth, columns), seed=1), sample(columns, seed=2)
+    plan = plan_of(lambda g, x: g.call(ops.matmul, x, weight, bias, activation="relu"), x=x)
+    assert_near(plan.run({"x": x})["y"], np.maximum(rounded(x) @ rounded(weight) + bias, 0))
+    assert paired_steps(plan)
+
+
 @pytest.mark.parametrize("inputs", [3, 17])
 def test_few_or_odd_channels_stay_exact(inputs):
     x, weight = sample((1, inputs, 9, 9)), sample((16, inputs, 3, 3), seed=1)

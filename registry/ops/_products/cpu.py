@@ -53,13 +53,18 @@ class Product(NamedTuple):
 
 
 @cache
-def kernel(key: Key) -> Variant:
-    return Variant(Recipe("products/matmul", Product, tile_parameters(key)))
+def kernel(key: Key, paired: bool) -> Variant:
+    recipe = Recipe("products/matmul", Product, (*tile_parameters(key), ("paired", paired)))
+    return Variant(recipe, ("bf16",) * paired)
 
 
-def _packed(job: Job, b: Array, panel: int) -> Array:
+def kernels(key: Key) -> list[Variant]:
+    return [kernel(key, False), *[kernel(key, True)] * panels.has_pairs(key)]
+
+
+def _packed(job: Job, b: Array, panel: int, paired: bool) -> Array:
     """A matrix as panels of columns, each of them contiguous."""
-    return panels.pack_weights(job, b.T[None, None, :, :, None, None], panel)
+    return panels.pack_weights(job, b.T[None, None, :, :, None, None], panel, paired)
 
 
 def _activation_kernel(job: Job, program: Program) -> int:
@@ -78,12 +83,13 @@ def run(
     constant: bool,
 ) -> None:
     """The arrays broadcast to y, and none overlaps it unless the residual is y itself."""
-    (depth, columns), panel, batch = b.shape[-2:], 0, y.shape[:-2]
+    (depth, columns), panel, paired, batch = b.shape[-2:], 0, False, y.shape[:-2]
     if len(batch) > len(Batch._fields):
         y = _dense.contiguous_output(job, y)
     if constant and depth and 2 * columns > lanes_of(job.key):  # fewer would be mostly padding
         panel = panels.even(panels.pieces(columns, lanes_of(job.key)), widest(job.key))
-        b = job.prepared(True, _packed, b, panel)
+        paired = panels.is_paired(job, depth)
+        b, depth = job.prepared(True, _packed, b, panel, paired), depth // (1 + paired)
     else:
         b = on_stored(LaidOutArray(b), job.converted).array
     fused = activation.program is not None and loader.can_compile(job.key.place)
@@ -93,7 +99,7 @@ def run(
     matrices = [Matrices() if x is None else Matrices.of(in_batch(job, x, batch)) for x in arrays]
     sizes = batch_axes(batch), y.shape[-2], columns, depth, panel
     settings = epilogue.low, epilogue.high, address, Activated(None, 0, 0, 0, epilogue.scalars)
-    job.launch(kernel(job.key), Product._make((*matrices, *sizes, *settings)))
+    job.launch(kernel(job.key, paired), Product._make((*matrices, *sizes, *settings)))
     if not fused:
         symbol = job.site.symbol
         activation.apply_in_place(job, LaidOutArray(y))

@@ -24,7 +24,7 @@ from registry.tensor.layout import LaidOutArray
 
 
 def _kernels(key: Key) -> list[Variant]:
-    return [*([cpu.kernel(key)] if key.isa else convolve.kernels(key)), *attention.kernels(key)]
+    return [*(cpu.kernels(key) if key.isa else convolve.kernels(key)), *attention.kernels(key)]
 
 
 def _separates_images(call: Call) -> bool:
