@@ -28,14 +28,16 @@ def with_onnx_runtime(path: Path, inputs: dict[str, Any], threads: int) -> Calla
     return lambda: tuple(session.run(None, inputs))
 
 
-def with_openvino(path: Path, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
+def with_openvino(
+    path: Path, inputs: dict[str, Any], threads: int, hint: str = "f32"
+) -> Callable[[], Any]:
     core = openvino.Core()
     model = core.read_model(path)
     try:
         model.reshape({name: list(each.shape) for name, each in inputs.items()})
     except RuntimeError:  # its shape inference fails on some models, which run with open sizes
         model = core.read_model(path)
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": threads}
     settings |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True).to_tuple()
@@ -86,6 +88,11 @@ def random_input(name: str, shape: Any, dtype: np.dtype) -> Any:
     return rng.integers(1000, size=shape).astype(dtype)
 
 
+def worst_error(outputs: Any, exact: Any) -> float:
+    """The largest difference, as a share of an output's largest value."""
+    return max(np.abs(a - b).max() / np.abs(b).max() for a, b in zip(outputs, exact, strict=True))
+
+
 def measure(word: str, threads: int, options: argparse.Namespace) -> harness.Result:
     name, _, sizes = word.partition("@")
     path = Path(name)
@@ -95,15 +102,21 @@ def measure(word: str, threads: int, options: argparse.Namespace) -> harness.Res
         for name, kind in source_of(graph).inputs.items()
     }
     harness.use_threads(threads)
-    plan = registry.compile(graph, passes=options.passes)
+    plan = registry.compile(graph, passes=options.passes, precision=options.precision)
+    is_exact = options.precision == "exact"
     contenders = {
         harness.OURS: lambda: tuple(plan.run(inputs).values()),
         "onnxruntime": with_onnx_runtime(path, inputs, threads),
-        "openvino": with_openvino(path, inputs, threads),
+        "openvino": with_openvino(path, inputs, threads, "f32" if is_exact else "bf16"),
     }
     pairs = zip(contenders[harness.OURS](), contenders["onnxruntime"](), strict=True)
     error = max(np.linalg.norm((a - b).ravel()) / np.linalg.norm(b.ravel()) for a, b in pairs)
-    if not error <= 1e-4:
+    bound = 1e-4
+    if not is_exact:
+        exact = contenders["onnxruntime"]()
+        error, theirs = (worst_error(contenders[k](), exact) for k in (harness.OURS, "openvino"))
+        bound = max(2 * theirs, 2e-2)
+    if not error <= bound:
         raise AssertionError(f"{path.name} is off by {error:.1e}")
     turns = [harness.race(contenders, 1, seconds=0.03) for _ in range(options.rounds)]
     times = {name: statistics.median(each[name] for each in turns) for name in contenders}
@@ -119,11 +132,12 @@ def main() -> None:
     )
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--passes", nargs="*", help="run only these")
+    parser.add_argument("--precision", choices=["exact", "bfloat16"], default="exact")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--steps", action="store_true", help="print each step against its roofline")
     parser.add_argument("--chart", type=Path, help="draw the ratios into this image file")
     options, results = parser.parse_args(), []
-    print("model, its relative L2 error against ONNX Runtime, and our speed over the faster peer's")
+    print("model, its error against ONNX Runtime, and our speed over the faster peer's")
     for word in options.models:
         for threads in options.threads:
             results.append(measure(word, threads, options))

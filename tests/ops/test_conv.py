@@ -429,3 +429,12 @@ def test_threads_share_the_columns_of_a_classifier(count, threads):
         b, bias = sample((batch, a.shape[2], columns), seed=1), sample(columns)
         for laid in b, b.mT.copy().mT:
             assert_near(ops.matmul(a, laid, bias), a.astype("f8") @ b + bias)
+
+
+def test_a_few_outputs_under_a_wide_window(target):
+    for rng in cases(target, "float32", 18):
+        window, margins = (rng.integers(1, 4), pick(rng, [6, 7, 9])), rng.integers(0, 5, (2, 2))
+        x = sample((pick(rng, [1, 2]), pick(rng, [3, 20]), *(window + rng.integers(0, 14, 2))))
+        weight = sample((rng.integers(1, 5), x.shape[1], *window), seed=1) / 8
+        sums = windows.conv2d(x, weight, margins=margins)
+        check_epilogue(target, "conv2d", (x, weight), {"padding": margins.ravel()}, sums, rng)

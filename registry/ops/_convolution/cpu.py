@@ -11,7 +11,7 @@ from registry.codegen.tape import greatest, least, one_step
 from registry.core.dtypes import Array, Shape, computed_as
 from registry.core.keys import Key
 from registry.dispatch.templated import Job, Variant
-from registry.ops._convolution import pointwise, taps, winograd
+from registry.ops._convolution import neighbours, pointwise, taps, winograd
 from registry.ops._convolution.panels import (
     BAND_BYTES,
     CHUNK,
@@ -243,6 +243,8 @@ def run(job: Job, problem: Problem, allows_winograd: bool) -> None:
         _run_depthwise(job, problem)
     elif method := allows_winograd and winograd.choose(job, problem):
         winograd.run(job, problem, method)
+    elif allows_winograd and neighbours.serves(job, problem):  # it too can spread a NaN
+        neighbours.run(job, problem, _run_direct)
     elif taps.serves(problem) and job.dtype == computed_as(job.dtype):
         for part in taps.split(job, problem):
             run(job, part.flattened(), False)
