@@ -114,10 +114,11 @@ def main() -> None:
         )
         expected = FORMULAS[op](np, *(each.astype(np.float64) for each in (x, a[:, None], d)))
         label = label.replace(":", " ")
-        results += harness.measure(label, contenders(op, x, a, d), expected, chosen.threads)
+        entered = options.entered(chosen, contenders(op, x, a, d))
+        results += harness.measure(label, entered, expected, chosen.threads)
     harness.summarize(results, [*options.GROUPS, *OPS])
     narrow = [each.times for each in results if "last-3" in each.label.split()]
-    if narrow:
+    if narrow and "numpy" in narrow[0]:
         least = min(times["numpy"] / times[harness.OURS] for times in narrow)
         print(f"along a 3-wide last axis: at least {least:.1f}x NumPy")
 

@@ -40,7 +40,9 @@ def main() -> None:
             **peers.fused(text, args, out),
         }
         expected = formula(*(arg.astype(np.float64) for arg in args))
-        results += harness.measure(label, contenders, expected, chosen.threads)
+        results += harness.measure(
+            label, options.entered(chosen, contenders), expected, chosen.threads
+        )
     harness.summarize(results, options.GROUPS)
 
 

@@ -19,7 +19,14 @@ def parse(description: str | None) -> argparse.Namespace:
     parser.add_argument("--dtypes", nargs="+", default=["float32", "float64"])
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--out", action="store_true", help="write into an existing array")
+    parser.add_argument("--peers", nargs="+", help="such as numpy numba (default: all)")
     return parser.parse_args()
+
+
+def entered(options: argparse.Namespace, contenders: dict[str, Any]) -> dict[str, Any]:
+    """Ours, which is the first, and the chosen peers."""
+    names = [next(iter(contenders)), *(options.peers or contenders)]
+    return {name: contenders[name] for name in names if name in contenders}
 
 
 def cases(options: argparse.Namespace, names: Any) -> Iterator[tuple[str, str, np.dtype, int]]:

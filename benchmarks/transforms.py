@@ -84,7 +84,8 @@ def main() -> None:
     names = [name for name, op in table.builtins().items() if traits_of(op).elementwise]
     for label, name, dtype, count in options.cases(chosen, names):
         make = cast_case if name == "cast" else partial(transform_case, name)
-        results += harness.measure(label, *make(dtype, count, chosen.out), chosen.threads)
+        found, expected = make(dtype, count, chosen.out)
+        results += harness.measure(label, options.entered(chosen, found), expected, chosen.threads)
     harness.summarize(results, options.GROUPS)
 
 

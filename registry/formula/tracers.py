@@ -276,11 +276,17 @@ class ArrayTracer(Tracer):
 
     def __pow__(self, exponent: Any) -> Any:
         """NumPy's operator calls other ufuncs than `power`, which shows for these dtypes."""
-        kind, is_number = first_of(self).dtype.kind, type(exponent) in (int, float)
-        if is_number and not transcript_of(self).recording.released:
-            if kind in "bc" and exponent == 2 and type(exponent) is int:
+        kind = first_of(self).dtype.kind
+        if kind in "bc" and not transcript_of(self).recording.released:
+            # For bools even the result's dtype differs, so a run-time exponent is tested too.
+            number = (
+                _sample(exponent) if kind == "b" and type(exponent) is NumberTracer else exponent
+            )
+            if type(number) is int and exponent == 2:
                 return np.square(self)
-            if kind == "c" and exponent == 0.5:
+            if kind == "c" and type(number) is int and exponent == -1:
+                return np.reciprocal(self)
+            if kind == "c" and type(number) is float and exponent == 0.5:
                 return np.sqrt(self)
         return Tracer.__pow__(self, exponent)
 

@@ -71,3 +71,13 @@ def test_a_run_time_exponent_takes_numpys_short_ways(find):
             ).max()
             <= 4
         )
+
+
+def test_squares_and_roundings_of_bools_have_numpys_dtypes():
+    def formula(x, *, p=2):
+        return x**2, np.power(x, 2), np.round(x), x**p
+
+    op, x = registry.transform(formula), np.array([True, False])
+    for p in 2, 3:
+        for got, expected in zip(op(x, p=p), formula(x, p=p), strict=True):
+            np.testing.assert_array_equal(got, expected, strict=True)
