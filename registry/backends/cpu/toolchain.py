@@ -34,7 +34,8 @@ def _vectors_in_flight(body: "Body", tuned: bool) -> int:
     if body.block:  # a loop's turns wait for each other, but more lanes also diverge more
         return 2 if len(body.nodes) <= 400 else 1
     if body.cost <= 8 * len(body.inputs):  # memory sets the pace, and wide bursts upset prefetching
-        return 2
+        is_complex = all(port.dtype.kind == "c" for port in (*body.inputs, *body.outputs))
+        return 1 if is_complex else 2  # a complex vector is two already
     return 4 if body.cost <= 64 else 2 if body.cost <= 200 else 1
 
 
