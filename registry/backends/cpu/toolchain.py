@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from registry.codegen.compiler import C_FLAGS, Compiler
 from registry.codegen.spec import Spec
 from registry.codegen.toolchain import Toolchain
+from registry.core.dtypes import part_of
 from registry.core.errors import NoCompilerError
 from registry.core.keys import VECTOR_BYTES, Isa, Key
 from registry.formula.expression import Program
@@ -41,8 +42,13 @@ def _vectors_in_flight(body: "Body", tuned: bool) -> int:
 
 def _only_streams(body: "Body") -> bool:
     """Whether it does little but load and store. Half a line at a time is then up to 15% faster."""
-    sizes = {port.size for port in (*body.inputs, *body.outputs)}
-    return sizes == {body.lane_bytes} and body.cost <= len(body.inputs) + len(body.outputs)
+    ports = (*body.inputs, *body.outputs)
+    if body.block or body.cost >= 8:
+        return False
+    computed = [node for node in body.nodes if node.args and node.op != "retype"]
+    steps = sum(not node.value.startswith(("real", "imag", "complex")) for node in computed)
+    sizes = {part_of(port.dtype).itemsize for port in ports}
+    return sizes == {body.lane_bytes} and steps <= len(ports)
 
 
 class CpuToolchain(Toolchain):
@@ -73,7 +79,7 @@ class CpuToolchain(Toolchain):
         whole_registers = [port.size for port in body.outputs] == [body.lane_bytes]
         whole_registers &= body.outputs[0].dtype.kind != "c"  # whose parts are apart until stored
         is_light = body.cost <= (48 if body.has_quotient else 20)
-        is_halved = key.isa == Isa.avx512 and _only_streams(body) and not body.block
+        is_halved = key.isa == Isa.avx512 and _only_streams(body)
         return {
             "folds": program.summed and is_light and tuned and not (body.has_rare or body.block),
             "vector_bytes": 32 if is_halved else VECTOR_BYTES[key.isa],
