@@ -43,14 +43,15 @@ def with_openvino(
     return lambda: request.infer(inputs, share_inputs=True).to_tuple()
 
 
-def print_steps(plan: registry.Plan, threads: int) -> None:
+def print_steps(plan: registry.Plan, inputs: dict[str, Any], threads: int) -> None:
     """A step's roofline is its arithmetic at FMA peak or its bytes at memcpy's rate, if slower.
 
     The arithmetic is a direct convolution's, so Winograd can pass 100%.
     """
     to, source = np.ones((2, 2**20), "f4")
     rate = threads * 2 * to.nbytes / harness.timed(lambda: np.copyto(to, source))
-    limit, times = threads * peak.gflops() * 1e9, explaining.step_times(cache_of(plan).latest)
+    limit = threads * peak.gflops() * 1e9
+    times = explaining.step_times(cache_of(plan).latest, inputs)
     timed = zip(cache_of(plan).latest.launches, times, strict=True)
     for node, own in groupby(timed, lambda pair: pair[0].node):
         seconds, operations = sum(each for _, each in own), 2 * node.traits.multiply_adds(node)
@@ -121,7 +122,7 @@ def measure(word: str, threads: int, options: argparse.Namespace) -> harness.Res
     turns = [harness.race(contenders, 1, seconds=0.03) for _ in range(options.rounds)]
     times = {name: statistics.median(each[name] for each in turns) for name in contenders}
     if options.steps:
-        print_steps(plan, threads)
+        print_steps(plan, inputs, threads)
     return harness.Result(f"{path.stem[:24]} {error:.0e} threads={threads}", times)
 
 

@@ -58,7 +58,7 @@ class Tapes(Generic[T]):
         #: The inputs that have had only one value, by position, and tapes that take them as given.
         self._state: tuple[dict[int, int] | None, list[Any]] = None, []
 
-    def result(self, function: Callable[[list[Any]], T], inputs: Sequence[int]) -> T:
+    def result(self, function: Callable[[list[Any]], T], inputs: Sequence[Any]) -> T:
         for each in inputs:
             if type(each) is Taped:  # the caller is itself being recorded
                 each.tape.allows_keys = True

@@ -47,7 +47,7 @@ def bind_words(
 
 
 @one_step
-def _bits_of(number: float) -> int:
+def _bits_of(number: Any) -> int:
     return int(struct.unpack("q", struct.pack("d", number))[0])
 
 

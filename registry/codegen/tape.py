@@ -307,7 +307,7 @@ def simplest(number: Any) -> Any:
     return number.tape.simplest(number) if type(number) is Taped else number
 
 
-def with_taped(function: Callable[[Taped], Any], given: Any, kind: type = Taped) -> Any:
+def with_taped(function: Callable[[Any], Any], given: Any, kind: type = Taped) -> Any:
     """Nested arguments, with a function applied to each stand-in, or each item of another kind."""
     own = type(given)
     if own is kind:

@@ -273,8 +273,9 @@ class ArrayEngine:
         pointers: Any = {at: arrays[buffer] if buffer else own for at, buffer in walk.pointers}
         for at, scalar, code in walk.scalars:
             words[at] = _scalar_word(scalar.host, given, code)
-        entry, held = walk.address or self._helper, (own, arrays)
-        site.launch(site.bind_words(entry, walk.symbol, words, pointers, held))
+        entry = walk.address or self._helper
+        assert entry is not None
+        site.launch(site.bind_words(entry, walk.symbol, words, pointers, (own, arrays)))
 
 
 def _readable(site: Site, array: Any, outputs: Sequence[Any]) -> Array:

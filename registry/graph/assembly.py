@@ -218,7 +218,7 @@ class Assembler:
             return view
         return self._add(COPY, {"x": view}, [(view.shape, view.dtype)]).outputs[0]
 
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+    def reshape(self, x: Value, shape: Sequence[Any]) -> Value:
         """Add a view in another shape, as every plain value is contiguous. One size may be -1."""
         sizes = tuple(simplest(k) if type(k) is Taped else int(k) for k in shape)
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and x.size % known == 0:

@@ -256,10 +256,10 @@ class Executable:
         if (route := self._routes.get(key)) is None:
             if len(self._routes) >= _MOST_ROUTES:
                 del self._routes[next(iter(self._routes))]
-            legs = (self._legs(each, choices) for each in (self.looped, self.rest))
+            looped, rest = (self._legs(each, choices) for each in (self.looped, self.rest))
             chosen = [(call, choice[0]) for call in self.calls if (choice := choices[call.group])]
             constants = [array for each in chosen for array in self.links(*each).constants]
-            route = self._routes[key] = Route(*legs, constants)  # type: ignore[call-arg]
+            route = self._routes[key] = Route(looped, rest, constants)
         return route
 
     def _legs(self, calls: list[Call], choices: list[Choice]) -> list[tuple[Part, ...] | Call]:

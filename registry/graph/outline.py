@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
 
 from registry.backends.cpu.features import multiplies_bfloat16
 from registry.backends.interface import Device
@@ -73,7 +74,8 @@ class Outline:
     ) -> None:
         """Unless it `is_general`, it is made with ints, and holds for these shapes alone."""
         self._tape = tape = Tape(_numbers(shapes))
-        self._ranks, taped, sizes = list(map(len, shapes.values())), {}, iter(tape.inputs[1:])
+        self._ranks, sizes = list(map(len, shapes.values())), iter(tape.inputs[1:])
+        taped: dict[str, Any] = {}
         for name, shape in shapes.items():
             declared = source.inputs[name].shape or [None] * len(shape)
             own = zip(declared, sizes, strict=False)

@@ -13,7 +13,7 @@ from registry.backends.interface import HOST
 from registry.codegen.tape import one_step, present, simplest, with_taped
 from registry.core.dtypes import Array, NumPyType, Shape, is_float, limits
 from registry.dispatch import table
-from registry.dispatch.op import Op, definition_of, dispatcher_of
+from registry.dispatch.op import definition_of, dispatcher_of
 from registry.dispatch.traits import Role
 from registry.graph.ir import OpNode, Value
 
@@ -90,7 +90,7 @@ def _as_tuples(given: Any) -> Any:
 
 
 @one_step
-def _call(op: Op, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Any:
+def _call(op: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Any:
     args, kwargs = with_taped(lambda k: array_of(k[0], k[1], *k[2]), (args, kwargs), _Operand)
     if (definition := definition_of(op)).builtin:
         made = dispatcher_of(op).runner(HOST.place).call(args, dict(kwargs))

@@ -116,7 +116,8 @@ class LaidOutArray:
             return count * lane[0] if count < block else count // self.block * channel
 
         strides = (batch, stride(period), stride(lanes), row, column, lane[0])
-        return restrided(origin, (n, periods, blocks, h, w, lanes), strides)
+        runs: Array = restrided(origin, (n, periods, blocks, h, w, lanes), strides)
+        return runs
 
 
 Laid = LaidOutArray  # the name in released pickles of Tensors

@@ -261,7 +261,7 @@ class Site:
 
     def bind_struct(self, entry: int, symbol: str, recipe: Recipe, values: Any) -> Any:
         """A call of a template's kernel."""
-        module, codes = native(), struct_format(type(values))
+        module, codes = native(), struct_format(values.__class__)
         before, after = self.executor.around_arguments(recipe, values, len(codes))
         codes = "q" * len(before) + codes + "q" * len(after)
         packed = module.pack((before, values, after), codes)

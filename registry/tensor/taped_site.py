@@ -116,13 +116,13 @@ class TapedSite(Site):
         if type(array) is not SymbolicArray:  # type: ignore[comparison-overlap]
             raise CannotTape("the planner has an array of its own")
 
-    def constant(self, array: Array) -> Array:
+    def constant(self, array: Array) -> Any:
         return self._table(table_on(self.executor.real, np.asarray, array))
 
-    def mirrored(self, array: Array) -> Array:
+    def mirrored(self, array: Array) -> Any:
         return self.constant(array)  # a graph's formulas are frozen
 
-    def table(self, make: Callable[..., Array], *numbers: Any) -> Array:
+    def table(self, make: Callable[..., Array], *numbers: Any) -> Any:
         return self._table(call_on_tape(table_on, self.executor.real, make, *numbers))
 
     def _table(self, table: Any) -> Any:
@@ -149,7 +149,7 @@ class TapedSite(Site):
     def prepared(self, make: Callable[[Site, Array], Array], array: Any, key: object) -> Any:
         if array.memory.pointer is None:  # a small table of the planner's own
             return make(self, array)
-        region = Region(*pinned((array.offset, array.shape, array.strides)), array.dtype)
+        region = pinned(Region(array.offset, array.shape, array.strides, array.dtype))
         wanted = Preparation(array.memory.pointer, region, make, pinned(key))
         made = self._prepare(wanted)
         self._preparations.append(wanted)
@@ -157,7 +157,7 @@ class TapedSite(Site):
         return SymbolicArray(memory, 0, made.shape, made.dtype, made.strides)
 
     def bind_struct(self, entry: int, symbol: str, recipe: Recipe, values: Any) -> Any:
-        codes = struct_format(type(values))
+        codes = struct_format(values.__class__)
         before, after = self.executor.real.around_arguments(recipe, values, len(codes))
         members = list(_members(values))
         for each in members:
