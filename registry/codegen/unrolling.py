@@ -16,7 +16,7 @@ from registry.formula.index_maps import along
 from registry.formula.sizes import is_unit, literal
 
 #: The most terms, and the most vector instructions for all of them.
-_MOST_TERMS, _MOST_COST = 16, 200
+_MOST_TERMS, _MOST_COST = 27, 200
 
 
 def unrolled(trace: ArrayTrace) -> ArrayTrace:

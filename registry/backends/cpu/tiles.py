@@ -61,17 +61,24 @@ def tilings(group: list[Sweep], private: Collection[Buffer]) -> Iterator[Tiling]
     """The launches for a group. `private` has the temporaries that nothing outside it uses."""
     if len(group) > 1:
         whole = _tiled([_with_local_strides(each, private) for each in group], private)
-        is_shared_out = whole.tasks >= _ENOUGH_TASKS or whole.elements <= _SMALL
+        is_shared_out = whole.tasks >= _ENOUGH_TASKS or whole.elements <= _most_alone(whole, _SMALL)
         if is_shared_out and whole.block * max(each.length for each in group) <= _MOST_KEPT:
             yield whole
             return
     for sweep in map(Sweep.by_rows, group):
         usual = _tiled([sweep if sweep.folds else _parted(sweep)], ())
-        if sweep.folds and usual.tasks < _ENOUGH_TASKS and usual.elements > _SMALL // 2:
+        is_large = usual.elements > _most_alone(usual, _SMALL // 2)
+        if sweep.folds and usual.tasks < _ENOUGH_TASKS and is_large:
             # Few long rows: threads take stretches of them, as if those were the rows.
             turned = _tiled([replace(sweep, outer=sweep.inner, inner=sweep.outer)], ())
             usual = max(usual, turned, key=lambda each: each.tasks)
         yield usual
+
+
+def _most_alone(tiling: Tiling, usual: int) -> int:
+    """The most elements to leave in a few tasks. A lone row of many runs would make flat tiles."""
+    is_flat = tiling.tasks == tiling.block == 1 and len(tiling.sweeps[0].inner) > 1
+    return _SHARED_BLOCK if is_flat else usual
 
 
 def _cost(sweep: Sweep) -> int:
@@ -231,6 +238,8 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
         elements *= 4 if is_small else 2
     elif streams and _parts_inputs(main, main.inner[-1]):
         elements = _STREAMED
+    elif any(each.indices for each in main.operands):  # so that the staged rows stay in the cache
+        elements = _WIDEST
     is_lone = len(passes) == 1 and _is_lone(main, main.inner[-1])
     rows = max((2 * _LONE_BLOCK if is_lone else elements) // length, 1)
     rows = min(rows, 2 * _TALLEST) if any(each.folds for each in sweeps) else rows
