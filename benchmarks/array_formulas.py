@@ -1,6 +1,9 @@
 """Formulas with reductions, slices and lookups, beside NumPy and torch.compile."""
 
 import argparse
+import os
+import tempfile
+import time
 from functools import partial
 from typing import Any
 
@@ -56,12 +59,24 @@ def training_case(count: int) -> tuple[Any, Any]:
     return {harness.OURS: ours, "torch": partial(theirs, *tensors)}, exact
 
 
+def time_first_calls(names: list[str]) -> None:
+    """Print how long each formula takes to trace, compile and run, with an empty cache."""
+    with tempfile.TemporaryDirectory() as os.environ["REGISTRY_CACHE_DIR"]:
+        for function in map(FORMULAS.__getitem__, filter(FORMULAS.__contains__, names)):
+            args, started = arguments(CASES[function][1], SIZES["64Ki"]), time.perf_counter()
+            registry.transform(function)(*args)
+            print(f"{function.__name__:20} {time.perf_counter() - started:.2f} s", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*FORMULAS, *CLIFFS, "training"])
     parser.add_argument("--threads", nargs="+", type=int, default=[1, len(harness.CORES)])
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--first-calls", action="store_true", help="time compiling instead")
     chosen, results = parser.parse_args(), []
+    if chosen.first_calls:
+        return time_first_calls(chosen.names)
     for name in chosen.names:
         for size in chosen.sizes:
             kind = "formula" if name in FORMULAS else "cliff" if name in CLIFFS else "gradient"

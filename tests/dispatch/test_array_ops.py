@@ -97,6 +97,26 @@ def test_a_graph_runs_it_whole():
     assert_close(registry.compile(graph).run({"x": x})["y"], expected, scale=16)
 
 
+def test_a_graph_explains_it_and_runs_it_at_any_size():
+    graph = registry.Graph()
+    graph.output("y", graph.call(OP, graph.input("x", (None, 40)), WEIGHT))
+    plan = registry.compile(graph)
+    for rows in 6, 1, 3:
+        assert_close(plan.run({"x": X[:rows]})["y"], EXPECTED[:rows], scale=4)
+    assert OP.name in plan.explain()
+    assert_close(pickle.loads(pickle.dumps(plan)).run({"x": X})["y"], EXPECTED, scale=4)
+
+
+def test_a_local_formula_and_its_gradient_pickle_after_they_have_run():
+    table = sample(7)
+    op = registry.transform(lambda x, k: x[np.arange(len(k)), k] * table[k] / x.shape[1])
+    x, k = sample((5, 7)), np.arange(5)
+    y, (dx, _) = op(x, k), op.grad(x, k, x[:, 0])
+    again, gradient = pickle.loads(pickle.dumps((op, op.grad)))
+    assert_same(again(x[:3], k[:3]), y[:3])
+    assert_same(gradient(x[:3], k[:3], x[:3, 0])[0], dx[:3])
+
+
 def test_dask_runs_it_by_chunk_or_says_how_to_rechunk():
     dask = pytest.importorskip("dask.array")
     lazy = OP(dask.from_array(X, chunks=(4, -1)), WEIGHT)
@@ -109,10 +129,28 @@ def test_dask_runs_it_by_chunk_or_says_how_to_rechunk():
             registry.transform(formula)(dask.from_array(X, chunks=(3, -1)))
 
 
+def test_dask_cuts_labels_with_their_rows():
+    dask = pytest.importorskip("dask.array")
+    labels, lazy = np.arange(6) * 5, dask.from_array(X, chunks=(4, -1))
+    picked = registry.transform(lambda x, k: (x[np.arange(len(k)), k], x.argmax(1)))
+    got = [each.compute() for each in picked(lazy, labels)]
+    assert_same(got[0], X[np.arange(6), labels])
+    assert_same(got[1], X.argmax(1))
+    for formula in (lambda x: x + np.arange(len(x))[:, None], lambda x: np.diff(x, axis=0)):
+        with pytest.raises(ValueError, match=r"x\.rechunk\(\{0: -1\}\)"):
+            registry.transform(formula)(lazy)
+
+
 def test_xarray_must_name_the_axes():
     xarray = pytest.importorskip("xarray")
     with pytest.raises(ValueError, match="apply_ufunc"):
         OP(xarray.DataArray(X), WEIGHT)
+    x = xarray.DataArray(X.T, dims=("feature", "row"), coords={"row": [*"abcdef"]})
+    named = {"input_core_dims": [["feature"], []], "output_core_dims": [["feature"]]}
+    for own in x, x.chunk({"row": 4}):
+        y = xarray.apply_ufunc(OP, own, WEIGHT, dask="allowed", **named)
+        assert (y.dims, y.chunks is None) == (("row", "feature"), own is x)
+        assert_close(y.sel(row="e").values, EXPECTED[4], scale=4)
 
 
 def test_torch_differentiates_it():
@@ -126,4 +164,9 @@ def test_torch_differentiates_it():
 
 @pytest.mark.slow
 def test_the_checker_takes_it():
-    assert registry.check(OP)
+    picked = registry.transform(
+        lambda x, k: np.diff(x, axis=1)[np.arange(len(k)), k % 2],
+        dtypes=["float32"],
+        variants=[{"x": (6, 9), "k": np.zeros(6, "i8")}],
+    )
+    assert registry.check(picked)

@@ -1,5 +1,6 @@
 """One trace serves many shapes with the same kernels, and never a shape that it is wrong for."""
 
+import functools
 import itertools
 import math
 from contextlib import suppress
@@ -153,6 +154,16 @@ def with_refusal_caught(x):
     return -x.sum()
 
 
+@functools.cache
+def ramp(length):
+    return np.arange(length, dtype="f4")
+
+
+def with_real_ranges(x):
+    total = sum(x[:, k] for k in np.arange(x.shape[1])[::3])
+    return total * np.arange(x.shape[1])[-1].item() + np.zeros(len(x))[1:].size
+
+
 USES = [
     with_python,
     with_error_caught,
@@ -165,6 +176,9 @@ USES = [
     lambda x: np.pad(x, ((0, -len(x) % 4), (2, 0)), "reflect"),
     lambda x: x[:, np.arange(x.shape[1]) % 2 == 0] + np.shape(x)[0] + np.size(x),
     lambda x: (*np.array_split(x, 3, 1), x.diagonal(1), np.roll(x, len(x) + 1, 1)),
+    with_real_ranges,
+    lambda x: x * ramp(x.shape[1]) + np.cos(np.arange(len(x)) / len(x)).astype("f4")[:, None],
+    lambda x: x[np.arange(len(x))[::-1], np.arange(1, len(x) + 1) % x.shape[1]],
 ]
 
 

@@ -235,7 +235,8 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
             if axis.strides[k] == main.operands[k].size:
                 return Tiling(sweeps, local, blocked, _even(axis.size, 32, 16), False, 128)
     if len(sweeps) > 1:  # no staging needs the first-level cache, and each block has a fixed cost
-        elements *= 4 if is_small else 2
+        share = length * math.prod(each.size for each in outer) // _ENOUGH_TASKS
+        elements = 4 * elements if is_small else min(4 * elements, share)
     elif streams and _parts_inputs(main, main.inner[-1]):
         elements = _STREAMED
     elif any(each.indices for each in main.operands):  # so that the staged rows stay in the cache
