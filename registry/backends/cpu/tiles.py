@@ -244,7 +244,9 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
     is_lone = len(passes) == 1 and _is_lone(main, main.inner[-1])
     rows = max((2 * _LONE_BLOCK if is_lone else elements) // length, 1)
     rows = min(rows, 2 * _TALLEST) if any(each.folds for each in sweeps) else rows
-    blocked = max(reversed(range(len(outer))), key=lambda k: min(outer[k].size, rows // 4))
+    # From memory, a small tile of neighbouring rows is better than a large one of distant rows.
+    enough = min(rows // 4, _STREAMED // 2 // length) if streams else rows // 4
+    blocked = max(reversed(range(len(outer))), key=lambda k: min(outer[k].size, enough))
     widest = _LONE_BLOCK if is_lone else _WIDEST
     return Tiling(sweeps, local, blocked, _even(outer[blocked].size, rows), False, widest)
 
