@@ -71,7 +71,7 @@ def against_peak(rounds: int) -> None:
     harness.use_threads(1)
     rng = np.random.default_rng(0)
     for rows, depth, columns in LAYERS:
-        x, weights = rng.random((rows, depth), "f4"), rng.random((depth, columns), "f4")
+        x, weights = (rng.standard_normal(k, "f4") for k in ((rows, depth), (depth, columns)))
         g = registry.Graph()
         g.output("y", g.call(ops.matmul, g.input("x", x.shape), weights, weights[0]))
         plan = registry.compile(g)

@@ -12,7 +12,7 @@ from registry.formula.expression import Builder, Node, Program
 #: With any other op, such as floor or a comparison, one more rounding could cause a jump.
 _SMOOTH = frozenset(
     "input scalar constant add subtract multiply divide negative minimum maximum "
-    "exp expit tanh erf ndtr".split()
+    "at_least at_most exp expit tanh erf ndtr".split()
 )
 _BOUNDS = {"minimum": "at_most", "maximum": "at_least"}
 

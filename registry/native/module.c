@@ -39,6 +39,18 @@ static PyObject *isas(PyObject *module, PyObject *unused) {
 #endif
 }
 
+/* has_idle_adders() -> whether multiply-adds at full rate leave as many vector adders, and the loads for them, free.
+ * That is so in AMD's family 19h. */
+static PyObject *has_idle_adders(PyObject *module, PyObject *unused) {
+#ifdef __x86_64__
+    unsigned a = 0, b, c, d;
+    __get_cpuid(1, &a, &b, &c, &d);
+    return PyBool_FromLong(__builtin_cpu_is("amd") && (a >> 8 & 0xf) + (a >> 20 & 0xff) == 0x19);
+#else
+    Py_RETURN_FALSE;
+#endif
+}
+
 static PyObject *set_threads(PyObject *module, PyObject *count) {
     const long value = PyLong_AsLong(count);
     if (PyErr_Occurred()) return NULL;
@@ -125,6 +137,7 @@ static PyMethodDef functions[] = {
     {"in_place", kr_in_place, METH_VARARGS, NULL},
     {"has_bfloat16", has_bfloat16, METH_NOARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
+    {"has_idle_adders", has_idle_adders, METH_NOARGS, NULL},
     {"threads", threads, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
     {"cores_before_openmp", cores_before_openmp, METH_NOARGS, NULL},

@@ -10,6 +10,7 @@ from support.targets import assert_near
 import registry
 from registry import ops
 from registry.backends.cpu.features import usable_isas
+from registry.backends.native import native
 
 #: The batch, rows, depth and columns.
 SHAPES = {
@@ -73,3 +74,61 @@ def test_any_thread_count_gives_the_same_bits(name, threads):
         for got, first in zip(results[-1], results[0], strict=True):
             assert_same(got, first)
     assert_near(results[0][2], a.astype("f8") @ b)
+
+
+@pytest.fixture
+def layer(monkeypatch):
+    """A graph's product with constant weights, which are paired wherever the kernel can run."""
+    monkeypatch.setattr(native(), "has_idle_adders", lambda: True)
+
+    def run(x, weights, **epilogue):
+        g = registry.Graph()
+        g.output("y", g.call(ops.matmul, g.input("x", (None, len(weights))), weights, **epilogue))
+        return registry.compile(g).run({"x": x})["y"]
+
+    return run
+
+
+def assert_each_within(got, x, weights, bound):
+    """Of the sum of its terms' magnitudes."""
+    x, weights = x.astype("f8"), weights.astype("f8")
+    assert (abs(got - x @ weights) <= bound * (abs(x) @ abs(weights))).all()
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(64, 64), (100, 77), (385, 130), (1001, 600)])
+def test_constant_weights_on_rows_of_any_size(depth, columns, layer):
+    x, weights = sample((43, depth)), sample((depth, columns), seed=1) / 99
+    x[:20] = np.maximum(x[:20], 0)
+    x[5:9, 7] *= 1000
+    x *= np.float32(10) ** np.linspace(-25, 25, 43, dtype="f4")[:, None]
+    got = layer(x, weights)
+    assert_each_within(got[9:], x[9:], weights, 1e-6)
+    for row, own in zip(got, x, strict=True):
+        assert_near(row, own.astype("f8") @ weights)
+    assert_same(layer(x[11:13], weights), got[11:13])  # a row does not depend on the others
+    x, bias = sample(x.shape), sample(columns, seed=2)
+    exact = x.astype("f8") @ weights + bias + 1
+    assert_near(
+        layer(x, weights, bias=bias, residual=np.float32(1), activation="tanh"), np.tanh(exact)
+    )
+
+
+def test_constant_weights_keep_zeros_and_infinities(layer):
+    x, weights = sample((12, 96)), sample((96, 64), seed=1)
+    x[2], x[4, 5], x[9, 95] = 0, np.inf, np.nan
+    got = layer(x, weights)
+    assert_same(got[[2, 4, 9]], np.float32([np.zeros(64), np.inf * weights[5], [np.nan] * 64]))
+    assert np.isfinite(np.delete(got, [4, 9], 0)).all()
+
+
+def test_sparse_and_uneven_weights_round_term_by_term(layer):
+    x, dense = sample((9, 96)), sample((96, 96), seed=1)
+    order = np.random.default_rng(0).permutation(96)
+    assert_same(layer(x, np.eye(96, dtype="f4")[:, order]), x[:, order])
+    scales = np.float32(10) ** np.linspace(-6, 6, 96, dtype="f4")
+    for left, weights in (
+        (x * scales, dense / scales[:, None]),
+        (x, dense * scales),
+        (x, np.triu(dense)),
+    ):
+        assert_each_within(layer(left, weights), left, weights, 1e-6)

@@ -14,6 +14,7 @@ from registry.ops._broadcasts import on_stored
 from registry.ops._convolution import panels
 from registry.ops._convolution.activation import Activation, Scalars
 from registry.ops._image import lanes_of
+from registry.ops._products import winograd
 from registry.ops._products.matrices import (
     Batch,
     Matrices,
@@ -46,6 +47,8 @@ class Product(NamedTuple):
     columns: int
     depth: int
     panel: int  # if b is packed, the vectors across each of its panels; else 0
+    corrections: Array | None  # for Winograd's inner product
+    chunk: int  # of the depth, for those
     low: float
     high: float
     activation: int  # the address of its kernel, or 0
@@ -54,7 +57,8 @@ class Product(NamedTuple):
 
 @cache
 def kernel(key: Key, paired: bool) -> Variant:
-    recipe = Recipe("products/matmul", Product, (*tile_parameters(key), ("paired", paired)))
+    tiles = ("paired", paired), ("winograd", winograd.has_kernel(key) and not paired)
+    recipe = Recipe("products/matmul", Product, (*tile_parameters(key), *tiles))
     return Variant(recipe, ("bf16",) * paired)
 
 
@@ -86,7 +90,11 @@ def run(
     (depth, columns), panel, paired, batch = b.shape[-2:], 0, False, y.shape[:-2]
     if len(batch) > len(Batch._fields):
         y = _dense.contiguous_output(job, y)
-    if constant and depth and 2 * columns > lanes_of(job.key):  # fewer would be mostly padding
+    corrections, chunk = None, 0
+    if constant and winograd.pays(job, depth, columns) and not panels.is_paired(job, depth):
+        corrections, chunk = job.prepared(True, winograd.corrections, b), winograd.chunk_of(depth)
+        b = job.prepared(True, _packed, b, panel := winograd.PANEL, False)
+    elif constant and depth and 2 * columns > lanes_of(job.key):  # fewer would be mostly padding
         panel = panels.even(panels.pieces(columns, lanes_of(job.key)), widest(job.key))
         paired = panels.is_paired(job, depth)
         b, depth = job.prepared(True, _packed, b, panel, paired), depth // (1 + paired)
@@ -97,7 +105,7 @@ def run(
     address = _activation_kernel(job, epilogue.program) if epilogue.program else 0
     arrays = a, b, y, bias, residual
     matrices = [Matrices() if x is None else Matrices.of(in_batch(job, x, batch)) for x in arrays]
-    sizes = batch_axes(batch), y.shape[-2], columns, depth, panel
+    sizes = batch_axes(batch), y.shape[-2], columns, depth, panel, corrections, chunk
     settings = epilogue.low, epilogue.high, address, Activated(None, 0, 0, 0, epilogue.scalars)
     job.launch(kernel(job.key, paired), Product._make((*matrices, *sizes, *settings)))
     if not fused:
