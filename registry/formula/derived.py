@@ -77,7 +77,7 @@ def _vmap(step: Step, run: _Run, arrays: list[Any], _: list[Value]) -> list[Valu
     flags, errors = [k for k, _ in recording.failures], [k for _, k in recording.failures]
     found = batched(list(items.values()), [as_value(recording, k) for k in (*given, *flags)])
     found, flags = found[: len(given)], found[len(given) :]
-    recording.failures[:] = zip(map(np.any, flags), errors, strict=True)  # type: ignore[arg-type]
+    recording.failures[:] = zip(map(np.any, flags), errors, strict=True)
     for each, own in zip(found, given, strict=True):
         each.origin = origin_of("batch", step.arrays, own)
     return found

@@ -61,7 +61,7 @@ def apply_of(label: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def _apply(label: str) -> Callable[..., Any]:
+def _apply(label: str) -> Callable[..., Sequence[Any]]:
     return apply_of(label, forward=_forward, backward=_backward, jvp=_jvp)
 
 

@@ -42,7 +42,7 @@ class ExportedOp(library.Definition):
         self._general = library.general_op(label_of(op))
         self.first = self._latest = Snapshot(dispatcher_of(op).frozen(), backward, self._general)
         self._first_digest, self._own = self.first.digest, library.own_op(self.first)
-        self.__dict__ = vars(self._own.definition)  # type: ignore[misc]
+        self.__dict__ = self._own.definition.__dict__
         self.__name__, self.__doc__ = label_of(op), op.__doc__
         self.__signature__ = inspect.Signature(definition_of(op).parameters)
         self.parameters = [each.name for each in definition_of(op).parameters]

@@ -71,7 +71,7 @@ class Split:
         if isinstance(value, torch.dtype):
             return f"{{'dtype': '{str(value)[6:]}'}}"
         if isinstance(value, (type, np.dtype)):
-            return _text_of_dtype(value)
+            return str(_text_of_dtype(value))
         if isinstance(value, Op):
             return f"{{'op': {value.name!r}}}"
         raise SignatureError(

@@ -90,6 +90,7 @@ class _DispatcherOp:
             return self.listed(self.overload.redispatch(below, *args, **kwargs))
 
         operator, tensors, numbers = self.read(args, kwargs)
+        made: Sequence[Any]
         is_unwatched = (
             launches.signature(False, tuple(tensors)) and not self.definition.has_users_rules
         )
@@ -113,10 +114,8 @@ class _DispatcherOp:
         operator, tensors, numbers = self.read(args, kwargs)
         pairs = [zip(_flat(x), _flat(own), strict=False) for x, own in zip(args, axes, strict=True)]
         axes = [axis for each in pairs for x, axis in each if torch.is_tensor(x)]
-        if operator.written:
-            made = in_place.call_batched(operator, tensors, numbers, axes, info.batch_size)
-        else:
-            made = call_batched(operator, tensors, numbers, axes, info.batch_size)
+        rule = in_place.call_batched if operator.written else call_batched
+        made = rule(operator, tensors, numbers, axes, info.batch_size)
         return self.returned(made), self.returned([0] * len(made))
 
     def _batched_for_autograd(self, *args: Any, **kwargs: Any) -> Any:
