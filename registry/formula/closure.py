@@ -5,7 +5,7 @@ objects, containers and arrays behind those. A formula that reaches something th
 into, such as a random generator, is *volatile*: it counts as changed at every call.
 
 Installed code often leads to more than can be watched, such as all of pandas. It is then watched
-only as far as the functions and plain data of its own package.
+only as far as the functions and plain data of its own package, or else of its subpackage.
 """
 
 import copy
@@ -25,6 +25,8 @@ from registry.formula.sealed import Sealed, Use
 
 #: Past this many objects, checking each would take as long as tracing again.
 _MAX_HOLDERS = 400
+#: The most parts of a module's name that pruning tells apart.
+_MOST_DEPTH = 3
 _TYPE_QUESTIONS = {"isinstance", "isscalar", "hasattr", "getattr", "__class__", "iterable"}
 
 
@@ -41,9 +43,13 @@ class Closure:
         self._walk()
 
     def _walk(self) -> None:
-        reached = _reach_all(self.function, prunes=False)
-        if reached.volatile and not (pruned := _reach_all(self.function, prunes=True)).volatile:
-            reached = pruned
+        reached = pruned = _reach_all(self.function, 0)
+        for depth in range(1, _MOST_DEPTH + 1):
+            is_too_much = depth == 1 or len(pruned.holders) >= _MAX_HOLDERS
+            if reached.volatile and is_too_much:
+                reached = (
+                    reached if (pruned := _reach_all(self.function, depth)).volatile else pruned
+                )
         holders, arrays, volatile, found = reached
         self.holders, self._arrays, self.volatile = holders, arrays, volatile
         builtins = {name for each in holders.values() for name in each.builtins}
@@ -160,17 +166,18 @@ class _Reached(NamedTuple):
     names: set[str]
 
 
-def _reach_all(function: Any, prunes: bool) -> _Reached:
+def _reach_all(function: Any, depth: int) -> _Reached:
     """An object's attributes matter only if some code names them, so go on until no more do."""
     names: set[str] = set()
     while True:
-        reached = _reach(function, names, prunes)
+        reached = _reach(function, names, depth)
         if reached.names == names or len(reached.holders) >= _MAX_HOLDERS:
             return reached
         names = reached.names
 
 
-def _reach(function: Any, names: set[str], prunes: bool) -> _Reached:
+def _reach(function: Any, names: set[str], depth: int) -> _Reached:
+    """With a `depth`, installed code leads only to modules that share that much of its name."""
     holders: dict[int, Holder] = {}
     arrays: dict[int, Any] = {}
     volatile, home = False, outer_values.package_of(function)
@@ -184,18 +191,30 @@ def _reach(function: Any, names: set[str], prunes: bool) -> _Reached:
             arrays[id(value)] = value
             continue
         module = _module_of(value)
-        package = module.partition(".")[0] if prunes and outer_values.is_installed(module) else ""
+        package = ".".join(module.split(".")[:depth]) if outer_values.is_installed(module) else ""
         if inside and package not in ("", inside):
             continue
         is_closed = inside or (package and isinstance(value, type))
-        if holder := holder_of(value, names, "" if is_closed else home):
+        holder = holder_of(value, names, "" if is_closed else home)
+        own = package if inspect.isfunction(value) else ""
+        if not holder and package and not is_closed and _is_flat(value):
+            holder, own = holder_of(value, names, package.partition(".")[0]), package
+        if holder:
             holders[id(value)] = holder
-            own = package if inspect.isfunction(value) else ""
             pending += [(each, own or inside) for each in holder.parts.values()]
         else:
             volatile |= not inside or outer_values.is_impure(value)
     found = names.union(*(each.names for each in holders.values()))
     return _Reached(holders, arrays, volatile or bool(pending), found)
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether all of an object's state is constants and arrays in its own `__dict__`."""
+    if getattr(type(value), "__slots__", ()) or not hasattr(value, "__dict__"):
+        return False
+    return all(
+        outer_values.is_constant(k) or outer_values.is_array(k) for k in vars(value).values()
+    )
 
 
 def _module_of(value: Any) -> str:

@@ -269,6 +269,8 @@ class _Object(Holder):
         every = libraries - {"builtins", "types", "argparse", "abc", "typing"}
         every |= self._wanted & _ANY_ATTRIBUTE
         self._attributes = {name: space[name] for name in space if every or name in self._wanted}
+        if "rvs" not in self._wanted:  # only that method of SciPy's distributions draws numbers
+            self._attributes.pop("_random_state" if "scipy" in "".join(libraries) else "", None)
         self._members = {
             name: getattr(value, name, UNSET) for name in members if every or name in self._wanted
         }
@@ -360,8 +362,8 @@ def holder_of(value: Any, wanted: set[str], home: str) -> Holder | None:
         return _Wrapper(value, [value.__self__], operator.attrgetter(value.__name__))
     if cls in (property, staticmethod, classmethod):
         return _Wrapper(value, [value.fget if cls is property else value.__func__], cls)
-    if cls is cached_property:
-        return _Wrapper(value, [value.func], None)
+    if cls is cached_property or isinstance(value, classmethod):
+        return _Wrapper(value, [value.func if cls is cached_property else value.__func__], None)
     if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
         return _Wrapper(value, [value.__wrapped__], None)
     native = {base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), type(len))} - {

@@ -6,6 +6,7 @@ no difference which module it is in, or how that module came by NumPy's function
 
 import inspect
 import sys
+from abc import ABCMeta
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
@@ -183,7 +184,7 @@ def _is_list_of_tracers(given: Any) -> bool:
 
 def _is_plain_class(given: Any) -> bool:
     """Whether calling it only makes an object and runs an `__init__` that is written in Python."""
-    if type(given) is not type or given.__new__ is not object.__new__:  # type: ignore[comparison-overlap]
+    if type(given) not in (type, ABCMeta) or given.__new__ is not object.__new__:  # type: ignore[comparison-overlap]
         return False
     return type(given.__init__) is FunctionType  # type: ignore[misc]
 

@@ -24,7 +24,7 @@ DEPENDS_ON_THE_DATA = (
 )
 #: These need no flat array, whatever the mask's rank. So do the ufuncs.
 _ELEMENTWISE = """
-    where select clip round around astype asarray copy real nan_to_num sinc isclose
+    where select clip round around astype asarray copy real nan_to_num sinc isclose result_type
     zeros_like ones_like empty_like full_like
 """.split()
 _PASS_A_MASK_ON = ("select", "convert", "view", "reshape")
@@ -59,7 +59,8 @@ def applied(
     if any(each.picked.index != mask.index for each in picked):  # type: ignore[union-attr]
         raise TraceError(f"{name} of arrays from two different masks {DEPENDS_ON_THE_DATA}")
     is_elementwise = name.removesuffix(" in place") in (*RULES, *_ELEMENTWISE)
-    whole = [k for k in leaves_of((args, named)) if type(k) is not Value or k.picked is None]
+    given = [each for each in leaves_of((args, named)) if not isinstance(each, type)]
+    whole = [each for each in given if type(each) is not Value or each.picked is None]
     if recording.given is None:
         if any(each.spans if type(each) is Value else hasattr(each, "__len__") for each in whole):
             raise NeedsShapes(NOT_ELEMENTWISE)

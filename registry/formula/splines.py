@@ -1,6 +1,7 @@
 """SciPy's splines with constant coefficients, as a search and a polynomial."""
 
 import sys
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def _polynomial(self: Any, x: Any, nu: Any = 0, extrapolate: Any = None) -> Any:
     if extrapolate == "periodic":
         x = knots[0] + (x - knots[0]) % (knots[-1] - knots[0])
     pieces = np.flatnonzero(np.diff(knots))
-    table = np.vstack([knots[:-1], self.derivative(int(nu)).c])[:, pieces]
+    table = np.vstack([knots[:-1], self.derivative(index(nu)).c])[:, pieces]
     if len(pieces) <= _MOST_COMPARED:
         rows = list(table[:, 0])
         for own in table.T[1:]:
@@ -50,10 +51,11 @@ def _b_spline(self: Any, x: Any, nu: Any = 0, extrapolate: Any = None) -> Any:
         refuse(tracer_in((x, nu)), "a spline of several curves", "make one for each")
     extrapolate = self.extrapolate if extrapolate is None else extrapolate
     y = _polynomial(_in_pieces(self.t, np.ravel(self.c), self.k), x, nu, extrapolate)
-    return np.expand_dims(y, -1 if self.axis == 0 else 0) if self.c.ndim > 1 else y
+    return np.expand_dims(y, -1 if self.axis == 0 else 0).copy() if self.c.ndim > 1 else y
 
 
 @composes("scipy.interpolate._fitpack_py.splev")
+@composes("scipy.interpolate._fitpack_impl.splev")
 def _splev(x: Any, tck: Any, der: Any = 0, ext: Any = 0) -> Any:
     if not isinstance(tck, tuple | list) or tracer_in(tck) is not None or np.ndim(tck[1]) != 1:
         return NotImplemented
