@@ -11,7 +11,8 @@ _SHIFTS = ("left_shift", "right_shift")
 def narrowest_lanes(program: Program) -> int:
     """8 or 16 if the program has only integers that fit in so many bits, and otherwise 32."""
     nodes = program.nodes
-    types = [ELEMENTS[each.type] for each in (*program.inputs, *program.outputs, *nodes)]
+    types = [ELEMENTS[port.type] for port in (*program.inputs, *program.outputs)]
+    types += [ELEMENTS[node.type] for node in nodes]
     counts = [nodes[node.args[1]] for node in nodes if node.op in _SHIFTS]
     if (
         any(each.register != "i32" for each in types)

@@ -199,6 +199,8 @@ def stand_ins(kinds: Iterable[Kind]) -> tuple[list[Kind], dict[NumPyType, NumPyT
     halves = {code_of(k): k for k in kinds if isinstance(k, np.dtype) and is_half(k)}
     if halves.keys() <= {"f16"}:
         return kinds, {}
+    stand_in: NumPyType
+    back: dict[NumPyType, NumPyType]
     if len(halves) > 1 and ("f16" in halves or "bf16" not in halves):  # none holds the others
         stand_in, back = FLOAT32, {}
     else:

@@ -54,6 +54,7 @@ def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
         return bool(value)
     if is_option(value):
         return value
+    number: Any
     for number in (int, float, complex):
         if isinstance(value, number):
             return number(value)

@@ -159,7 +159,7 @@ class FormulaDefinition(Definition):
         promoted = promote(arrays)
         if self.promotes and not is_float(promoted):
             promoted = promote([promoted, FLOAT16])
-        dtype = DType(promoted)
+        dtype = DType(promoted.name)
         if dtype == DType.int16 and promoted not in arrays and DType.int32 in self.dtypes:
             dtype = DType.int32  # packs keep int8 with uint8 under this key
         check_served(self.name, dtype, self.dtypes)

@@ -199,7 +199,7 @@ def gradients(inputs: list[Value], results: list[Value], douts: list[Value]) -> 
 
     As in torch, a complex number's gradient has that of each of its parts in that part's place.
     """
-    ends = []
+    ends: list[tuple[Value, Value]] = []
     for result, dout in zip(results, douts, strict=True):
         if is_complex(result.dtype):
             own = dout.whole_parts() if is_complex(dout.dtype) else [dout]

@@ -154,7 +154,7 @@ class Formula:
             value = given.get(each.name, each.default)
             if value is each.empty:
                 value = {int: 0, "int": 0, bool: False, "bool": False}.get(each.annotation, 0.0)
-            number = int if isinstance(value, int | np.integer) else float
+            number: Kind = int if isinstance(value, int | np.integer) else float
             number = complex if isinstance(value, complex | np.complexfloating) else number
             kinds.append(Option(value) if is_option(value) else number)
         return tuple(kinds)

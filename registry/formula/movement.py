@@ -284,7 +284,8 @@ def in_other_parts(recording: Recording, x: Any, dtype: NumPyType) -> Any:
     if not x.shape:
         raise ValueError("an array of rank 0 cannot be viewed with another size of element")
     if is_complex(x.dtype):
-        return reshaped(np.stack(x.whole_parts(), -1), (*x.shape[:-1], 2 * x.shape[-1]))
+        in_turns: Any = np.stack(x.whole_parts(), -1)
+        return reshaped(in_turns, (*x.shape[:-1], 2 * x.shape[-1]))
     if x.shape[-1] % 2:
         raise ValueError(f"a view as {dtype} needs an even last axis, but the shape is {x.shape}")
     pairs = reshaped(x, (*x.shape[:-1], x.shape[-1] // 2, 2))

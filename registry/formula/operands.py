@@ -335,6 +335,7 @@ class Recording(Builder):
         return self.value("scalar", dtype, value=_position(self.scalars, given))
 
     def _lift_complex(self, given: Any, part: NumPyType) -> "Value":
+        parts: tuple[Any, Any]
         if not isinstance(given, Scalar):
             parts = complex(given).real, complex(given).imag
         elif is_complex(np.dtype(given.kind)):

@@ -14,7 +14,7 @@ from registry.core.errors import DTypeError, TraceError
 from registry.formula.functions import as_value, fixed, traces
 from registry.formula.indexing import take
 from registry.formula.operands import Operand, Recording, Value
-from registry.formula.primitives import searched, sliced
+from registry.formula.primitives import reshaped, searched, sliced
 from registry.formula.structures import leaves_of
 
 _INT32, _INT64, _FLOAT64 = np.dtype("int32"), np.dtype("int64"), np.dtype("float64")
@@ -116,18 +116,22 @@ def _interp(
         return Value.joined(*(_interp(recording, x, xp, *own, period) for own in parts))
     if period is not None:
         (x, xp, fp), left, right = _over_one_period(x, xp, fp, abs(fixed(period))), None, None
+    first: Any
+    last: Any
     knots, values = _constants(xp, _MOST_KNOTS), _constants(fp, _MOST_KNOTS)
     if knots is None or values is None or not np.isfinite(values).all():
         xp, fp = _line(recording, xp, _FLOAT64), _line(recording, fp, _FLOAT64)
         if xp.shape != fp.shape or not xp.shape[0]:
             raise ValueError("xp and fp must have the same length, which is not 0")
-        first, last = ([np.reshape(sliced(k, 0, end), ()) for k in (xp, fp)] for end in _ENDS)
+        first, last = ([reshaped(sliced(k, 0, end), ()) for k in (xp, fp)] for end in _ENDS)
         inside = _by_search(x, xp, fp) if xp.shape[0] > 1 else first[1]
     else:
         np.interp(0, knots, values)  # it checks their lengths
         knots, values = knots.astype(_FLOAT64), values.astype(_FLOAT64)
         first, last = (knots[0], values[0]), (knots[-1], values[-1])
         inside = _by_comparison(x, knots, values) if len(knots) > 1 else first[1]
+    below: Any
+    above: Any
     below, above = (
         recording.lift(recording.operand(own if given is None else given), _FLOAT64)
         for own, given in ((first[1], left), (last[1], right))

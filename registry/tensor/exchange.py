@@ -62,7 +62,7 @@ def admit(tensor: Any, view: Array, device: Device) -> None:
     if table is not None and (producer := producers.get(kind) or _producer(kind, table)):
         code = dlpack.NARROW_FLOATS.get(dtype.name) or _TYPE_CODES[dtype.kind]
         # Only a program that has complex tensors pays for the test of torch's lazy conjugates.
-        guard = getattr(kind, "is_conj", None), False
+        guard: Any = getattr(kind, "is_conj", None), False
         if dtype.kind == "c" and guard[0] and guard not in producer.guards:
             producer.guards.append(guard)
         producer.dtypes[16 * code + dtype.itemsize] = dtype
