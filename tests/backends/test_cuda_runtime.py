@@ -24,7 +24,8 @@ from registry.dispatch.op import dispatcher_of
 from registry.store.pack_format import Schedules
 
 pytestmark = pytest.mark.usefixtures("cuda")
-X, IMAGE = sample((8, 125)), sample((1, 3, 6, 6))
+#: In sixteenths, so that its sums are exact in any order.
+X, IMAGE = np.round(sample((8, 125)) * 16) / 16, sample((1, 3, 6, 6))
 INSTALL = """
 import os, sys
 sys.path.insert(0, "tests")

@@ -1,12 +1,12 @@
 """Signals during a long run. An output that is left unfinished shows that the run was stopped."""
 
-import contextlib
 import signal
 
 import numpy as np
 import pytest
 from support.arrays import assert_same, sample
 from support.processes import run
+from support.signals import signalled
 
 import registry
 from registry import ops
@@ -40,18 +40,6 @@ def spin(tmp_path_factory):
 
     spin(np.ones(2, "f4"))
     return spin
-
-
-@contextlib.contextmanager
-def signalled(handler=signal.default_int_handler):
-    """The signal comes once the process has computed for 20 ms, however busy the machine is."""
-    before = signal.signal(signal.SIGPROF, handler)
-    signal.setitimer(signal.ITIMER_PROF, 0.02)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, before)
 
 
 def assert_stops(call, out):

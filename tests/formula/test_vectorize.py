@@ -2,12 +2,9 @@
 
 import logging
 import math
-import os
 import pickle
-import signal
 import subprocess
 import sys
-import threading
 import warnings
 import zipfile
 
@@ -26,6 +23,7 @@ from support.scalar_functions import (
     kepler,
     reference,
 )
+from support.signals import signalled
 
 import registry
 from registry.dispatch.engine import kinds_of
@@ -337,6 +335,5 @@ def test_ctrl_c_ends_an_endless_loop():
         bound()
     x[1] = 1
     for call in bound, lambda: endless(x), lambda: endless(np.r_[np.zeros(10**5), 1]):
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt), signalled():
             call()
