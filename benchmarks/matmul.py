@@ -62,7 +62,10 @@ def against_numpy(options: argparse.Namespace) -> Iterator[harness.Result]:
                 for threads in options.threads:
                     harness.use_threads(threads)
                     with threadpool_limits(threads, "blas"):
-                        times = harness.race(contenders, options.rounds)
+                        # OpenBLAS's workers spin for a while, on the cores that ours need.
+                        times = harness.race(
+                            contenders, options.rounds, 0.01 if threads == 1 else 0.1
+                        )
                     yield harness.Result(f"{group} {case} {dtype} threads={threads}", times)
 
 
