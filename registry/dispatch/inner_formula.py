@@ -34,7 +34,8 @@ class InnerFormula:
 
         formula = self._definition.formula
         count = len(formula.parameters) - 1
-        kinds, given = (numpy_type(key.dtype), *[int] * count), [(10, 96), *[1] * count]
+        kinds: Any = numpy_type(key.dtype), *[int] * count
+        given = [(10, 96), *[1] * count]
         specs: list[Any] = Schedules(formula, self._tags).specs(key, kinds, given)
         return [Variant(each.program, each.tags) for each in reversed(specs)]
 

@@ -150,7 +150,7 @@ def check_bounds(recording: Recording, lookup: Value) -> Value:
     return recording.fail_if(outside, IndexError("an index is out of bounds"))
 
 
-def _in_mode(index: Any, size: int, mode: str) -> Any:
+def _in_mode(index: Any, size: Any, mode: str) -> Any:
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode == "raise":

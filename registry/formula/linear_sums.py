@@ -80,7 +80,7 @@ def _terms(x: Value, axes: list[int], depth: int) -> _Terms:
             _collected([k for each in parts for k in each], one) or whole if all(parts) else whole
         )
     if op == "divide":
-        return [(_times(k, one / fixed[1]), own) for k, own in parts[0]] if not parts[1] else whole  # type: ignore[operator]
+        return [(_times(k, one / fixed[1]), own) for k, own in parts[0]] if not parts[1] else whole
     if not all(parts):
         factor = fixed[0] if parts[1] else fixed[1]
         return [(_times(k, factor), own) for k, own in parts[0] + parts[1]]

@@ -1,14 +1,14 @@
 """The rules of the NumPy functions that move elements about. None of them copies anything."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from registry.core.dtypes import BOOL, NumPyType, Shape, is_complex, promote
+from registry.core.dtypes import BOOL, NumPyType, is_complex, promote
 from registry.formula.functions import as_value, fixed, no_out, sized, traces
 from registry.formula.index_maps import VIEWS, IndexMap, Span, along, as_shape, reshaped_to
 from registry.formula.indexing import take
@@ -232,7 +232,7 @@ def _border(x: Value, axis: int, mode: str, width: int, is_after: bool) -> list[
             return [take(x.recording, x, sources, axis)]
     whole, pieces = along(range(len(x.shape)), x.shape), []
 
-    def at_axis(values: Shape, own: Any) -> Any:
+    def at_axis(values: Sequence[Any], own: Any) -> Any:
         return (*values[:axis], own, *values[axis + 1 :])
 
     for start, step, length in runs:

@@ -232,7 +232,7 @@ def positions(recording: Recording, shape: Shape, axes: Sequence[int]) -> Value:
     return reshaped(numbers, tuple(size if k in axes else 1 for k, size in enumerate(shape)))
 
 
-def run_time_size(recording: Recording, number: float, dtype: NumPyType, label: object) -> Value:
+def run_time_size(recording: Recording, number: Any, dtype: NumPyType, label: object) -> Value:
     """A number that follows from a shape. The label keeps it apart from an equal one."""
     own = number if type(number) is Size else fitted(number, computed_as(dtype))
     return recording.value("size", dtype, value=(own, label))

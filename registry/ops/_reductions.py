@@ -54,7 +54,7 @@ def _softmax(x: Any) -> Any:
     return reductions.softmax(x.recording, x, -1)
 
 
-_SUM, _MEAN, _MAX = map(InnerFormula, (_sum, _mean, _max))
+_SUM, _MEAN, _MAX = InnerFormula(_sum), InnerFormula(_mean), InnerFormula(_max)
 _SOFTMAX = {Place.cpu: InnerFormula(_softmax, ("strided",)), Place.cuda: InnerFormula(_softmax)}
 #: It writes each `exp` straight to the result, which is faster for rows of at least a vector.
 _SOFTMAX_OF_ROWS, _SHORTEST_ROW = Variant(Recipe("softmax", Softmax)), 16

@@ -164,7 +164,9 @@ class Decoder:
             Position(
                 self._number(offset),
                 self._numbers(steps),
-                tuple(Lookup(*self._numbers(k[:2]), self._access(k[2])) for k in lookups),
+                tuple(
+                    Lookup(self._number(a), self._number(b), self._access(c)) for a, b, c in lookups
+                ),
             )
             for offset, steps, lookups in places
         )
