@@ -2,18 +2,21 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from registry.core.errors import SignatureError
 
 
 def declared_by(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except (TypeError, ValueError):
-        raise SignatureError(
-            f"a formula must be a Python function, not {function!r}; wrap it in a lambda"
-        ) from None
+    if not isinstance(function, np.ufunc):  # its defaults contradict each other when passed
+        with suppress(TypeError, ValueError):
+            return inspect.signature(function)
+    raise SignatureError(
+        f"a formula must be a Python function, not {function!r}; wrap it in a lambda"
+    )
 
 
 def served(declared: inspect.Signature) -> inspect.Signature:

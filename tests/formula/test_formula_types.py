@@ -138,7 +138,7 @@ def test_a_question_about_shapes_gets_numpys_answer(question):
     check(lambda op: op, lambda x: x + 1 if question(x) else x, np.ones(2))
 
 
-@pytest.mark.parametrize("function", [np.sort, ops.prelu])
+@pytest.mark.parametrize("function", [np.unique, ops.prelu])
 def test_a_refusal_that_the_formula_catches_still_stands(function):
     op = registry.transform(lambda x: x + 1 if attempt(function, x) else x)
     refused(TypeError, "cannot be traced|not a transform", op, np.ones(2))

@@ -64,6 +64,9 @@ UNARY = {
     "log2": [lambda x: mp.log(x, 2)],
     "sinc": [lambda x: mp.sincpi(x) if abs(x) < 20 else mp.nan],  # beyond, pi * x is too rough
     "modf": [lambda x: x - trunc(x), lambda x: np.modf(x)[0]],
+    "ldexp": [lambda x: x / 8, lambda x: np.ldexp(x, -3)],
+    "nextafter": [lambda x: x, lambda x: np.nextafter(x, np.inf)],
+    "i0": [lambda x: mp.besseli(0, x) if abs(x) < 100 else mp.nan],
     "erf": [mp.erf, scipy.special.erf],
     "expit": [sigmoid, scipy.special.expit],
     "clip": [lambda x: clamp(x, -2, 1), lambda x: np.clip(x, -2, 1)],
@@ -187,10 +190,10 @@ def _home(rule):
 
 def test_the_sweep_leaves_out_no_function_of_floats():
     swept = {*UNARY, *BINARY}
-    for name in RULES.keys() - swept:
+    for name in RULES.keys() - swept - {"spacing"}:  # which is a step function
         assert not any(each.endswith("d") for each in getattr(np, name).types), name
     constant = "ufunc isclose isposinf isneginf zeros_like ones_like full_like result_type".split()
-    constant += "empty_like ndim shape size".split()
+    constant += "empty_like ndim shape size imag angle isreal iscomplex".split()
     modules = functions.__name__, ufuncs.__name__  # the other modules' rules need shapes
     elementwise = {each.__name__ for each, rule in FUNCTIONS.items() if _home(rule) in modules}
     assert elementwise - swept == set(constant)
