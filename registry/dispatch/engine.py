@@ -23,6 +23,7 @@ from registry.core.dtypes import FLOATS, USUAL, DType, Shape, listed, numpy_type
 from registry.core.errors import DTypeError
 from registry.core.keys import Isa, Layout, Place
 from registry.dispatch import arguments, blocked, in_place
+from registry.dispatch.any_shape import AnyShape
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.reported import report_address
@@ -77,6 +78,7 @@ class Engine(Runner):
     def _array_engine(self) -> "ArrayEngine":
         names = list(self.definition.formula.signature.parameters)
         self._plans = LaunchPlans(names, self.definition.traits.arrays, {})
+        self.any_shape = AnyShape(self.emit_alone) if self.definition.builtin else None
         return array_engine(self, self.definition)
 
     def note(self, executor: Executor, args: Args, kwargs: Kwargs) -> None:

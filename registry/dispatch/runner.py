@@ -14,6 +14,7 @@ from registry.core import agreement, meaning
 from registry.core.dtypes import DType, NumPyType, Shape
 from registry.core.errors import ArgumentError, DTypeError, RegistryError
 from registry.core.keys import Isa, Layout, Place
+from registry.dispatch.any_shape import AnyShape
 from registry.dispatch.definition import FormulaDefinition
 from registry.tensor.copying import Copier
 from registry.tensor.device_site import locate
@@ -70,6 +71,8 @@ class Runner:
     elementwise: FormulaDefinition | None = None
     #: The op's trait of this name.
     check_labels: Callable[..., None] | None = None
+    #: For a built-in whose plans depend on shapes.
+    any_shape: AnyShape | None = None
 
     def __init__(self, name: str, place: Place, isa: Isa | None, dtype: DType | None) -> None:
         self.name, self.place, self.isa, self.dtype = name, place, isa, dtype
@@ -105,8 +108,12 @@ class Runner:
                 result = self._warm(*views, *filter(None, [site.device]))
             if result is not NotImplemented:
                 return site.present(result, kwargs.get("out"))
-        site.wraps = bool(site.device)
-        result = self.bind_at(site, args, kwargs)()
+        result = NotImplemented
+        if self.any_shape and not (views or site.device or self.layout):
+            result = self.any_shape.call(args, kwargs)
+        if result is NotImplemented:
+            site.wraps = bool(site.device)
+            result = self.bind_at(site, args, kwargs)()
         self.note(site.executor, *(views or (args, kwargs)))
         return result
 
@@ -170,13 +177,17 @@ class Runner:
                 f"look up layout='{found}', or convert them with registry.asarray"
             )
 
+    def emit_alone(self, site: Site, args: Args, kwargs: Kwargs, out: Any = None) -> Any:
+        """As `emit`, on a site that has no other call."""
+        site.op = self.name
+        site.copier = Copier(site.executor, self.isa, self.address, self._copies)
+        return self.emit(site, args, kwargs, out)
+
     def bind_at(self, site: Site, args: Args, kwargs: Kwargs) -> BoundCall:
         """Check and plan a call on a site."""
         own = kwargs.copy()
         out, _ = own.pop("out", None), own.pop("stream", None)
-        site.op = self.name
-        site.copier = Copier(site.executor, self.isa, self.address, self._copies)
-        result = self.emit(site, args, own, out)
+        result = self.emit_alone(site, args, own, out)
         if self.elementwise:
             formula = self.elementwise.formula
             rest = formula.parameters[len(args) : formula.arrays]

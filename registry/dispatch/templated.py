@@ -11,6 +11,7 @@ from registry.codegen.spec import Spec
 from registry.core.dtypes import Array, DType, NumPyType, Shape, as_dtype, numpy_type, promote
 from registry.core.keys import Isa, Key, Layout, Place
 from registry.dispatch import arguments
+from registry.dispatch.any_shape import AnyShape
 from registry.dispatch.definition import Definition, check_served
 from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
@@ -168,6 +169,7 @@ class Planner(Runner):
         names = list(signature.parameters)
         self._plans = LaunchPlans(names, definition.traits.arrays, definition.run_time)
         self.serve_by(self._plans.replay)
+        self.any_shape = AnyShape(self.emit_alone) if definition.builtin else None
 
     def key_for(self, dtypes: tuple[NumPyType, ...]) -> tuple[Key, NumPyType]:
         """The key for arrays of these dtypes, and the dtype that they promote to."""

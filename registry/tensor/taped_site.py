@@ -73,16 +73,16 @@ def address_of_table(table: Any) -> Any:
 
 
 class _ScratchExecutor(Executor):
-    """Allocates stand-ins, one after another in the scratch memory."""
+    """Allocates stand-ins, which get their places in the scratch memory later."""
 
     def __init__(self, real: Executor) -> None:
         self.real, self.device, self.native_device = real, real.device, real.native_device
-        self.allocated = 0
+        self.allocated: dict[Memory, SymbolicArray] = {}
 
     def empty(self, shape: Shape, dtype: NumPyType) -> Any:
-        array = SymbolicArray(Memory(SCRATCH), self.allocated, shape, dtype)
-        self.allocated += array.nbytes + -array.nbytes % _ALIGNMENT
-        return array
+        memory = Memory(SCRATCH)
+        self.allocated[memory] = SymbolicArray(memory, 0, shape, dtype)
+        return self.allocated[memory]
 
     def upload(self, to: Array, source: Array) -> None:
         raise CannotTape("the planner writes an array")
@@ -111,6 +111,7 @@ class TapedSite(Site):
         self._tape, self._arrays, self._prepare = tape, arrays, prepare
         self._preparations: list[Preparation] = []
         self._tables: list[int] = []
+        self._starts: dict[Memory, int] = {}
 
     def use(self, array: Array, name: str, writes: bool = False) -> None:
         if type(array) is not SymbolicArray:  # type: ignore[comparison-overlap]
@@ -175,9 +176,18 @@ class TapedSite(Site):
         codes = "".join("P" if k in pointers else "q" for k in range(len(words)))
         return bind_words(entry, symbol, words, codes, None, self.device)
 
-    def template(self) -> LaunchTemplate:
-        """End the recording."""
+    def template(self, results: Sequence[Any] = ()) -> LaunchTemplate:
+        """End the recording. The `results` that the call has allocated get the last pointers."""
         self.settle()
+        temporaries, end = self.executor.allocated, 0
+        for k, result in enumerate(results, 1 + self._arrays + len(self._preparations)):
+            whole = temporaries.pop(result.memory)
+            if result.offset or result.nbytes != whole.nbytes or not result.flags.c_contiguous:
+                raise CannotTape("a result is not a whole array in C order")
+            result.memory.pointer = k
+        for memory, array in temporaries.items():
+            self._starts[memory] = end
+            end += array.nbytes + -array.nbytes % _ALIGNMENT
         steps: list[Any] = self.steps
         if any(type(each) is not TapedLaunch for each in steps):
             raise CannotTape("the call needs Python at each run")
@@ -187,7 +197,7 @@ class TapedSite(Site):
             for each, own in zip(steps, patches, strict=True)
         ]
         pointers = {patch[1] for own in patches for patch in own} - {-1}
-        scratch_bytes = self._tape.register_of(self.executor.allocated)
+        scratch_bytes = self._tape.register_of(end)
         return LaunchTemplate(
             Playback(self._tape),
             launches,
@@ -199,8 +209,10 @@ class TapedSite(Site):
 
     def _patch(self, word: int, value: Any) -> tuple[int, int, int, int]:
         """As native/playback.c reads it."""
-        pointer = value.memory.pointer if type(value) is Address else None
-        value = simplest(value.offset if type(value) is Address else value)
+        pointer = None
+        if type(value) is Address:
+            pointer, value = value.memory.pointer, value.offset + self._starts.get(value.memory, 0)
+        value = simplest(value)
         register, number = (value.register, 0) if type(value) is Taped else (-1, value)
         return word, -1 if pointer is None else pointer, register, number
 
