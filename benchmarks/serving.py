@@ -11,6 +11,8 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +56,21 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     return (time.perf_counter() - started) * 1e3, result
 
 
-def latency(path: Path, words: list[str], count: int, rounds: int) -> None:
-    """Each round loads the model afresh. A request's time is its best over the rounds."""
-    import onnxruntime
+def peer_session(path: Path) -> Any:
+    import onnxruntime  # not in the processes whose memory is measured
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(path, options)
+
+
+def latency(path: Path, words: list[str], count: int, rounds: int) -> None:
+    """Each round loads the model afresh. A request's time is its best over the rounds."""
     shapes = drawn(words, count + 1)[1:]
     times = np.full((3, 1 + len(shapes)), np.inf)  # ours, ours again, and the peer's
     for _ in range(rounds):
         loading, plan = timed(lambda: registry.compile(registry.onnx.load(path)))
-        peer, session = timed(onnxruntime.InferenceSession, path, options)
+        peer, session = timed(peer_session, path)
         rows, graph, kernels = [(loading, loading, peer)], registry.onnx.load(path), set()
         for each in shapes:
             inputs = request(graph, each)
@@ -89,16 +95,20 @@ def latency(path: Path, words: list[str], count: int, rounds: int) -> None:
 
 
 def throughput(path: Path, words: list[str], count: int, rounds: int) -> None:
-    graph = registry.onnx.load(path)
+    """The peer's gain from a second thread shows what this machine allows."""
+    graph, session = registry.onnx.load(path), peer_session(path)
     plan, requests = registry.compile(graph), [request(graph, k) for k in drawn(words, count)]
-    best = {1: np.inf, 2: np.inf}
-    for _ in range(rounds + 1):
-        for threads in best:
-            with ThreadPoolExecutor(threads) as pool:
-                own, _ = timed(lambda pool=pool: sum(map(len, pool.map(plan.run, requests))))
-            best[threads] = min(best[threads], own)
-    one, two = (len(requests) / each * 1e3 for each in best.values())
-    print(f"one thread serves {one:.1f} requests a second, and two {two:.1f}: {two / one:.2f}x")
+    runs = {"registry": plan.run, "ONNX Runtime": partial(session.run, None)}
+    best = dict.fromkeys(product(runs, (1, 2)), np.inf)
+    for _, (name, threads) in product(range(rounds + 1), best):
+        with ThreadPoolExecutor(threads) as pool:
+            own, _ = timed(lambda pool=pool, run=runs[name]: sum(map(len, pool.map(run, requests))))
+        best[name, threads] = min(best[name, threads], own)
+    for name in runs:
+        one, two = (len(requests) / best[name, threads] * 1e3 for threads in (1, 2))
+        print(
+            f"{name}: {one:.1f} requests a second, and {two:.1f} on two threads: {two / one:.2f}x"
+        )
 
 
 def _resident(path: Path, shapes: list[Shapes]) -> tuple[float, float]:

@@ -5,14 +5,17 @@ that needs its elements or its address fails, and the planner is then run on rea
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.codegen.tape import CannotTape, same, simplest
+from registry.codegen.tape import CannotTape, same, simplest, stays_equal
 from registry.core.dtypes import NumPyType, Shape
+
+_Test = Callable[[Any, Any], bool]
 
 
 @dataclass(eq=False)
@@ -162,31 +165,38 @@ class SymbolicArray:
                 shape[k] = self.size // math.prod(shape[:k] + shape[k + 1 :])
         if math.prod(shape) != self.size:
             raise ValueError("the array cannot be reshaped to that size")
+        if stays_equal(self.strides, dense_strides(self.shape, self.itemsize)):
+            return self.restrided(shape, None)
+        if (strides := self._strides_as(shape, stays_equal, same)) is not None:
+            return self.restrided(shape, strides)
         if self.flags.c_contiguous:
             return self.restrided(shape, None)
-        if (strides := self._strides_as(shape)) is not None:
+        if (strides := self._strides_as(shape, operator.eq, operator.eq)) is not None:
             return self.restrided(shape, strides)
         if copy is False:
             raise ValueError("the array cannot be reshaped without a copy")
         raise CannotTape("the planner copies an array")
 
-    def _strides_as(self, shape: Sequence[int]) -> list[int] | None:
-        """The strides of a view in another shape, whose axes must cut up this one's even runs."""
+    def _strides_as(self, shape: Sequence[int], equal: _Test, is_size: _Test) -> list[int] | None:
+        """The strides of a view in another shape, whose axes must cut up this one's even runs.
+
+        The two tests may miss an equality, and then it may miss a view.
+        """
         runs: list[tuple[int, int]] = []  # each a length and a stride, innermost first
         for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
             if same(size, 1):
                 continue
-            if runs and stride == runs[-1][0] * runs[-1][1]:
+            if runs and equal(stride, runs[-1][0] * runs[-1][1]):
                 runs[-1] = runs[-1][0] * size, runs[-1][1]
-            elif size != 1:
+            elif not is_size(size, 1):
                 runs.append((size, stride))
         strides, covered = [], 1
         for size in reversed(shape):
-            if len(runs) > 1 and covered == runs[0][0]:
+            if len(runs) > 1 and equal(covered, runs[0][0]):
                 runs, covered = runs[1:], 1
-            strides.append(covered * runs[0][1])
+            strides.append(covered * runs[0][1] if runs else self.itemsize)
             covered *= size
-        return strides[::-1] if len(runs) == 1 else None
+        return strides[::-1] if len(runs) <= 1 else None
 
     def __getitem__(self, index: Any) -> "SymbolicArray":
         items = list(index) if type(index) is tuple else [index]

@@ -8,7 +8,7 @@ import numpy as np
 
 from registry.backends.native import native
 from registry.backends.symbolic_array import Address, SymbolicArray
-from registry.codegen.tape import CannotTape, Taped, one_step, present, same, simplest
+from registry.codegen.tape import CannotTape, Taped, one_step, present, same, simplest, stays_equal
 
 #: As KR_MAX_RANK in kr/abi.h.
 _MOST_AXES = 32
@@ -98,7 +98,7 @@ def _frame_words(
             offsets = [at + step * (size - 1) for at, step in zip(offsets, own, strict=True)]
             own = [-step for step in own]
         joined = [step * sizes[-1] for step in steps[-1]] if sizes else None
-        if present(own) == present(joined) and own == joined:  # to keep them apart is always right
+        if stays_equal(own, joined):
             sizes[-1] *= size
         else:
             sizes.append(size)

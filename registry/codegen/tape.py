@@ -350,6 +350,11 @@ def same(a: Any, b: Any) -> bool:
     return _factors(simplest(a)) == _factors(simplest(b))
 
 
+def stays_equal(a: Any, b: Any) -> bool:
+    """As `a == b`, where False is always safe: it takes a branch only if they are equal now."""
+    return bool(present(a) == present(b) and a == b)
+
+
 def greatest(*numbers: Any) -> Any:
     """As `max`, but it takes no branch."""
     plain, taped = [], {}

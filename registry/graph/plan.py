@@ -39,8 +39,6 @@ from registry.tensor.tensor import Tensor
 MAX_OUTLINES = 8
 #: A graph that could not be planned on a tape this often is planned with ints from then on.
 _MOST_FAILURES = 3
-#: Likely sizes for a first axis, and for any other.
-_GUESSES = 2, 64
 
 
 def _checked(name: str, given: Any, declared: InputType) -> Array:
@@ -80,6 +78,15 @@ def _plain_shapes(inputs: Any, declared: Mapping[str, InputType]) -> tuple[Shape
             return None
         shapes.append(given.shape)
     return tuple(shapes)
+
+
+def _likely(declared: InputType) -> Shape:
+    """A batch of 2, images that can be halved five times, and lengths that few sizes equal."""
+    if declared.shape is None:
+        raise NeedsValues("the rank of an input is not known yet")
+    rank = len(declared.shape)
+    likely = [2, *[37 if rank < 4 else 64] * (rank - 2), 37 if rank < 4 else 160]
+    return tuple(likely[k] if size is None else size for k, size in enumerate(declared.shape))
 
 
 class PlanCache:
@@ -138,12 +145,8 @@ class PlanCache:
 
         It is no matter if the graph does not take these sizes: that run will then do it.
         """
-        declared = {name: each.shape for name, each in self.source.inputs.items()}
         with suppress(Exception):
-            shapes = {
-                name: tuple(_GUESSES[k > 0] if n is None else n for k, n in enumerate(shape))  # type: ignore[arg-type]
-                for name, shape in declared.items()
-            }
+            shapes = {name: _likely(each) for name, each in self.source.inputs.items()}
             site_for(self.executor).check_lasting()
             outline = self._new_outline(shapes, {}, True)
             if outline.is_general and (

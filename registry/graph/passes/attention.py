@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from registry.codegen.tape import stays_equal
 from registry.core.dtypes import Shape
 from registry.dispatch.traits import Role
 from registry.graph import patterns, scores
@@ -44,7 +45,7 @@ def _is_bare_product(node: OpNode) -> bool:
 def _keeps_matrices(node: OpNode) -> bool:
     """Whether a node only reshapes the batch."""
     is_reshape = node.traits.role is Role.RESHAPE
-    return is_reshape and node.operand.shape[-2:] == node.outputs[0].shape[-2:]
+    return is_reshape and stays_equal(node.operand.shape[-2:], node.outputs[0].shape[-2:])
 
 
 def _after_nan_guard(net: Net, weights: Value) -> Value | None:
@@ -54,7 +55,7 @@ def _after_nan_guard(net: Net, weights: Value) -> Value | None:
         if name != "select" or given[2] is not weights or len(weights.readers) != 2:
             continue
         is_guard = primitive_of(given[0]) == ("not_equal", (weights, weights))
-        is_zero = patterns.number_in(given[1]) == 0 and result.shape == weights.shape
+        is_zero = patterns.number_in(given[1]) == 0 and stays_equal(result.shape, weights.shape)
         if is_guard and is_zero and patterns.sole_reader(net, given[0]):
             return None if weights in net.outputs.values() else result
     return None
@@ -75,7 +76,7 @@ def _match(net: Net, first: OpNode) -> _Match | None:
             break
         if _keeps_matrices(node):
             pass
-        elif guard is not None or result.shape != value.shape:
+        elif guard is not None or not stays_equal(result.shape, value.shape):
             return None
         elif role is Role.SOFTMAX and node.args["axis"] in (-1, value.ndim - 1):
             guard = Guard.NO_GUARD
@@ -103,9 +104,8 @@ def _before_transpose(value: Value) -> Value | None:
     if patterns.order_of(node) != (*range(inner.ndim - 2), inner.ndim - 1, inner.ndim - 2):
         return None
     shape = (*value.shape[:-2], value.shape[-1], value.shape[-2])
-    return next(
-        (x for x in (node.operand, before_reshapes(node.operand)) if x.shape == shape), None
-    )
+    sources = node.operand, before_reshapes(node.operand)
+    return next((x for x in sources if stays_equal(x.shape, shape)), None)
 
 
 def _before_repeat(value: Value) -> tuple[Value, int] | None:
@@ -114,8 +114,8 @@ def _before_repeat(value: Value) -> tuple[Value, int] | None:
     if whole.ndim != value.ndim + 1 or value.ndim < 3 or not (heads := before_expand(whole)):
         return None
     *batch, groups, repeats, rows, columns = whole.shape
-    is_repeat = heads.shape == (*batch, groups, 1, rows, columns)
-    is_joined = value.shape == (*batch, groups * repeats, rows, columns)
+    is_repeat = stays_equal(heads.shape, (*batch, groups, 1, rows, columns))
+    is_joined = stays_equal(value.shape, (*batch, groups * repeats, rows, columns))
     return (heads, repeats) if is_repeat and is_joined else None
 
 

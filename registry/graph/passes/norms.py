@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.backends import loader
-from registry.codegen.tape import Taped, simplest
+from registry.codegen.tape import Taped, simplest, stays_equal
 from registry.core.dtypes import FLOAT32
 from registry.core.keys import Place
 from registry.dispatch.traits import Role
@@ -77,7 +77,7 @@ def _lies_along(operand: Any, x: Value, axis: int) -> bool:
     if not (isinstance(operand, Value) and x.ndim - axis <= operand.ndim <= x.ndim):
         return False
     shape = [x.shape[k] if k == axis else 1 for k in range(x.ndim - operand.ndim, x.ndim)]
-    return operand.dtype == x.dtype and list(operand.shape) == shape
+    return operand.dtype == x.dtype and stays_equal(list(operand.shape), shape)
 
 
 def _takes_channels(net: Net, x: Value) -> bool:

@@ -1,5 +1,6 @@
 """Moves a reshape of a product's rows to its input, so that what follows can be its epilogue."""
 
+from registry.codegen.tape import stays_equal
 from registry.dispatch.traits import Role
 from registry.graph.ir import Net, OpNode, made_by
 from registry.graph.passes import dead_code
@@ -14,7 +15,7 @@ def _product_before(net: Net, node: OpNode) -> OpNode | None:
     product = made_by(x, Role.MATRIX_PRODUCT)
     if not (product and sole_reader(net, x) and any(each.is_elementwise for each in y.readers)):
         return None
-    has_rows = product.args["b"].ndim == 2 and y.shape[-1:] == x.shape[-1:]
+    has_rows = product.args["b"].ndim == 2 and stays_equal(y.shape[-1:], x.shape[-1:])
     return product if has_rows and not product.args["residual"] else None
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from registry.codegen.tape import stays_equal
 from registry.core.dtypes import Shape
 from registry.core.keys import Layout
 from registry.dispatch.traits import Role
@@ -17,7 +18,7 @@ def _only_splits(before: Shape, after: Shape) -> bool:
     sizes, covered = without_ones(before), 1
     for size in after:
         covered *= size
-        if sizes and covered == sizes[0]:
+        if sizes and stays_equal(covered, sizes[0]):
             sizes, covered = sizes[1:], 1
     return not sizes
 
