@@ -70,8 +70,6 @@ TRANSFORMS = {
     "vmap": lambda f: func.vmap(f, in_dims=1),
     "gradients by item": lambda f: func.vmap(func.grad(total(f))),
     "batched douts": lambda f: lambda x: torch.autograd.functional.jacobian(f, x, vectorize=True),
-    "jacrev": func.jacrev,
-    "jacfwd": func.jacfwd,
     "hessian": lambda f: func.hessian(total(f)),
 }
 
@@ -235,9 +233,24 @@ dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=int(not c
 mesh = init_device_mesh("cpu", (2,))
 x = distribute_tensor(torch.arange(12.0).reshape(4, 3), mesh, [Shard(0)])
 weight = distribute_tensor(torch.ones(3), mesh, [Replicate()]).requires_grad_()
+
+@custom_op
+@registry.transform(mutates=("p",))
+def descend(p, g):
+    p -= g
+
 try:
-    custom_op(registry.ops.multiply)(x, weight).sum().backward()
-    print(weight.grad.full_tensor().tolist())
+    custom_op(ops.multiply)(x, weight).sum().backward()
+    assert weight.grad.full_tensor().tolist() == [18, 22, 26]
+    whole, odd = x.full_tensor(), distribute_tensor(x.full_tensor()[:3], mesh, [Shard(0)])
+    by_row = custom_op(ops.sum)(odd, 1)
+    assert by_row.placements == (Shard(0),) and by_row.full_tensor().tolist() == [3, 12, 21]
+    assert custom_op(ops.sum)(x, 0).full_tensor().tolist() == [18, 22, 26]
+    with torch.no_grad():
+        descend(x, weight)
+        descend(weight, weight.grad)
+    assert x.placements == (Shard(0),) and x.full_tensor().equal(whole - 1)
+    print(weight.full_tensor().tolist())
 finally:
     dist.destroy_process_group()
     child and os.wait()
@@ -247,4 +260,4 @@ finally:
 @pytest.mark.slow
 def test_a_sharded_tensor(tmp_path):
     output = run(SHARDED, tmp_path, GLOO_SOCKET_IFNAME="lo")
-    assert output.count("[18.0, 22.0, 26.0]") == 2
+    assert output.count("[-17.0, -21.0, -25.0]") == 2

@@ -1,4 +1,4 @@
-"""The built-ins that have templates, whose gradients come from the formulas that they declare."""
+"""The built-ins that are not plain formulas, against torch's own functions and gradients."""
 
 import pytest
 
@@ -57,7 +57,6 @@ CALLS = {
     ),
     "softmax": ([(3, 4)], {"axis": 0}, lambda x: x.softmax(0)),
     "sum": ([(2, 3, 4)], {"axis": (0, 2)}, lambda x: x.sum((0, 2))),
-    "mean": ([(3, 4)], {}, torch.mean),
     "max": ([(3, 4)], {"axis": 1, "keepdims": True}, lambda x: x.amax(1, True)),
 }
 

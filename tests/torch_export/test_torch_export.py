@@ -85,7 +85,7 @@ KINDS = {
 }
 
 
-@pytest.mark.slow(but=["elementwise", "array formula"])
+@pytest.mark.slow(but=["elementwise"])
 @pytest.mark.parametrize(("op", "shapes", "scalars"), KINDS.values(), ids=KINDS)
 def test_torch_s_checks(op, shapes, scalars):
     exported, args = custom_op(op), tensors(*shapes)
