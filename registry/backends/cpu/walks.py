@@ -289,7 +289,9 @@ def _prefetches(tiling: Tiling) -> dict[int, _Prefetch]:
             if is_contiguous and own.buffer and own.buffer not in tiling.local and not own.indices:
                 streams.setdefault(own.buffer, (number, k))
     passes = [k for k, each in enumerate(tiling.sweeps) if each.length == length]
-    if len(passes) == 1 and tiling.sweeps[passes[0]].folds:
+    first = tiling.sweeps[passes[0]]
+    lanes = first.outer[tiling.blocked] if tiling.across else first.inner[-1]
+    if len(passes) == 1 and first.folds and not any(lanes.strides[k] for k in first.folds):
         return {}  # it only reads, and the processor's own prefetching is faster at that
     return {
         at: _Prefetch(tiling.sweeps[number], k, int(at >= number))
