@@ -55,18 +55,21 @@ def test_a_convolution_sums_its_rounded_factors_in_float32(seed, threads):
 
 
 @needs_instructions
-@pytest.mark.parametrize(("inputs", "size", "dilation"), [(256, 7, 1), (202, 10, 1), (300, 8, 2)])
-def test_winograd_is_exact_on_small_integers_and_close_on_others(inputs, size, dilation):
+@pytest.mark.parametrize(
+    ("inputs", "size", "stride", "dilation"),
+    [(256, 7, 1, 1), (202, 10, 1, 1), (300, 8, 1, 2), (130, 31, 2, 1)],
+)
+def test_winograd_is_exact_on_small_integers_and_close_on_others(inputs, size, stride, dilation):
     x, weight = sample((2, inputs, size, size + 1)), sample((250, inputs, 3, 3), seed=1)
     options = {"margins": [(dilation, dilation)] * 2, "dilation": (dilation, dilation)}
     for own, given, bound in (weight.round().clip(-3, 3), x.round(), 1e-6), (weight, x, 2**-7):
         plan = plan_of(
-            lambda g, x, own=own: g.call(ops.conv2d, x, own, padding="same", dilation=dilation), x=x
+            lambda g, x, own=own: g.call(ops.conv2d, x, own, None, stride, dilation, dilation), x=x
         )
-        exact = windows.conv2d(given, own, **options)
+        exact = windows.conv2d(given, own, (stride, stride), **options)
         error = plan.run({"x": given})["y"] - exact
         assert np.linalg.norm(error.ravel()) <= bound * np.linalg.norm(exact.ravel())
-        assert "winograd2_bf16" in paired_steps(plan)[0]
+        assert "winograd2" in paired_steps(plan)[0]
 
 
 @needs_instructions

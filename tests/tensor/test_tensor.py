@@ -144,7 +144,7 @@ def test_mixed_places_are_refused(cuda):
         ops.add(t, t), ops.add(x, x), ops.prelu(t, put(x[:1]))
     refused(ValueError, "mixed places: sample 0", TensorList, [x, t])
     refused(TypeError, r"\.numpy\(\)", np.asarray, t)
-    refused(TypeError, "one real number", ops.leaky_relu, t, put(np.float32(1)))
+    refused(TypeError, "must be one number", ops.leaky_relu, t, put(np.float32(1)))
     refused(TypeError, "stream must be a registry.Stream", ops.relu, t, stream=7)
     refused(ValueError, "no GPU 99", put, x, device=99)
     assert (out == 7).all()

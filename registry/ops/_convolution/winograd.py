@@ -36,7 +36,7 @@ _METHODS: dict[str, Method] = {
     "4_3x1": ((3, 1, 4, 3), _UNIT),
 }
 #: These round their points to bfloat16, so only small tiles are accurate enough.
-_PAIRED: dict[str, Method] = {"2_bf16": _METHODS["2"]}
+_PAIRED = {f"{name}_bf16": _METHODS[name] for name in ("2", "2_3x3s2")}
 _METHODS |= _PAIRED
 #: Rounding errors grow with the tile and with the depth. These keep them well inside 1e-5.
 _MOST_INPUTS = dict.fromkeys(_METHODS, 4096) | {"3_5x5": 512, "4_7x7s2": 128}
