@@ -58,7 +58,7 @@ def tried(case: Case, count: int, seconds: float) -> tuple[str, Any]:
         op = registry.transform(case.function)
         got = op(*args, **named)
     except registry.RegistryError as error:
-        return REFUSED, str(error).partition("\n")[0]
+        return REFUSED, str(error)
     if how := difference(got, expected):
         return DIFFERS, how
     ours, theirs = (lambda own=own: own(*args, **named) for own in (op, case.function))

@@ -153,7 +153,7 @@ def _chosen(recording: Recording, condition: Any, yes: list[Value], no: list[Val
         if a == b or pair in done:
             done.setdefault(pending.pop(), a)
         elif shapes[a] != shapes[b] or not are_alike(a, b):
-            done[pair] = np.where(condition, at(a), at(b)).index  # type: ignore[attr-defined]
+            done[pair] = np.where(condition, at(a), at(b)).index  # type: ignore[call-overload]
         elif waiting := [each for each in operands if each not in done]:
             pending += waiting
         else:

@@ -200,7 +200,7 @@ def _min_scalar_type(a: Any) -> Any:
 @composes(np.unravel_index)
 def _unravel_index(indices: Any, shape: Any, order: str = "C") -> Any:
     rest, made, step = np.asarray(indices).astype(np.int64), [], -1 if order == "C" else 1
-    for size in (shape if np.iterable(shape) else [shape])[::step]:
+    for size in ([*shape] if np.iterable(shape) else [shape])[::step]:
         made.append(rest % size)
         rest = rest // size
     if np.any(rest):

@@ -198,7 +198,8 @@ def _polyval(recording: Recording, p: Any, x: Any) -> Any:
     if is_traced and not isinstance(p, Value):
         dtype = promote(as_value(recording, each).dtype for each in p)
         p = [recording.lift(recording.operand(each), dtype) for each in p]
-    for coefficient in np.unstack(p) if isinstance(p, Value) else p if is_traced else np.asarray(p):
+    given: Any = p
+    for coefficient in np.unstack(given) if type(p) is Value else p if is_traced else np.asarray(p):
         result = result * x + coefficient
     return result
 

@@ -77,7 +77,7 @@ def _as_index(recording: Recording, given: Any) -> Value:
     # What a mask or a branch has left out must not count as out of range.
     for live in filter(None, [recording.path, recording.rows]):
         padding = (1,) * (len(index.shape) - len(live.shape))
-        index = np.where(reshaped(live, live.shape + padding), index, 0)  # type: ignore[assignment]
+        index = np.where(reshaped(live, live.shape + padding), index, 0)  # type: ignore[call-overload]
     return index
 
 

@@ -184,9 +184,9 @@ def _is_list_of_tracers(given: Any) -> bool:
 
 def _is_plain_class(given: Any) -> bool:
     """Whether calling it only makes an object and runs an `__init__` that is written in Python."""
-    if type(given) not in (type, ABCMeta) or given.__new__ is not object.__new__:  # type: ignore[comparison-overlap]
+    if type(given) not in (type, ABCMeta) or given.__new__ is not object.__new__:
         return False
-    return type(given.__init__) is FunctionType  # type: ignore[misc]
+    return type(given.__init__) is FunctionType
 
 
 class _Constant:

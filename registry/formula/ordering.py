@@ -50,7 +50,7 @@ def _sort(recording: Recording, a: Any, axis: Any = -1, kind: Any = None, **_: A
 class _Lines:
     """The elements that take part in each result, along a last axis. The others are NaN."""
 
-    def __init__(self, x: Value, axis: Any, where: Any, skips_nan: bool) -> None:
+    def __init__(self, x: Any, axis: Any, where: Any, skips_nan: bool) -> None:
         self.whole = whole = Terms(x, axis, where)
         x = x.converted(computed_as(x.dtype) if is_float(x.dtype) else _FLOAT64)
         order = [k for k in range(len(x.shape)) if k not in whole.axes]

@@ -66,7 +66,7 @@ class Terms:
         if not self.length:
             raise error
         if (rows := self.recording.rows) is not None and 0 in self.axes:
-            self.recording.fail_if(~np.any(rows), error)  # type: ignore[call-overload]
+            self.recording.fail_if(~np.any(rows), error)
         return self.fold(kind, x, detached)
 
     def count(self, dtype: NumPyType, less: Any = 0) -> Any:

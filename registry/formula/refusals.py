@@ -46,7 +46,7 @@ def located(error: Exception, has_shapes: bool, function: Any) -> RegistryError:
 def _of_both(ours: type[RegistryError], theirs: type[Exception], message: str) -> RegistryError:
     """An error that is caught as either class."""
     try:
-        made: RegistryError = Exception.__new__(_joined(ours, theirs))
+        made: RegistryError = Exception.__new__(_joined(ours, theirs))  # type: ignore[arg-type]
     except TypeError:  # their class is laid out in C in a way of its own
         return ours(message)
     made.args = (message,)

@@ -121,7 +121,7 @@ def last_total(
     totals = _accumulate(ufunc, recording, line, own, dtype)
     if not totals.shape[own]:
         raise TraceError(f"np.{ufunc.__name__}.reduce of no elements cannot be traced")
-    made = sliced(totals, own % len(totals.shape), slice(-1, None))
+    made: Any = sliced(totals, own % len(totals.shape), slice(-1, None))
     if fixed(keepdims):
         return reshaped(made, (1,) * len(x.shape)) if axis is None else made
     return np.squeeze(made, own)

@@ -62,7 +62,7 @@ def assigned(recording: Recording, x: Any, key: Any, given: Any) -> Any:
         return made
     counts, piece = selection.counts(), recording.lift(recording.operand(given), x.dtype)
     if all(literal(size) == 1 for size in piece.shape):
-        return np.where(counts > 0, reshaped(piece, ()), x)
+        return np.where(counts > 0, reshaped(piece, ()), x)  # type: ignore[call-overload]
     error = TraceError(
         "assigning an array to y[indices] cannot be traced where an index repeats; "
         "remove the repeats, or add with np.add.at"

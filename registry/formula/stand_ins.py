@@ -89,7 +89,7 @@ def _array(
     ndmin: int = 0,
     **named: Any,
 ) -> Any:
-    given = args[0] if args else named.get("a", named.get("object"))
+    given: Any = args[0] if args else named.get("a", named.get("object"))
     dtype = args[1] if args[1:] else named.get("dtype")
     if tracer_in(given) is None:  # as in `np.asarray(table, like=x)`
         return function(given, dtype)

@@ -256,7 +256,8 @@ def _assign_by_mask(part: Any, mask: Any, lead: int, value: Any) -> None:
 
 
 def _with_mask(lead: int, array: Array, mask: Array, value: Any) -> Array:
-    (made := np.array(array))[(*[_ALL] * lead, mask)] = value
+    key: Any = *[_ALL] * lead, mask
+    (made := np.array(array))[key] = value
     return made
 
 
@@ -279,4 +280,5 @@ def _blended(recording: Recording, x: Any, mask: Any, lead: int, given: Any, pic
     else:
         piece = np.reshape(piece, piece.shape[max(len(piece.shape) - after, 0) :])
     mask = as_value(recording, mask)
-    return np.where(np.reshape(mask, mask.shape + (1,) * after), broadcast(piece, x.shape), x)
+    piece = broadcast(piece, x.shape)
+    return np.where(np.reshape(mask, mask.shape + (1,) * after), piece, x)

@@ -44,9 +44,9 @@ def rank(job: Job, x: Any, ranks: Any) -> Any:
     [source], wanted = job.inputs(x=x), job.site.array(ranks, "ranks")
     result = job.output(wanted.shape)
     if lines := wanted.size:
-        arrays = (_dense.contiguous(job, each) for each in (source.array, wanted))
+        x, ranks = (_dense.contiguous(job, each) for each in (source.array, wanted))
         y = _dense.contiguous_output(job, result.array)
-        job.launch(_KERNEL, Rank(*arrays, y, lines, source.shape[-1]))  # type: ignore[call-arg]
+        job.launch(_KERNEL, Rank(x, ranks, y, lines, source.shape[-1]))
         job.site.settle()
     return result
 
