@@ -10,6 +10,7 @@ from registry.backends.interface import HOST
 from registry.core import agreement, meaning
 from registry.core.errors import ArgumentError, RegistryError
 from registry.dispatch import arguments, chunked
+from registry.formula.structures import flattened, items_of
 from registry.tensor import intake
 
 _CLASSES = {"xarray": ("DataArray", "Dataset", "Variable"), "dask.array": ("Array",)}
@@ -29,16 +30,19 @@ class _OnBlocks:
     """The op as a function of its arrays alone. Numbers stay here, and so stay weakly typed."""
 
     def __init__(self, op: Any, operands: tuple[Any, ...], scalars: dict[str, Any]) -> None:
-        """`operands` are the op's positional arguments, with None where an array goes."""
+        """`operands` are the op's positional arguments, with `...` where an array goes."""
         self.op, self.operands, self.scalars = op, operands, scalars
 
     def filled(self, arrays: Iterable[Any]) -> tuple[Any, ...]:
         rest = iter(arrays)
-        return tuple(next(rest) if each is None else each for each in self.operands)
+        return tuple(next(rest) if each is ... else each for each in self.operands)
 
     def __call__(self, *arrays: Any) -> Any:
         result = self.op(*self.filled(arrays), **self.scalars)
-        return result[0] if isinstance(result, tuple) and len(result) == 1 else result
+        if items_of(result) is None:
+            return result
+        flattened(result, lambda each: hasattr(each, "shape"), leaves := list[Any]())
+        return leaves[0] if len(leaves) == 1 else tuple(leaves)
 
 
 def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -48,9 +52,14 @@ def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str
     if given.pop("out") is not None or given.pop("stream") is not None:
         raise ArgumentError(f"out= and stream= cannot be used with {library}'s arrays")
     operands = [given.pop(name) for name in names]
-    numbers = tuple(each if type(each) in (int, float) else None for each in operands)
-    arrays = _checked_arrays(dict(zip(names, operands, strict=True)))
-    parameters = op.__signature__.parameters
+    parameters, formula = op.__signature__.parameters, dispatcher.definition.formula
+    named = {
+        name: each
+        for name, each in zip(names, operands, strict=True)
+        if type(each) not in (int, float) and not formula.takes_as_option(each, parameters[name])
+    }
+    numbers = tuple(... if name in named else x for name, x in zip(names, operands, strict=True))
+    arrays = _checked_arrays(dict(named))
     given = {name: arguments.as_scalar(each, parameters[name]) for name, each in given.items()}
     if library == "dask.array":  # xarray calls the op at once, on any Dask arrays that it holds
         op = dispatcher.frozen()
@@ -64,16 +73,17 @@ def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str
                 f"{op.name} works along axes, so xarray must be told which; call it with "
                 "xarray.apply_ufunc(..., input_core_dims=, output_core_dims=, dask='allowed')"
             )
-        named = dict(zip(names, function.filled(arrays), strict=True))
-        return chunked.apply(
+        made = chunked.apply(
             op.name,
-            named,
+            dict(zip(names, function.filled(arrays), strict=True)),
             function,
             lambda own: runner.shaped_trace_of(function.filled(own), given),
         )
+        phantoms = (np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in arrays)
+        return runner.restructured(made, function.filled(phantoms), given)
     types, many = runner.infer(samples, given)
     module = sys.modules[library]
-    for name, each in zip(names, operands, strict=True):
+    for name, each in named.items():
         outer = dispatcher.definition.formula.labelled
         agreement.check_labels({name: each, **outer}, agreement.as_broadcast)
     if library == "dask.array" and any(size != 1 for size in types[0][0]):
@@ -106,12 +116,11 @@ def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str
         if isinstance(error, RegistryError):
             raise
         raise ArgumentError(f"{library} cannot line the arrays up: {error}") from error
-    return (result,) if many and len(types) == 1 else result
+    return runner.restructured((result,) if many and len(types) == 1 else result, samples, given)
 
 
-def _checked_arrays(operands: dict[str, Any]) -> list[Any]:
-    """The operands that are not Python numbers. Those of other libraries become NumPy arrays."""
-    named = {name: each for name, each in operands.items() if type(each) not in (int, float)}
+def _checked_arrays(named: dict[str, Any]) -> list[Any]:
+    """The arrays, of which those of other libraries become NumPy's."""
     others = {name: each for name, each in named.items() if library_of([each]) is None}
     agreement.check_labels(others, agreement.as_broadcast)
     for name, each in named.items():

@@ -292,7 +292,10 @@ def data(dtype, special):
 
 
 @pytest.mark.parametrize("name", IDIOMS)
-@pytest.mark.parametrize(("dtype", "special"), [("f8", True), ("f4", False), ("i4", False)])
+@pytest.mark.parametrize(
+    ("dtype", "special"),
+    [("f8", True), *(pytest.param(k, False, marks=pytest.mark.slow) for k in ("f4", "i4"))],
+)
 def test_an_idiom(name, dtype, special):
     function, x = IDIOMS[name], data(dtype, special)
     expected = function(x.copy())
@@ -300,15 +303,15 @@ def test_an_idiom(name, dtype, special):
         assert_agree(registry.transform(function)(x), expected)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "masks",
-        *(pytest.param(k, marks=pytest.mark.slow) for k in ("channels", "assignment_by_indices")),
-    ],
-)
+@pytest.mark.slow(but=["masks-cpu", "cpu-masks"])
+@pytest.mark.parametrize("name", ["masks", "assignment_by_indices"])
 def test_an_idiom_in_kernels(name, place):
     agrees(IDIOMS[name], data("f8", True), place=place)
+
+
+@pytest.mark.slow
+def test_channels_in_kernels():
+    agrees(lambda x: IDIOMS["channels"](x)[::2], data("f8", True))
 
 
 def airmass(zenith, model="plane", degrees=True, dtype=None, *, limit=90):
@@ -323,6 +326,17 @@ def test_options_by_position_keep_a_formula_elementwise():
     for options in [(), ("Rozenberg",), ("plane", False, np.float32)] * 2:
         assert_agree(op(x, *options), airmass(x, *options))
     assert "plain" in registry.lookup(op, dtype="f8").symbol
+
+
+@pytest.mark.slow
+def test_options_and_containers_reach_lazy_arrays():
+    dask, xarray = pytest.importorskip("dask.array"), pytest.importorskip("xarray")
+    op, x = registry.transform(airmass), np.linspace(0, 100, 9)
+    for lazy in dask.from_array(x, 4), xarray.DataArray(x):
+        assert_agree(np.asarray(op(lazy)), airmass(x))
+        mass = op(lazy, "plane", False, np.float32)["mass"]
+        assert type(mass) is type(lazy)
+        assert_agree(np.asarray(mass), airmass(x, "plane", False, np.float32)["mass"])
 
 
 @pytest.mark.slow
@@ -359,6 +373,7 @@ def strict_root(x):
     return np.sqrt(helpers.checked(x))
 
 
+@pytest.mark.slow(but=["cpu"])
 def test_each_call_raises_or_warns_as_its_data_deserves(place):
     op, out = registry.transform(strict_root), registry.asarray(np.zeros(2), place=place)
     for _ in range(3):

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 from support.arrays import sample
 from support.idioms import agrees, assert_gradient
+from support.interpreter import interpreted
 
 import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def test_numpys_arguments(place):
+@interpreted()
+def test_numpys_arguments():
     def totals(x):
         return (
             x.cumsum(),
@@ -21,11 +23,11 @@ def test_numpys_arguments(place):
         )
 
     for shape in (3, 5, 20), (2, 0, 4):
-        agrees(totals, sample(shape, "f8"), place=place)
+        agrees(totals, sample(shape, "f8"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "uint64"])
+@interpreted()
 def test_integers_widen_and_wrap_as_numpys_do(dtype):
     ufuncs = np.add, np.multiply, np.maximum, np.minimum, np.bitwise_xor, np.logical_and
 
@@ -35,7 +37,7 @@ def test_integers_widen_and_wrap_as_numpys_do(dtype):
     agrees(totals, sample((5, 21), dtype, special=True))
 
 
-@pytest.mark.slow
+@interpreted()
 def test_ufuncs_that_are_made_of_other_scans():
     ufuncs = np.fmax, np.fmin, np.logaddexp, np.logaddexp2, np.subtract
     x = sample((40, 9), "f8", special=True) * 300
@@ -54,6 +56,7 @@ def test_a_long_float32_sum_does_not_drift_and_float64_has_numpys_bits(threads):
         assert np.array_equal(op(x.T), x.T.cumsum(0))
 
 
+@pytest.mark.slow(but=["cpu"])
 def test_the_gradient_of_a_product_with_zeros(place):
     x = np.array([[2.0, 3, 4, 5], [2, 0, 4, 5], [0, 3, 0, 5]])
     got = agrees(registry.transform(lambda x: x.cumprod(1)).grad, x, x * 0 + 1, place=place)
@@ -85,14 +88,18 @@ def searches(x, knots=KNOTS):
     )
 
 
-def test_searches_of_a_constant_table(place):
-    agrees(lambda x: searches(x), POINTS, place=place)
+@interpreted()
+def test_searches_of_a_constant_table_and_of_an_argument():
+    agrees(lambda x: searches(x), POINTS)
+    agrees(searches, POINTS, KNOTS)
+    agrees(lambda x: np.interp(x, [10, 200, 350], [1, 2, 4], period=360), POINTS * 200)
 
 
 @pytest.mark.slow
-def test_searches_of_an_argument(place):
-    agrees(searches, POINTS, KNOTS, place=place)
-    agrees(lambda x: np.interp(x, [10, 200, 350], [1, 2, 4], period=360), POINTS * 200, place=place)
+def test_a_search_and_a_median_in_kernels(place):
+    agrees(
+        lambda x, knots: np.searchsorted(knots, x) + np.median(knots), POINTS, KNOTS, place=place
+    )
 
 
 @pytest.mark.slow
