@@ -80,12 +80,12 @@ def _plain_shapes(inputs: Any, declared: Mapping[str, InputType]) -> tuple[Shape
     return tuple(shapes)
 
 
-def _likely(declared: InputType) -> Shape:
-    """A batch of 2, images that can be halved five times, and lengths that few sizes equal."""
+def _likely(declared: InputType, batch: int) -> Shape:
+    """A shape whose images can be halved five times, and whose lengths few other sizes equal."""
     if declared.shape is None:
         raise NeedsValues("the rank of an input is not known yet")
     rank = len(declared.shape)
-    likely = [2, *[37 if rank < 4 else 64] * (rank - 2), 37 if rank < 4 else 160]
+    likely = [batch, *[37 if rank < 4 else 64] * (rank - 2), 37 if rank < 4 else 160]
     return tuple(likely[k] if size is None else size for k, size in enumerate(declared.shape))
 
 
@@ -145,17 +145,17 @@ class PlanCache:
 
         It is no matter if the graph does not take these sizes: that run will then do it.
         """
-        with suppress(Exception):
-            shapes = {name: _likely(each) for name, each in self.source.inputs.items()}
-            site_for(self.executor).check_lasting()
-            outline = self._new_outline(shapes, {}, True)
-            if outline.is_general and (
-                found := outline.executable_for(shapes, {}, self._templates)
-            ):
-                executable, registers = found
-                executable.route(executable.choices(registers))
-                self.outlines.append(outline)
-                self._has_guessed = True
+        for batch in 2, 1:  # many planners treat an axis of 1 apart
+            with suppress(Exception):
+                self._plan_for({k: _likely(each, batch) for k, each in self.source.inputs.items()})
+
+    def _plan_for(self, shapes: Mapping[str, Shape]) -> None:
+        site_for(self.executor).check_lasting()
+        outline = self.outlines[0] if self.outlines else self._new_outline(shapes, {}, True)
+        if outline.is_general and (found := outline.executable_for(shapes, {}, self._templates)):
+            executable, registers = found
+            executable.route(executable.choices(registers))
+            self.outlines, self._has_guessed = deque([outline], MAX_OUTLINES), True
 
     def _forget_guess(self, first: Binding) -> None:
         """Free the weights that were packed for the guessed sizes, and that these do not use."""
