@@ -1,7 +1,7 @@
 """Trains a small Llama-style model on the bytes of a text, with our kernels and with plain torch.
 
-The kernels are the five formulas in examples/llama. Each side runs in a process of its own, from
-the same seed. This prints the time and the peak memory of each, and plots their losses.
+The kernels are the five formulas in examples/llama. Both sides start from the same seed. This
+prints the time and the peak memory of each, and plots their losses.
 """
 
 import argparse
@@ -12,10 +12,11 @@ import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -27,6 +28,7 @@ import llama_kernels
 from registry.torch import custom_op
 
 VOCABULARY, HEAD = 256, 32
+M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 class AdamW(torch.optim.Optimizer):
@@ -108,30 +110,29 @@ class Llama(nn.Module):
         return self.ops.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def train(ops, text, device, *, steps, batch, context, width, layers):
-    """The loss at each step."""
+def train(ops, data, device, *, steps, batch, context, width, layers):
+    """Yield the loss of each step."""
+    text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
     torch.manual_seed(0)
     model = Llama(ops, width, layers, context).to(device)
     optimizer = ops.optimizer(model.parameters(), lr=2e-3)
     starts = torch.randint(len(text) - context, (steps, batch, 1)).to(device)
-    offsets, losses = torch.arange(context + 1, device=device), torch.zeros(steps, device=device)
+    offsets = torch.arange(context + 1, device=device)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = 2e-3 * min((step + 1) / 10, 1 - 0.9 * step / steps)
         loss = model(text[starts[step] + offsets].long())
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses[step] = loss.detach()
-    return losses.tolist()
+        yield loss.detach()
 
 
-class Run(NamedTuple):
-    losses: list[float]
-    seconds: float
+@dataclass
+class Run:
     #: How far a few steps raise the peak: of torch's tensors on a GPU, or else of the process.
     peak_bytes: int
-    #: For a few steps of a tiny model, which load the libraries and compile any kernels.
-    warm_up_seconds: float
+    losses: list[float] = field(default_factory=list)
+    seconds: float = 0.0
 
 
 def peak_bytes(device):
@@ -140,25 +141,33 @@ def peak_bytes(device):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def keep_freed_blocks(up_to):
-    """Have malloc give back larger ones at once, so that the peak counts only what is in use."""
-    trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-    mallopt(mmap_threshold, up_to)
-    mallopt(trim_threshold, 32 * up_to)
+def memory_of(side, data, device, sizes):
+    """This needs a new process. A tiny model first loads the libraries and compiles the kernels."""
+    # malloc is to give back what is freed, so that the peak counts only what is in use.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**15)
+    run = partial(train, SIDES[side], data, device)
+    list(run(steps=3, batch=2, context=8, width=2 * HEAD, layers=1))
+    before = peak_bytes(device)
+    list(run(**sizes | {"steps": 3}))
+    return peak_bytes(device) - before
 
 
-def measure(side, data, device, sizes):
-    text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
-    run = partial(train, SIDES[side], text, device)
-    keep_freed_blocks(up_to=2**15)
-    started = time.perf_counter()
-    run(steps=3, batch=2, context=8, width=2 * HEAD, layers=1)
-    warm_up, before = time.perf_counter() - started, peak_bytes(device)
-    run(**sizes | {"steps": 3})
-    peak = peak_bytes(device) - before
-    keep_freed_blocks(up_to=2**25)
-    started = time.perf_counter()
-    return Run(run(**sizes), time.perf_counter() - started, peak, warm_up)
+def compare(data, device, sizes):
+    """A Run for each side. They take turns, so that a busy machine slows both alike."""
+    runs, trainings = {}, {}
+    for side in SIDES:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            runs[side] = Run(process.submit(memory_of, side, data, device, sizes).result())
+    for side, ops in SIDES.items():
+        list(train(ops, data, device, **sizes | {"steps": 3}))  # a warm-up
+        trainings[side] = train(ops, data, device, **sizes)
+    turn = 20 if device.type == "cuda" else 1  # each ends with a wait for the device
+    for _ in range(0, sizes["steps"], turn):
+        for side, run in runs.items():
+            started = time.perf_counter()
+            run.losses += torch.stack(list(islice(trainings[side], turn))).tolist()
+            run.seconds += time.perf_counter() - started
+    return runs
 
 
 def plot(runs, path):
@@ -206,14 +215,11 @@ def read_options():
 def main():
     data, device, sizes, image = read_options()
     print(f"{len(data):,} bytes on {device}:", ", ".join(f"{k} {n}" for k, n in sizes.items()))
-    runs = {}
-    for side in SIDES:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            run = runs[side] = process.submit(measure, side, data, device, sizes).result()
+    runs = compare(data, device, sizes)
+    for side, run in runs.items():
         print(
             f"{side}\tloss {run.losses[0]:.4f} to {run.losses[-1]:.4f} in {run.seconds:.1f} s, "
-            f"peak memory {run.peak_bytes / 2**20:.0f} MiB, warm-up {run.warm_up_seconds:.1f} s",
-            flush=True,
+            f"peak memory {run.peak_bytes / 2**20:.0f} MiB"
         )
     gap = max(abs(a - b) for a, b in zip(*(each.losses for each in runs.values()), strict=True))
     print(f"largest difference in loss\t{gap:.1e}")
