@@ -109,9 +109,10 @@ class Paths:
             return max(no, yes, key=_importance)
         types = [[(each.shape, each.dtype) for each in own.results] for own in (yes, no)]
         if yes.structure != no.structure or types[0] != types[1]:
-            path = self._record("branch", _narrowed, condition, True)
+            keeps_yes = all(each.node.op == "constant" for each in no.results)  # the rarer way
+            path = self._record("branch", _narrowed, condition, not keeps_yes)
             self._record("raise", partial(_raised, TraceError(_OTHER_RESULTS + where)), path)
-            return no
+            return yes if keeps_yes else no
         results = self._record("merge", _chosen, condition, yes.results, no.results)
         return Outcome(results, yes.structure)
 

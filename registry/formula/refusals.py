@@ -7,9 +7,9 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from inspect import unwrap
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -75,13 +75,20 @@ def _frames_inside(outermost: FrameType) -> Iterator[FrameType]:
 
 
 def may_be_caught(outermost: FrameType) -> bool:
-    """Whether the user's code that a frame has called is now inside a `try` or a `with`."""
-    return any(
-        entry.start <= frame.f_lasti < entry.end
-        for frame in _frames_inside(outermost)
-        if not frame.f_code.co_filename.startswith(f"{PACKAGE}/")
-        for entry in dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
-    )
+    """Whether the user's code that a frame has called is now inside a `try`."""
+    frames = _frames_inside(outermost)
+    own = (each for each in frames if not each.f_code.co_filename.startswith(f"{PACKAGE}/"))
+    return any(_is_in_try(each.f_code, each.f_lasti) for each in own)
+
+
+@lru_cache(4096)
+def _is_in_try(code: CodeType, offset: int) -> bool:
+    for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
+        if entry.start <= offset < entry.end:
+            first, second = (dis.opname[code.co_code[entry.target + k]] for k in (0, 2))
+            is_handler = first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START"
+            return is_handler or _is_in_try(code, entry.target)
+    return False
 
 
 def present_lines(outermost: FrameType) -> str:

@@ -4,6 +4,7 @@ Each result gets its origin here, which is how a pack knows a kernel whatever th
 """
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -92,7 +93,7 @@ class Transcript:
         self._caller: Any = None
         #: Each error that a rule has left to the calls, or None if it has become a branch.
         self._errors: list[Exception | None] = []
-        self._error_modes = np.geterr()
+        self._error_modes, self._filters = np.geterr(), warnings.filters
 
     def run(self, function: Callable[[list[Any]], Any], parameters: Sequence[Any]) -> Any:
         """What the function returns for these operands and options, as Values."""
@@ -195,6 +196,9 @@ class Transcript:
         rule = partial(masks.applied, name, rule) if has_picked else partial(_applied, rule)
         try:
             made = rule(recording, args, kwargs)
+            if len(recording.failures) == failures and self._may_catch_lookup(made, args):
+                self.record("raise", indexing.check_bounds, made)  # which branches
+                made = rule(recording, args, kwargs)
         except TraceError as error:
             raise self.noted(error) from None
         except Exception:
@@ -212,6 +216,13 @@ class Transcript:
             recording.failure_origins += [each.origin for each in results]
             self._note_failures(added)
         return made
+
+    def _may_catch_lookup(self, made: Any, args: Any) -> bool:
+        """Whether a rule has made a new lookup, whose IndexError the function may catch."""
+        if type(made) is not Value or made.node.op != "view" or not made.node.value.lookups:
+            return False
+        is_new = not made.picked and all(each.index != made.index for each in _values_in(args))
+        return bool(is_new and self._caller and refusals.may_be_caught(self._caller))
 
     def _note_failures(self, added: list[tuple[Value, Exception]]) -> None:
         """Errors that a rule leaves to each call. One that the function may catch is a branch."""
@@ -231,11 +242,16 @@ class Transcript:
     def check_error_modes(self) -> None:
         """Refuse arithmetic whose overflow or NaN the function has asked NumPy to act on."""
         modes = np.geterr()
-        if modes != self._error_modes and not {"raise", "call"}.isdisjoint(modes.values()):
+        acts = modes != self._error_modes and not {"raise", "call"}.isdisjoint(modes.values())
+        if warnings.filters is not self._filters and "warn" in modes.values():  # `catch_warnings`
+            added = [each for each in warnings.filters if each not in self._filters]
+            acts |= any(k[0] == "error" and issubclass(RuntimeWarning, k[2]) for k in added)
+        if acts:
             raise self.noted(
                 TraceError(
-                    "arithmetic under np.errstate(...='raise') cannot be traced, since kernels "
-                    "report no floating-point errors; test the result with np.isfinite"
+                    "arithmetic under np.errstate(...='raise'), or with warnings as errors, cannot "
+                    "be traced, since kernels report no floating-point errors; test the result "
+                    "with np.isfinite"
                 )
             )
 

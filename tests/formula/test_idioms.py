@@ -198,6 +198,11 @@ def errors_that_the_function_catches(x):
     except ValueError:
         root = -1.0
     try:
+        with np.errstate(all="ignore"):
+            root += helpers.TABLE[(2 * x[0]).astype(int)].sum()
+    except IndexError:
+        root += helpers.TABLE[(x[0] > 1) * 2].sum()
+    try:
         return x * float(x)
     except TypeError:
         return x * root
@@ -423,6 +428,12 @@ def under_errstate(x):
         return x
 
 
+def under_a_filter(x):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        return np.log(x)
+
+
 def hides_a_refusal(x):
     try:
         return np.unique(x)
@@ -451,6 +462,7 @@ def writes_outside(x):
     ("function", "message"),
     [
         (under_errstate, r"(?s)errstate.*np\.isfinite.*return 1 / x"),
+        (under_a_filter, "warnings as errors"),
         (hides_a_refusal, r"(?s)np\.unique.*use a mask.*test_idioms.py\", line"),
         (repeats_an_index, r"(?s)index repeats.*np\.add\.at.*astype\(int\)\] = x"),
         (writes_outside, r"(?s)from outside the formula.*helpers\.TABLE\[0\] ="),
