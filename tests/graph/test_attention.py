@@ -132,9 +132,9 @@ def test_forms_on_cuda(form, cuda):
 )
 def test_sizes_against_float64_on_any_threads(sizes, threads):
     m = Model(1, 2, *sizes)
-    y = m.attended(m("Where", m.causal(), m("Mul", m.scores(), 0.25), -30.0))
+    y = m.attended(m("Where", m.causal(), m("Mul", m.scores(), 0.25), -1.0))
     plan, (q, k, v) = m.check(y), (m.inputs[name].astype("f8") for name in "qkv")
-    scores = np.where(np.tri(*sizes[:2], dtype=bool), q @ k.mT / 4, -30)
+    scores = np.where(np.tri(*sizes[:2], dtype=bool), q @ k.mT / 4, -1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     threads(1)
     alone = plan.run(m.inputs)[y]
