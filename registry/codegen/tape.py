@@ -73,7 +73,7 @@ class Tape:
         )
         if (register := self._known.get(key)) is None:
             register = self._known[key] = self.hold(operand)
-        return register  # type: ignore[no-any-return]
+        return register
 
     def hold(self, given: Any) -> int:
         """As `register_of`, for something that may not be hashable."""
@@ -86,7 +86,7 @@ class Tape:
         key = function, tuple(map(self.register_of, operands))
         if (made := self._known.get(key)) is None:
             made = self._known[key] = self._step(*key)
-        return made  # type: ignore[no-any-return]
+        return made
 
     def _step(self, function: Callable[..., Any], operands: tuple[int, ...]) -> "Taped":
         if not self.is_open:
@@ -191,7 +191,7 @@ class Taped:
     def __bool__(self) -> bool:
         if type(self.value) is bool:
             return bool(self.tape.branch_on(self))
-        return bool(self != 0)
+        return bool(self != 0)  # type: ignore[comparison-overlap]
 
     def __index__(self) -> int:
         return operator.index(self.tape.branch_on(self))
@@ -229,7 +229,7 @@ class Taped:
         return self.tape.apply(math.floor, self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
 
 def _factors(number: Any) -> tuple[int, tuple[int, ...]]:
@@ -363,7 +363,7 @@ def greatest(*numbers: Any) -> Any:
             taped[each.register] = each
         else:
             plain.append(each)
-    first, *rest = *(taped[k] for k in sorted(taped)), *([max(plain)] if plain else ())
+    first, *rest = [taped[k] for k in sorted(taped)] + ([max(plain)] if plain else [])
     for each in rest:
         first = first.tape.apply(max, first, each)
     return first

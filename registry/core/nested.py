@@ -24,7 +24,7 @@ def filler(given: Any, kind: type, position_of: Callable[[Any], int]) -> Filler:
             items = list(part)
             for k, fill in varying:
                 items[k] = fill(values)
-            return items if own is list else tuple.__new__(own, items)
+            return items if own is list else tuple.__new__(own, items)  # type: ignore[type-var]
 
         return fill_part if varying else None
 

@@ -27,6 +27,11 @@ def _called(function: Callable[..., int], *named: tuple[str, Any]) -> int:
     return function(**dict(named))
 
 
+def _plain(size: Any) -> Any:
+    """A size as an int, unless a tape follows it."""
+    return size if type(size) is Taped else int(size)
+
+
 class ShapeRule:
     #: Temporary arrays, whose axes are given as an output's are. An old pickle has none.
     scratch: Patterns = MappingProxyType({})
@@ -91,7 +96,7 @@ class ShapeRule:
         for name, shape in zip(self.written, results, strict=True):
             if not all(isinstance(size, Integral) and size >= 0 for size in shape):
                 raise ArgumentError(f"with these arguments, {name} would have shape {shape}")
-        return sizes, [tuple(k if type(k) is Taped else int(k) for k in own) for own in results]
+        return sizes, [tuple(map(_plain, own)) for own in results]
 
     def follow(
         self, shapes: Sequence[Shape], scalars: Mapping[str, Any]

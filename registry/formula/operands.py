@@ -245,7 +245,7 @@ class Recording(Builder):
         self.reads_sizes = True
         return value
 
-    def as_scalar(self, size: int, origin: str) -> "Scalar":
+    def as_scalar(self, size: int | Size, origin: str) -> "Scalar":
         """An int or a Size as a run-time number."""
         host: Host = lambda _: size  # noqa: E731
         if type(size) is Size:

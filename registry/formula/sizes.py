@@ -315,7 +315,7 @@ class Size:
         """The present value, which is then the only one that the work holds for."""
         self.symbols.has_pinned |= literal(self) is None
         self.symbols.is_zero(_difference(self, value := present(self)))
-        return value
+        return int(value)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(int(self), dtype)
@@ -368,6 +368,10 @@ _OPERATORS: dict[str, Callable[[Symbols, Any, Any], Any] | None] = {
 }
 
 
+def _settled(number: Any) -> Any:
+    return int(number) if type(number) is Size else number
+
+
 def _method(name: str, order: int) -> Callable[[Size, Any], Any]:
     symbolic, usual = _OPERATORS[name], getattr(operator, f"__{name}__")
 
@@ -375,7 +379,7 @@ def _method(name: str, order: int) -> Callable[[Size, Any], Any]:
         if symbolic and isinstance(other, int | np.integer):
             return symbolic(self.symbols, *(self, other)[::order])
         if isinstance(other, int | float | np.generic):
-            return usual(*(int(self), int(other) if type(other) is Size else other)[::order])
+            return usual(*(int(self), _settled(other))[::order])
         return NotImplemented
 
     return method

@@ -36,7 +36,7 @@ def as_flag(value: Any, name: str) -> bool:
 
 def as_int(value: Any, name: str, least: int | None = 0) -> int:
     try:
-        number: int = value if type(value) is Taped and value.__class__ is int else index(value)  # type: ignore[assignment]
+        number: int = value if type(value) is Taped and value.__class__ is int else index(value)
     except TypeError:
         raise SignatureError(f"{name} must hold ints, not {value!r:.40}") from None
     if least is not None and number < least:
