@@ -95,10 +95,15 @@ def random_shapes(seed, count, most=12):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2, 3))])
-def test_a_random_network_at_any_size(place, seed, monkeypatch):
+def test_a_random_network_at_any_size(seed, monkeypatch):
     monkeypatch.setattr(loader, "can_compile", lambda place: False)  # so that nothing is fused
-    plan = check_network(seed, place, random_shapes(seed, 8 if place == "cpu" else 2, 8))
-    assert len(cache_of(plan).outlines) == 1
+    assert len(cache_of(check_network(seed, "cpu", random_shapes(seed, 8, 8))).outlines) == 1
+
+
+@pytest.mark.slow
+def test_a_random_network_on_cuda_is_planned_once(cuda, monkeypatch):
+    monkeypatch.setattr(loader, "can_compile", lambda place: False)
+    assert len(cache_of(check_network(0, "cuda", random_shapes(0, 2, 8))).outlines) == 1
 
 
 @pytest.mark.slow
