@@ -94,6 +94,8 @@ class _Rewriter:
         [(axis, step)] = moving
         if not (count := literal(shape[axis])) or any(row[axis] for row in steps):
             return None
+        if not 0 <= first + (count - 1) * step < len(split.nodes):  # the rest is never read
+            return None
         how = how._replace(shape=_with(shape, axis, 1))
         sources = [split.nodes[first + k * step] for k in range(count)]
         return self._moved(node._replace(value=how), sources, axis, shape)
@@ -119,7 +121,7 @@ class _Rewriter:
         cut = [k - len(shape) for k, own in enumerate(whole(shape)) if not same(own, region[k])]
         axis = cut[0] if len(cut) == 1 else 0
         count, start, length = map(literal, (shape[axis], *region[axis][:2]))
-        if not axis or None in (count, start, length) or count > _MOST_CHANNELS:
+        if not axis or None in (count, start, length) or not 1 < count <= _MOST_CHANNELS:
             return self._add(node, shape)
         channels, part = (
             [self._channel(before, axis, k) for k in range(count)],
@@ -134,6 +136,8 @@ class _Rewriter:
         return made
 
     def _joined(self, channels: _Channels, shape: Shape) -> int:
+        if len(channels.nodes) == 1:  # an axis of 1 may be broadcast, so it is no list of channels
+            return channels.nodes[0]
         code = self.nodes[channels.nodes[0]].type
         made = self._broadcast(self._add(Node("constant", code, (), 0), ()), shape)
         for k, each in enumerate(channels.nodes):

@@ -219,7 +219,10 @@ def _real_gradients(inputs: list[Value], results: list[Value], douts: list[Value
     varying = {each.index for each in inputs}
     idle = set(shifts.cancelling(recording, [each.index for each in results]))
     for index, node in enumerate(recording.nodes):
-        if node.type[0] == "f" and not varying.isdisjoint(node.args) and index not in idle:
+        # A value that is made from another's bits depends on it through no float.
+        name, operands = recording.composites.get(index, ("", ()))
+        sources = (*node.args, *(operands if name == "identity" else ()))
+        if node.type[0] == "f" and not varying.isdisjoint(sources) and index not in idle:
             varying.add(index)
 
     def add(index: int, flow: _Flow | None, reader: Value | None = None) -> None:

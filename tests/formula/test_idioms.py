@@ -519,3 +519,20 @@ def test_tracing_changes_nothing_for_another_thread():
 
 def test_random_functions_that_alias_and_write():
     assert sum(map(random_idioms.check, range(100))) >= 90
+
+
+def _one_channel_of_a_stack(x):
+    return np.stack([x[:, 0], -x[:, 1], 2 * x[:, 2]], -1)[:, 1:2] * x
+
+
+def _empty_assignment(x):
+    total = x.sum().reshape(1)
+    total[1:] = np.sin(total[1:])
+    return np.where(x > 0, total, -x)
+
+
+@pytest.mark.parametrize("function", [_one_channel_of_a_stack, _empty_assignment])
+def test_a_lone_channel_is_broadcast(function):
+    x = np.random.default_rng(0).standard_normal((5, 3))
+    with interpreted():
+        np.testing.assert_allclose(registry.transform(function)(x), function(x))
