@@ -110,7 +110,7 @@ def test_random_windows_in_bands_of_any_height(eager, prebuilt, monkeypatch):
     banded = 0
     for rng in map(np.random.default_rng, range(200)):
         monkeypatch.setattr(row_bands, "_ROWS_AT_ONCE", pick(rng, [1, 2, 4]))
-        monkeypatch.setattr(row_bands, "_MOST_BANDS", rng.integers(2, 7))
+        monkeypatch.setattr(row_bands, "_MOST_BANDS", int(rng.integers(2, 7)))
         g = Builder((pick(rng, [1, 1, 2]), 16, rng.integers(9, 40), rng.integers(9, 20)))
         y = g.x
         for _ in range(rng.integers(2, 5)):

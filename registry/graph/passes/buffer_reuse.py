@@ -24,7 +24,7 @@ class _Gaps:
         k, (start, end) = next(
             (k, gap) for k, gap in enumerate(self._free) if gap[1] - gap[0] >= size
         )
-        self._free[k : k + 1] = [(start + size, end)] * (start + size < end)
+        self._free[k : k + 1] = [(start + size, end)] if start + size < end else []
         return start
 
     def give_back(self, start: int, end: int) -> None:
