@@ -11,6 +11,7 @@ import numpy as np
 
 import registry
 from registry import DType, Key, Layout, Place
+from registry.backends import loader
 from registry.backends.cpu.features import usable_isas
 from registry.checking.cases import Case, Checker
 from registry.dispatch import table
@@ -58,7 +59,9 @@ def run(count, seed=0):
 
         op = table.find(pick(list(checkers)))
         layout = pick([Layout.plain] * 3 + list(Layout))
-        key = Key(op.name, Place.cpu, pick(definition_of(op).dtypes), layout, pick(usable_isas()))
+        own = definition_of(op)  # the other dtypes are not prebuilt
+        dtypes = own.dtypes if loader.can_compile(Place.cpu) else own.usual_dtypes
+        key = Key(op.name, Place.cpu, pick(dtypes), layout, pick(usable_isas()))
         case = Case(key, pick(KINDS), int(2 ** rng.uniform(0, 10)) - 1, int(rng.integers(1000)))
         name = spoiler = None
         try:
