@@ -104,7 +104,7 @@ def slide(
     ):
         span, gap = (taps - 1) * gap + 1, gap if taps > 1 else 1  # one tap has no gaps
         if named == "same":
-            total = max(0, (-(-size // step) - 1) * step + span - size)
+            total = span - 1 if step == 1 else max(0, (-(-size // step) - 1) * step + span - size)
             before, after = total // 2, total - total // 2
         room = size + before + after - span + (step - 1) * (ceil and not named)
         if room < 0:
@@ -112,8 +112,10 @@ def slide(
                 f"the window spans {span} along the {name}, but x has {size} there, "
                 f"or {size + before + after} with its padding"
             )
-        length = room // step + 1
-        length -= ceil and (length - 1) * step >= size + before  # it would start in the padding
+        # A graph's passes can tell that an open size is kept only if nothing is done to it.
+        length = size + (before + after - span + 1) if step == 1 else room // step + 1
+        if ceil:
+            length -= (length - 1) * step >= size + before  # it would start in the padding
         axes.append(Axis(size, length, taps, step, gap, before, after))
     return axes
 

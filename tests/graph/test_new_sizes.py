@@ -18,6 +18,7 @@ import registry
 import registry.onnx
 from registry import RegistryError
 from registry.backends import loader
+from registry.backends.cpu.features import usable_isas
 from registry.graph import executable, explaining, outline, templates
 from registry.graph.passes import image_by_image, row_bands
 from registry.graph.plan import cache_of
@@ -315,3 +316,17 @@ def test_memory_does_not_grow_with_the_shapes_seen():
     before, after = serve(sizes[::8]), serve(sizes)
     tracemalloc.stop()
     assert after < before + 2**16
+
+
+def test_a_gate_joins_its_convolution_whatever_the_images_size():
+    if usable_isas()[-1] not in ("avx2", "avx512"):
+        pytest.skip("only AVX2 and AVX-512 scale a convolution's input")
+    g, weight = registry.Graph(), sample((16, 16, 1, 1))
+    x, gate = g.input("x", [1, 16, None, None]), g.input("gate", [1, 16, 1, 1])
+    g.output("y", g.call("conv2d", g.call("multiply", x, gate), weight))
+    plan = registry.compile(g)
+    for size in (5, 9), (1, 1), (30, 2):
+        feed = {"x": sample((1, 16, *size)), "gate": sample((1, 16, 1, 1), seed=1)}
+        exact = np.einsum("nchw,oc->nohw", feed["x"] * feed["gate"], weight[..., 0, 0], dtype="f8")
+        np.testing.assert_allclose(plan.run(feed)["y"], exact, 1e-4, 1e-3)
+        assert size == (1, 1) or "multiply" not in [each.op for each in plan.steps]
