@@ -1,4 +1,4 @@
-"""Plays finished tapes (codegen/tape.py), in the native runtime."""
+"""Plays finished tapes (core/tape/), in the native runtime."""
 
 import operator
 from array import array
@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from registry.backends.native import native
-from registry.codegen.tape import Refusal, Tape, Taped
 from registry.core.nested import filler
+from registry.core.tape import Refusal, Tape, Taped
 
 T = TypeVar("T")
 

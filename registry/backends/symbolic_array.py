@@ -1,4 +1,4 @@
-"""The stand-in for an array while a planner is recorded on a tape (codegen/tape.py).
+"""The stand-in for an array while a planner is recorded on a tape (core/tape/).
 
 It has no memory, and its sizes may be Taped. It gives the views that a NumPy array would. Anything
 that needs its elements or its address fails, and the planner is then run on real arrays.
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.codegen.tape import CannotTape, same, simplest, stays_equal
 from registry.core.dtypes import NumPyType, Shape
+from registry.core.tape import CannotTape, same, simplest, stays_equal
 
 _Test = Callable[[Any, Any], bool]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from registry.backends.native import native
 from registry.backends.symbolic_array import Address, SymbolicArray
-from registry.codegen.tape import CannotTape, Taped, one_step, present, same, simplest, stays_equal
+from registry.core.tape import CannotTape, Taped, one_step, present, same, simplest, stays_equal
 
 #: As KR_MAX_RANK in kr/abi.h.
 _MOST_AXES = 32

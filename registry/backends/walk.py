@@ -13,11 +13,12 @@ import numpy as np
 from registry.codegen.spec import Spec
 from registry.codegen.stages import Buffer, Stage, StageKernel
 from registry.codegen.sweeps import Sweep
-from registry.codegen.tape import one_step
 from registry.core import forks
 from registry.core.dtypes import NAMES, numpy_type
 from registry.core.keys import Key, Place
-from registry.formula.operands import Scalar, fitted
+from registry.core.tape import one_step
+from registry.formula.numbers import Scalar
+from registry.formula.operands import fitted
 
 
 class LoadedKernel(NamedTuple):

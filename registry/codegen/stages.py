@@ -14,7 +14,7 @@ from registry.core.cached import cached_property
 from registry.core.dtypes import Array, Shape
 from registry.core.keys import Key
 from registry.formula.expression import Program
-from registry.formula.operands import Scalar
+from registry.formula.numbers import Scalar
 from registry.formula.sizes import Validity, evaluator
 
 

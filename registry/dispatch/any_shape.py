@@ -10,9 +10,9 @@ from registry.backends.interface import HOST
 from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
 from registry.backends.symbolic_array import Memory, SymbolicArray
-from registry.codegen.tape import CannotTape, Tape, pinned, with_taped
 from registry.core import settings
 from registry.core.dtypes import Array, NumPyType
+from registry.core.tape import CannotTape, Tape, pinned, with_taped
 from registry.tensor.layout import LaidOutArray
 from registry.tensor.site import Site
 from registry.tensor.taped_site import LaunchTemplate, TapedSite

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from registry.backends.device_views import start_of
-from registry.codegen.tape import same
 from registry.core import meaning
 from registry.core.dtypes import Array, NumPyType, Shape, is_float
 from registry.core.errors import ArgumentError, OutputTypeError, SignatureError
+from registry.core.tape import same
 from registry.formula.formula import is_option
 from registry.tensor.layout import LaidOutArray, as_laid, pieces
 from registry.tensor.site import Site

@@ -23,10 +23,10 @@ from registry.backends.walk import Kernels, LoadedKernel, Walk, Walker, walker_f
 from registry.codegen.overwriting import buffers_of, overwrite
 from registry.codegen.stages import Access, Buffer, Call, Schedule, SymbolicSchedule, Visit
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
-from registry.codegen.tape import CannotTape, one_step, present
 from registry.core.dtypes import BOOL, NAMES, Array, Shape, code_of, numpy_type
 from registry.core.errors import RegistryError
 from registry.core.keys import Key, Layout
+from registry.core.tape import CannotTape, one_step, present
 from registry.dispatch import arguments, in_place
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.reported import report_flags
@@ -34,7 +34,7 @@ from registry.dispatch.runner import BUILT_INS, Runner
 from registry.dispatch.schedules import Scheduled, Schedules
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds
-from registry.formula.operands import Host
+from registry.formula.numbers import Host
 from registry.formula.primitives import identity
 from registry.tensor import transfer
 from registry.tensor.site import Site

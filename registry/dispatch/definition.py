@@ -32,7 +32,8 @@ from registry.dispatch.traits import ELEMENTWISE, Traits
 from registry.formula.expression import identifier
 from registry.formula.formula import Formula, Kinds, Option
 from registry.formula.functions import as_arguments
-from registry.formula.operands import NeedsShapes, Recording
+from registry.formula.operands import NeedsShapes
+from registry.formula.recording import Recording
 from registry.formula.trace import Trace
 
 #: With up to this many numbers, a build covers every mix of ints and floats among them.

@@ -15,7 +15,7 @@ from registry.core.errors import RegistryError
 from registry.core.keys import Key
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Formula, Kinds
-from registry.formula.operands import Generality
+from registry.formula.recording import Generality
 from registry.store import packs
 
 

@@ -7,9 +7,9 @@ from numbers import Integral
 from types import EllipsisType, MappingProxyType
 from typing import Any, TypeAlias
 
-from registry.codegen.tape import Taped, one_step, present
 from registry.core.dtypes import Shape
 from registry.core.errors import ArgumentError, SignatureError
+from registry.core.tape import Taped, one_step, present
 
 Axis: TypeAlias = str | int | EllipsisType | Callable[..., int]
 Patterns: TypeAlias = Mapping[str, Sequence[Axis]]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from registry.formula.index_maps import IndexMap, along, region_map
-from registry.formula.operands import Value
 from registry.formula.primitives import (
     Scan,
     broadcast,
@@ -25,6 +24,7 @@ from registry.formula.primitives import (
     written,
 )
 from registry.formula.sizes import is_unit, literal
+from registry.formula.values import Value
 
 
 def _view(g: Any, y: Value, x: Value, *indices: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from registry.formula.operands import Value
+from registry.formula.values import Value
 
 
 class Link(NamedTuple):

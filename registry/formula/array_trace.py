@@ -7,7 +7,8 @@ from typing import Any
 from registry.core.cached import cached_property
 from registry.core.dtypes import BOOL, Array, NumPyType, Shape
 from registry.formula.expression import Node
-from registry.formula.operands import Generality, Host, Recording, Scalar
+from registry.formula.numbers import Host, Scalar
+from registry.formula.recording import Generality, Recording
 from registry.formula.sizes import Symbols, Validity, evaluator, with_sizes
 from registry.formula.structures import Structure
 

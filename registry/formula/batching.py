@@ -10,7 +10,6 @@ from typing import Any
 from registry.core.dtypes import NAMES, Shape, is_complex, numpy_type
 from registry.core.errors import TraceError
 from registry.formula.index_maps import IndexMap, Span, along
-from registry.formula.operands import Value
 from registry.formula.primitives import (
     broadcast,
     pasted,
@@ -23,6 +22,7 @@ from registry.formula.primitives import (
     searched,
     view,
 )
+from registry.formula.values import Value
 
 
 class NotBatchable(TraceError):

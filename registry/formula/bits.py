@@ -8,7 +8,7 @@ import numpy as np
 
 from registry.core.dtypes import NumPyType, computed_as, finite_limit, is_half
 from registry.formula import slopes
-from registry.formula.operands import Value
+from registry.formula.values import Value
 
 
 def _as_bits(x: Value) -> Any:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.core.errors import TraceError
-from registry.formula.operands import Recording, Value
+from registry.formula.recording import Recording
 from registry.formula.refusals import is_deliberate
+from registry.formula.values import Value
 
 _MOST_RUNS, _MOST_DECISIONS = 128, 64
 _TOO_MANY = (

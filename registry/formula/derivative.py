@@ -11,9 +11,11 @@ from registry.core.errors import ArgumentError, DTypeError
 from registry.formula import adjoints, linear_sums, loops, shifts, slopes
 from registry.formula.formula import Formula
 from registry.formula.functions import as_value
-from registry.formula.operands import Recording, Value, origin_of
+from registry.formula.origins import origin_of
 from registry.formula.primitives import broadcast
+from registry.formula.recording import Recording
 from registry.formula.sizes import same
+from registry.formula.values import Value
 
 #: As an operand of one of these grows without bound, the result settles and the slope goes to 0.
 _SATURATING = "divide exp exp2 expm1 power tanh expit erf ndtr arctan arctan2 logaddexp".split()

@@ -15,7 +15,9 @@ from registry.formula.batching import batched, item_of
 from registry.formula.derivative import gradients, pulled_back, results_of, with_arrays
 from registry.formula.formula import Formula, is_option
 from registry.formula.functions import as_value
-from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, Operand, Value, origin_of
+from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, Operand
+from registry.formula.origins import origin_of
+from registry.formula.values import Value
 
 
 class Step(NamedTuple):

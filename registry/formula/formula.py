@@ -21,19 +21,15 @@ from registry.formula.closure import Closure
 from registry.formula.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
 from registry.formula.functions import as_value
 from registry.formula.mutation import Mutation
-from registry.formula.operands import (
-    Generality,
-    NeedsShapes,
-    Operand,
-    Recording,
-    Scalar,
-    Value,
-    origin_of,
-)
+from registry.formula.numbers import Scalar
+from registry.formula.operands import NeedsShapes, Operand
+from registry.formula.origins import origin_of
 from registry.formula.outer_values import package_of
+from registry.formula.recording import Generality, Recording
 from registry.formula.refusals import for_calls, located
 from registry.formula.trace import Trace
 from registry.formula.transcript import Transcript
+from registry.formula.values import Value
 
 
 class Option(NamedTuple):

@@ -10,10 +10,13 @@ import numpy as np
 from registry.core.dtypes import BOOL, finite_limit, is_complex, is_float, limits, promote
 from registry.core.errors import TraceError
 from registry.formula.index_maps import as_shape
-from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
+from registry.formula.numbers import Scalar, kind_of
+from registry.formula.operands import FUNCTIONS, traced_dtype
 from registry.formula.primitives import broadcast
+from registry.formula.recording import Recording
 from registry.formula.sealed import Sealed
 from registry.formula.structures import leaves_of
+from registry.formula.values import Value
 
 
 def traces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

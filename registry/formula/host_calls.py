@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from registry.formula.operands import Recording, Scalar, Value, kind_of, origin_in
+from registry.formula.numbers import Scalar, kind_of
+from registry.formula.origins import origin_in
+from registry.formula.recording import Recording
 from registry.formula.structures import leaves_of, mapped
+from registry.formula.values import Value
 
 
 class HostCall:

@@ -10,9 +10,11 @@ from registry.core.dtypes import BOOL, Shape
 from registry.core.errors import ArgumentError, TraceError
 from registry.formula.functions import as_value, fixed, no_out, sized, traces
 from registry.formula.index_maps import IndexMap, along, subscript_map
-from registry.formula.operands import Recording, Scalar, Value
+from registry.formula.numbers import Scalar
 from registry.formula.primitives import broadcast, reshaped, view, written
+from registry.formula.recording import Recording
 from registry.formula.sizes import Size, broadcast_shapes, is_unit, same
+from registry.formula.values import Value
 
 
 def items_of(key: Any) -> tuple[Any, ...]:

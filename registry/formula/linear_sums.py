@@ -5,9 +5,9 @@ from typing import Any
 
 from registry.core.dtypes import NAMES, Shape, numpy_type
 from registry.formula.index_maps import Region, Span
-from registry.formula.operands import Value
 from registry.formula.primitives import broadcast, pasted, summed_to, view
 from registry.formula.sizes import is_surely_positive, is_unit, literal
+from registry.formula.values import Value
 
 #: A sum of products. Each is a factor, or None for 1, and a value that varies along summed axes.
 _Terms = list[tuple[Any, Value]]

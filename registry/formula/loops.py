@@ -8,7 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from registry.core.dtypes import NAMES, NumPyType, is_complex, numpy_type, part_of
 from registry.formula.expression import Builder, Loop, LoopResult
-from registry.formula.operands import Recording, Value, origin_of
+from registry.formula.origins import origin_of
+from registry.formula.recording import Recording
+from registry.formula.values import Value
 
 
 def value_at(recording: Recording, index: int) -> Value:

@@ -13,10 +13,12 @@ import numpy as np
 
 from registry.core.dtypes import Shape
 from registry.core.errors import TraceError
-from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, Recording, Value
+from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes
 from registry.formula.primitives import reshaped
+from registry.formula.recording import Recording
 from registry.formula.rules import RULES
 from registry.formula.structures import leaves_of, mapped
+from registry.formula.values import Value
 
 DEPENDS_ON_THE_DATA = (
     "cannot be traced, since its size depends on the data; assign it back, as in "

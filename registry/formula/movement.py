@@ -12,7 +12,7 @@ from registry.core.dtypes import BOOL, NumPyType, is_complex, promote
 from registry.formula.functions import as_value, fixed, no_out, sized, traces
 from registry.formula.index_maps import VIEWS, IndexMap, Span, along, as_shape, reshaped_to
 from registry.formula.indexing import take
-from registry.formula.operands import Recording, Value, traced_dtype
+from registry.formula.operands import traced_dtype
 from registry.formula.primitives import (
     broadcast,
     filled,
@@ -24,6 +24,8 @@ from registry.formula.primitives import (
     view,
     views_by,
 )
+from registry.formula.recording import Recording
+from registry.formula.values import Value
 
 #: These give a view or a copy, as the array's layout allows.
 RESHAPES = {np.reshape, np.ravel}

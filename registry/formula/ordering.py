@@ -13,10 +13,11 @@ from registry.formula import subscripts
 from registry.formula.advice import advice_for
 from registry.formula.composed import composes
 from registry.formula.functions import as_value, fixed, traces
-from registry.formula.operands import Recording, Value
 from registry.formula.primitives import broadcast, ranked, reshaped
+from registry.formula.recording import Recording
 from registry.formula.reductions import Terms
 from registry.formula.tracer_state import first_of, refuse, tracer_in, transcript_of
+from registry.formula.values import Value
 
 _INT64, _FLOAT64 = np.dtype("int64"), np.dtype("float64")
 #: The longest axis that is sorted by comparing its elements in a fixed order.

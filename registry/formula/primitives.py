@@ -32,8 +32,10 @@ from registry.formula.index_maps import (
     view_maps,
     whole,
 )
-from registry.formula.operands import Recording, Value, fitted
+from registry.formula.operands import fitted
+from registry.formula.recording import Recording
 from registry.formula.sizes import Size, broadcast_shapes, is_unit, literal, same
+from registry.formula.values import Value
 
 
 class Fold(NamedTuple):

@@ -17,8 +17,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from registry.core.dtypes import Shape, is_complex, is_inexact, promote
 from registry.formula.functions import as_value, fixed, no_out, traces
 from registry.formula.index_maps import along, axis_map
-from registry.formula.operands import SMALL_CONSTANT, Recording, traced_dtype
+from registry.formula.operands import traced_dtype
 from registry.formula.primitives import broadcast, product, reshaped, view
+from registry.formula.recording import SMALL_CONSTANT, Recording
 from registry.formula.reductions import Terms
 from registry.formula.sizes import broadcast_shapes, is_unit, literal
 

@@ -19,7 +19,7 @@ from registry.core.dtypes import (
     part_of,
 )
 from registry.formula.functions import as_value, fixed, no_out, traces
-from registry.formula.operands import Recording, Value, traced_dtype
+from registry.formula.operands import traced_dtype
 from registry.formula.primitives import (
     broadcast,
     identity,
@@ -28,6 +28,8 @@ from registry.formula.primitives import (
     reshaped,
     run_time_size,
 )
+from registry.formula.recording import Recording
+from registry.formula.values import Value
 
 _INT32, _INT64, _FLOAT64 = np.dtype("int32"), np.dtype("int64"), np.dtype("float64")
 

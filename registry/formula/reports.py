@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from registry.formula.operands import Recording, Scalar, Value
+from registry.formula.numbers import Scalar
+from registry.formula.recording import Recording
 from registry.formula.trace import Trace
+from registry.formula.values import Value
 
 #: The scalar's label and its origin.
 REPORT = "report"

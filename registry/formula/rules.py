@@ -12,7 +12,7 @@ import numpy as np
 
 from registry.core.dtypes import BOOL, is_float
 from registry.formula import bits
-from registry.formula.operands import Value
+from registry.formula.values import Value
 
 RULES: dict[str, Callable[..., Any]] = {**bits.RULES}
 

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from registry.core.dtypes import BOOL, NumPyType, is_float, limits
 from registry.core.errors import TraceError
 from registry.formula.functions import as_value, fixed, traces
-from registry.formula.operands import Recording, traced_dtype
+from registry.formula.operands import traced_dtype
 from registry.formula.primitives import (
     Scan,
     filled,
@@ -22,6 +22,7 @@ from registry.formula.primitives import (
     scanned,
     sliced,
 )
+from registry.formula.recording import Recording
 from registry.formula.reductions import OF_UFUNCS
 
 _INT32, _INT64 = np.dtype("int32"), np.dtype("int64")

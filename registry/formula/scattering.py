@@ -12,9 +12,10 @@ from registry.core.dtypes import BOOL, Shape, is_float
 from registry.core.errors import TraceError
 from registry.formula import adjoints, indexing
 from registry.formula.functions import as_value, sized, traces
-from registry.formula.operands import Recording, Value
 from registry.formula.primitives import broadcast, filled, positions, reshaped
+from registry.formula.recording import Recording
 from registry.formula.sizes import literal
+from registry.formula.values import Value
 
 _INT64, _FLOAT64 = np.dtype("int64"), np.dtype("float64")
 #: Up to this many constant indices are assigned to one by one, as slices.

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from registry.core.dtypes import Shape
-from registry.formula.operands import Recording
+from registry.formula.recording import Recording
 from registry.formula.sizes import is_unit, literal, same
 
 

@@ -12,17 +12,13 @@ from typing import Any
 import numpy as np
 
 from registry.core.dtypes import Shape
-from registry.formula.operands import (
-    ARITHMETIC,
-    Generality,
-    Operand,
-    Scalar,
-    Value,
-    kind_of,
-    origin_of,
-)
+from registry.formula.numbers import ARITHMETIC, Scalar, kind_of
+from registry.formula.operands import Operand
+from registry.formula.origins import origin_of
+from registry.formula.recording import Generality
 from registry.formula.sizes import present, require
 from registry.formula.structures import leaves_of
+from registry.formula.values import Value
 
 #: A rule can go on with a Size after these.
 _POLYNOMIAL = "__add__ __sub__ __mul__ __floordiv__ __mod__ __neg__ __pos__".split()

@@ -22,8 +22,8 @@ from registry.formula.composed import COMPOSED
 from registry.formula.functions import as_value, sized
 from registry.formula.host_calls import called_on_host
 from registry.formula.index_maps import as_shape
-from registry.formula.operands import Generality, Recording
 from registry.formula.primitives import broadcast, positions
+from registry.formula.recording import Generality, Recording
 from registry.formula.size_tracers import is_whole_size, plain
 from registry.formula.tracer_state import (
     first_of,

@@ -13,8 +13,8 @@ from registry.formula.aliases import Link
 from registry.formula.functions import as_value
 from registry.formula.host_calls import HostCall
 from registry.formula.index_maps import IndexMap
-from registry.formula.operands import Recording, Value
 from registry.formula.primitives import broadcast, positions, view
+from registry.formula.recording import Recording
 from registry.formula.size_tracers import SizeTracer, is_whole_size
 from registry.formula.structures import mapped
 from registry.formula.tracer_state import (
@@ -28,6 +28,7 @@ from registry.formula.tracer_state import (
     transcript_of,
     variable_of,
 )
+from registry.formula.values import Value
 
 _ALL = slice(None)
 

@@ -13,9 +13,11 @@ from registry.core.dtypes import NumPyType, is_complex, is_float, promote
 from registry.core.errors import DTypeError, TraceError
 from registry.formula.functions import as_value, fixed, traces
 from registry.formula.indexing import take
-from registry.formula.operands import Operand, Recording, Value
+from registry.formula.operands import Operand
 from registry.formula.primitives import reshaped, searched, sliced
+from registry.formula.recording import Recording
 from registry.formula.structures import leaves_of
+from registry.formula.values import Value
 
 _INT32, _INT64, _FLOAT64 = np.dtype("int32"), np.dtype("int64"), np.dtype("float64")
 #: Up to these lengths, comparing with every entry is faster than a search.

@@ -9,7 +9,7 @@ import numpy as np
 from registry.core.dtypes import Array
 from registry.core.errors import TraceError
 from registry.formula.expression import Program
-from registry.formula.operands import Host, Scalar
+from registry.formula.numbers import Host, Scalar
 from registry.formula.structures import Structure
 
 

@@ -9,7 +9,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from registry.core.errors import TraceError
 from registry.formula.advice import OUTSIDE
 from registry.formula.aliases import Link, Uncertain, Variable
-from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, Value
+from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes
+from registry.formula.values import Value
 
 if TYPE_CHECKING:
     from registry.formula.transcript import Transcript

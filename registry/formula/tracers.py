@@ -19,14 +19,8 @@ from registry.formula import masks, memory_layout, movement, numpy_calls, subscr
 from registry.formula.advice import advice_for
 from registry.formula.aliases import Link
 from registry.formula.host_calls import HostCall, called_on_host
-from registry.formula.operands import (
-    ARITHMETIC,
-    FUNCTIONS,
-    OTHER_OPERATORS,
-    Scalar,
-    Value,
-    traced_dtype,
-)
+from registry.formula.numbers import ARITHMETIC, OTHER_OPERATORS, Scalar
+from registry.formula.operands import FUNCTIONS, traced_dtype
 from registry.formula.size_tracers import SizeTracer, shape_shown
 from registry.formula.tracer_state import (
     Traced,
@@ -39,6 +33,7 @@ from registry.formula.tracer_state import (
     transcript_of,
     variable_of,
 )
+from registry.formula.values import Value
 
 if TYPE_CHECKING:
     from registry.formula.transcript import Transcript

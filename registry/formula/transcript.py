@@ -19,15 +19,10 @@ from registry.formula.branches import Outcome, Paths
 from registry.formula.constants import Constants
 from registry.formula.functions import as_value, fixed
 from registry.formula.host_calls import HostCall, is_on_host
-from registry.formula.operands import (
-    NOT_ELEMENTWISE,
-    NeedsShapes,
-    Operand,
-    Recording,
-    Value,
-    origin_in,
-)
+from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, Operand
+from registry.formula.origins import origin_in
 from registry.formula.primitives import reshaped
+from registry.formula.recording import Recording
 from registry.formula.structures import LEAF, Structure, flattened, items_of, leaves_of, mapped
 from registry.formula.tracer_state import (
     first_of,
@@ -38,6 +33,7 @@ from registry.formula.tracer_state import (
     transcript_of,
 )
 from registry.formula.tracers import tracer_for
+from registry.formula.values import Value
 
 #: Functions with float results that can jump when an operand moves by one rounding.
 _STEPS = """

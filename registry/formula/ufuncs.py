@@ -21,9 +21,12 @@ from registry.core.dtypes import (
 from registry.core.errors import DTypeError, TraceError
 from registry.formula.advice import advice_for
 from registry.formula.functions import as_value, traces
-from registry.formula.operands import FUNCTIONS, Recording, Scalar, Value, kind_of, traced_dtype
+from registry.formula.numbers import Scalar, kind_of
+from registry.formula.operands import FUNCTIONS, traced_dtype
 from registry.formula.primitives import broadcast
+from registry.formula.recording import Recording
 from registry.formula.rules import RULES
+from registry.formula.values import Value
 
 _COMPARISONS = {
     "less": operator.lt,

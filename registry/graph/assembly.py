@@ -11,9 +11,9 @@ import numpy as np
 from registry.backends import loader
 from registry.backends.interface import HOST
 from registry.backends.symbolic_array import Memory, SymbolicArray
-from registry.codegen.tape import Taped, pinned, same, simplest, varying
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.errors import ArgumentError, RegistryError
+from registry.core.tape import Taped, pinned, same, simplest, varying
 from registry.dispatch import arguments, table
 from registry.dispatch.op import Op, definition_of, dispatcher_of, formula_of, traits_of
 from registry.dispatch.runner import Inferred

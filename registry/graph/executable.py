@@ -16,9 +16,9 @@ from registry.backends.launcher import as_in_numpy
 from registry.backends.native import native
 from registry.backends.playback import Playback
 from registry.backends.symbolic_array import Memory, SymbolicArray
-from registry.codegen.tape import Tape, call_on_tape, simplest
 from registry.core.dtypes import Array, NumPyType
 from registry.core.errors import RegistryError
+from registry.core.tape import Tape, call_on_tape, simplest
 from registry.dispatch.op import Op
 from registry.graph.ir import STACK, Net, OpNode, Value
 from registry.graph.passes import buffer_reuse

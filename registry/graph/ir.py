@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from registry.codegen.tape import Taped, present, same, simplest, with_taped
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Layout, Place, Precision
+from registry.core.tape import Taped, present, same, simplest, with_taped
 from registry.dispatch.op import Op, traits_of
 from registry.dispatch.traits import Role, Traits, same_rows
 from registry.tensor.layout import BLOCKS, LaidOutArray
@@ -164,7 +164,7 @@ class OpNode:
 
 
 class Net:
-    """One graph. Its sizes may be Taped (codegen/tape.py). Passes change it in place."""
+    """One graph. Its sizes may be Taped (core/tape/). Passes change it in place."""
 
     def __init__(self, place: Place, device: int | None = None) -> None:
         self.place, self.device = place, device

@@ -8,9 +8,9 @@ from registry.backends.cpu.features import multiplies_bfloat16
 from registry.backends.interface import Device
 from registry.backends.native import native
 from registry.backends.playback import Playback
-from registry.codegen.tape import Tape, Taped, pinned, simplest
 from registry.core.dtypes import Array, Shape
 from registry.core.keys import Place, Precision
+from registry.core.tape import Tape, Taped, pinned, simplest
 from registry.graph import weight_file
 from registry.graph.assembly import Assembler, zeros
 from registry.graph.executable import Executable, Registers

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from registry.codegen.tape import same
 from registry.core.dtypes import Shape
 from registry.core.errors import RegistryError
+from registry.core.tape import same
 from registry.dispatch.op import Op, formula_of
 from registry.dispatch.traits import Role
 from registry.formula.formula import Option, is_option

@@ -14,11 +14,11 @@ import numpy as np
 
 from registry.backends.interface import HOST, Executor, backend_for
 from registry.backends.launcher import as_in_numpy
-from registry.codegen.tape import CannotTape
 from registry.core import agreement, forks, meaning
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.core.keys import Place, Precision
+from registry.core.tape import CannotTape
 from registry.graph import explaining
 from registry.graph.assembly import NeedsValues
 from registry.graph.binding import Binding, Step, Workspace

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from registry.codegen.tape import same
 from registry.core.dtypes import Shape
+from registry.core.tape import same
 from registry.dispatch.traits import Role
 from registry.graph.ir import COPY, VIEW, OpNode, Value
 from registry.graph.patterns import before_expand, is_single, primitive_of, without_ones

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from registry.backends.interface import HOST
-from registry.codegen.tape import one_step, present, simplest, with_taped
 from registry.core.dtypes import Array, NumPyType, Shape, is_float, limits
+from registry.core.tape import one_step, present, simplest, with_taped
 from registry.dispatch import table
 from registry.dispatch.op import definition_of, dispatcher_of
 from registry.dispatch.traits import Role

@@ -8,9 +8,9 @@ import numpy as np
 
 from registry.backends.interface import Executor
 from registry.backends.symbolic_array import Memory, SymbolicArray
-from registry.codegen.tape import CannotTape, Tape, Taped, simplest, with_taped
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.core.keys import Layout, Precision
+from registry.core.tape import CannotTape, Tape, Taped, simplest, with_taped
 from registry.dispatch.op import Op, dispatcher_of
 from registry.graph.ir import Movement, OpNode, Value
 from registry.graph.weights import Weight

@@ -4,7 +4,6 @@ from collections import ChainMap
 from functools import partial
 from typing import Any, NamedTuple
 
-from registry.codegen.tape import varying
 from registry.core.dtypes import FLOAT32, Array, is_half
 from registry.core.errors import (
     ArgumentError,
@@ -13,6 +12,7 @@ from registry.core.errors import (
     RegistryError,
     UnsupportedError,
 )
+from registry.core.tape import varying
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
 from registry.graph.source import located

@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx
 
-from registry.codegen.tape import present, refuse_if
 from registry.core.errors import ModelError
+from registry.core.tape import present, refuse_if
 
 NODES = 50_000
 #: Inputs, outputs and attributes, summed over the graph and its nodes.

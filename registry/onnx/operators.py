@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from registry.codegen.tape import pinned
 from registry.core.dtypes import Array, DType, NumPyType
 from registry.core.errors import ArgumentError, DTypeError, ModelError, UnsupportedError
+from registry.core.tape import pinned
 from registry.graph.assembly import Assembler
 from registry.graph.ir import Value, constant
 from registry.onnx import formulas, limits

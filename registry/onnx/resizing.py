@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.codegen.tape import one_step
 from registry.core.dtypes import FLOAT32, Array, NumPyType, is_float, limits
 from registry.core.errors import ArgumentError
+from registry.core.tape import one_step
 from registry.graph.ir import Value
 from registry.onnx.limits import TAPS, check
 from registry.onnx.operators import Context, axis_in, operator

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from registry.codegen.tape import greatest
 from registry.core.errors import ArgumentError
+from registry.core.tape import greatest
 from registry.graph.ir import Value
 from registry.onnx import limits
 

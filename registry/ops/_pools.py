@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.codegen.recipe import Recipe
-from registry.codegen.tape import same
 from registry.core.dtypes import FLOATS, Array, Shape
 from registry.core.keys import Layout
+from registry.core.tape import same
 from registry.dispatch.declare import template_op
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant

@@ -8,9 +8,9 @@ import numpy as np
 
 from registry.backends.launcher import as_in_numpy
 from registry.codegen.recipe import Recipe
-from registry.codegen.tape import one_step
 from registry.core.dtypes import FLOAT32, FLOATS, Array, Shape
 from registry.core.errors import ArgumentError
+from registry.core.tape import one_step
 from registry.dispatch.declare import template_op
 from registry.dispatch.reference import Reference
 from registry.dispatch.templated import Job, Variant

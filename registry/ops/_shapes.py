@@ -6,9 +6,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from registry.codegen.tape import Taped, present
 from registry.core.dtypes import Array, Shape
 from registry.core.errors import ArgumentError, SignatureError
+from registry.core.tape import Taped, present
 from registry.dispatch.traits import Call
 
 Choice = TypeVar("Choice", bound=str)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from registry.formula.operands import Value
 from registry.formula.tracer_state import transcript_of
 from registry.formula.tracers import Tracer
+from registry.formula.values import Value
 
 
 def _special(name: str, reference: Callable[[float], float]) -> Callable[[Any], Any]:

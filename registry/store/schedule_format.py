@@ -29,7 +29,7 @@ from registry.core.keys import Key
 from registry.formula import revisions
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Port, Program
-from registry.formula.operands import Scalar
+from registry.formula.numbers import Scalar
 from registry.formula.sizes import Given, Guard, Polynomial, Quotient, Size, Symbols, Validity
 
 

@@ -14,7 +14,8 @@ from registry.backends.playback import Playback
 from registry.backends.symbolic_array import Address, Memory, SymbolicArray
 from registry.backends.taped_launch import TapedLaunch, bind_words
 from registry.codegen.recipe import Recipe, struct_format
-from registry.codegen.tape import (
+from registry.core.dtypes import Array, NumPyType, Shape
+from registry.core.tape import (
     CannotTape,
     Tape,
     Taped,
@@ -24,7 +25,6 @@ from registry.codegen.tape import (
     present,
     simplest,
 )
-from registry.core.dtypes import Array, NumPyType, Shape
 from registry.tensor import transfer
 from registry.tensor.site import Site
 

@@ -8,8 +8,8 @@ from support.targets import pick
 
 from registry.backends.playback import Playback
 from registry.backends.symbolic_array import Memory, SymbolicArray
-from registry.codegen import tape as taping
-from registry.codegen.tape import CannotTape, Tape, greatest, least, one_step, same, with_taped
+from registry.core import tape as taping
+from registry.core.tape import CannotTape, Tape, greatest, least, one_step, same, with_taped
 
 
 def recorded(planner, inputs):

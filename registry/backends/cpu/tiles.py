@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from registry.codegen.stages import Buffer
 from registry.codegen.sweeps import Axis, Sweep, merged
-from registry.codegen.tape import one_step
+from registry.core.tape import one_step
 
 #: The elements of a block that several stages pass over, and of one that only one does.
 _SHARED_BLOCK, _LONE_BLOCK = 4096, 8192

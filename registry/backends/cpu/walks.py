@@ -10,10 +10,10 @@ from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
 from registry.codegen.stages import Buffer, Stage, StageKernel
 from registry.codegen.sweeps import Operand, Sweep, dense_strides
-from registry.codegen.tape import one_step
 from registry.core.dtypes import ELEMENTS, DType
 from registry.core.keys import Key, Layout, Place
-from registry.formula.operands import Scalar
+from registry.core.tape import one_step
+from registry.formula.numbers import Scalar
 
 _TYPES = tuple(ELEMENTS)
 _RECIPE = Recipe("walker", None, (("types", _TYPES),))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from registry.backends.native import native
-from registry.codegen.tape import one_step
+from registry.core.tape import one_step
 
 #: The threads of a block, and of a warp.
 BLOCK, WARP = 256, 32

@@ -15,7 +15,7 @@ from registry.codegen.stages import Buffer
 from registry.codegen.sweeps import Axis, Sweep
 from registry.core.errors import ArgumentError
 from registry.core.keys import Key
-from registry.formula.operands import Scalar
+from registry.formula.numbers import Scalar
 
 __all__ = ["helpers", "kernels", "walks"]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from registry.formula.complex import transcendental
 from registry.formula.complex.arithmetic import RULES, Pair
-from registry.formula.operands import Value
+from registry.formula.values import Value
 
 __all__ = ["RULES", "rule_for", "transcendental"]
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from registry.formula.complex.arithmetic import RULES, Pair, analytic, divide, reciprocal
-from registry.formula.operands import Value
 from registry.formula.special.parts import pick, product_error
+from registry.formula.values import Value
 
 _INFINITY, _LN2 = math.inf, math.log(2)
 #: Below this, NumPy multiplies out a whole exponent.

@@ -11,7 +11,6 @@ import numpy as np
 
 from registry.core.dtypes import BOOL
 from registry.formula.loops import OpenLoop
-from registry.formula.operands import Value
 from registry.formula.scalar.lanes import (
     INT32,
     Bounds,
@@ -34,6 +33,7 @@ from registry.formula.scalar.merging import (
     rebuilt,
     sorter,
 )
+from registry.formula.values import Value
 
 #: Some elements, and what their variables hold.
 Edge = tuple[Mask, Sequence[Any]]

@@ -10,9 +10,11 @@ import numpy as np
 from registry.core.dtypes import NumPyType, is_float, promote
 from registry.core.errors import SignatureError
 from registry.formula.expression import needs_real_elements
-from registry.formula.operands import Recording, Scalar, Value, origin_of
-from registry.formula.operands import kind_of as kind_of_operand
+from registry.formula.numbers import Scalar
+from registry.formula.numbers import kind_of as kind_of_operand
+from registry.formula.origins import origin_of
 from registry.formula.primitives import broadcast
+from registry.formula.recording import Recording
 from registry.formula.reports import reporting
 from registry.formula.scalar.arithmetic import common_dtype
 from registry.formula.scalar.interpreter import Interpreter
@@ -33,6 +35,7 @@ from registry.formula.scalar.library import refuse_if_decorated
 from registry.formula.scalar.masks import ALL
 from registry.formula.scalar.merging import Cases, cases_of, merge_numbers
 from registry.formula.tracer_state import is_tracer, operand_of, transcript_of
+from registry.formula.values import Value
 
 
 class ScalarFunction:

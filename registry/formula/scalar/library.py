@@ -16,13 +16,14 @@ import numpy as np
 from registry.core.dtypes import code_of
 from registry.core.errors import RegistryError, TraceError
 from registry.formula import outer_values
-from registry.formula.operands import NeedsShapes, Value
+from registry.formula.operands import NeedsShapes
 from registry.formula.scalar import arithmetic, in_python, sequences
 from registry.formula.scalar.arithmetic import to_dtype, to_float, to_int
 from registry.formula.scalar.lanes import FLOAT64, Lanes, Varying, family_of, is_number, is_weak
 from registry.formula.scalar.masks import ALL, Mask
 from registry.formula.scalar.merging import distributed, is_constant, known_by_first_part
 from registry.formula.scalar.sequences import List, Range, Reversed, Zipped
+from registry.formula.values import Value
 
 if TYPE_CHECKING:
     from registry.formula.scalar.interpreter import Interpreter

@@ -9,7 +9,7 @@ import numpy as np
 
 from registry.core.dtypes import computed_as
 from registry.formula import slopes
-from registry.formula.operands import Value
+from registry.formula.values import Value
 
 #: By the name of SciPy's ufunc. A rule's operands are floats of one dtype.
 RULES: dict[str, Callable[..., Any]] = {}

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.codegen.tape import stays_equal
 from registry.core.dtypes import Shape
+from registry.core.tape import stays_equal
 from registry.dispatch.traits import Role
 from registry.graph import patterns, scores
 from registry.graph.ir import Net, OpNode, Value, constant, made_by

@@ -4,7 +4,7 @@ from bisect import bisect
 from collections import defaultdict
 from itertools import pairwise
 
-from registry.codegen.tape import greatest, hold_magnitude, present, total
+from registry.core.tape import greatest, hold_magnitude, present, total
 from registry.graph.ir import Net, Value
 
 #: Past any shape, so that an arena which is too large fails where it is allocated.

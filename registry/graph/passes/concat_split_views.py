@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from registry.codegen.tape import same
+from registry.core.tape import same
 from registry.dispatch.traits import Role
 from registry.graph.ir import COPY, VIEW, Net, OpNode, Value
 from registry.tensor.layout import BLOCKS, LaidOutArray

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from registry.backends.interface import backend_for
-from registry.codegen.tape import same
 from registry.core.dtypes import FLOAT32
 from registry.core.keys import Isa
+from registry.core.tape import same
 from registry.dispatch.op import Op
 from registry.dispatch.traits import Role
 from registry.graph.ir import Net, OpNode, Value, alike, values_in

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from registry.codegen.tape import varying
 from registry.core.dtypes import Array, computed_as, is_half
+from registry.core.tape import varying
 from registry.dispatch.traits import Role
 from registry.graph.fusion import producer_with_epilogue
 from registry.graph.ir import Net, OpNode, Value, alike, constant

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from registry.backends.interface import backend_for
-from registry.codegen.tape import greatest, hold_magnitude, present, same, total
+from registry.core.tape import greatest, hold_magnitude, present, same, total
 from registry.graph.ir import STACK, Net, OpNode, Value, mapped, weight_of
 from registry.tensor.layout import LaidOutArray
 

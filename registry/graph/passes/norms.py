@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.backends import loader
-from registry.codegen.tape import Taped, simplest, stays_equal
 from registry.core.dtypes import FLOAT32
 from registry.core.keys import Place
+from registry.core.tape import Taped, simplest, stays_equal
 from registry.dispatch.traits import Role
 from registry.graph.fusion import NO_COMPILER
 from registry.graph.ir import Net, OpNode, Value, alike, constant, made_by

@@ -1,6 +1,6 @@
 """Moves a reshape of a product's rows to its input, so that what follows can be its epilogue."""
 
-from registry.codegen.tape import stays_equal
+from registry.core.tape import stays_equal
 from registry.dispatch.traits import Role
 from registry.graph.ir import Net, OpNode, made_by
 from registry.graph.passes import dead_code

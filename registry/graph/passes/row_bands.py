@@ -10,7 +10,7 @@ from functools import partial
 from itertools import pairwise
 
 from registry.backends.interface import backend_for
-from registry.codegen.tape import greatest, hold_magnitude, present, same
+from registry.core.tape import greatest, hold_magnitude, present, same
 from registry.dispatch.traits import Role, Rows, Span
 from registry.graph.ir import VIEW, Net, OpNode, Value, mapped, values_in
 from registry.graph.passes.image_by_image import CACHE_BYTES, LAUNCH_BYTES

@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from registry.codegen.tape import stays_equal
 from registry.core.dtypes import Shape
 from registry.core.keys import Layout
+from registry.core.tape import stays_equal
 from registry.dispatch.traits import Role
 from registry.graph.ir import COPY, VIEW, Net, OpNode, Value, made_by, values_in
 from registry.graph.patterns import order_of, sole_reader, without_ones

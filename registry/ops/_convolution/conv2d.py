@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from registry.codegen.tape import same
 from registry.core import settings
 from registry.core.dtypes import FLOAT32, FLOATS, Array, DType, Shape
 from registry.core.errors import ArgumentError
+from registry.core.tape import same
 from registry.dispatch.declare import template_op
 from registry.dispatch.op import Op
 from registry.dispatch.reference import Draw, Reference

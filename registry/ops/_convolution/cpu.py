@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from registry.backends.native import native
-from registry.codegen.tape import greatest, least, one_step
 from registry.core.dtypes import Array, Shape, computed_as
 from registry.core.keys import Key
+from registry.core.tape import greatest, least, one_step
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution import neighbours, pointwise, taps, winograd
 from registry.ops._convolution.panels import (

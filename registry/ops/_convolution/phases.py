@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from registry.codegen.tape import least
 from registry.core.dtypes import Array
+from registry.core.tape import least
 from registry.dispatch.templated import Job
 from registry.ops._convolution import convolve
 from registry.ops._convolution.problem import Problem

@@ -5,9 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from registry.backends.native import native
-from registry.codegen.tape import one_step
 from registry.core.dtypes import DType
 from registry.core.keys import Isa, Key
+from registry.core.tape import one_step
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution import panels
 from registry.ops._convolution.panels import pieces

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from registry.codegen.tape import greatest, least, one_step
+from registry.core.tape import greatest, least, one_step
 from registry.dispatch.templated import Job
 from registry.ops._convolution.activation import Activation
 from registry.ops._convolution.problem import Problem

@@ -5,9 +5,9 @@ from functools import cache
 from typing import NamedTuple
 
 from registry.backends.native import native
-from registry.codegen.tape import least, one_step
 from registry.core.dtypes import Array, DType, Shape
 from registry.core.keys import Key
+from registry.core.tape import least, one_step
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution import panels, taps
 from registry.ops._convolution.activation import Scalars

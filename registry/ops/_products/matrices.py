@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from registry.codegen.tape import least
 from registry.core.dtypes import Array, DType, Shape
 from registry.core.keys import Isa, Key
+from registry.core.tape import least
 from registry.dispatch.templated import Job
 from registry.ops._shapes import viewed_as
 
