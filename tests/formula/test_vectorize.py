@@ -1,5 +1,6 @@
 """`registry.vectorize` against calling the function on each element."""
 
+import dataclasses
 import logging
 import math
 import pickle
@@ -242,6 +243,37 @@ def _with_try(x):
         return 0.0
 
 
+def _through_another_name(x):
+    first = second = [x]
+    second += [x]
+    return len(first)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    low: int
+    high: int
+
+
+def test_objects_that_leave_a_loop_hold_their_last_values():
+    names = {"k'0'": 10, "k 1": 20}
+
+    def last_turn(n):
+        while True:
+            pair, later, seen = Pair(n, n + 1), lambda k=n: k, {n, 5}
+            if (n := n // 2) < 3:
+                break
+        constant = names[f"k{'0'!r}"] + names[f"k{1!s:>2}"]
+        return pair.high + 100 * later() + (4 in seen) + constant, complex(n, math.inf).real
+
+    run(last_turn, np.array([1, 7, 100, 1000, 17]))
+
+
+def test_isqrt_refuses_what_a_python_int_cannot_hold():
+    with pytest.raises(OverflowError, match="outgrown 64 bits"):
+        registry.vectorize(lambda n: math.isqrt(n))(np.uint64([4, 2**64 - 1]))
+
+
 def test_refusals_name_the_cause_and_one_line():
     signs = np.vectorize(math.copysign)
     for function, message in (
@@ -255,6 +287,12 @@ def test_refusals_name_the_cause_and_one_line():
         (lambda x: signs(x, x), "use copysign.pyfunc"),
         (lambda x: x[0], "each argument here is one element"),
         (lambda x: math.sqrt(x, 2), "takes 1 arguments, not 2"),
+        (lambda x: len(str(x)), "can only be an error's message"),
+        (lambda x: "7" in f"{x:.1f}", "can only be an error's message"),
+        (lambda x: "%d" % x == "1", "can only be an error's message"),  # noqa: UP031
+        (lambda x: len({x, 1}), "can only be tested with `in`"),
+        (_through_another_name, r"\+= changes a list"),
+        (lambda x: math.gcd(x, 4), "must be an integer"),
         (lambda x: (x, x) if x > 0 else x, "the number of results differs"),
     ):
         with pytest.raises(registry.RegistryError, match=message) as caught:

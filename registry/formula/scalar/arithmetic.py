@@ -97,7 +97,7 @@ def _as_number(lanes: Lanes, value: Value, weak: bool, bounds: Bounds | None = N
 
 
 def _bounds(symbol: str, a: Bounds, b: Bounds) -> Bounds | None:
-    """Those of an operator's exact result on integers, if they are known."""
+    """The bounds of an operator's exact result on integers, if they are known."""
     monotonic = symbol in ("+", "-", "*") or (symbol == "//" and b[0] > 0)
     if monotonic or (symbol in ("<<", ">>") and is_within(b, (0, 64))):
         corners = [OPERATORS[symbol][0](*pair) for pair in itertools.product(a, b)]
@@ -176,6 +176,7 @@ def _compare(lanes: Lanes, symbol: str, a: Any, b: Any, weak: bool) -> Any:
 
 
 def _power_of_integers(lanes: Lanes, base: Any, exponent: Any) -> Varying:
+    """`base ** exponent` for NumPy's integers, which refuse a negative exponent."""
     message = "integers to negative integer powers are not allowed"
     lanes.fail_outside(exponent, (0, np.inf), ValueError, message)
     x, y = as_operands(lanes, (base, exponent))
@@ -184,7 +185,7 @@ def _power_of_integers(lanes: Lanes, base: Any, exponent: Any) -> Varying:
 
 
 def _power_of_ints(lanes: Lanes, base: Any, exponent: Any) -> Any:
-    """Python gives a float for a negative exponent."""
+    """`base ** exponent` for Python's ints, which give a float for a negative exponent."""
     if not isinstance(exponent, Varying) and 0 <= exponent <= 4:
         return reduce(lambda y, _: binary(lanes, "*", y, base), range(exponent), 1)
 

@@ -38,10 +38,11 @@ _FIXED: dict[str, tuple[str, Any]] = {
     "GET_ITER": ("iterate", None),
     "RETURN_VALUE": ("return", None),
     "YIELD_VALUE": ("yield", None),
-    "FORMAT_SIMPLE": ("text", 1),
-    "CONVERT_VALUE": ("text", 1),
-    "FORMAT_WITH_SPEC": ("text", 2),
+    "FORMAT_SIMPLE": ("format", (format, 1)),
+    "FORMAT_WITH_SPEC": ("format", (format, 2)),
 }
+#: The functions of `!s`, `!r` and `!a` in an f-string, by an instruction's flags.
+_CONVERSIONS = {1: str, 2: repr, 3: ascii}
 #: The instructions that are one step with their own argument.
 _PLAIN = {
     **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), "constant"),
@@ -53,9 +54,9 @@ _PLAIN = {
     "SWAP": "swap",
     "BUILD_TUPLE": "tuple",
     "BUILD_LIST": "list",
-    "BUILD_SET": "tuple",
+    "BUILD_SET": "set",
     "BUILD_SLICE": "slice",
-    "BUILD_STRING": "text",
+    "BUILD_STRING": "join",
     "LIST_APPEND": "append",
     "LIST_EXTEND": "extend",
     "UNPACK_SEQUENCE": "unpack",
@@ -64,7 +65,7 @@ _PLAIN = {
     "IMPORT_FROM": "import_from",
 }
 #: Steps that two expressions may not share, since their operands must be the same on every path.
-_OWN = "call call_with_tuple function equip import slice text binary unary".split()
+_OWN = "call call_with_tuple function equip import slice format join binary augmented unary".split()
 _ADVICE = {
     ("PUSH_EXC_INFO", "BEFORE_WITH", "LOAD_SPECIAL"): (
         "`try` or `with`",
@@ -117,8 +118,10 @@ def _refusal(name: str) -> tuple[str, Any]:
     return "refuse", f"{what} cannot be vectorized; {instead}"
 
 
-def _straight(each: dis.Instruction, code: CodeType, keywords: Any) -> list[tuple[str, Any]]:
-    """The steps of an instruction that does not branch."""
+def _steps_without_branch(
+    each: dis.Instruction, code: CodeType, keywords: Any
+) -> list[tuple[str, Any]]:
+    """Translate an instruction that does not branch into steps, each an op and its argument."""
     name, value, number = each.opname, each.argval, each.arg or 0
     name = each.argrepr if name == "CALL_INTRINSIC_1" else name.replace("_BORROW", "")
     null = [("constant", NULL)]
@@ -147,7 +150,7 @@ def _straight(each: dis.Instruction, code: CodeType, keywords: Any) -> list[tupl
         case "RETURN_CONST":
             return [("constant", value), ("return", None)]
         case "BINARY_OP":
-            return [("binary", each.argrepr.removesuffix("="))]
+            return [("augmented" if "=" in each.argrepr else "binary", each.argrepr.rstrip("="))]
         case "COMPARE_OP":
             return [("binary", value)]
         case "IS_OP" | "CONTAINS_OP":
@@ -166,7 +169,12 @@ def _straight(each: dis.Instruction, code: CodeType, keywords: Any) -> list[tupl
         case "SET_FUNCTION_ATTRIBUTE":
             return [("equip", number)]
         case "FORMAT_VALUE":
-            return [("text", 2 if number & 4 else 1)]
+            converts = [("format", (_CONVERSIONS[number & 3], 1))] if number & 3 else []
+            if not number & 4:
+                return [*converts, ("format", (format, 1))]
+            return [("swap", 2), *converts, ("swap", 2), ("format", (format, 2))]
+        case "CONVERT_VALUE":
+            return [("format", (_CONVERSIONS[number], 1))]
         case "END_FOR":
             return [("pop", None)] if _VERSION == (3, 12) else []
     return [_refusal(name)]
@@ -198,7 +206,7 @@ def _translated(code: CodeType) -> dict[Any, Step]:
                 own = [("constant", None), ("binary", "is"), *own]
             then = then[::-1] if "FALSE" in name or "NOT_NONE" in name else then
         else:
-            own = _straight(each, code, keywords) or [("nothing", None)]
+            own = _steps_without_branch(each, code, keywords) or [("nothing", None)]
             keywords = () if name == "CALL" else keywords
             keywords = code.co_consts[each.arg or 0] if name == "KW_NAMES" else keywords
             then = (target,) if name.startswith("JUMP") else then
@@ -232,7 +240,7 @@ def _without_copies(steps: dict[Any, Step]) -> tuple[dict[int, Step], int]:
     def spelled(given: Any) -> Any:
         return id(given) if isinstance(given, CodeType) else repr(given)
 
-    order, _ = _searched({label: each.then for label, each in steps.items()}, (0, 0))
+    order, _ = _reverse_postorder({label: each.then for label, each in steps.items()}, (0, 0))
     steps = {label: steps[label] for label in order}
     then = {label: [past_jumps(k) for k in each.then] for label, each in steps.items()}
     groups = numbered((k.op, spelled(k.argument), k.line, k.source) for k in steps.values())
@@ -245,7 +253,9 @@ def _without_copies(steps: dict[Any, Step]) -> tuple[dict[int, Step], int]:
     return merged, groups[past_jumps((0, 0))]
 
 
-def _searched(then: dict[Any, tuple[Any, ...]], first: Any) -> tuple[list[Any], dict[Any, int]]:
+def _reverse_postorder(
+    then: dict[Any, tuple[Any, ...]], first: Any
+) -> tuple[list[Any], dict[Any, int]]:
     """What can be reached, in reverse postorder, and the position of each in that order."""
     order, seen, pending = [], {first}, [(first, list(then[first]))]
     while pending:
@@ -290,7 +300,7 @@ def _liveness(steps: tuple[Step, ...]) -> tuple[frozenset[str], ...]:
 @lru_cache(maxsize=1024)
 def flow_of(code: CodeType) -> Flow:
     merged, first = _without_copies(_translated(code))
-    order, position = _searched({k: each.then for k, each in merged.items()}, first)
+    order, position = _reverse_postorder({k: each.then for k, each in merged.items()}, first)
     steps = tuple(
         merged[k]._replace(then=tuple(position[each] for each in merged[k].then)) for k in order
     )

@@ -4,7 +4,9 @@ The body is traced on placeholders for the values that it carries from turn to t
 are, and their kinds, is found by tracing it again until one turn gives what the next expects.
 """
 
+import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,11 +54,15 @@ class _Fixed(NamedTuple):
 
 
 class _Number(NamedTuple):
+    """A number that is carried as one value, with the bounds that it keeps in every turn."""
+
     kind: Kind
     bounds: Bounds | None
 
 
 class _Parts(NamedTuple):
+    """A tuple that is carried item by item."""
+
     like: tuple[Any, ...]
     layouts: list["_Layout"]
 
@@ -88,7 +94,7 @@ class _Layout:
 
     @property
     def summary(self) -> list[Any]:
-        """This is equal for two layouts that carry the same."""
+        """A value that is equal for two layouts if they carry the variable in the same way."""
         return [
             (key, [each.summary for each in case.layouts])
             if isinstance(case, _Parts)
@@ -137,6 +143,7 @@ def _alternatives(given: Any) -> list[Any]:
 
 
 def _widened(numbers: list[Any]) -> Bounds:
+    """Bounds for a carried Python int, loose enough for another turn to stay within them."""
     (low, high), (least, most) = hull(numbers), range_of(int)
     return (
         0 if low >= 0 else -_COUNTS if low >= -_COUNTS - _SMALL_STEP else least,
@@ -232,9 +239,12 @@ class _Exits:
         return lambda: self._results[position]
 
     def _keep(self, given: Any, mask: Mask) -> Callable[[], Any]:
-        """As `_kept`, for a value of any kind."""
+        """A function for after the loop, which gives a variable as it was when `mask` held."""
         lanes, masks = self._lanes, self._lanes.masks
-        if is_constant(given):
+        if _holds_varying(given) and is_dataclass(given):
+            held = {name: self._keep(each, mask) for name, each in _fields_of(given).items()}
+            return lambda: _with_fields(given, {name: each() for name, each in held.items()})
+        if not _holds_varying(given):
             return lambda: given
         if has_parts(given):
             parts = [self._keep(each, mask) for each in given]
@@ -259,6 +269,29 @@ class _Exits:
             return merge(lanes, made)
 
         return chosen
+
+
+def _fields_of(given: Any) -> dict[str, Any]:
+    return {each.name: getattr(given, each.name, None) for each in fields(given)}
+
+
+def _holds_varying(given: Any, outer: tuple[int, ...] = ()) -> bool:
+    """Whether it has a number that varies, at any depth. An inner function is a dataclass too."""
+    if is_dataclass(given) and not isinstance(given, type) and id(given) not in outer:
+        return _holds_varying(tuple(_fields_of(given).values()), (*outer, id(given)))
+    if isinstance(given, tuple):
+        return any(_holds_varying(each, outer) for each in given)
+    return not is_constant(given)
+
+
+def _with_fields(given: Any, changed: dict[str, Any]) -> Any:
+    """A copy of a dataclass with other values, or itself if they are the same."""
+    if all(is_same(getattr(given, name, None), each) for name, each in changed.items()):
+        return given
+    made = copy.copy(given)
+    for name, each in changed.items():
+        object.__setattr__(made, name, each)
+    return made
 
 
 def _like(given: tuple[Any, ...], parts: list[Any]) -> Any:

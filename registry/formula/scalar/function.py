@@ -17,6 +17,7 @@ from registry.formula.primitives import broadcast
 from registry.formula.recording import Recording
 from registry.formula.reports import reporting
 from registry.formula.scalar.arithmetic import common_dtype
+from registry.formula.scalar.calls import refuse_if_decorated
 from registry.formula.scalar.interpreter import Interpreter
 from registry.formula.scalar.lanes import (
     INT32,
@@ -31,7 +32,6 @@ from registry.formula.scalar.lanes import (
     kind_of,
     range_of,
 )
-from registry.formula.scalar.library import refuse_if_decorated
 from registry.formula.scalar.masks import ALL
 from registry.formula.scalar.merging import Cases, cases_of, merge_numbers
 from registry.formula.tracer_state import is_tracer, operand_of, transcript_of

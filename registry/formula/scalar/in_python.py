@@ -1,24 +1,29 @@
 """The built-in and `math` functions that are traced as Python, since they branch or loop."""
 
 import math
+from operator import index
 from typing import Any
 
 
 def larger(best: Any, item: Any) -> Any:
+    """Take one more item into `max`. `best` is None at the start."""
     return item if best is None or item > best else best
 
 
 def smaller(best: Any, item: Any) -> Any:
+    """Take one more item into `min`. `best` is None at the start."""
     return item if best is None or item < best else best
 
 
 def found(best: Any, default: Any) -> Any:
+    """The result of `min` or `max`, once they have taken every item."""
     if best is None and default is ...:
         raise ValueError("the sequence is empty")
     return default if best is None else best
 
 
 def ordered(item: Any) -> Any:
+    """The item, if `sorted` can place it."""
     if item != item:
         raise ValueError("NaN has no place in a sorted list")
     return item
@@ -69,7 +74,7 @@ def divmod(a: Any, b: Any) -> Any:
 def pow(base: Any, exp: Any, mod: Any = None) -> Any:
     if mod is None:
         return base**exp
-    base, exp, mod = int(base), int(exp), int(mod)
+    base, exp, mod = index(base), index(exp), index(mod)
     if mod == 0 or exp < 0:
         raise ValueError("pow() needs a modulus other than 0, and here no negative exponent")
     result, base = 1 % mod, base % mod
@@ -81,18 +86,19 @@ def pow(base: Any, exp: Any, mod: Any = None) -> Any:
 
 
 def gcd(a: Any = 0, b: Any = 0, *others: Any) -> Any:
-    a, b = int(a), int(b)
+    a, b = index(a), index(b)
     while b:
         a, b = b, a % b
     return gcd(a, *others) if others else abs(a)
 
 
 def lcm(a: Any = 1, b: Any = 1, *others: Any) -> Any:
-    a = abs(int(a) // gcd(a, b) * int(b)) if a and b else 0
+    a = abs(index(a) // gcd(a, b) * index(b)) if a and b else 0
     return lcm(a, *others) if others else a
 
 
 def isqrt(n: Any) -> Any:
+    n = index(n)
     if n < 0:
         raise ValueError("isqrt() argument must be nonnegative")
     root = min(int(math.sqrt(n)), 3037000499)
@@ -111,7 +117,7 @@ def factorial(n: Any) -> Any:
 
 
 def comb(n: Any, k: Any) -> Any:
-    n, k, result = int(n), int(k), 1
+    n, k, result = index(n), index(k), 1
     if n < 0 or k < 0:
         raise ValueError("n and k must be non-negative integers")
     for i in range(min(k, n - k)):
@@ -121,7 +127,7 @@ def comb(n: Any, k: Any) -> Any:
 
 
 def perm(n: Any, k: Any = None) -> Any:
-    n, k, result = int(n), int(n if k is None else k), 1
+    n, k, result = index(n), index(n if k is None else k), 1
     if n < 0 or k < 0:
         raise ValueError("n and k must be non-negative integers")
     for i in range(k if k <= n else 0):
@@ -142,7 +148,7 @@ def hypot(x: Any = 0.0, y: Any = 0.0, z: Any = None, *others: Any) -> Any:
 
 
 def ldexp(x: Any, i: Any) -> Any:
-    i = max(min(int(i), 2200), -2200)
+    i = max(min(index(i), 2200), -2200)
     third = i // 3
     return float(x) * math.exp2(third) * math.exp2(third) * math.exp2(i - 2 * third)
 

@@ -91,11 +91,12 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 def has_parts(given: Any) -> bool:
+    """Whether a value is a tuple that is merged item by item."""
     return isinstance(given, tuple) and (len(given) <= MOST_ITEMS or not is_constant(given))
 
 
 def is_constant(given: Any) -> bool:
-    """Whether it is the same for all elements."""
+    """Whether a value is the same for all elements."""
     if isinstance(given, tuple):
         return all(map(is_constant, given))
     return not isinstance(given, Varying | Choice)
@@ -115,7 +116,7 @@ def _is_exact(number: Any, kind: Any) -> bool:
 
 
 def sorter(values: Sequence[Any]) -> Callable[[Any], Hashable]:
-    """From each of some values that meet to a key. Those with one key become one value.
+    """A function from each of some values that meet to a key. Those with one key are merged.
 
     A number's key is a Kind. Floats go together, with the Python ints that they can
     hold, and so do int64 and Python ints. Other kinds would wrap or divide differently.
@@ -187,7 +188,7 @@ def _merge_alike(lanes: Lanes, cases: Cases, key: Hashable) -> Any:
 
 
 def merge_numbers(lanes: Lanes, cases: Cases, kind: Any) -> Any:
-    """As `merge`, for numbers that are to become one kind."""
+    """One number of a kind, which is each of these numbers for the elements of its mask."""
     masks, distinct = lanes.masks, list[list[Any]]()
     for mask, number in cases:
         if same := next((each for each in distinct if is_same(each[1], number)), None):
