@@ -39,14 +39,14 @@ def zeros(shape: Shape, dtype: NumPyType) -> Array:
 
 
 def phantom(value: Value) -> Any:
-    """An array of the value's type that takes no memory, or else a stand-in for one."""
+    """An array of the value's shape and dtype that takes no memory, for an op's checks."""
     if Taped in map(type, shape := tuple(map(simplest, value.shape))):
         return SymbolicArray(Memory(), 0, shape, value.dtype)
     return zeros(shape, value.dtype)
 
 
 def varies(node: OpNode) -> bool:
-    """Whether its arguments, or the shapes of its results, follow from the inputs' sizes."""
+    """Whether a node's arguments, or the shapes of its results, follow from the inputs' sizes."""
     return bool(varying([node.args, [each.shape for each in node.outputs]]))
 
 
@@ -80,7 +80,7 @@ def with_numbers(node: OpNode) -> dict[str, Any]:
 
 
 def _inferred(call: OpNode) -> tuple[Op, Inferred]:
-    """The op with the traits that hold for a call, and the types of its results."""
+    """Return the op, with the traits that hold for this call, and the types of its results."""
     assert isinstance(call.op, Op)
     dispatcher, arguments = dispatcher_of(call.op), call.arguments(phantom)
     try:
@@ -177,6 +177,7 @@ class Assembler:
         return [self._holding(k, y.dtype) for k, y in zip(results, node.outputs, strict=True)]
 
     def _holding(self, elements: Array, dtype: NumPyType) -> Value:
+        """A small Value with these elements: a constant, unless some follow from the sizes."""
         numbers = tuple(map(simplest, elements.flat))
         make = partial(size_arithmetic.array_of, dtype, elements.shape)
         if Taped not in map(type, numbers):
@@ -195,6 +196,7 @@ class Assembler:
         ]
 
     def value(self, given: Any, name: str) -> Value:
+        """An argument as a Value. Anything else becomes a constant."""
         if isinstance(given, Value):
             return given
         array = intake.as_array(given, name)
@@ -203,6 +205,7 @@ class Assembler:
     def _view(
         self, op: Movement, x: Value, shape: Shape, /, view: Callable[[Array], Array], **how: Any
     ) -> Value:
+        """Add a node that gives `view(x)`, with no copy. The view of a constant is a constant."""
         is_fixed = not varying([shape, how])
         if is_fixed and x.constant is not None:
             return constant(view(x.constant), x.name)
@@ -213,7 +216,7 @@ class Assembler:
         return made
 
     def _copied(self, view: Value) -> Value:
-        """A value that is contiguous, as nodes expect."""
+        """Add a contiguous copy of a view, which is what nodes expect of their inputs."""
         if not view.parent:
             return view
         return self._add(COPY, {"x": view}, [(view.shape, view.dtype)]).outputs[0]

@@ -89,10 +89,12 @@ class Binding:
         return image and image * int(self.registers[call.arrays[-1].strides[0]])
 
     def _filled(self, parts: tuple[Part, ...]) -> Any:
+        """One native plan for some launches, with this Binding's sizes and addresses filled in."""
         module = native()
         return module.filled(parts, module.address(self._arena), self.registers, self._templates)
 
     def _add(self, site: Site, legs: Sequence[tuple[Part, ...] | Call], image: int = 0) -> None:
+        """Add a Route's launches to a site. A Call that has no template is planned now."""
         for leg in legs:
             if isinstance(leg, Call):
                 first, shift = len(site.steps), self._shift(leg, image)
@@ -108,7 +110,7 @@ class Binding:
 
     @cached_property
     def launches(self) -> list[Launch]:
-        """The copies that an op makes on its way are named as such."""
+        """The launches in order, for people to read. A copy that an op makes is named "copy"."""
         executable, launches = self.executable, []
         nodes = dict(zip(executable.net, self.net, strict=True))
         order = [
@@ -136,6 +138,7 @@ class Binding:
                 transfer.assign(self._inputs[name], array, executor)
 
     def take_image(self, inputs: Mapping[str, Array], image: int) -> None:
+        """Copy into the arena one image of each input that is read image by image."""
         for name in self.executable.net.by_image:
             np.copyto(self._inputs[name], inputs[name][image : image + 1])
 
@@ -165,6 +168,7 @@ class Workspace:
         self._arena: Array | None = None
 
     def bind(self, key: object, executable: Executable, registers: Registers) -> Binding:
+        """Make and keep the Binding for an Executable's registers, in an arena that fits it."""
         choices = executable.choices(registers)
         size = executable.bytes_needed(registers, choices)
         if self._arena is None or self._arena.size < size:

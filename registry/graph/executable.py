@@ -1,4 +1,9 @@
-"""A Net after all its passes, which gives the launches for any sizes that its tape holds for."""
+"""A Net after all its passes, which gives the launches for any sizes that its tape holds for.
+
+Each node is a `Call`, and like nodes form a group that shares launch templates (templates.py). For
+one set of sizes, each group has a `Choice` of template. A `Route` lists the launches of one set of
+choices, and a Binding (binding.py) fills in their sizes and addresses.
+"""
 
 import sys
 from collections.abc import Iterable, MutableMapping, Sequence
@@ -36,7 +41,7 @@ _MOST_ROUTES = 16
 
 
 class Location(NamedTuple):
-    """Where an array is. Its numbers are registers."""
+    """Where an array lies. Each of its numbers is the index of a register of the tape."""
 
     #: A constant, the register of a table that follows from the sizes, or None for the arena.
     home: Weight | int | None
@@ -48,7 +53,7 @@ class Location(NamedTuple):
 
 
 class Links(NamedTuple):
-    """How a node's arrays feed a template."""
+    """The addresses that one node's arrays give to a launch template's pointers."""
 
     template: LaunchTemplate
     #: For each pointer: 1 if it is into the arena, an address to add, and a register to add.
@@ -75,7 +80,7 @@ class _Group(NamedTuple):
 
     templates: Templates
     variables: tuple[int, ...]
-    #: Those of the first node.
+    #: For each array of the first node: its Weight, if it is a constant.
     weights: list[Weight | None]
 
 
@@ -84,7 +89,7 @@ Choice = tuple[LaunchTemplate, Registers] | None
 
 
 class Route(NamedTuple):
-    """The launches for one choice of templates, in runs between the calls that have none."""
+    """The launches for one choice of templates: runs of Parts, and the Calls that have none."""
 
     looped: list[tuple[Part, ...] | Call]
     rest: list[tuple[Part, ...] | Call]
@@ -107,7 +112,10 @@ class Executable:
     def __init__(
         self, net: Net, tape: Tape, known: MutableMapping[object, Templates], is_only: bool
     ) -> None:
-        """`known` has the plan's templates. If this `is_only` one, constants are freed as used."""
+        """Lay out a graph. `known` has the launch templates that the plan has recorded so far.
+
+        If this `is_only` one that the plan will have, each constant is freed once it is packed.
+        """
         self.net, self.executor = net, Device(net.place, net.device).executor()
         self._tape, self._is_only, self._is_new = tape, is_only, True
         self._laid: dict[Value, LaidOutArray] = {}
@@ -159,6 +167,7 @@ class Executable:
         self.calls.append(Call(node, numbers[key, variables], arrays))
 
     def _find(self, value: Value) -> LaidOutArray:
+        """A value's place in memory, as a symbolic array."""
         unknown, own = [], value  # views may nest deeper than Python's stack
         while own not in self._laid:
             unknown.append(own)
@@ -227,6 +236,7 @@ class Executable:
         return int(registers[self.arena_bytes] + scratch)
 
     def links(self, call: Call, template: LaunchTemplate) -> Links:
+        """Find or make a call's Links to a template. The first use packs the call's weights."""
         if known := call.links.get(id(template)):
             return known
         weights = [None, *_weights_of(call.arrays)]
@@ -246,12 +256,13 @@ class Executable:
         return links
 
     def parts(self, call: Call, template: LaunchTemplate, shift: int = 0) -> list[Part]:
-        """A call's launches. Its last array is moved by `shift` bytes."""
+        """The launches of a call. Its last array is moved by `shift` bytes."""
         pointers = np.array(self.links(call, template).pointers, np.int64)
         pointers[len(call.arrays), 1] += shift
         return [(*each, pointers.tobytes(), call.group) for each in template.launches]
 
     def route(self, choices: list[Choice]) -> Route:
+        """Find or make the Route for each group's choice of template."""
         key = tuple([id(choice and choice[0]) for choice in choices])
         if (route := self._routes.get(key)) is None:
             if len(self._routes) >= _MOST_ROUTES:
@@ -283,6 +294,7 @@ class Executable:
         return kept
 
     def array_at(self, location: Location, registers: Registers, arena: Array) -> Array:
+        """The real array at a Location, for these registers and this arena."""
         home, offset, shape, strides, dtype = location
         offset = registers[offset]
         if type(home) is int:

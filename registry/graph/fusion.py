@@ -19,7 +19,7 @@ MOST_FUSED_OPS = 32
 
 
 class _Source(NamedTuple):
-    """A parameter of the fused formula, an earlier call's position, or an option."""
+    """Where an argument of a fused call comes from: a parameter, an earlier call or an option."""
 
     parameter: str | None = None
     call: int | None = None
@@ -100,7 +100,7 @@ def why_no_activation(node: OpNode) -> str | None:
 
 
 def epilogue(net: Net, conv: OpNode, node: OpNode) -> Any:
-    """The conv's activation with the node's after it; or a string that says why there is none."""
+    """The layer's activation followed by the node, or a string that says why they cannot fuse."""
     calls, [x] = [node], node.inputs
     if earlier := conv.args["activation"]:
         if traits_of(earlier.func).fused_ops + node.traits.fused_ops > MOST_FUSED_OPS:

@@ -95,8 +95,11 @@ def alike(a: Value, b: Value) -> bool:
     return a.dtype == b.dtype and same(a.shape, b.shape)
 
 
-def weight_of(value: Value) -> int:
-    """A value's size, for a choice that is right either way and must not follow the inputs'."""
+def typical_size(value: Value) -> int:
+    """A value's number of elements, with a typical size for each that varies.
+
+    It is for a choice that is right either way, and so need not follow the inputs' sizes.
+    """
     return math.prod(_TYPICAL if type(simplest(k)) is Taped else simplest(k) for k in value.shape)
 
 
@@ -196,7 +199,7 @@ class Net:
         return list(dict.fromkeys((*self.inputs.values(), *used, *self.outputs.values())))
 
     def copy(self, number: Callable[[Taped], Any]) -> "Net":
-        """Another graph like it, with a function applied to each size that is Taped."""
+        """A copy of the graph, with a function applied to each size that is Taped."""
         made = copy.copy(self)
         values = {
             each: replace(each, shape=with_taped(number, each.shape), producer=None, readers={})
@@ -230,6 +233,7 @@ class Net:
         return node
 
     def change(self, node: OpNode, op: Op | Movement, args: dict[str, Any]) -> None:
+        """Give a node another op and arguments, and update the readers of its inputs."""
         for value in node.inputs:
             value.readers.pop(node, None)
         node.op, node.args = op, args
@@ -243,24 +247,26 @@ class Net:
     def absorb(
         self, earlier: OpNode, later: OpNode, op: Op | Movement, args: dict[str, Any]
     ) -> None:
-        """Replace two nodes with one, which gives the later one's outputs in its turn."""
+        """Replace two nodes with one, which has the later one's place and outputs."""
         self.note(f"{later} into {earlier}")
         self.change(later, op, args)
         later.name = earlier.name
         self.remove(earlier)
 
     def why_needed(self, value: Value, reader: OpNode) -> str | None:
-        """Why the value must stay as it is for someone other than `reader`."""
+        """Why something other than `reader` needs the value, or None if nothing does."""
         if value in self.outputs.values():
             return f"{value.name!r} is a graph output"
         other = next((each for each in value.readers if each is not reader), None)
         return f"{value.name!r} is also read by {other}" if other else None
 
     def note(self, *what: str | int, made: bool = True) -> None:
+        """Record a rewrite of the current pass, for `Plan.explain`."""
         if (entry := (self.current_pass, made, what)) not in self.notes[-64:]:
             self.notes.append(entry)
 
     def refuse(self, what: object, why: str) -> None:
+        """Record why the current pass did not make a rewrite."""
         self.note(f"{what}: {why}", made=False)
 
 

@@ -50,16 +50,20 @@ def _choose_precision(net: Net, wanted: Precision) -> None:
 
 
 def contents(array: Array) -> tuple[Shape, bytes]:
+    """An array's shape and bytes, as a key."""
     return array.shape, transfer.to_host(array).tobytes()
 
 
 def _numbers(shapes: Mapping[str, Shape]) -> list[int]:
-    """A tape's inputs."""
+    """The inputs of an Outline's tape: the thread count, and then every size of every input."""
     return [native().threads(), *(size for shape in shapes.values() for size in shape)]
 
 
 class Outline:
-    """Its tape has the arithmetic of the graph's shapes, and the branches that those took."""
+    """A graph that is assembled and optimized once for many sizes.
+
+    Its tape has the arithmetic of the graph's shapes, and the branches that those took.
+    """
 
     def __init__(
         self,
@@ -72,7 +76,7 @@ class Outline:
         arrays: Mapping[str, Array],
         is_general: bool,
     ) -> None:
-        """Unless it `is_general`, it is made with ints, and holds for these shapes alone."""
+        """Assemble the graph. Unless it `is_general`, it holds for these shapes alone."""
         self._tape = tape = Tape(_numbers(shapes))
         self._ranks, sizes = list(map(len, shapes.values())), iter(tape.inputs[1:])
         taped: dict[str, Any] = {}
@@ -105,6 +109,7 @@ class Outline:
         self._executables = deque([executable], _MOST_EXECUTABLES)
 
     def _take_constants(self, shared: Weights | None, stored: list[Array]) -> None:
+        """Move each constant's contents to a Weight, which `shared` may have already."""
         values = [each for each in self._net.values if each.constant is not None]
         arrays: list[Array] = [*{id(each.constant): each.constant for each in values}.values()]  # type: ignore[list-item]
         weights = shared.for_arrays(arrays, stored) if shared else map(Weight, arrays)

@@ -69,6 +69,7 @@ def sole_reader(net: Net, value: Value) -> OpNode | None:
 
 
 def before_reshapes(value: Value) -> Value:
+    """The value that this one is a reshape of, through any number of reshapes."""
     while node := made_by(value, Role.RESHAPE):
         value = node.operand
     return value
@@ -94,6 +95,7 @@ class Rewriter(Assembler):
         self.name, self._replaced = replaced.name, replaced
 
     def reshaped(self, value: Value, shape: Shape) -> Value:
+        """A value in another shape, by one reshape at most."""
         return value if same(value.shape, shape) else self.reshape(before_reshapes(value), shape)
 
     def finish(self, made: Value) -> None:

@@ -81,7 +81,7 @@ def _plain_shapes(inputs: Any, declared: Mapping[str, InputType]) -> tuple[Shape
 
 
 def _likely(declared: InputType, batch: int) -> Shape:
-    """A shape whose images can be halved five times, and whose lengths few other sizes equal."""
+    """A shape to plan for before any run. It can be halved five times, or has unusual lengths."""
     if declared.shape is None:
         raise NeedsValues("the rank of an input is not known yet")
     rank = len(declared.shape)
@@ -110,7 +110,7 @@ class PlanCache:
         self._lock = forks.lock()
 
     def workspace(self) -> Workspace:
-        """One that is the caller's until it is put back in `idle`."""
+        """Take a Workspace, which is the caller's until it is put back in `idle`."""
         try:
             return self.idle.pop()
         except IndexError:
@@ -167,6 +167,7 @@ class PlanCache:
     def _executable(
         self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]
     ) -> tuple[Executable, Registers]:
+        """Find or make an Executable for these inputs, with its registers for them."""
         for outline in self.outlines:
             if found := self._tried(outline, shapes, arrays):
                 self.outlines.remove(outline)
@@ -201,7 +202,7 @@ class Plan:
     def __init__(
         self, graph: Graph, place: Place, passes: list[str], token: bytes, precision: Precision
     ) -> None:
-        """`token` tells the plan from all others, and is the same in each process that loads it."""
+        """Wrap a graph. `token` identifies the plan, in every process that unpickles it."""
         self._graph, self._token = graph, token
         self._cache = PlanCache(source_of(graph), place, passes, precision)
         self._labelled = {

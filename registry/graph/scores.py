@@ -21,7 +21,7 @@ class Operand(NamedTuple):
     shape: Shape = ()
 
     def part(self, inner: Any) -> "Operand":
-        """What this one is computed from, elementwise, with its axes moved as this one's are."""
+        """An operand of the elementwise node that makes this one, shaped to broadcast alike."""
         if not isinstance(inner, Value):
             return Operand(inner)
         sizes = (*[1] * (self.given.ndim - inner.ndim), *inner.shape)
@@ -31,7 +31,7 @@ class Operand(NamedTuple):
         return Operand(inner, tuple(1 if same(size, 1) else next(own) for size in self.shape))
 
     def narrowed(self) -> "Operand":
-        """The same, from before any nodes that only broadcast it or give it axes of one."""
+        """This operand as it was before any nodes that only broadcast it or add axes of one."""
         if not (isinstance(value := self.given, Value) and (node := value.producer)):
             return self
         if smaller := before_expand(value):
@@ -60,12 +60,15 @@ def operand(given: Any) -> Operand:
 
 
 class Edit(NamedTuple):
+    """One step that the attention kernel applies to the scores, such as a scale or a mask."""
+
     kind: Kind
     operands: tuple[Operand, ...] = ()
     is_negated: bool = False
 
 
 def _are_by_query_and_key(x: Operand, y: Operand) -> bool:
+    """Whether one operand varies only with the query, and the other only with the key."""
     (rows, columns), (other_rows, other_columns) = ((1, 1, *k.shape)[-2:] for k in (x, y))
     return same((columns, other_rows), (1, 1)) or same((rows, other_columns), (1, 1))
 
@@ -87,6 +90,7 @@ def _conditions(mask: Operand, is_negated: bool, room: int = _MOST_CONDITIONS) -
 
 
 def _added(mask: Operand) -> list[Edit]:
+    """The edits that add a mask to the scores. A `where` of two numbers need not be stored."""
     name, given = primitive_of(mask.given)
     if name != "select" or given[0].dtype.kind != "b":
         return [Edit(Kind.ADD, (mask,))]
@@ -116,7 +120,7 @@ def edits_between(before: Value, after: Value) -> list[Edit] | None:
 
 
 def scaling_of(value: Value) -> tuple[Value, Edit] | None:
-    """If a value is another times or over one number: that one, and the edit that scales alike."""
+    """If a value is x times or over one number: x, and the edit that scales the scores alike."""
     name, given = primitive_of(value)
     if name in ("multiply", "divide"):
         for x, factor in [given, given[::-1]][: 2 if name == "multiply" else 1]:

@@ -20,12 +20,12 @@ from registry.tensor.taped_site import LaunchTemplate, Preparation, TapedSite
 
 #: A planner whose branches differ more often than this is run for each size instead.
 MOST_TEMPLATES = 16
-#: So is one that has failed on a tape this often.
+#: A planner that has failed on a tape this often is run for each size too.
 _MOST_FAILURES = 2
 
 
 class _Size(NamedTuple):
-    """A factor times some of a call's variables."""
+    """A size in a Signature: a factor times some of the call's variables."""
 
     factor: int
     variables: tuple[int, ...]
@@ -38,7 +38,7 @@ class _Position(NamedTuple):
 
 
 class ArrayType(NamedTuple):
-    """All of a LaidOutArray but where it starts."""
+    """Everything about a LaidOutArray but its address."""
 
     shape: Shape
     strides: Shape
@@ -53,7 +53,7 @@ class ArrayType(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A node with nothing of its own: not its arrays' addresses, nor the values of its sizes."""
+    """A node without its arrays' addresses or its sizes' values, so that like nodes share one."""
 
     op: Op | Movement
     #: Its args, kwargs and outputs, with a _Position for each array, and then those arrays' types.
@@ -61,6 +61,7 @@ class Signature(NamedTuple):
     precision: Precision
 
     def emit(self, site: Site, size_of: Any, array_at: Callable[[int, ArrayType], Any]) -> None:
+        """Add the call's launches to a site. Two functions give its sizes and its arrays."""
         *arguments, types = with_taped(size_of, self.arguments, _Size)
         laid = [LaidOutArray(array_at(k, own), *own.layout) for k, own in enumerate(types)]
         args, kwargs, outs = with_taped(lambda at: laid[at.number], arguments, _Position)

@@ -21,6 +21,7 @@ _SAMPLES = 32
 
 
 def graph_site(executor: Executor) -> Site:
+    """A Site for planning a graph's nodes, whose read-only arrays never change."""
     site = site_for(executor)
     site.plans = True
     return site
@@ -61,6 +62,7 @@ class Weight:
         return self._derived[key]
 
     def prepared(self, executor: Executor, wanted: Preparation) -> "Weight":
+        """The packed form of this constant that a launch template asks for, made once."""
         _, region, make, key = wanted
         return self._derive(executor, (region, key), lambda site, x: make(site, region.of(x)))
 
@@ -73,6 +75,8 @@ class Weight:
             each.keep_only(kept)
 
     def in_layout(self, executor: Executor, layout: Layout) -> "Weight":
+        """This constant in a layout, made once."""
+
         def make(site: Site, array: Array) -> Array:
             return site.in_layout(LaidOutArray(array), layout, "a constant").array
 
@@ -94,7 +98,7 @@ class Weights:
             each.keep_only(kept)
 
     def for_arrays(self, arrays: list[Array], stored: list[Array]) -> list[Weight]:
-        """Those of the arrays that the passes made, and so are not `stored`, move to a file."""
+        """Find or make each array's Weight. A new one that is not in `stored` moves to a file."""
         owners, new, found = {id(_owner(each)) for each in stored}, [], []
         for array in arrays:
             key, tries = _fingerprint(array), 0

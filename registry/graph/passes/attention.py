@@ -16,7 +16,7 @@ from registry.ops._products.attention import DTYPES, MOST_EDITS, Guard, Kind, at
 
 
 class _Factor(NamedTuple):
-    """One of q, k and v, from before the nodes that the kernel makes needless."""
+    """One of q, k and v, as it was before the scales, transposes and repeats that are fused."""
 
     value: Value
     scalings: list[Edit]
@@ -26,6 +26,8 @@ class _Factor(NamedTuple):
 
 
 class _Match(NamedTuple):
+    """The two products of an attention, and what is done to the scores between them."""
+
     first: OpNode
     last: OpNode
     #: The batch that the edits' operands broadcast to.
@@ -49,7 +51,7 @@ def _keeps_matrices(node: OpNode) -> bool:
 
 
 def _after_nan_guard(net: Net, weights: Value) -> Value | None:
-    """where(isnan(weights), 0, weights), if that is all that the weights are for."""
+    """The result of where(isnan(weights), 0, weights), if nothing else reads the weights."""
     for result in (node.outputs[0] for node in weights.readers):
         name, given = primitive_of(result)
         if name != "select" or given[2] is not weights or len(weights.readers) != 2:

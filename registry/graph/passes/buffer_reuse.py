@@ -80,7 +80,7 @@ def place_apart(net: Net) -> int:
 
 
 def run(net: Net) -> None:
-    """The buffers are put in order for their present sizes, each in the lowest gap that fits.
+    """Order the buffers for their present sizes, each in the lowest gap that fits.
 
     Each then starts where the last of those under it ends, which is right for any sizes.
     """

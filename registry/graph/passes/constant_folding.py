@@ -8,7 +8,7 @@ from registry.graph.ir import Net, OpNode, constant
 
 #: A result may outgrow its inputs by this much. A larger one is cheaper to compute than to keep.
 MAX_GROWTH_BYTES = 2**26
-#: And all of them together by this much.
+#: All the results together may outgrow their inputs by this much.
 MAX_TOTAL_GROWTH_BYTES = 2**30
 
 

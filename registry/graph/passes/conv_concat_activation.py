@@ -25,13 +25,13 @@ def _epilogues(net: Net, concat: OpNode, node: OpNode) -> dict[OpNode, Any] | st
 
 
 def _source(value: Value) -> Value:
-    """What the value is a function of, if it is one of a single array."""
+    """The input of the elementwise function of one array that makes a value, or else the value."""
     node = value.producer
     return node.inputs[0] if node and node.is_elementwise and len(node.inputs) == 1 else value
 
 
 def _join_spelled_out(net: Net, node: OpNode) -> None:
-    """Exporters write swish as x * sigmoid(x), and others likewise: make that one node."""
+    """Merge an activation that an exporter has spelled out, as in x * sigmoid(x), into one node."""
     sources = set(map(_source, node.inputs))
     concat = made_by(joined := sources.pop(), Role.JOIN)
     if sources or not concat or len(joined.readers) < 2:

@@ -18,7 +18,7 @@ from registry.ops._convolution.activation import as_activation
 
 
 def _by_channel(node: OpNode, role: Role, name: str) -> tuple[Value, dict[str, Any]] | None:
-    """If the node applies one number to each channel: its input, and those as the argument."""
+    """If a node applies one number to each channel: its input, and `{name: those numbers}`."""
     if node.traits.role is not role:
         return None
     [y] = node.outputs
@@ -30,7 +30,7 @@ def _by_channel(node: OpNode, role: Role, name: str) -> tuple[Value, dict[str, A
 
 
 def _clamp(node: OpNode) -> tuple[Value, dict[str, Any]] | None:
-    """If the node clamps to fixed bounds: its input, and those as arguments."""
+    """If a node clamps to fixed bounds: its input, and the bounds as keyword arguments."""
     x, *scalars = node.args.values()
     if not node.traits.clamp or values_in(scalars) or x.dtype != FLOAT32:
         return None
@@ -39,7 +39,7 @@ def _clamp(node: OpNode) -> tuple[Value, dict[str, Any]] | None:
     return None if found.op else (x, {"low": found.low, "high": found.high})
 
 
-#: From the convolution back.
+#: What may come before a convolution, the nearest first.
 _STAGES: list[Callable[[OpNode], tuple[Value, dict[str, Any]] | None]] = [
     _clamp,
     partial(_by_channel, role=Role.ADD, name="shift"),

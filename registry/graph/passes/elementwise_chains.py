@@ -2,7 +2,7 @@
 
 from registry.backends import loader
 from registry.graph import fusion
-from registry.graph.ir import Net, OpNode, weight_of
+from registry.graph.ir import Net, OpNode, typical_size
 
 #: Well inside what one kernel can take.
 _MOST_ARGUMENTS = 24
@@ -10,7 +10,7 @@ _MOST_ARGUMENTS = 24
 
 def _why_not(net: Net, earlier: OpNode, node: OpNode) -> str | None:
     [value], [result] = earlier.outputs, node.outputs
-    if weight_of(value) < weight_of(result):
+    if typical_size(value) < typical_size(result):
         return "the first would be computed again for each element that it is broadcast to"
     ops = earlier.traits.fused_ops + node.traits.fused_ops
     if len(earlier.args) + len(node.args) > _MOST_ARGUMENTS or ops > fusion.MOST_FUSED_OPS:

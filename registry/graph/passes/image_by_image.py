@@ -8,7 +8,7 @@ from typing import Any
 
 from registry.backends.interface import backend_for
 from registry.core.tape import greatest, hold_magnitude, present, same, total
-from registry.graph.ir import STACK, Net, OpNode, Value, mapped, weight_of
+from registry.graph.ir import STACK, Net, OpNode, Value, mapped, typical_size
 from registry.tensor.layout import LaidOutArray
 
 #: A node that moves less than this for the whole batch is served by the cache anyway.
@@ -62,7 +62,9 @@ def _for_one(value: Value, source: Value | None) -> Value:
 
 
 def run(net: Net) -> None:
-    largest = max(net.inputs.values(), key=lambda k: weight_of(k) * k.dtype.itemsize, default=None)
+    largest = max(
+        net.inputs.values(), key=lambda k: typical_size(k) * k.dtype.itemsize, default=None
+    )
     if not backend_for(net.place).works_in_cache or not largest or not largest.ndim:
         return
     if same(images := largest.shape[0], 1):

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from registry.backends.interface import backend_for
 from registry.core.keys import VECTOR_BYTES, Layout
 from registry.dispatch.traits import PLAIN
-from registry.graph.ir import REORDER, Net, OpNode, Value, mapped, values_in, weight_of
+from registry.graph.ir import REORDER, Net, OpNode, Value, mapped, typical_size, values_in
 
 
 def _wanted(node: OpNode, blocked: Layout) -> tuple[Layout, Collection[str], list[Value]]:
@@ -22,7 +22,7 @@ def _wanted(node: OpNode, blocked: Layout) -> tuple[Layout, Collection[str], lis
         images = [each for each in images if each.shape[1] == node.outputs[0].shape[1]]
     if in_blocks is None:
         moving = [each for each in images if each.constant is None]
-        lead = sum(weight_of(each) * (1 if each.layout == blocked else -1) for each in moving)
+        lead = sum(typical_size(each) * (1 if each.layout == blocked else -1) for each in moving)
         in_blocks = bool(moving) and lead >= 0
     given = set(values_in([node.args[name] for name in names]))
     return blocked if in_blocks else Layout.plain, names, [each for each in images if each in given]

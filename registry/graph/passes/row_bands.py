@@ -61,7 +61,7 @@ def _steps(last: OpNode, rules: Rules) -> tuple[int, int]:
 def _runs(
     nodes: list[OpNode], rules: Rules, outputs: set[Value]
 ) -> Iterator[tuple[float, int, int]]:
-    """(gain, length, bands) for each run that ends with the last of the nodes."""
+    """Yield the gain, length and number of bands of each run that ends with the last node."""
     overlap = {nodes[-1].outputs[0]: 0.0}  # the rows that two bands both need
     inside, whole, joined = set[OpNode](), set[Value](), set[Value]()
     saved, largest, per_band = 0, 0, 0.0
@@ -117,7 +117,7 @@ def _like(value: Value, rows: Span) -> Value:
 
 
 def _inside(whole: Value, rows: Span, first: int = 0) -> Value:
-    """`whole` starts at the image's row `first`."""
+    """A view of some rows of an image. `whole` holds the image from row `first` on."""
     taken = slice(rows.start - first, rows.stop - first)
     return replace(
         _like(whole, rows), parent=whole, view=partial(LaidOutArray.part, axis=2, taken=taken)
@@ -125,7 +125,7 @@ def _inside(whole: Value, rows: Span, first: int = 0) -> Value:
 
 
 def _add_band(net: Net, nodes: list[OpNode], rules: Rules, rows: Span) -> Value:
-    """Adds the nodes that make these rows of the run's result, and returns those."""
+    """Add the nodes that make some rows of a run's result, and return those rows."""
     [result] = nodes[-1].outputs
     needed = {result: rows}
     for node in reversed(nodes):
