@@ -6,14 +6,11 @@ run of pixels is instead taken as one, with their channels side by side under a 
 
 from collections.abc import Callable
 
-import numpy as np
-
 from registry.core.dtypes import Array, computed_as
 from registry.dispatch.templated import Job
 from registry.ops._convolution.panels import pieces
-from registry.ops._convolution.problem import Problem
-from registry.ops._image import lanes_of, own_layout
-from registry.tensor.layout import LaidOutArray
+from registry.ops._convolution.problem import Problem, with_repeated_outputs
+from registry.ops._image import lanes_of
 
 _NARROWEST_WINDOW = 5
 
@@ -37,21 +34,17 @@ def _staggered(job: Job, weights: Array, run: int) -> Array:
 
 def run(job: Job, whole: Problem, convolve: Callable[[Job, Problem], None]) -> None:
     """One strided convolution gives the runs, and a copy for each place in a run spreads them."""
-    site, (images, outputs, height, width), bias = job.site, whole.y.shape, None
+    site, (_, outputs, _, width) = job.site, whole.y.shape
     count = min(lanes_of(job.key) // outputs, whole.columns.window)
     weights = job.prepared(whole.constant, _staggered, whole.weights, count)
-    if whole.bias:
-        repeated = np.broadcast_to(site.unblocked(whole.bias, "bias"), (count, outputs, 1, 1))
-        bias = LaidOutArray(site.copy_of(repeated).reshape(1, count * outputs, 1, 1))
     columns = whole.columns._replace(
         length=pieces(width, count), window=weights.shape[-1], stride=count
     )
-    shape = (images, count * outputs, height, columns.length)
-    runs = site.laid_empty(shape, job.dtype, own_layout(job))
-    convolve(job, whole._replace(weights=weights, y=runs, columns=columns, bias=bias))
+    runs = with_repeated_outputs(job, whole._replace(weights=weights, columns=columns), count)
+    convolve(job, runs)
     symbol = site.symbol
     for k in range(count):
         if (to := whole.y.part(3, slice(k, None, count))).array.size:
-            own = runs.part(1, slice(k * outputs, (k + 1) * outputs))
+            own = runs.y.part(1, slice(k * outputs, (k + 1) * outputs))
             site.move(to, own.part(3, slice(to.shape[3])))
     site.symbol = symbol

@@ -4,15 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from registry.core.dtypes import Array
 from registry.core.tape import least
 from registry.dispatch.templated import Job
 from registry.ops._convolution import convolve
-from registry.ops._convolution.problem import Problem
-from registry.ops._image import Axis, lanes_of, own_layout
-from registry.tensor.layout import LaidOutArray
+from registry.ops._convolution.problem import Problem, with_repeated_outputs
+from registry.ops._image import Axis, lanes_of
 
 
 def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
@@ -67,20 +64,11 @@ def _with_phases_as_channels(job: Job, whole: Problem) -> None:
     taps = whole.weights.reshape(outputs, inputs, rows.window, down, columns.window, across)
     turned = taps.transpose(3, 5, 0, 1, 2, 4)[..., ::-1, ::-1]
     weights = job.prepared(whole.constant, _copied, turned)
-    channels, bias = down * across * outputs, None
-    if whole.bias:
-        repeated = np.broadcast_to(
-            site.unblocked(whole.bias, "bias"), (down * across, outputs, 1, 1)
-        )
-        bias = LaidOutArray(site.copy_of(repeated).reshape(1, channels, 1, 1))
-    shape = (whole.y.shape[0], channels, rows.length, columns.length)
-    phases = site.laid_empty(shape, job.dtype, own_layout(job))
-    weights = weights.reshape(1, 1, channels, *weights.shape[3:])
-    convolve.convolve(
-        job, whole._replace(weights=weights, y=phases, rows=rows, columns=columns, bias=bias)
-    )
+    weights = weights.reshape(1, 1, down * across * outputs, *weights.shape[3:])
+    phases = whole._replace(weights=weights, rows=rows, columns=columns)
+    convolve.convolve(job, phases := with_repeated_outputs(job, phases, down * across))
     for phase in range(down * across):
-        to, source = whole.y, phases.part(1, slice(phase * outputs, (phase + 1) * outputs))
+        to, source = whole.y, phases.y.part(1, slice(phase * outputs, (phase + 1) * outputs))
         for k, axis, own in (2, whole.rows, phase // across), (3, whole.columns, phase % across):
             first = (own - axis.before) % axis.stride
             start = (first + axis.before) // axis.stride

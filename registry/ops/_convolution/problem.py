@@ -4,11 +4,13 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import Array
 from registry.dispatch.templated import Job, Variant
 from registry.ops._convolution.activation import Activation, Scalars
-from registry.ops._image import Axis, Image
+from registry.ops._image import Axis, Image, own_layout
 from registry.tensor.layout import LaidOutArray
 
 
@@ -104,6 +106,19 @@ class Problem(NamedTuple):
         sizes = self.y.shape[0], groups, inputs, outputs, self.rows, self.columns
         settings = self.activation.low, self.activation.high, self.activation.scalars
         return Conv(x, y, residual, bias, packed, per_image, *sizes, *settings)
+
+
+def with_repeated_outputs(job: Job, whole: Problem, count: int) -> Problem:
+    """The problem with `count` sets of its output channels, which go to a temporary.
+
+    Its weights and axes must be those of the sets already. The caller spreads them over the pixels.
+    """
+    site, (images, outputs), bias = job.site, whole.y.shape[:2], None
+    if whole.bias:
+        repeated = np.broadcast_to(site.unblocked(whole.bias, "bias"), (count, outputs, 1, 1))
+        bias = LaidOutArray(site.copy_of(repeated).reshape(1, count * outputs, 1, 1))
+    shape = (images, count * outputs, whole.rows.length, whole.columns.length)
+    return whole._replace(y=site.laid_empty(shape, job.dtype, own_layout(job)), bias=bias)
 
 
 @cache
