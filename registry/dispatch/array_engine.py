@@ -6,7 +6,7 @@ running Python.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -24,7 +24,6 @@ from registry.codegen.overwriting import buffers_of, overwrite
 from registry.codegen.stages import Access, Buffer, Call, Schedule, SymbolicSchedule, Visit
 from registry.codegen.sweeps import StridesOf, Sweep, dense_strides, groups
 from registry.core.dtypes import BOOL, NAMES, Array, Shape, code_of, numpy_type
-from registry.core.errors import RegistryError
 from registry.core.keys import Key, Layout
 from registry.core.tape import CannotTape, one_step, present
 from registry.dispatch import arguments, in_place
@@ -34,9 +33,10 @@ from registry.dispatch.runner import BUILT_INS, Runner
 from registry.dispatch.schedules import Scheduled, Schedules
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds
-from registry.formula.numbers import Host
+from registry.formula.numbers import Host, Scalar
 from registry.formula.primitives import identity
 from registry.tensor import transfer
+from registry.tensor.call_numbers import CallNumbers
 from registry.tensor.site import Site
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ T = TypeVar("T")
 _Strided: TypeAlias = dict[Buffer, tuple[Shape, Shape]]
 #: Inputs, each with the output that is the very same array.
 _InPlace: TypeAlias = tuple[tuple[Buffer, Buffer], ...]
+_Word: TypeAlias = Callable[[Scalar, str], int]
 
 
 class _Fill(NamedTuple):
@@ -110,6 +111,13 @@ def _scalar_word(host: Host, given: tuple[Any, ...], code: str) -> int:
     return word_of(as_in_numpy(host, given), code)
 
 
+def _word(numbers: CallNumbers | None, given: tuple[Any, ...], scalar: Scalar, code: str) -> int:
+    """A scalar as a word of a struct, or a placeholder if the plan is for any `numbers`."""
+    if numbers and scalar.size is None:
+        return numbers.word(scalar.host, numpy_type(NAMES[code]))
+    return _scalar_word(scalar.host, given, code)
+
+
 class ArrayEngine:
     """The part of a Runner that serves an array formula."""
 
@@ -136,22 +144,28 @@ class ArrayEngine:
         self._runner.check_dtype(self._definition.array_dtype(kinds))
         return self._definition.formula.trace_shaped(kinds, shapes_of(values))
 
-    def emit(self, site: Site, kinds: Kinds, values: list[Any], out: Any) -> Any:
-        """As `Runner.emit`, for arguments that have been read."""
+    def emit(
+        self, site: Site, kinds: Kinds, values: list[Any], out: Any, omitted: range = range(0)
+    ) -> Any:
+        """As `Runner.emit`, for arguments that have been read. Positions skip the `omitted`."""
         runner, dtype, read = self._runner, self._definition.array_dtype(kinds), shapes_of(values)
         trace, shapes = self.trace(kinds, values)
         key = Key(runner.name, runner.place, dtype, Layout.plain, runner.isa)
         scheduled, sizes = self._schedules.for_call(key, kinds, trace, _now(values, read))
         if _is_taped(values):
             sizes = _held(scheduled.schedule.validity.values_at(_with_captured(scheduled, read)))
+        numbers = site.numbers if site.numbers and site.numbers.parameters is None else None
+        if numbers:
+            values = numbers.follow(site, self._definition.formula.parameters, omitted, values)
+            numbers.require([*trace.guards, *scheduled.assumed])
         given = arguments.outputs(site, out, shapes, trace.dtypes)
         for check in trace.checks:
             site.steps.append(partial(as_in_numpy, check, transfer.readable(values)))
         if out is not None and (mutation := self._definition.formula.mutation):
             in_place.check_not_captured(mutation, values, scheduled.schedule.captured)
         arrays = [*values, *map(site.mirrored, scheduled.schedule.captured)]
-        # A call that may yet raise must leave the caller's arrays as they are.
-        may_raise = any(isinstance(each, RegistryError) for each in trace.failures)
+        # A call that may yet raise, or be made again to warn, must leave the caller's arrays alone.
+        may_raise = bool(trace.failures)
         direct = [None] * len(given) if may_raise else given
         inputs = {
             each: _readable(site, arrays[each.number], direct) for each in scheduled.schedule.inputs
@@ -163,7 +177,8 @@ class ArrayEngine:
         flags = site.empty((len(trace.flags),), BOOL) if trace.flags else None
         stored = [*results, *(flags[k, ...] for k in range(len(trace.flags)))]  # type: ignore[index]
         outputs = {Buffer("output", k, code_of(y.dtype)): y for k, y in enumerate(stored)}
-        self._launch(site, scheduled, sizes, values, inputs | outputs)
+        word = partial(_word, numbers, tuple(read if _is_taped(values) else values))
+        self._launch(site, scheduled, sizes, word, inputs | outputs)
         if flags is not None:
             report_flags(site, flags, trace.failures)
         for k, own in enumerate(given if may_raise else ()):
@@ -177,7 +192,7 @@ class ArrayEngine:
         site: Site,
         scheduled: Scheduled,
         sizes: list[int],
-        values: list[Any],
+        word: _Word,
         given: dict[Buffer, Array],
     ) -> None:
         plan = self._plan_for(scheduled, sizes, given)
@@ -199,7 +214,7 @@ class ArrayEngine:
             elif isinstance(step, _Fill):
                 site.copy(arrays[step.buffer], step.value)
             else:
-                self._walk(site, step, values, arrays)
+                self._walk(site, step, word, arrays)
         for each in plan.dense:
             if each.kind == "output":
                 site.copy(given[each], arrays[each])
@@ -267,12 +282,12 @@ class ArrayEngine:
             overwritten,
         )
 
-    def _walk(self, site: Site, walk: Walk, values: list[Any], arrays: dict[Buffer, Array]) -> None:
-        words, given = walk.words.copy(), tuple(shapes_of(values) if _is_taped(values) else values)
+    def _walk(self, site: Site, walk: Walk, word: _Word, arrays: dict[Buffer, Array]) -> None:
+        words = walk.words.copy()
         own = site.empty((walk.own_bytes // 8,), np.dtype("i8")) if walk.own_bytes else None
         pointers: Any = {at: arrays[buffer] if buffer else own for at, buffer in walk.pointers}
         for at, scalar, code in walk.scalars:
-            words[at] = _scalar_word(scalar.host, given, code)
+            words[at] = word(scalar, code)
         entry = walk.address or self._helper
         assert entry is not None
         site.launch(site.bind_words(entry, walk.symbol, words, pointers, (own, arrays)))

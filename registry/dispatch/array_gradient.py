@@ -173,8 +173,9 @@ class ArrayGradient:
             raise OutputTypeError("an array that holds no floats has no gradient; its out is None")
         outs += [None] * len(call.defaults)
         values = [*arrays, *call.douts, *call.scalars]
+        omitted = range(len(call.inputs), len(arrays))
         made = self._engines[results].emit(
-            site, kinds_of(values), values, tuple(outs[k] for k in floats)
+            site, kinds_of(values), values, tuple(outs[k] for k in floats), omitted
         )
         gradients = [dict(zip(floats, made, strict=True)).get(k) for k in range(len(call.inputs))]
         return gradients[0] if len(gradients) == 1 else tuple(gradients)

@@ -77,7 +77,7 @@ class Engine(Runner):
     @cached_property
     def _array_engine(self) -> "ArrayEngine":
         names = list(self.definition.formula.signature.parameters)
-        self._plans = LaunchPlans(names, self.definition.traits.arrays, {})
+        self._plans = LaunchPlans(names, self.definition.traits.arrays)
         self.any_shape = AnyShape(self.emit_alone) if self.definition.builtin else None
         return array_engine(self, self.definition)
 

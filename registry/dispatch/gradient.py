@@ -140,7 +140,7 @@ class GradientRunner(Runner):
         self._arrays = ArrayGradient(derived.forward, self._forward, derived, self)
         # An array formula may have more douts than its sample had.
         names = [*self._formula.signature.parameters, *map(str, range(MAX_OPERANDS))]
-        self._plans = LaunchPlans(names, names, {})
+        self._plans = LaunchPlans(names, names)
         #: Whether warm calls replay plans. The host's elementwise ones need none.
         self._replays = place != HOST.place
         if self._replays:

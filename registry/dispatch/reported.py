@@ -27,7 +27,7 @@ def report_address(site: Site) -> Iterator[int]:
 def report_flags(site: Site, flags: Array, problems: Sequence[Exception]) -> None:
     """Add a step that waits for some bools, and raises or warns for each that is true."""
     executor = site.executor
-    site.steps.append(lambda: refusals.report(_downloaded(executor, flags), problems))
+    site.check_flags(flags, lambda: refusals.report(_downloaded(executor, flags), problems))
 
 
 def _check(executor: Executor, report: Array) -> None:

@@ -15,6 +15,7 @@ from registry.core.errors import RegistryError
 from registry.core.keys import Key
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Formula, Kinds
+from registry.formula.numbers import Host
 from registry.formula.recording import Generality
 from registry.store import packs
 
@@ -22,6 +23,8 @@ from registry.store import packs
 class Scheduled(NamedTuple):
     schedule: SymbolicSchedule
     kernels: Sequence[StageKernel]
+    #: For a pack's: the run-time numbers that it holds for only one value of, with that value.
+    assumed: Sequence[tuple[Host, Any]] = ()
 
 
 class Schedules:
@@ -74,7 +77,8 @@ class Schedules:
                 continue
             if match.decoder not in self._known:
                 with suppress(LookupError):
-                    self._known[match.decoder] = Scheduled(*match.decoder.read(key))
+                    read = match.decoder.read(key)
+                    self._known[match.decoder] = Scheduled(*read, match.decoder.assumed)
             if found := self._known.get(match.decoder):
                 if match.decoder.corrected:
                     packs.warn_once(key.op, match.folder, match.decoder.corrected)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.formula.numbers import Scalar, kind_of
+from registry.formula.numbers import Host, Scalar, kind_of
 from registry.formula.origins import origin_in
 from registry.formula.recording import Recording
 from registry.formula.structures import leaves_of, mapped
@@ -58,6 +58,14 @@ def _kept(given: Any) -> Any:
     if type(given) is Value:
         return given.host
     return given.copy() if type(given) is np.ndarray else given
+
+
+def truth_of(operand: Any) -> Host:
+    """The host for `bool(operand)`. Warm calls wait for it, so a number's goes straight."""
+    if type(operand) is Scalar:
+        host = operand.host
+        return lambda parameters: bool(host(parameters))
+    return HostCall(bool, [operand], {})
 
 
 def is_on_host(arguments: Any) -> bool:

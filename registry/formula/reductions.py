@@ -360,11 +360,13 @@ def _norm(
     return terms.ended((np.max if ord > 0 else np.min)(sums, compared, keepdims=True), keepdims)
 
 
-def _shifted(recording: Recording, a: Any, axis: Any) -> tuple[Terms, Any]:
+def _shifted(
+    recording: Recording, a: Any, axis: Any, may_be_empty: bool = False
+) -> tuple[Terms, Any]:
     """The terms as floats, and their maximum, which keeps `exp` from overflowing."""
     x = as_value(recording, a)
     terms = Terms(x.converted(_real(x.dtype)), axis)
-    return terms, terms.fold("maximum", terms.x, detached=True)
+    return terms, (terms.fold if may_be_empty else terms.extreme)("maximum", terms.x, detached=True)
 
 
 def softmax(recording: Recording, x: Any, axis: Any = None) -> Any:
@@ -391,7 +393,7 @@ def logsumexp(
     if b is not None:
         b = recording.operand(b)
         a = np.where(b == 0, -math.inf, a.converted(_real(np.result_type(a, b))))
-    terms, top = _shifted(recording, a, axis)
+    terms, top = _shifted(recording, a, axis, may_be_empty=True)
     top = np.where(np.isfinite(top), top, 0)
     powers = np.exp(terms.x - top)
     total = terms.fold("add", powers if b is None else powers * b)

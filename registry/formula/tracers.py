@@ -18,7 +18,7 @@ from registry.core.errors import TraceError
 from registry.formula import masks, memory_layout, movement, numpy_calls, subscripts
 from registry.formula.advice import advice_for
 from registry.formula.aliases import Link
-from registry.formula.host_calls import HostCall, called_on_host
+from registry.formula.host_calls import called_on_host, truth_of
 from registry.formula.numbers import ARITHMETIC, OTHER_OPERATORS, Scalar
 from registry.formula.operands import FUNCTIONS, traced_dtype
 from registry.formula.size_tracers import SizeTracer, shape_shown
@@ -117,7 +117,7 @@ class Tracer(Traced):
     def __bool__(self) -> bool:
         transcript = transcript_of(self)
         if transcript.is_on_host(self):
-            truth = HostCall(bool, [operand_of(self)], {})
+            truth = truth_of(operand_of(self))
             return bool(transcript.record("if", lambda own: own.assumed(truth)))
         _check_is_one(self, *_AS_TRUTH)
         return transcript.decide(self)

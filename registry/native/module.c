@@ -132,6 +132,7 @@ static PyMethodDef functions[] = {
     {"call_arranged", (PyCFunction)(void (*)(void))kr_call_arranged, METH_FASTCALL, NULL},
     {"replay", (PyCFunction)(void (*)(void))kr_replay, METH_FASTCALL, NULL},
     {"signature", (PyCFunction)(void (*)(void))kr_signature, METH_FASTCALL, NULL},
+    {"flag_test", kr_flag_test, METH_NOARGS, NULL},
     {"serve", (PyCFunction)(void (*)(void))serve, METH_FASTCALL, NULL},
     {"entrance", entrance, METH_VARARGS, NULL},
     {"in_place", kr_in_place, METH_VARARGS, NULL},

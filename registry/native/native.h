@@ -85,7 +85,9 @@ int kr_pack(PyArray_Descr *dtype, kr_scalar *slot, PyObject *number);
 int kr_overlaps_itself(PyArrayObject *array);
 int kr_may_overlap(PyArrayObject *a, PyArrayObject *b);
 
-/* Returns 0 for KR_OK, and otherwise -1 with the exception that a kernel's status stands for. */
+/* The status with which a step of a replay leaves the whole call to Python. No kernel gives it. */
+enum { KR_DECLINED = -255 };
+/* Returns KR_OK and KR_DECLINED as they are, and otherwise -1 with the exception that a kernel's status stands for. */
 int kr_check_status(int status, PyObject *symbol);
 /* Returns -1 with an exception set if the kernel fails. */
 int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device);
@@ -112,6 +114,7 @@ PyObject *kr_make_relocatable(PyObject *module, PyObject *args);
 PyObject *kr_play(PyObject *module, PyObject *args);
 PyObject *kr_filled(PyObject *module, PyObject *args);
 PyObject *kr_replay(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
+PyObject *kr_flag_test(PyObject *module, PyObject *unused);
 PyObject *kr_signature(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
 extern PyMethodDef kr_view_functions[];
 

@@ -57,7 +57,7 @@ void kr_append_step(kr_plan *plan, const kr_step *step);
 /* A plan of one step, whose references it takes anew, or with a null `arguments`, of none. */
 kr_plan *kr_plan_of(kr_step step, PyObject *held, PyObject *device);
 /* `slots` is null unless the plan is relocatable, and `device` is null for the plan's own. Returns -1 with
- * an exception set if a kernel fails. */
+ * an exception set if a kernel fails. A relocatable plan may also return KR_DECLINED. */
 int kr_run_plan(kr_plan *plan, const kr_i64 *slots, PyObject *device);
 enum kr_length kr_length_of(const kr_launcher *launcher, const kr_frame *frame);
 

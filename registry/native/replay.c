@@ -1,4 +1,4 @@
-/* The warm path of a template op: from a call's signature to the plan that was recorded for it.
+/* The warm path of a template op or an array formula: from a call's signature to the plan that was recorded for it.
  * registry/dispatch/launch_plans.py records the plans, and walks the arguments in the same order. */
 #include "plan.h"
 
@@ -12,7 +12,7 @@
 #define DEEPEST 3
 #define ARENA_ALIGNMENT 64
 
-enum { PLAN, ARENA_BYTES, CONTAINER, RESULTS, CONSTANTS }; /* the fields of a Recorded */
+enum { PLAN, ARENA_BYTES, CONTAINER, RESULTS, CONSTANTS, DERIVED }; /* the fields of a Recorded */
 enum { ARRAY = 1, NONE, BOOL, INT, FLOAT, NUMPY_SCALAR, STRING, TUPLE, LIST, RUN_TIME, IN_PLACE };
 
 /* A growing list of words, which starts on the stack. */
@@ -51,6 +51,7 @@ typedef struct {
     words signature; /* all that planning can depend on */
     words slots;     /* each array's address and each run-time scalar's bits */
     words arrays;
+    words loose, loose_bits;   /* the numbers that are arguments themselves; their bits end the signature */
     size_t first_out, end_out; /* the arrays of `out` */
     int in_out;
     int numbers;
@@ -123,7 +124,9 @@ static int read_value(reading *call, PyObject *value, int depth) {
     if (!is_list && !PyTuple_CheckExact(value)) {
         kr_scalar bits;
         const kr_i64 tag = ++call->numbers <= MOST_NUMBERS ? read_number(value, &bits) : 0;
-        return tag && push(&call->signature, tag) && push(&call->signature, bits.i64);
+        if (!tag || !push(&call->signature, tag)) return 0;
+        if (depth || tag == NONE || tag == BOOL) return push(&call->signature, bits.i64);
+        return push(&call->loose, (kr_i64)value) && push(&call->loose_bits, bits.i64);
     }
     const Py_ssize_t size = is_list ? PyList_Size(value) : PyTuple_Size(value);
     int known = depth < DEEPEST && push(&call->signature, (is_list ? LIST : TUPLE) | size << 8);
@@ -146,12 +149,12 @@ static int read_run_time(reading *call, PyObject *value, PyObject *kind) {
 
 static void finish(reading *call) {
     for (size_t k = 0; k < call->arrays.count; k++) Py_DECREF(array_at(call, k));
-    release(&call->signature), release(&call->slots), release(&call->arrays);
+    release(&call->signature), release(&call->slots), release(&call->arrays), release(&call->loose), release(&call->loose_bits);
 }
 
 /* Returns the signature, or null. Either way, `finish` must follow. */
 static PyObject *read_call(reading *call, PyObject *run_time, PyObject *args, PyObject *kwargs, PyObject *device) {
-    start(&call->signature), start(&call->slots), start(&call->arrays);
+    start(&call->signature), start(&call->slots), start(&call->arrays), start(&call->loose), start(&call->loose_bits);
     call->first_out = call->end_out = call->numbers = call->in_out = 0;
     call->device = device == Py_None ? NULL : device;
     int known = push(&call->signature, call->device ? ((kr_device *)device)->number : kr_threads()) && read_value(call, args, -1);
@@ -162,6 +165,7 @@ static PyObject *read_call(reading *call, PyObject *run_time, PyObject *args, Py
         known = read_string(call, name) && (kind ? read_run_time(call, value, kind) : read_value(call, value, 0));
         if (call->in_out) call->end_out = call->arrays.count;
     }
+    for (size_t k = 0; known && k < call->loose.count; k++) known = push(&call->signature, call->loose_bits.at[k]);
     return known ? PyBytes_FromStringAndSize((char *)call->signature.at, call->signature.count * sizeof(kr_i64)) : NULL;
 }
 
@@ -191,7 +195,7 @@ static PyObject *make_result(reading *call, PyObject *recorded) {
     return made;
 }
 
-/* The slots after the arguments' are those of the new results, and then the arena's. */
+/* The last slots are those of the new results, and then the arena's. */
 static PyObject *allocate(reading *call, PyObject *recorded) {
     PyObject *container = PyTuple_GetItem(recorded, CONTAINER), *items = PyTuple_GetItem(recorded, RESULTS), *result;
     if (container == Py_None) {
@@ -217,20 +221,55 @@ static PyObject *allocate(reading *call, PyObject *recorded) {
     return result;
 }
 
-/* replay(plans by signature, kinds of the run-time scalars by name, args, kwargs[, device]) -> as Table.call */
+/* A plan that serves many values of the call's numbers, or null. What is derived from them takes the next slots. */
+static PyObject *chosen_by(PyObject *choose, reading *call, PyObject *signature) {
+    PyObject *given = choose != Py_None && call->loose.count ? PyTuple_New(1 + call->loose.count) : NULL;
+    if (!given) return NULL;
+    PyTuple_SetItem(given, 0, Py_NewRef(signature));
+    for (size_t k = 0; k < call->loose.count; k++) PyTuple_SetItem(given, 1 + k, Py_NewRef((PyObject *)call->loose.at[k]));
+    PyObject *found = PyObject_CallObject(choose, given);
+    PyObject *recorded = found && found != Py_None ? Py_NewRef(PyTuple_GetItem(found, 0)) : NULL;
+    for (Py_ssize_t k = 1; recorded && k < PyTuple_Size(found); k++) {
+        PyArray_Descr *dtype = (PyArray_Descr *)PyTuple_GetItem(PyTuple_GetItem(recorded, DERIVED), k - 1);
+        kr_scalar bits;
+        if (kr_pack(dtype, &bits, PyTuple_GetItem(found, k)) < 0 || !push(&call->slots, bits.i64)) Py_CLEAR(recorded);
+    }
+    Py_DECREF(given), Py_XDECREF(found);
+    return recorded;
+}
+
+/* replay(plans by signature, choose, kinds of the run-time scalars by name, args, kwargs[, device]) -> as Table.call
+ * `choose` is None, or takes a signature that has no plan and its numbers to None or (a plan, *its derived numbers). */
 PyObject *kr_replay(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
-    if (argc < 4) return kr_decline();
+    if (argc < 5) return kr_decline();
     reading call;
-    PyObject *signature = read_call(&call, argv[1], argv[2], argv[3], argc > 4 ? argv[4] : NULL);
+    PyObject *signature = read_call(&call, argv[2], argv[3], argv[4], argc > 5 ? argv[5] : NULL);
     PyObject *recorded = signature ? Py_XNewRef(PyDict_GetItemWithError(argv[0], signature)) : NULL;
+    if (signature && !recorded) recorded = chosen_by(argv[1], &call, signature);
     const int serves = recorded && recorded != Py_None && can_write_outputs(&call, PyTuple_GetItem(recorded, CONSTANTS));
     PyObject *result = serves ? allocate(&call, recorded) : NULL;
-    if (!result) result = kr_decline();
-    else if (kr_run_plan((kr_plan *)PyTuple_GetItem(recorded, PLAN), call.slots.at, call.device) < 0) Py_CLEAR(result);
+    const int outcome = result ? kr_run_plan((kr_plan *)PyTuple_GetItem(recorded, PLAN), call.slots.at, call.device) : KR_DECLINED;
+    if (outcome) Py_CLEAR(result);
+    if (outcome == KR_DECLINED) result = kr_decline();
     Py_XDECREF(recorded), Py_XDECREF(signature);
     finish(&call);
     return result;
 }
+
+typedef struct {
+    const char *flags;
+    kr_i64 count;
+} flag_list;
+
+static int decline_if_flagged(const void *arguments, const kr_context *context) {
+    const flag_list *list = arguments;
+    for (kr_i64 k = 0; k < list->count; k++)
+        if (list->flags[k]) return KR_DECLINED;
+    return KR_OK;
+}
+
+/* flag_test() -> the address of a host kernel that takes a flag_list. If any flag is set, the replay stops and is declined. */
+PyObject *kr_flag_test(PyObject *module, PyObject *unused) { return PyLong_FromVoidPtr((void *)decline_if_flagged); }
 
 /* signature(kinds of the run-time scalars by name, args, kwargs[, device]) -> bytes, or NotImplemented if it has none. */
 PyObject *kr_signature(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {

@@ -41,7 +41,7 @@ static kr_context cpu_context(int fresh, int watched) {
 }
 
 int kr_check_status(int status, PyObject *symbol) {
-    if (status == KR_OK) return 0;
+    if (status == KR_OK || status == KR_DECLINED) return status;
     PyObject *error = PyObject_CallFunction(kr_status_error, "Oi", symbol, status);
     if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
@@ -89,6 +89,7 @@ static const kr_i64 *relocated(const kr_step *step, const kr_i64 *slots, kr_i64 
     memcpy(words, step->arguments, step->words * sizeof *words);
     for (const kr_patch *each = step->patches; each < step->patches + step->patch_count; each++)
         words[each->word] = slots[each->slot] + each->offset;
+    kr_keep_numbers_inside(step, words);
     return words;
 }
 
@@ -139,7 +140,6 @@ static int run_on_device(const kr_plan *plan, const kr_i64 *slots, kr_device *de
     for (const kr_step *step = plan->steps; step < plan->steps + plan->count; step++) {
         kr_i64 words[step->patch_count ? step->words : 1];
         const kr_i64 *arguments = step->patch_count ? relocated(step, slots, words) : step->arguments;
-        if (step->patch_count) kr_keep_numbers_inside(step, words);
         if (launch_on((PyObject *)device, step->entry, arguments, step->symbol) < 0) return -1;
     }
     return 0;

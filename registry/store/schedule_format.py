@@ -110,7 +110,7 @@ class Decoder:
             else np.frombuffer(bytes.fromhex(each[2]), each[0]).reshape(each[1])
             for each in fields["captured"]
         )
-        self._assumed = [(trace.numbers[k].host, own) for k, own in fields["assumed"].items()]
+        self.assumed = [(trace.numbers[k].host, own) for k, own in fields["assumed"].items()]
         atoms = [
             Quotient(*map(_polynomial, parts)) if divides else Given(*parts)
             for divides, *parts in fields["atoms"]
@@ -120,7 +120,7 @@ class Decoder:
 
     def values_for(self, given: Sequence[Any]) -> list[int] | None:
         """The atoms' values in a call. None if the schedule does not hold for it."""
-        if any(host(given) != value for host, value in self._assumed):
+        if any(host(given) != value for host, value in self.assumed):
             return None
         return self.validity.values_at([*given, *(each.shape for each in self.captured)])
 

@@ -9,7 +9,7 @@ import math
 import mmap
 import struct
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -21,7 +21,7 @@ from registry.backends.native import native
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.tensor import transfer
 from registry.tensor.layout import is_dense
-from registry.tensor.site import Site
+from registry.tensor.site import Site, Step
 
 _ALIGNMENT = 64
 #: The bits of the number that stands for slot 0, as an int or a float. No size is so large.
@@ -42,8 +42,12 @@ class Recorded(NamedTuple):
     results: tuple[Any, ...]
     #: The arrays that it reads and no call gives, which an output must not overlap either.
     constants: tuple[Array, ...]
+    #: The dtype of each number that `derive` gives.
+    derived: tuple[NumPyType, ...]
     #: The memory that keeping it takes.
     nbytes: int
+    #: For a plan that serves many values of a call's numbers: see `CallNumbers.deriver`.
+    derive: Callable[[Sequence[Any]], list[Any] | None] | None
 
 
 class _Region(NamedTuple):
@@ -177,6 +181,13 @@ class RecordingSite(Site):
     def clear(self, array: Array) -> None:
         self.steps.append(self.copier.call(array, array.dtype.type(0)))
 
+    def check_flags(self, flags: Array, check: Step) -> None:
+        """A run that sets a flag stops there, and Python makes the whole call again."""
+        if self.device:
+            raise NotReusable
+        entry = native().flag_test()
+        self.steps.append(self.bind_words(entry, self.symbol, [0, flags.size], {0: flags}, None))
+
     @contextlib.contextmanager
     def now(self) -> Iterator[None]:
         yield
@@ -190,8 +201,10 @@ class RecordingSite(Site):
 
     def recorded(self, plan: Any) -> Recorded:
         """Make the plan that was bound here relocatable."""
-        launches = native().launches(plan)
+        launches, numbers = native().launches(plan), self.numbers
         if launches is NotImplemented or not self.is_reusable:
+            raise NotReusable
+        if numbers and numbers.parameters is None:  # the plan holds them as they were
             raise NotReusable
         result = native().result(plan)
         container = type(result) if isinstance(result, tuple | list) else None
@@ -208,7 +221,10 @@ class RecordingSite(Site):
         ]
         native().make_relocatable(plan, np.array(patches, np.int64).tobytes(), self._constants)
         nbytes = sum(len(each[2]) for each in launches) + sum(c.nbytes for c in self._constants)
-        return Recorded(plan, arena_bytes, container, results, tuple(self._constants), nbytes)
+        derived, derive = (numbers.dtypes, numbers.deriver()) if numbers else ((), None)
+        return Recorded(
+            plan, arena_bytes, container, results, tuple(self._constants), derived, nbytes, derive
+        )
 
     def _result(self, array: Array | None) -> Any:
         """How a run gets one result. A new one takes a slot, and has no part in the arena."""

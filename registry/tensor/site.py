@@ -66,6 +66,8 @@ class Site:
     precision = Precision.exact
     #: Whether a recorded plan would do for any later call with the same signature.
     is_reusable = True
+    #: The call's CallNumbers, if the plan is being recorded for any values of them.
+    numbers: Any = None
     #: What `prepared` has made, and from what, if calls for other shapes may need the same.
     packed: MutableMapping[object, tuple[Array, Array]] | None = None
     #: Held while the steps run.
@@ -281,6 +283,10 @@ class Site:
     def launch(self, call: Any) -> None:
         self.steps.append(call)
         self.symbol = call.symbol
+
+    def check_flags(self, flags: Array, check: Step) -> None:
+        """Add a step that has nothing to do unless one of some bools is true."""
+        self.steps.append(check)
 
     def claim(self) -> None:
         """Order this call's work after whatever else has used its arrays."""

@@ -330,3 +330,11 @@ def test_more_random_programs(first):
 def test_the_avx512_sources_on_portable_primitives():
     for seed in range(2):
         random_programs.check(seed, lambda op, dtype: wide_vectors(op))
+
+
+@pytest.mark.parametrize("function", [scipy.special.softmax, scipy.special.log_softmax])
+def test_scipys_softmax_of_an_empty_axis_raises_as_it_does_there(function):
+    op = registry.transform(lambda x: function(x, -1))
+    assert op(np.ones((0, 3), "f4")).shape == (0, 3)
+    with pytest.raises(ValueError, match="zero-size array"):
+        op(np.ones((3, 0), "f4"))

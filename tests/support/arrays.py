@@ -8,7 +8,7 @@ from registry.core.dtypes import is_float, is_half, numpy_type
 
 def sample(shape, dtype="float32", seed=0, special=False):
     """Values of both signs; with `special`, also zeros, NaN, infinities and integer limits."""
-    if np.dtype(dtype).kind == "c":
+    if numpy_type(dtype).kind == "c":
         parts = [sample(shape, np.finfo(dtype).dtype, seed + k, special) for k in (0, 1)]
         return np.stack(parts, -1).view(dtype)[..., 0]
     rng, dtype = np.random.default_rng(seed), numpy_type(dtype)
