@@ -66,7 +66,8 @@ def bind_frame(
     def small(given: Any) -> Any:
         if type(given) is not SymbolicArray:
             return given
-        arrays[module.address(made := np.zeros((), given.dtype))] = given
+        rank = min(given.ndim, 1)
+        arrays[module.address(made := np.zeros((1,) * rank, given.dtype))] = given
         return made
 
     plan = launcher.bind(tuple(map(small, parameters)), tuple(map(small, outs)), device)

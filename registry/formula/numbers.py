@@ -37,7 +37,7 @@ def kind_of(given: Any) -> Kind:
 class Scalar(Operand):
     """A run-time number. Arithmetic among numbers is left to Python, once for each call."""
 
-    #: The parameter, when this is one unchanged.
+    #: The parameter, when this is one unchanged. For `has_rank_0`, which C fills, its complement.
     source: int | None = None
     #: The half type that it has been rounded to.
     exact_in: NumPyType | None = None
@@ -57,6 +57,13 @@ class Scalar(Operand):
         made = cls(recording, operator.itemgetter(source), kind, name, origin)
         made.source = source
         return made
+
+    @classmethod
+    def has_rank_0(cls, recording: "Recording", source: int) -> "Scalar":
+        """Whether an array of an elementwise formula, which serves any rank, is a scalar."""
+        if (origin := origin_of("has rank 0", source)) not in recording.numbers:
+            cls(recording, lambda _: False, BOOL, "has_rank_0", origin).source = ~source
+        return recording.numbers[origin]
 
     def derive(self, name: str, function: Callable[..., Any], *args: Any) -> "Scalar":
         """`function` of some numbers and Scalars, deferred to the call. Packs store its `name`."""

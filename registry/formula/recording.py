@@ -300,7 +300,7 @@ class Recording(Builder):
             if repr(exact) != repr(number):  # repr, for NaN's sake
                 self.rules.add(ROUNDING)
             return self.value("constant", dtype, value=exact)
-        if given.source is not None and given.source < self.arrays and self.given is None:
+        if given.source is not None and 0 <= given.source < self.arrays and self.given is None:
             made = self.input(given.source, dtype)  # so add(x, 1) and add(x, y) are one kernel
             made.spans = frozenset()
             return made

@@ -1,9 +1,10 @@
 """A ufunc call on stand-ins: NumPy picks the dtypes, and a rule records the operations."""
 
+import math
 import operator
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from registry.formula.operands import FUNCTIONS, traced_dtype
 from registry.formula.primitives import broadcast
 from registry.formula.recording import Recording
 from registry.formula.rules import RULES
+from registry.formula.sizes import is_unit
 from registry.formula.values import Value
 
 _COMPARISONS = {
@@ -38,7 +40,9 @@ _COMPARISONS = {
 }
 
 
-def call_ufunc(ufunc: np.ufunc, recording: Recording, *args: Any, dtype: Any = None) -> Any:
+def call_ufunc(
+    ufunc: np.ufunc, recording: Recording, *args: Any, dtype: Any = None, by_user: bool = True
+) -> Any:
     if ufunc in FUNCTIONS:  # a product
         return FUNCTIONS[ufunc](recording, *args, dtype=dtype)
     name, operands = ufunc.__name__, [recording.operand(arg) for arg in args]
@@ -52,12 +56,14 @@ def call_ufunc(ufunc: np.ufunc, recording: Recording, *args: Any, dtype: Any = N
     if dtype is not None and name not in _COMPARISONS:  # theirs is the result's, which is bool
         operands = [recording.lift(each, traced_dtype(dtype)) for each in operands]
     result = _apply(recording, ufunc, operands)
+    if ufunc is np.power and by_user:
+        result = _with_square_root(result, operands[1])
     if not recording.rounds:
         return result
     return tuple(map(Value.rounded, result)) if ufunc.nout > 1 else result.rounded()
 
 
-FUNCTIONS[np.ufunc] = call_ufunc
+FUNCTIONS[np.ufunc] = partial(call_ufunc, by_user=False)
 
 
 def call_in_place(ufunc: np.ufunc, recording: Recording, out: Value, *args: Any, **how: Any) -> Any:
@@ -122,6 +128,27 @@ def _apply(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> Any:
         if name == "power" and isinstance(operands[1], Scalar):
             return RULES[name](*lifted, by_number=True)
         return _rule_of(ufunc)(*lifted)
+
+
+def _with_square_root(power: Value, exponent: Any) -> Any:
+    """NumPy takes the root for a lone exponent of 0.5. That differs from `pow` at -0 and -inf."""
+    recording, is_general = power.recording, power.node.op == "power" and is_float(power.dtype)
+    if recording.released or not (is_general and isinstance(exponent, Value)):
+        return power
+    x: Any
+    y: Any
+    x, y = map(recording.at, power.node.args)
+    if recording.given is not None:
+        if not all(map(is_unit, y.shape)):
+            return power
+        is_root = y == 0.5
+    elif recording.arrays == 1 or any(k >= recording.parameters for k in exponent.spans):
+        return power
+    else:
+        tests = (Scalar.has_rank_0(recording, k) for k in sorted(exponent.spans))
+        is_root = reduce(operator.and_, (recording.lift(k, BOOL) for k in tests), y == 0.5)
+    made: Any = np.where(is_root & ((x == 0) | (x == -math.inf)), x * 0, power)
+    return made.differentiated_as("power", x, y).converted(power.dtype)
 
 
 def _loop(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> list[NumPyType]:

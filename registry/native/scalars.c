@@ -61,8 +61,13 @@ int kr_fill_scalars(kr_scalar *slots, kr_launcher *launcher, PyObject *const *pa
         Py_XDECREF(given), Py_XDECREF(checked);
         if (!checked) return -1;
     }
-    if (launcher->derive != Py_None) return derive(slots, launcher, parameters);
-    for (int i = 0, k = launcher->inputs + launcher->outputs; i < launcher->scalars; i++, k++)
-        if (kr_pack(launcher->dtype[k], &slots[i], parameters[launcher->source[k]]) < 0) return -1;
+    const int derives = launcher->derive != Py_None;
+    if (derives && derive(slots, launcher, parameters) < 0) return -1;
+    for (int i = 0, k = launcher->inputs + launcher->outputs; i < launcher->scalars; i++, k++) {
+        const int source = launcher->source[k];
+        PyObject *given = parameters[source < 0 ? ~source : source];
+        if (source < 0) slots[i].u64 = !PyArray_Check(given) || !PyArray_NDIM((PyArrayObject *)given); /* Scalar.has_rank_0 */
+        else if (!derives && kr_pack(launcher->dtype[k], &slots[i], given) < 0) return -1;
+    }
     return 0;
 }

@@ -238,3 +238,15 @@ def _grow(children):
 def test_random_formulas(trees, dtypes):
     args = [sample(257, dtype, seed, special=True) for seed, dtype in enumerate(dtypes)]
     check(lambda a, b, c: tuple(tree((a, b, c)) for tree in trees), *args)
+
+
+@pytest.mark.parametrize("shaped", [False, True])
+def test_a_scalar_exponent_of_a_half_is_a_square_root(shaped):
+    def formula(x, y, *, by=1.0):
+        return (x[::-1] if shaped else x) ** y * (by + 1)
+
+    op, x = registry.transform(formula), np.float32([-np.inf, -0.0, 4])
+    for y in [np.float32(0.5), np.full(3, 0.5, "f4"), np.array(0.5, "f4"), np.float32(3)] * 3:
+        got, expected = op(x, y), formula(x, y)
+        assert_same(got, expected)
+        assert_same(np.signbit(got) & (got == 0), np.signbit(expected) & (expected == 0))
