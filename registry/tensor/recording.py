@@ -21,7 +21,8 @@ from registry.backends.native import native
 from registry.core.dtypes import Array, NumPyType, Shape
 from registry.tensor import transfer
 from registry.tensor.layout import is_dense
-from registry.tensor.site import Site, Step
+from registry.tensor.site import Step
+from registry.tensor.stand_in_site import StandInSite
 
 _ALIGNMENT = 64
 #: The bits of the number that stands for slot 0, as an int or a float. No size is so large.
@@ -110,16 +111,13 @@ class _PlaceholderExecutor(Executor):
         return self.real.around_arguments(*launch)
 
 
-class RecordingSite(Site):
+class RecordingSite(StandInSite):
     """A Site that allocates placeholders, and leaves every step to the plan."""
 
-    plans = True
     executor: _PlaceholderExecutor
 
     def __init__(self, executor: Executor) -> None:
-        self.executor = _PlaceholderExecutor(executor)
-        self.place, self.device = executor.device.place, executor.native_device
-        super().__init__()
+        super().__init__(_PlaceholderExecutor(executor))
         self._arguments: list[Array] = []
         self._inputs: dict[object, Array] = {}  # by the memory that each stands for
         self._constants: list[Array] = []
@@ -171,15 +169,6 @@ class RecordingSite(Site):
         if self.device:  # each run must upload it again
             raise NotReusable
         return self.constant(array)
-
-    def copy(self, to: Array, source: Any) -> None:
-        if to.dtype == source.dtype:
-            super().copy(to, source)
-        else:
-            self.steps.append(transfer.converting_call(to, source, self.executor))
-
-    def clear(self, array: Array) -> None:
-        self.steps.append(self.copier.call(array, array.dtype.type(0)))
 
     def check_flags(self, flags: Array, check: Step) -> None:
         """A run that sets a flag stops there, and Python makes the whole call again."""

@@ -27,6 +27,7 @@ from registry.core.tape import (
 )
 from registry.tensor import transfer
 from registry.tensor.site import Site
+from registry.tensor.stand_in_site import StandInSite
 
 #: A launch's first pointer is to the memory for temporaries. Those of the call's arrays follow.
 SCRATCH = 0
@@ -91,10 +92,9 @@ class _ScratchExecutor(Executor):
         raise CannotTape("the planner takes another library's array")
 
 
-class TapedSite(Site):
+class TapedSite(StandInSite):
     """A Site whose arrays are SymbolicArrays. Its steps are TapedLaunches."""
 
-    plans = True
     executor: _ScratchExecutor
 
     def __init__(
@@ -105,9 +105,7 @@ class TapedSite(Site):
         prepare: Callable[[Preparation], Array],
     ) -> None:
         """The call has so many `arrays`. `prepare` makes an array for this very call."""
-        self.executor = _ScratchExecutor(executor)
-        self.place, self.device = executor.device.place, executor.native_device
-        super().__init__()
+        super().__init__(_ScratchExecutor(executor))
         self._tape, self._arrays, self._prepare = tape, arrays, prepare
         self._preparations: list[Preparation] = []
         self._tables: list[int] = []
@@ -130,15 +128,6 @@ class TapedSite(Site):
         self._tables.append(self._tape.hold(table))
         shape, dtype = _shape_of(table), present(table).dtype
         return SymbolicArray(Memory(), address_of_table(table), shape, dtype)
-
-    def copy(self, to: Array, source: Any) -> None:
-        if to.dtype == source.dtype:
-            super().copy(to, source)
-        else:
-            self.steps.append(transfer.converting_call(to, source, self.executor))
-
-    def clear(self, array: Array) -> None:
-        self.steps.append(self.copier.call(array, array.dtype.type(0)))
 
     @contextlib.contextmanager
     def now(self) -> Iterator[None]:
