@@ -15,7 +15,8 @@ from registry.core.dtypes import Array, Shape
 from registry.core.keys import Key
 from registry.formula.expression import Program
 from registry.formula.numbers import Scalar
-from registry.formula.sizes import Validity, evaluator
+from registry.formula.polynomials import Validity
+from registry.formula.sizes import evaluator
 
 
 class Buffer(NamedTuple):

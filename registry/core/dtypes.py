@@ -170,6 +170,11 @@ def as_pairs(array: Array) -> Array:
     return array[..., None].view(part_of(array.dtype))
 
 
+def phantom_array(shape: Shape, dtype: NumPyType) -> Array:
+    """A read-only array of zeros that takes no memory, for checks of its shape and dtype."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
 def is_half(dtype: NumPyType) -> bool:
     return code_of(dtype) in HALVES
 

@@ -1,5 +1,8 @@
 """Every error is a RegistryError, and also the built-in that a NumPy user would catch."""
 
+from functools import cache
+from typing import Any
+
 
 class RegistryError(Exception):
     """The base of every error that the registry raises."""
@@ -87,3 +90,29 @@ class CheckError(RegistryError, AssertionError):
 
 class PlatformError(RegistryError, ImportError):
     """An operating system or CPU that the package cannot run on."""
+
+
+def error_of_both(
+    ours: type[RegistryError], theirs: type[BaseException], message: str
+) -> RegistryError:
+    """An error that is caught as either class, for what a user's function raises."""
+    try:
+        both = _joined(ours, theirs)  # type: ignore[arg-type]
+        made: RegistryError = (both if issubclass(both, OSError) else Exception).__new__(both)
+    except TypeError:  # their class is laid out in C in a way of its own
+        return ours(message)
+    made.args = (message,)
+    return made
+
+
+@cache
+def _joined(ours: type[RegistryError], theirs: type[BaseException]) -> Any:
+    if issubclass(ours, theirs):
+        return ours
+    members = {
+        "__module__": theirs.__module__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda self: (error_of_both, (ours, theirs, *self.args)),
+    }
+    bases = (theirs,) if issubclass(theirs, ours) else (ours, theirs)
+    return type(theirs.__name__, bases, members)

@@ -1,9 +1,8 @@
 """The errors that the elements of a vectorized function can raise, each known by a code."""
 
 import zlib
-from functools import cache
 
-from registry.core.errors import RegistryError
+from registry.core.errors import RegistryError, error_of_both
 
 #: A kernel's status is the negative of a code. Those above this one's have other meanings.
 LEAST_CODE = 256
@@ -18,25 +17,7 @@ def register(error: type[BaseException], message: str, where: str, *identity: ob
     return code
 
 
-@cache
-def _also_ours(error: type[BaseException]) -> type[BaseException]:
-    if issubclass(error, RegistryError):
-        return error
-    members = {
-        "__init__": Exception.__init__,
-        "__str__": Exception.__str__,
-        "__module__": error.__module__,
-        "__reduce__": lambda self: (_made, (error, *self.args)),
-    }
-    return type(
-        error.__name__, (RegistryError,) if error is Exception else (RegistryError, error), members
-    )
-
-
-def _made(error: type[BaseException], message: str) -> BaseException:
-    return _also_ours(error)(message)  # type: ignore[arg-type]
-
-
 def error_for(code: int) -> BaseException:
     """An instance of the class that the function raises, which is a RegistryError too."""
-    return _made(*_known.get(code, (RuntimeError, "a vectorized function raised for an element")))
+    error, message = _known.get(code, (RuntimeError, "a vectorized function raised for an element"))
+    return error_of_both(RegistryError, error, message)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import NumPyType, is_complex, is_inexact, part_of, promote
+from registry.core.dtypes import NumPyType, is_complex, is_inexact, part_of, phantom_array, promote
 from registry.core.errors import OutputTypeError, RegistryError, SignatureError
 from registry.dispatch import arguments
 from registry.dispatch.definition import FormulaDefinition
@@ -142,9 +142,7 @@ class ArrayGradient:
     def _forward_call(self, call: Call) -> tuple[Args, Kwargs]:
         """The formula's own arguments, on arrays that take no memory."""
         arrays = [
-            np.broadcast_to(np.zeros((), each.dtype), each.shape)
-            if isinstance(each, _ARRAYS)
-            else each
+            phantom_array(each.shape, each.dtype) if isinstance(each, _ARRAYS) else each
             for each in (*call.inputs, *call.defaults)
         ]
         names = (each.name for each in self._formula.parameters[len(arrays) :])

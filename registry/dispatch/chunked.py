@@ -5,9 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from registry.core.dtypes import Shape
+from registry.core.dtypes import Shape, phantom_array
 from registry.core.errors import ArgumentError, RegistryError
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.independence import Batch, arithmetic_of, batch_along
@@ -30,9 +28,7 @@ def apply(
         raise ArgumentError(f"{name} needs its arrays' sizes; call .compute_chunk_sizes() first")
 
     def traced(shapes: dict[int, Shape]) -> ArrayTrace:
-        return trace_for(
-            [np.broadcast_to(np.zeros((), arrays[k].dtype), shapes[k]) for k in arrays]
-        )
+        return trace_for([phantom_array(shapes[k], arrays[k].dtype) for k in arrays])
 
     whole = traced({k: each.shape for k, each in arrays.items()})
     batches: list[Batch] = []

@@ -25,8 +25,9 @@ from registry.dispatch.op import (
 from registry.dispatch.runner import Args, Kwargs
 from registry.dispatch.samples import samples
 from registry.dispatch.shape_rule import ShapeRule
-from registry.dispatch.traits import ON_WHOLE_ARRAYS
+from registry.dispatch.traits import ON_WHOLE_ARRAYS, Role
 from registry.formula.derived import Step, derived
+from registry.formula.expression import reachable
 from registry.formula.formula import Formula, Kinds, Option
 from registry.formula.mutation import Returned
 from registry.formula.structures import Structure
@@ -99,9 +100,7 @@ def arrays_read(op: Op, args: Args, kwargs: Kwargs) -> set[int]:
         ports = zip(trace.sources, trace.program.inputs, strict=True)
         return {source for source, port in ports if port.name in names}
     trace = engine.symbolic_trace_of(args, kwargs)
-    needed = set(trace.results)
-    for k in reversed(range(len(trace.nodes))):
-        needed.update(trace.nodes[k].args if k in needed else ())
+    needed = reachable(trace.nodes, trace.results)
     return {trace.nodes[k].value[0] for k in needed if trace.nodes[k].op == "input"}
 
 
@@ -111,8 +110,7 @@ def result_count(op: Op) -> int | None:
     if rule := shape_rule_of(op):
         return len(rule.outputs)
     if not isinstance(op, Transform):
-        parameters = inspect.signature(definition.function).parameters
-        return None if "num_or_sections" in parameters else definition.traits.results or 1
+        return None if definition.traits.role is Role.SPLIT else definition.traits.results or 1
     assert isinstance(definition, FormulaDefinition)
     counts = set(_result_counts(definition))
     return counts.pop() - len(definition.traits.mutates) if len(counts) == 1 else None

@@ -19,6 +19,7 @@ from registry.core.dtypes import (
     is_float,
     is_inexact,
     numpy_type,
+    phantom_array,
     promote,
 )
 from registry.core.errors import (
@@ -211,7 +212,7 @@ class GradientRunner(Runner):
             each if isinstance(each, np.ndarray) else as_constant(site, each, dtype)
             for each in values
         ]
-        phantoms = [np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in arrays]
+        phantoms = [phantom_array(each.shape, each.dtype) for each in arrays]
         shape = self._forward.infer(tuple(phantoms[: self._count]), given).types[0][0]
         if any(
             isinstance(each, np.generic | int | float | complex) for each in passed[: self._count]

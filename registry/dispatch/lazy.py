@@ -8,6 +8,7 @@ import numpy as np
 
 from registry.backends.interface import HOST
 from registry.core import agreement, meaning
+from registry.core.dtypes import phantom_array
 from registry.core.errors import ArgumentError, RegistryError
 from registry.dispatch import arguments, chunked
 from registry.formula.structures import flattened, items_of
@@ -79,7 +80,7 @@ def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str
             function,
             lambda own: runner.shaped_trace_of(function.filled(own), given),
         )
-        phantoms = (np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in arrays)
+        phantoms = (phantom_array(each.shape, each.dtype) for each in arrays)
         return runner.restructured(made, function.filled(phantoms), given)
     types, many = runner.infer(samples, given)
     module = sys.modules[library]

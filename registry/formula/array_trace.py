@@ -8,9 +8,11 @@ from registry.core.cached import cached_property
 from registry.core.dtypes import BOOL, Array, NumPyType, Shape
 from registry.formula.expression import Node
 from registry.formula.numbers import Host, Scalar
+from registry.formula.polynomials import Validity
 from registry.formula.recording import Generality, Recording
-from registry.formula.sizes import Symbols, Validity, evaluator, with_sizes
+from registry.formula.sizes import evaluator, with_sizes
 from registry.formula.structures import Structure
+from registry.formula.symbols import Symbols
 
 _CHEAP = "view reshape paste convert select add subtract multiply negative abs".split()
 

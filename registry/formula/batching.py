@@ -7,7 +7,7 @@ that depends on an item is then recorded again, with the new axis.
 from collections.abc import Callable
 from typing import Any
 
-from registry.core.dtypes import NAMES, Shape, is_complex, numpy_type
+from registry.core.dtypes import Shape, is_complex
 from registry.core.errors import TraceError
 from registry.formula.index_maps import IndexMap, Span, along
 from registry.formula.primitives import (
@@ -41,12 +41,10 @@ class _Batch:
 
     def __init__(self, items: list[Value]) -> None:
         self.recording = items[0].recording
+        self.at = self.recording.at
         items = [part for x in items for part in x.parts()[: 1 + is_complex(x.dtype)]]
         self.made = {each.index: self.at(each.node.args[0]) for each in items}
         self.size = self.made[items[0].index].shape[0]
-
-    def at(self, index: int) -> Value:
-        return Value(self.recording, index, numpy_type(NAMES[self.recording.nodes[index].type]))
 
     def operand(self, index: int, rank: int) -> Value:
         """A node as it broadcasts against a batch of items of this rank."""

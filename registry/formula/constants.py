@@ -14,8 +14,8 @@ import numpy as np
 CallSite: TypeAlias = tuple[CodeType, int]
 
 
-class Constants:
-    """Those of one trace."""
+class MadeArrays:
+    """The real arrays that one trace's formula has made, and which of them it writes to."""
 
     def __init__(self) -> None:
         #: The calls whose arrays are written to.

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from registry.core.dtypes import NAMES, Shape, is_complex, is_float, is_inexact, numpy_type
+from registry.core.dtypes import Shape, is_complex, is_float, is_inexact
 from registry.core.errors import ArgumentError, DTypeError
 from registry.formula import adjoints, linear_sums, loops, shifts, slopes
 from registry.formula.formula import Formula
 from registry.formula.functions import as_value
 from registry.formula.origins import origin_of
 from registry.formula.primitives import broadcast
-from registry.formula.recording import Recording
 from registry.formula.sizes import same
 from registry.formula.values import Value
 
@@ -69,10 +68,6 @@ class _Flow(NamedTuple):
         return _Flow(self.settled() + other.settled(), live, *history)
 
 
-def _at(recording: Recording, index: int) -> Value:
-    return Value(recording, index, numpy_type(NAMES[recording.nodes[index].type]))
-
-
 def _function_of(result: Value) -> tuple[str, tuple[int, ...]]:
     """The name and the operands of the function whose derivative a node has."""
     recording, node = result.recording, result.node
@@ -87,7 +82,7 @@ def _backward(
     flow: _Flow, result: Value, name: str, args: Sequence[int], varying: Collection[int]
 ) -> Sequence[_Flow | None]:
     """The flow into each operand. Only that into the `varying` nodes is of use."""
-    recording, operands = result.recording, [_at(result.recording, arg) for arg in args]
+    recording, operands = result.recording, [result.recording.at(arg) for arg in args]
     recording.rules.add(f"the gradient of {name}")
     if name in _STEPS:
         return [None] * len(operands)
@@ -128,7 +123,7 @@ def _tangent(result: Value, tangents: Mapping[int, Value]) -> Value | None:
     if name == "select" and not tangents.keys().isdisjoint(args[1:]):
         zero = result.recording.lift(0, result.dtype)
         sides = (tangents.get(each, zero) for each in args[1:])
-        mask = _at(result.recording, args[0])
+        mask = result.recording.at(args[0])
         return result.recording.value(name, result.dtype, mask, *sides, value=result.node.value)
     total = None
     for position, arg in enumerate(args):
@@ -171,7 +166,7 @@ def _despite_overflow(flow: _Flow, y: Value, name: str, operands: list[Value], p
 
     def may_overflow(value: Value) -> bool:
         while value.node.op in ("convert", "negative", "abs", "as_f16", "as_bf16"):
-            value = _at(recording, value.node.args[0])
+            value = recording.at(value.node.args[0])
         return is_float(value.dtype) and value.node.op not in _BOUNDED
 
     if name in slopes.UNBOUNDED:
@@ -230,7 +225,7 @@ def _real_gradients(inputs: list[Value], results: list[Value], douts: list[Value
     def add(index: int, flow: _Flow | None, reader: Value | None = None) -> None:
         """`reader` is the elementwise result that the node was broadcast for, if any."""
         if flow is not None and index in varying:
-            operand = _at(recording, index)
+            operand = recording.at(index)
             if recording.given is not None:
                 flow = flow.summed((reader or flow.value).shape, operand.shape)
             flow = flow._replace(value=flow.value.converted(operand.dtype))
@@ -240,7 +235,7 @@ def _real_gradients(inputs: list[Value], results: list[Value], douts: list[Value
         add(result.index, _Flow(_spread(dout, result)), result)
     for index in sorted(varying - {each.index for each in inputs}, reverse=True):
         if index in flows:
-            name, args = _function_of(result := _at(recording, index))
+            name, args = _function_of(result := recording.at(index))
             parts = _backward(flows[index], result, name, args, varying)
             for arg, flow in zip(args, parts, strict=False):
                 add(arg, flow, None if name in adjoints.RULES else result)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -147,6 +147,15 @@ def every_node(nodes: Sequence[Node]) -> list[Node]:
     """Some nodes, and once each, those in the bodies of their loops."""
     loops = dict.fromkeys(node.value.loop for node in nodes if node.op == "loop")
     return [*nodes, *(node for each in loops for node in every_node(each.nodes))]
+
+
+def reachable(nodes: Sequence[Node], results: Iterable[int]) -> set[int]:
+    """The positions of some results, and of all the nodes that they are computed from."""
+    found = set(results)
+    for index in reversed(range(len(nodes))):
+        if index in found:
+            found.update(nodes[index].args)
+    return found
 
 
 def needs_real_elements(nodes: Sequence[Node]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from registry.formula.array_trace import ArrayTrace
-from registry.formula.expression import digest
+from registry.formula.expression import digest, reachable
 
 #: A node and one of its axes.
 _Axis = tuple[int, int]
@@ -24,13 +24,10 @@ def batch_along(trace: ArrayTrace, parameter: int, axis: int, parameters: int) -
     """The batch that an input's axis belongs to. None if some step mixes its positions."""
     nodes, shapes = trace.nodes, trace.shapes
     links: dict[_Axis, list[_Axis]] = {}
-    needed = set(trace.results)
-    for node in reversed(range(len(nodes))):
-        if node in needed:
-            needed.update(nodes[node].args)
-            for a, b in _links(trace, node):
-                links.setdefault(a, []).append(b)
-                links.setdefault(b, []).append(a)
+    for node in reachable(nodes, trace.results):
+        for a, b in _links(trace, node):
+            links.setdefault(a, []).append(b)
+            links.setdefault(b, []).append(a)
     inputs = {k: each.value[0] for k, each in enumerate(nodes) if each.op == "input"}
     pending = [(k, axis) for k, source in inputs.items() if source == parameter]
     found: dict[int, int] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from registry.core.dtypes import BOOL, Shape
+from registry.core.dtypes import BOOL, NumPyType, Shape
 from registry.core.errors import ArgumentError, TraceError
 from registry.formula.functions import as_value, fixed, no_out, sized, traces
 from registry.formula.index_maps import IndexMap, along, subscript_map
@@ -198,8 +198,13 @@ def assigned(recording: Recording, x: Value, how: IndexMap, given: Any) -> Value
     """x after `given` has been assigned to its view `how`."""
     if not how.is_slicing or (how.repeated_axes and 0 not in how.shape):
         raise ValueError("assignment destination is read-only")
-    piece = recording.lift(recording.operand(given), x.dtype)
-    extra = max(len(piece.shape) - len(how.shape), 0)
+    return written(x, how, as_assigned(recording, given, x.dtype, how.shape))
+
+
+def as_assigned(recording: Recording, given: Any, dtype: NumPyType, shape: Shape) -> Value:
+    """The right side of an assignment, converted and broadcast. It may have spare axes of 1."""
+    piece = recording.lift(recording.operand(given), dtype)
+    extra = max(len(piece.shape) - len(shape), 0)
     if all(size == 1 for size in piece.shape[:extra]):
         piece = reshaped(piece, piece.shape[extra:])
-    return written(x, how, broadcast(piece, how.shape))
+    return broadcast(piece, shape)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from registry.core.dtypes import NAMES, Shape, numpy_type
+from registry.core.dtypes import Shape
 from registry.formula.index_maps import Region, Span
 from registry.formula.primitives import broadcast, pasted, summed_to, view
 from registry.formula.sizes import is_surely_positive, is_unit, literal
@@ -15,8 +15,7 @@ _MOST_TERMS, _DEEPEST = 4, 12
 
 
 def _operands(x: Value) -> list[Value]:
-    nodes = x.recording.nodes
-    return [Value(x.recording, k, numpy_type(NAMES[nodes[k].type])) for k in x.node.args]
+    return [x.recording.at(k) for k in x.node.args]
 
 
 def summed(x: Value, shape: Shape, to: Shape) -> Value:

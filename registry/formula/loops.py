@@ -13,10 +13,6 @@ from registry.formula.recording import Recording
 from registry.formula.values import Value
 
 
-def value_at(recording: Recording, index: int) -> Value:
-    return Value(recording, index, numpy_type(NAMES[recording.nodes[index].type]))
-
-
 def _as_reals(values: Sequence[Value]) -> list[Value]:
     return [k for each in values for k in (each.parts() if is_complex(each.dtype) else [each])]
 
@@ -85,7 +81,7 @@ class OpenLoop:
                     composites[moved[index]] = recording.composites[index]
             else:
                 moved[index] = body.add("operand", code, value=len(operands))
-                operands.append(value_at(recording, index))
+                operands.append(recording.at(index))
         loop = Loop(
             tuple(body.nodes),
             tuple(moved[each.index] for each in nexts),
@@ -125,7 +121,7 @@ def slopes_of(result: Value, varying: Collection[int], tangent: Tangent) -> list
     operands. This is forward mode, which needs no record of the turns. None stands for 0.
     """
     recording, (loop, wanted) = result.recording, result.node.value
-    operands = [value_at(recording, arg) for arg in result.node.args]
+    operands = [recording.at(arg) for arg in result.node.args]
     opened, starts = OpenLoop(recording), operands[: len(loop.nexts)]
     carried = [opened.carry(each.dtype) for each in starts]
     values: list[Value] = []

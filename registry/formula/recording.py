@@ -28,9 +28,11 @@ from registry.formula.expression import Builder, digest
 from registry.formula.numbers import Host, Scalar
 from registry.formula.operands import FUNCTIONS, NOT_ELEMENTWISE, NeedsShapes, Operand, fitted
 from registry.formula.origins import origin_of
+from registry.formula.polynomials import evaluated, values_of
 from registry.formula.sealed import Sealed
-from registry.formula.sizes import Size, Symbols, broadcast_shapes, evaluated, require, values_of
+from registry.formula.sizes import Size, broadcast_shapes, require
 from registry.formula.structures import leaves_of
+from registry.formula.symbols import Symbols
 from registry.formula.values import ROUNDING, Value
 
 #: On complex numbers, each acts on the real and on the imaginary parts alike.

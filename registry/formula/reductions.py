@@ -1,4 +1,4 @@
-"""The rules of NumPy's and SciPy's reductions, with their arguments and dtypes."""
+"""The rules of NumPy's reductions, with their arguments and dtypes."""
 
 import math
 from collections.abc import Callable
@@ -98,6 +98,7 @@ class Terms:
         return self.total(dtype) / self.count(dtype)
 
     def ended(self, result: Value, keepdims: Any) -> Value:
+        """A result that has kept the reduced axes, without them unless `keepdims`."""
         kept = tuple(size for k, size in enumerate(self.x.shape) if k not in self.axes)
         return result if fixed(keepdims) else reshaped(result, kept)
 
@@ -108,7 +109,8 @@ def _terms(recording: Recording, a: Any, axis: Any, where: Any, out: Any, skips_
     return terms.without_nan() if skips_nan else terms
 
 
-def _real(dtype: NumPyType) -> NumPyType:
+def float_type_of(dtype: NumPyType) -> NumPyType:
+    """The dtype of a mean: that of floats and complex numbers, and else float64."""
     return dtype if is_inexact(dtype) else _FLOAT64
 
 
@@ -227,7 +229,7 @@ def _mean(
     where: Any = True,
 ) -> Value:
     terms = _terms(recording, a, axis, where, out, skips_nan)
-    dtype = _real(terms.x.dtype) if dtype is None else traced_dtype(dtype)
+    dtype = float_type_of(terms.x.dtype) if dtype is None else traced_dtype(dtype)
     return terms.ended(terms.mean(dtype), keepdims)
 
 
@@ -248,9 +250,9 @@ def _spread(
     correction: Any = None,
     root: bool,
 ) -> Value:
-    """In two passes, since the mean of the squares would cancel."""
+    """The variance or its root, in two passes, since the mean of the squares would cancel."""
     terms = _terms(recording, a, axis, where, out, skips_nan)
-    dtype = _real(terms.x.dtype) if dtype is None else traced_dtype(dtype)
+    dtype = float_type_of(terms.x.dtype) if dtype is None else traced_dtype(dtype)
     if not is_inexact(dtype):
         raise TypeError(f"a variance in {dtype} cannot be traced; use a float dtype")
     ddof = fixed(ddof if correction is None else correction)
@@ -307,7 +309,7 @@ def _average(
 ) -> Any:
     terms = Terms(x := as_value(recording, a), axis)
     if weights is None:
-        scale, result = terms.count(_real(x.dtype)), terms.mean(_real(x.dtype))
+        scale, result = terms.count(float_type_of(x.dtype)), terms.mean(float_type_of(x.dtype))
     else:
         w = as_value(recording, weights)
         if w.shape != x.shape:
@@ -315,7 +317,7 @@ def _average(
                 raise ValueError("the weights must have the array's shape, or that of its `axis`")
             shape = tuple(size if k in terms.axes else 1 for k, size in enumerate(x.shape))
             w = reshaped(np.transpose(w, np.argsort(terms.axes).tolist()), shape)  # type: ignore[arg-type]
-        w = w.converted(np.result_type(_real(x.dtype), w))
+        w = w.converted(np.result_type(float_type_of(x.dtype), w))
         scale = reduced(w, "add", terms.axes) if terms.mask is None else terms.fold("add", w)
         recording.fail_if(scale == 0, ZeroDivisionError("Weights sum to zero, can't be normalized"))
         result = terms.fold("add", x * w) / scale
@@ -328,7 +330,7 @@ def _vector_norm(
     recording: Recording, x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
 ) -> Value:
     x, ord = as_value(recording, x), fixed(ord)
-    terms = Terms(x := x.converted(_real(x.dtype)), axis)
+    terms = Terms(x := x.converted(float_type_of(x.dtype)), axis)
     if ord == math.inf:
         result = terms.fold("maximum", abs(x))
     elif ord == -math.inf:
@@ -356,54 +358,10 @@ def _norm(
     if len(terms.axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
         raise ValueError(f"a norm of order {ord!r} over {len(terms.axes)} axes cannot be traced")
     summed, compared = terms.axes if abs(ord) == 1 else terms.axes[::-1]
-    sums = np.sum(abs(x.converted(_real(x.dtype))), summed, keepdims=True)
+    sums = np.sum(abs(x.converted(float_type_of(x.dtype))), summed, keepdims=True)
     return terms.ended((np.max if ord > 0 else np.min)(sums, compared, keepdims=True), keepdims)
 
 
-def _shifted(
-    recording: Recording, a: Any, axis: Any, may_be_empty: bool = False
-) -> tuple[Terms, Any]:
-    """The terms as floats, and their maximum, which keeps `exp` from overflowing."""
-    x = as_value(recording, a)
-    terms = Terms(x.converted(_real(x.dtype)), axis)
-    return terms, (terms.fold if may_be_empty else terms.extreme)("maximum", terms.x, detached=True)
-
-
-def softmax(recording: Recording, x: Any, axis: Any = None) -> Any:
-    terms, top = _shifted(recording, x, axis)
-    powers = np.exp(terms.x - top)
-    return powers * (1 / terms.fold("add", powers))
-
-
-def log_softmax(recording: Recording, x: Any, axis: Any = None) -> Any:
-    terms, top = _shifted(recording, x, axis)
-    shifted = terms.x - np.where(np.isfinite(top), top, 0)
-    return shifted - np.log(terms.fold("add", np.exp(shifted)))
-
-
-def logsumexp(
-    recording: Recording,
-    a: Any,
-    axis: Any = None,
-    b: Any = None,
-    keepdims: Any = False,
-    return_sign: Any = False,
-) -> Any:
-    a = as_value(recording, a)
-    if b is not None:
-        b = recording.operand(b)
-        a = np.where(b == 0, -math.inf, a.converted(_real(np.result_type(a, b))))
-    terms, top = _shifted(recording, a, axis, may_be_empty=True)
-    top = np.where(np.isfinite(top), top, 0)
-    powers = np.exp(terms.x - top)
-    total = terms.fold("add", powers if b is None else powers * b)
-    if not fixed(return_sign):
-        return terms.ended(np.log(total) + top, keepdims)
-    return tuple(terms.ended(each, keepdims) for each in (np.log(abs(total)) + top, np.sign(total)))
-
-
-#: The functions of scipy.special that have rules, by name.
-SCIPY = {each.__name__: each for each in (softmax, log_softmax, logsumexp)}
 #: For a ufunc's name, the function that its `reduce` amounts to.
 OF_UFUNCS: dict[str, Any] = {
     "add": np.sum,

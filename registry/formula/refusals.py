@@ -7,14 +7,20 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from inspect import unwrap
 from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 
-from registry.core.errors import ArgumentError, BoundsError, RegistryError, TraceError
+from registry.core.errors import (
+    ArgumentError,
+    BoundsError,
+    RegistryError,
+    TraceError,
+    error_of_both,
+)
 from registry.core.settings import PACKAGE
 
 
@@ -40,30 +46,7 @@ def located(error: Exception, has_shapes: bool, function: Any) -> RegistryError:
     base: type[RegistryError] = TraceError
     if has_shapes and isinstance(error, IndexError | ValueError):  # the call's fault, as in NumPy
         base = BoundsError if isinstance(error, IndexError) else ArgumentError
-    return _of_both(base, type(error), message)
-
-
-def _of_both(ours: type[RegistryError], theirs: type[Exception], message: str) -> RegistryError:
-    """An error that is caught as either class."""
-    try:
-        made: RegistryError = Exception.__new__(_joined(ours, theirs))  # type: ignore[arg-type]
-    except TypeError:  # their class is laid out in C in a way of its own
-        return ours(message)
-    made.args = (message,)
-    return made
-
-
-@cache
-def _joined(ours: type[RegistryError], theirs: type[Exception]) -> Any:
-    if issubclass(ours, theirs):
-        return ours
-    members = {
-        "__module__": theirs.__module__,
-        "__str__": Exception.__str__,
-        "__reduce__": lambda self: (_of_both, (ours, theirs, *self.args)),
-    }
-    bases = (theirs,) if issubclass(theirs, ours) else (ours, theirs)
-    return type(theirs.__name__, bases, members)
+    return error_of_both(base, type(error), message)
 
 
 def _frames_inside(outermost: FrameType) -> Iterator[FrameType]:
@@ -114,7 +97,7 @@ def for_calls(error: Exception) -> Exception:
     message = f"{error}{_lines_of(traceback.extract_tb(error.__traceback__))}"
     if isinstance(error, RegistryError):
         return type(error)(message)
-    return _of_both(RegistryError, type(error), message)
+    return error_of_both(RegistryError, type(error), message)
 
 
 def report(flags: Sequence[Any], failures: Sequence[Exception]) -> None:

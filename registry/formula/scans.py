@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from registry.core.dtypes import BOOL, NumPyType, is_float, limits
+from registry.core.dtypes import BOOL, NumPyType, is_float, is_inexact, limits
 from registry.core.errors import TraceError
 from registry.formula.functions import as_value, fixed, traces
 from registry.formula.operands import traced_dtype
@@ -138,7 +138,7 @@ def _cumulative(
     out: Any = None,
 ) -> Any:
     x = as_value(recording, a)
-    if skips_nan and is_float(x.dtype):
+    if skips_nan and is_inexact(x.dtype):
         x = np.where(x == x, x, ufunc.identity)
     if axis is None or not x.shape:
         x, axis = np.ravel(x), axis or 0

@@ -34,12 +34,7 @@ class _Selection:
 
     def fitted(self, given: Any, dtype: Any) -> Any:
         """What is being assigned, in the selection's shape."""
-        recording = self._whole.recording
-        piece = recording.lift(recording.operand(given), dtype)
-        extra = max(len(piece.shape) - len(self.shape), 0)
-        if all(size == 1 for size in piece.shape[:extra]):
-            piece = reshaped(piece, piece.shape[extra:])
-        return broadcast(piece, self.shape)
+        return indexing.as_assigned(self._whole.recording, given, dtype, self.shape)
 
     def sums(self, terms: Any) -> Any:
         """For each element of the whole: the sum of the floats that go to it."""

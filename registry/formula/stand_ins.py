@@ -17,8 +17,10 @@ import numpy as np
 from numpy._core._multiarray_umath import _array_converter  # type: ignore[import-not-found]
 
 from registry.core.dtypes import code_of
-from registry.formula import filters, numpy_calls, ordering, reductions, splines, subscripts  # noqa: F401
+from registry.formula import filters, numpy_calls, ordering, softmax, splines, subscripts  # noqa: F401
+from registry.formula.attributes import Unasked
 from registry.formula.composed import COMPOSED
+from registry.formula.conversions import as_number
 from registry.formula.functions import as_value, sized
 from registry.formula.host_calls import called_on_host
 from registry.formula.index_maps import as_shape
@@ -36,7 +38,6 @@ from registry.formula.tracer_state import (
     transcript_of,
     variable_of,
 )
-from registry.formula.tracers import Unasked, as_number
 
 if TYPE_CHECKING:
     from registry.formula.transcript import Transcript
@@ -65,7 +66,7 @@ def find(function: Any, has_tracer: bool) -> StandIn | None:
     if getattr(function, "__self__", None) is math:
         return _of_math
     is_special = function is getattr(sys.modules.get("scipy.special"), name, None)
-    return _of_scipy if is_special and name in reductions.SCIPY else None
+    return _of_scipy if is_special and name in softmax.SCIPY else None
 
 
 def _stands_for(*functions: Any, always: bool = False) -> Callable[[StandIn], StandIn]:
@@ -77,7 +78,7 @@ def _stands_for(*functions: Any, always: bool = False) -> Callable[[StandIn], St
 
 
 def _of_scipy(transcript: "Transcript", function: Any, *args: Any, **named: Any) -> Any:
-    return transcript.call(function.__name__, reductions.SCIPY[function.__name__], *args, **named)
+    return transcript.call(function.__name__, softmax.SCIPY[function.__name__], *args, **named)
 
 
 @_stands_for(np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray, np.array)

@@ -16,7 +16,8 @@ from registry.core.errors import RegistryError, TraceError
 from registry.formula import indexing, interception, masks, refusals, size_tracers
 from registry.formula.aliases import Link
 from registry.formula.branches import Outcome, Paths
-from registry.formula.constants import Constants
+from registry.formula.constants import MadeArrays
+from registry.formula.expression import reachable
 from registry.formula.functions import as_value, fixed
 from registry.formula.host_calls import HostCall, is_on_host
 from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, Operand
@@ -84,7 +85,7 @@ class Transcript:
         self.enter: Callable[..., Any] = partial(interception.enter, self)
         #: The functions of NumPy and SciPy whose own code is being traced.
         self.entered: list[Any] = []
-        self.constants = Constants()
+        self.constants = MadeArrays()
         #: The frame that is calling the function.
         self._caller: Any = None
         #: Each error that a rule has left to the calls, or None if it has become a branch.
@@ -121,9 +122,8 @@ class Transcript:
         nodes = self.recording.nodes
         made = [each for call in self._calls for each in call.results if each.node.op == "view"]
         if lookups := {each.index: each for each in made if each.node.value.lookups}:
-            used = {each.index for each in (*results, *(k for k, _ in self.recording.failures))}
-            for index in reversed(range(len(nodes))):
-                used.update(nodes[index].args if index in used else ())
+            stored = *results, *(flag for flag, _ in self.recording.failures)
+            used = reachable(nodes, (each.index for each in stored))
             for index in lookups.keys() - used:
                 self.record("raise", indexing.check_bounds, lookups[index])
 

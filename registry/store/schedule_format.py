@@ -30,7 +30,9 @@ from registry.formula import revisions
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Port, Program
 from registry.formula.numbers import Scalar
-from registry.formula.sizes import Given, Guard, Polynomial, Quotient, Size, Symbols, Validity
+from registry.formula.polynomials import Given, Guard, Polynomial, Quotient, Validity
+from registry.formula.sizes import Size
+from registry.formula.symbols import Symbols
 
 
 class StoredKernel(NamedTuple):

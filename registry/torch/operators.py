@@ -8,12 +8,11 @@ import ast
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from registry.backends.interface import HOST
 from registry.core.cached import cached_property
-from registry.core.dtypes import Shape
+from registry.core.dtypes import Shape, phantom_array
 from registry.core.errors import RegistryError, TraceError
 from registry.dispatch import derived
 from registry.dispatch.op import Op, Transform, definition_of, dispatcher_of, traits_of
@@ -48,7 +47,7 @@ class Target(NamedTuple):
 
     def on_phantoms(self, types: Tensors, numbers: Numbers) -> tuple[Any, dict[str, Any]]:
         """Its arguments, on arrays that take no memory."""
-        phantoms = [np.broadcast_to(np.zeros((), to_numpy(x.dtype)), tuple(x.shape)) for x in types]
+        phantoms = [phantom_array(tuple(x.shape), to_numpy(x.dtype)) for x in types]
         return self.arguments(phantoms, numbers)
 
     @property

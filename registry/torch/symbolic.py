@@ -12,7 +12,8 @@ import torch
 
 from registry.core.dtypes import Shape
 from registry.formula.array_trace import ArrayTrace
-from registry.formula.sizes import evaluated, evaluator, values_of
+from registry.formula.polynomials import evaluated, values_of
+from registry.formula.sizes import evaluator
 
 _TYPES = {torch.SymInt: int, torch.SymFloat: float}
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
