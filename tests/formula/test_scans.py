@@ -24,6 +24,7 @@ def test_numpys_arguments():
 
     for shape in (3, 5, 20), (2, 0, 4):
         agrees(totals, sample(shape, "f8"))
+    agrees(lambda z: np.nancumsum(z), np.array([1, np.nan, 2 + 1j, complex(0, np.nan), 3j]))
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "uint64"])

@@ -17,6 +17,7 @@ from registry.backends import loader
 from registry.dispatch.op import definition_of
 from registry.formula import sizes
 from registry.formula.formula import Formula
+from registry.formula.symbols import Symbols
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -214,7 +215,7 @@ def test_sizes_act_as_ints_in_every_call_that_passes_their_guards():
         for _ in range(5):
             texts.append(f"({rng.choice(operations).format(*rng.choice(texts[:8], 2))})")
         function = eval(f"lambda a, b, c: ({', '.join(texts)})")
-        symbols, first = sizes.Symbols(), tuple(rng.integers(0, 4, 3).tolist())
+        symbols, first = Symbols(), tuple(rng.integers(0, 4, 3).tolist())
         results = sizes.evaluator(function(*symbols.shape_of(0, first)))
         assert symbols.validity.values_at([first]) is not None
         for shape in itertools.product(range(4), repeat=3):

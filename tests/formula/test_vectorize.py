@@ -269,6 +269,17 @@ def test_objects_that_leave_a_loop_hold_their_last_values():
     run(last_turn, np.array([1, 7, 100, 1000, 17]))
 
 
+def test_an_error_keeps_a_class_that_is_laid_out_in_c():
+    def missing(x):
+        if x > 0:
+            raise FileNotFoundError("no table")
+        return x
+
+    for op in registry.vectorize(missing), registry.transform(missing):
+        with pytest.raises(FileNotFoundError, match="no table"):
+            op(np.ones(1))
+
+
 def test_isqrt_refuses_what_a_python_int_cannot_hold():
     with pytest.raises(OverflowError, match="outgrown 64 bits"):
         registry.vectorize(lambda n: math.isqrt(n))(np.uint64([4, 2**64 - 1]))
