@@ -34,7 +34,7 @@ class _Template(NamedTuple):
 
 
 class _Kind:
-    """The calls that differ only in their arrays' sizes."""
+    """The templates for the calls that differ only in their arrays' sizes."""
 
     def __init__(self, sizes: list[int]) -> None:
         self.templates: list[_Template] = []

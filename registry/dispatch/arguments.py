@@ -18,6 +18,7 @@ from registry.tensor.site import Site
 
 
 def match(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Each parameter's argument or default, by name. A misfit is a SignatureError."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -28,7 +29,7 @@ def match(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> di
 
 
 def matcher(name: str, signature: inspect.Signature) -> Callable[[Any, Any], dict[str, Any]]:
-    """`match` for one signature. It is several times faster, unless a misfit needs explaining."""
+    """A function that binds arguments to one signature, several times faster than `match`."""
     parameters = signature.parameters.values()
     defaults = {each.name: each.default for each in parameters}
     positional = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
@@ -65,6 +66,7 @@ def as_scalar(value: Any, parameter: inspect.Parameter) -> Any:
 
 
 def broadcast(named: Sequence[tuple[str, Shape]]) -> Shape:
+    """The shape that some named shapes broadcast to. The error for a misfit names them."""
     shapes = [shape for _, shape in named]
     if all(same(shapes[0], each) for each in shapes[1:]):
         return shapes[0]

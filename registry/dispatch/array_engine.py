@@ -48,7 +48,7 @@ _Word: TypeAlias = Callable[[Scalar, str], int]
 
 
 class _Fill(NamedTuple):
-    """The results of reducing no elements."""
+    """A step that fills a buffer with one value, which is what reducing no elements gives."""
 
     buffer: Buffer
     value: Any
@@ -83,7 +83,7 @@ def _is_taped(values: Sequence[Any]) -> bool:
 
 
 def _now(values: Sequence[Any], read: list[Any]) -> list[Any]:
-    """A trace and a schedule are found by ints. On a tape, their guards then become branches."""
+    """The present value of each size, since a trace and a schedule are looked up by ints."""
     return present(read) if _is_taped(values) else read
 
 
@@ -147,7 +147,7 @@ class ArrayEngine:
     def emit(
         self, site: Site, kinds: Kinds, values: list[Any], out: Any, omitted: range = range(0)
     ) -> Any:
-        """As `Runner.emit`, for arguments that have been read. Positions skip the `omitted`."""
+        """Add a call's launches to the site, and return its results. `values` are read already."""
         runner, dtype, read = self._runner, self._definition.array_dtype(kinds), shapes_of(values)
         trace, shapes = self.trace(kinds, values)
         key = Key(runner.name, runner.place, dtype, Layout.plain, runner.isa)
@@ -331,7 +331,7 @@ def _strides(strided: _Strided, dense: set[Buffer], buffer: Buffer, shape: Shape
 
 
 def _runs(steps: Schedule, strides_of: StridesOf) -> list[list[Any]]:
-    """Each is a group of sweeps, or one step of another kind."""
+    """A schedule's steps in lists: each is a group of sweeps, or one step of another kind."""
     runs: list[list[Any]] = []
     for is_sweep, own in groupby(_parts(steps, strides_of), lambda each: type(each) is Sweep):
         alike = list(own)

@@ -25,7 +25,7 @@ _ARRAYS = np.ndarray, np.generic
 
 
 class Call(NamedTuple):
-    """A call's arguments once they are read."""
+    """The arguments of a gradient's call, read and sorted by their role."""
 
     #: Those of the formula's positional parameters that were given. Each has a place in the result.
     inputs: list[Any]
@@ -69,7 +69,7 @@ class ArrayGradient:
         self._engines: dict[int, Any] = {}
 
     def call_of(self, site: Site, args: Args, kwargs: Kwargs) -> Call | None:
-        """The call, or None if it is the usual one of an elementwise formula."""
+        """Read a call that this class must serve. None if the elementwise kernels can."""
         if self._is_always_elementwise and not any(map(_is_complex, (*args, *kwargs.values()))):
             return None
         failure: RegistryError | None = None

@@ -17,7 +17,7 @@ def apply(
     function: Callable[..., Any],
     trace_for: Callable[[Sequence[Any]], ArrayTrace],
 ) -> Any:
-    """`function` and `trace_for` take the operands that are arrays, in order."""
+    """Map a formula over Dask's chunks. `function` and `trace_for` take the array operands."""
     dask, module = sys.modules["dask"], sys.modules["dask.array"]
     arrays = {
         k: each if isinstance(each, module.Array) else module.from_array(each, chunks=-1)

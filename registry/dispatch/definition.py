@@ -57,7 +57,7 @@ class Definition(ABC):
 
     @property
     def usual_dtypes(self) -> tuple[DType, ...]:
-        """Those that builds and checks cover by default: the usual ones, or a user's own list."""
+        """The dtypes that builds and checks cover by default: the usual ones, or a user's list."""
         if self.builtin or self.dtypes == tuple(DType):
             return tuple(each for each in self.dtypes if each in USUAL)
         return self.dtypes
@@ -167,7 +167,7 @@ class FormulaDefinition(Definition):
         return dtype
 
     def array_dtype(self, kinds: Kinds) -> DType:
-        """As `key_dtype` for an array formula, where integers beside floats are indices."""
+        """The dtype of an array formula's key, for which integers beside floats do not count."""
         arrays = [kind for kind in kinds[: self.formula.arrays] if isinstance(kind, np.dtype)]
         return self.key_dtype(tuple(each for each in arrays if is_inexact(each)) or kinds)
 
@@ -199,7 +199,7 @@ class FormulaDefinition(Definition):
         ]
 
     def usual_kinds(self, dtype: DType, variant: Mapping[str, Any]) -> Kinds:
-        """Each array has `dtype`, unless the variant gives another or it must be an integer."""
+        """The argument types of a variant's call. An array has `dtype`, unless it needs another."""
         given, own = dtypes_in(variant), numpy_type(dtype)
         usual = self.formula.usual_kinds(own, given)
         if not self.takes_counts or own.kind in "biu":
@@ -214,7 +214,7 @@ class FormulaDefinition(Definition):
         return usual
 
     def samples(self, dtype: DType) -> Iterator[Sample]:
-        """For the variants that make it an array formula: calls with shapes that suit it."""
+        """Sample calls, with shapes that suit, of each variant that is an array formula."""
         given = [own for own in self.variants if any(isinstance(k, Shaped) for k in own.values())]
         found, first_error = False, None
         for variant in given or self.variants:
@@ -258,7 +258,7 @@ class FormulaDefinition(Definition):
         isa: Isa | None,
         own: Formula | None = None,
     ) -> Iterator[Spec]:
-        """The kernels of these calls of an array formula, starting with the first one's last."""
+        """The kernels of these calls of an array formula. The first call's last kernel leads."""
         seen: set[str] = set()
         for kinds, given, _ in calls:
             with forks.postponed():  # only now, so that `import registry` stays quick

@@ -34,7 +34,7 @@ from registry.formula.structures import Structure
 
 
 def after(op: Op, step: Step) -> Transform[...]:
-    """The op for a step on a transform whose outer values are fixed."""
+    """The transform that one step derives from another, whose outer values are fixed."""
     definition = formula_of(op)
     name = f"{definition.name.removesuffix('.grad')}.grad"  # packs are found by it
     formula = derived(definition.formula, step)
@@ -42,7 +42,7 @@ def after(op: Op, step: Step) -> Transform[...]:
 
 
 def as_transform(op: Op) -> Op:
-    """A transform itself, or one of a user's template op's reference as that is now."""
+    """The op if it is a transform, or else a transform of its reference as that is now."""
     if isinstance(op, Transform):
         return op
     made = user_transform(op.__wrapped__, op.name, definition_of(op).dtypes, [{}])
@@ -64,7 +64,7 @@ def built_in_as_transform(op: Op, count: int, named: Callable[[Sequence[Any]], K
 
 
 def flat_call(op: Op, named: Kwargs) -> FlatCall | None:
-    """For a call of a user's formula that passes dicts, lists or tuples: one of a flat op."""
+    """The FlatCall for a call of a user's formula that passes containers, or else None."""
     dispatcher, definition = dispatcher_of(op), definition_of(op)
     if not isinstance(op, Transform) or definition.builtin or definition.traits.mutates:
         return None
@@ -84,7 +84,7 @@ def shape_rule_of(op: Op) -> ShapeRule | None:
 
 
 def returned_by(op: Op) -> Returned:
-    """What an op with `mutates` returns. It must have been traced."""
+    """How an op with `mutates` returns its results. It must have been traced."""
     mutation = formula_of(op).formula.mutation
     assert mutation is not None
     assert mutation.returned is not None

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 def native_table(
     parameters: Sequence[Parameter], arrays: int, special: Sequence[float] = ()
 ) -> Any:
+    """The C object that matches a warm call's arguments, and finds its kernel by their types."""
     names = [*(each.name for each in parameters), "out", "stream"]
     return native().Table(
         {name: index for index, name in enumerate(names)},
@@ -58,6 +59,8 @@ def native_table(
 
 
 class Engine(Runner):
+    """The Runner of a formula: it traces a call, loads the kernel and binds the launch."""
+
     def __init__(
         self,
         definition: FormulaDefinition,
@@ -242,6 +245,7 @@ class Engine(Runner):
         return result_of(call)
 
     def _read(self, site: Site, given: list[Any]) -> list[Any]:
+        """A call's arguments as arrays on the site, Python numbers and options."""
         formula = self.definition.formula
         named = list(zip(given, formula.parameters, strict=True))
         arrays, scalars = named[: formula.arrays], named[formula.arrays :]
@@ -267,6 +271,7 @@ class Engine(Runner):
         return tuple(kinds)
 
     def _plan(self, values: Sequence[Any]) -> tuple[Spec, Trace]:
+        """The kernel and the trace for arguments that have been read. It may raise NeedsShapes."""
         kinds = self._kinds(values)
         try:
             if self.dtype:
@@ -306,7 +311,7 @@ class Engine(Runner):
 def array_engine(
     runner: Runner, definition: FormulaDefinition, tags: tuple[str, ...] | None = None
 ) -> "ArrayEngine":
-    """Make one, importing the scheduler only now, so that `import registry` stays quick."""
+    """Make an ArrayEngine. The scheduler is imported late, to keep `import registry` quick."""
     from registry.dispatch.array_engine import ArrayEngine
 
     return ArrayEngine(runner, definition, tags)
@@ -335,7 +340,7 @@ def _native_order(array: Any) -> Any:
 
 
 def _check_warm_call(trace: Trace, values: Sequence[Any]) -> None:
-    """The native table does not tell a NumPy scalar from an array."""
+    """Run a trace's checks, and refuse a NumPy scalar, which C does not tell from an array."""
     trace.check_answers(values)
     _check(trace, values)
 

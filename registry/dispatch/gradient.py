@@ -49,7 +49,7 @@ class GradientDefinition(FormulaDefinition):
     """The derivative of a formula, which takes its arrays, a `dout` for each result and scalars."""
 
     forward: FormulaDefinition
-    #: For each array, the formula that also adds up its gradient.
+    #: For each array, the derivative that also sums its gradient over the broadcast axes.
     summing: tuple[FormulaDefinition, ...]
 
     @classmethod

@@ -18,7 +18,10 @@ from registry.tensor.site import BoundCall, Site
 
 
 class InPlace:
-    """`runner` gives one that can trace the formula, to learn what it returns."""
+    """Turns a user's call into one with the mutated arrays in `out`, and back.
+
+    `runner` gives a Runner that can trace the formula, to learn what it returns.
+    """
 
     def __init__(self, definition: FormulaDefinition, runner: Callable[[], Runner]) -> None:
         assert definition.formula.mutation
@@ -29,7 +32,7 @@ class InPlace:
         self._known: dict[type, tuple[int, Any]] = {}
 
     def entrance(self, pure: Callable[..., Any], is_warm: bool) -> Callable[..., Any]:
-        """`call` around a function. It is in C if `is_warm`, since the runtime is then loaded."""
+        """Wrap a pure call so that it writes in place. If `is_warm`, the wrapper is in C."""
         general, positions = partial(self.call, pure), self._mutation.positions
         return native().in_place(pure, general, positions, self._known) if is_warm else general
 

@@ -34,7 +34,7 @@ _LONGEST_SIGNATURE = 2**19
 
 
 class LaunchPlans:
-    """A call is recorded when its signature comes a second time, so a one-off pays nothing.
+    """An op's recorded plans. A call is recorded when its signature comes a second time.
 
     A formula whose numbers keep changing also gets *open* plans, which serve any values of them
     that take the function the same way.

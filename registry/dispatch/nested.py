@@ -30,6 +30,8 @@ _ARRAY_PROTOCOLS = ("__array__", "__dlpack__", "__array_interface__", "__cuda_ar
 
 
 class FlatCall(NamedTuple):
+    """A flat op, and the arguments with which it serves a call that passed containers."""
+
     op: Any
     args: Args
     kwargs: Kwargs
@@ -96,7 +98,10 @@ class NestedCalls:
         )
 
     def flat_call(self, args: Args, kwargs: Kwargs, infer: Any) -> FlatCall | None:
-        """None for a call that the op itself serves. `infer` gives an op's Runner on the host."""
+        """The FlatCall for a call, or None if the op itself serves it.
+
+        `infer` gives an op's Runner on the host.
+        """
         formula = self._formula
         own = {name: each for name, each in kwargs.items() if name not in _OURS}
         parameters = formula.signature.parameters
@@ -125,7 +130,7 @@ class NestedCalls:
         return call
 
     def as_given(self, named: dict[str, Any]) -> FlatCall | None:
-        """As `flat_call`, with an argument for each parameter. No list is taken for an array."""
+        """The FlatCall for an argument of each parameter, where no list counts as an array."""
         parameters = self._formula.signature.parameters
         is_nested = any(_is_nested(each, parameters[name]) for name, each in named.items())
         return self._flattened(named, {}) if is_nested else None

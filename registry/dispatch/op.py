@@ -64,7 +64,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        """What `lookup` knows this op by."""
+        """The name that `lookup` finds this op by."""
         return definition_of(self).name
 
     def __repr__(self) -> str:
@@ -136,7 +136,7 @@ class Dispatcher:
     """
 
     op: Op
-    #: If the op is the `.grad` of another: that one.
+    #: The op that this one is the `.grad` of, if any.
     forward: Transform[...] | None = None
     #: For a user's template op: a function and its arguments that make the op in another process.
     remake: tuple[Any, ...] | None = None
@@ -204,7 +204,7 @@ class Dispatcher:
                 self._enter_warm()
 
     def flat_call(self, args: Args, kwargs: Kwargs) -> FlatCall | None:
-        """What serves a call of a user's formula that passes dicts, tuples or other objects."""
+        """The flat op and arguments for a call that passes containers (nested.py), or None."""
         if not isinstance(self.op, Transform) or self.definition.builtin or self.in_place:
             return None
         if self._nested is None:
@@ -310,17 +310,17 @@ class Dispatcher:
         self._closure = None
 
     def around(self, function: Callable[..., Any]) -> Transform[...]:
-        """A transform like this one, with a copy of its function in that one's place."""
+        """Make a transform that is declared as this one is, from another function."""
         return user_transform(function, *self.declared())
 
     def declared(self) -> tuple[Any, ...]:
-        """The arguments of `user_transform` that follow the function."""
+        """The op's name, dtypes, variants and mutated arrays, as `user_transform` takes them."""
         own = self.definition
         return own.name, own.dtypes, own.variants, own.traits.mutates
 
 
 class _GradientDispatcher(Dispatcher):
-    """Follows the outer values through the op that it is the gradient of."""
+    """The Dispatcher of `op.grad`, which follows the outer values through `op`."""
 
     forward: Transform[...]
 
@@ -344,7 +344,7 @@ class _GradientDispatcher(Dispatcher):
         return gradient_of(self._followed.frozen())
 
 
-#: The way from an op to all that users do not see of it.
+#: Gives an op's private side.
 dispatcher_of: Callable[[Op], Dispatcher] = attrgetter("_dispatcher")
 #: An op's definition as of its last use. Only a user's formula can have changed since.
 definition_of: Callable[[Op], Definition] = attrgetter("_dispatcher.definition")

@@ -38,7 +38,7 @@ class Draw:
     broadcasts: bool = False  # any array may be narrower than the result, and most are
 
     def array(self, shape: Shape, dtype: Any = None) -> Array:
-        """The mean is not zero, so that a long sum grows and shows a narrow accumulator."""
+        """A random array. Its mean is not zero, so that a long sum shows a narrow accumulator."""
         kind, rng = numpy_type(dtype or self.dtype), self.rng
         if is_complex(kind):
             made = np.empty(shape, kind)
@@ -66,7 +66,7 @@ class Draw:
         return int(self.rng.integers(1, 4 if self.length > 300 else 8))
 
     def shape(self, rank: int = 0) -> Shape:
-        """One axis has the length: the last, or in an image the channels."""
+        """A random shape, in which one axis has the length under test."""
         if self.image or rank == 4:
             sizes = [int(self.rng.integers(1, 3)), self.small(), self.small(), self.small()]
             sizes[self.pick(1, 3)] = self.length

@@ -28,6 +28,8 @@ _USUAL = frozenset([np.ndarray, DeviceView, Tensor, int, float, bool, str, tuple
 
 
 class Inferred(NamedTuple):
+    """The shape and dtype of each of a call's results."""
+
     types: list[tuple[Shape, NumPyType]]
     many: bool  # they come as a tuple or list, even if there is one
 
@@ -65,13 +67,17 @@ def _as_views(site: Site, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | N
 
 
 class Runner:
-    """With a `dtype`, it takes only arguments that promote to it."""
+    """Serves one op's calls on one place and ISA. Each kind of op has a subclass.
+
+    A subclass checks and plans a call in `emit`, and teaches `fast` to repeat it without Python.
+    With a `dtype`, it takes only arguments that promote to it.
+    """
 
     #: The formula that the arrays broadcast into, if the op is one or is the gradient of one.
     elementwise: FormulaDefinition | None = None
-    #: The op's trait of this name.
+    #: Refuses labelled arrays that the op would pair wrongly. See `Traits.check_labels`.
     check_labels: Callable[..., None] | None = None
-    #: For a built-in whose plans depend on shapes.
+    #: For a built-in whose plans depend on shapes: what serves its first call at a new one.
     any_shape: AnyShape | None = None
 
     def __init__(self, name: str, place: Place, isa: Isa | None, dtype: DType | None) -> None:
@@ -83,7 +89,7 @@ class Runner:
         self._warm: Callable[..., Any] | None = None
 
     def serve_by(self, serve: Callable[..., Any]) -> None:
-        """Name the native function for warm calls. Off the host, it also gets the site's device."""
+        """Set the native function for warm calls. Off the host, it also gets the site's device."""
         self._warm = serve
         place = backend_for(self.place).native_place()
         self.fast = native().on_device(place, Tensor, serve) if place else serve
@@ -94,6 +100,7 @@ class Runner:
             self.fast = _declined
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
+        """Run a call, by the warm path if that takes it."""
         result = native().serve(self.fast, args, kwargs)
         if result is NotImplemented:
             return self.call_at(self._site(args, kwargs), args, kwargs)
@@ -121,6 +128,7 @@ class Runner:
         """Learn from a call that Python has planned and run."""
 
     def bind(self, args: Args, kwargs: Kwargs) -> BoundCall:
+        """Check and plan a call, and return it without running it."""
         site = self._site(args, kwargs)
         site.check_lasting()
         call = self.bind_at(site, args, kwargs)
@@ -140,16 +148,16 @@ class Runner:
         return False
 
     def restructured(self, result: Any, args: Args, kwargs: Kwargs) -> Any:
-        """A call's results in the dicts, lists and records that a user's formula returns."""
+        """Put a call's results into the dicts, lists and records that a user's formula returns."""
         return result
 
     @property
     def has_structures(self) -> bool:
-        """Whether `restructured` has had anything to do so far."""
+        """Whether the formula has so far returned any container but a tuple."""
         return False
 
     def entrance(self) -> Callable[[Args, Kwargs], Any]:
-        """`fast`, with the results as users get them."""
+        """The warm path, wrapped so that it returns the containers that the formula does."""
         fast = self.fast
         if not self.has_structures:
             return fast
@@ -167,7 +175,7 @@ class Runner:
         return site
 
     def _check_layout(self, values: list[Any]) -> None:
-        """Operands may differ: it is enough that the first, or the first not plain, is right."""
+        """Refuse arguments unless the first, or the first that is not plain, has this layout."""
         flat = [each for value in values for each in (value if type(value) is list else [value])]
         layouts = [each.layout if isinstance(each, Tensor) else Layout.plain for each in flat]
         found = next((each for each in layouts if each != Layout.plain), Layout.plain)
@@ -178,7 +186,7 @@ class Runner:
             )
 
     def emit_alone(self, site: Site, args: Args, kwargs: Kwargs, out: Any = None) -> Any:
-        """As `emit`, on a site that has no other call."""
+        """Check and plan a call on a site that holds no other, and return its arrays."""
         site.op = self.name
         site.copier = Copier(site.executor, self.isa, self.address, self._copies)
         return self.emit(site, args, kwargs, out)

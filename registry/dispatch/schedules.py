@@ -21,6 +21,8 @@ from registry.store import packs
 
 
 class Scheduled(NamedTuple):
+    """A schedule, and the kernels that run its stages."""
+
     schedule: SymbolicSchedule
     kernels: Sequence[StageKernel]
     #: For a pack's: the run-time numbers that it holds for only one value of, with that value.
@@ -28,7 +30,7 @@ class Scheduled(NamedTuple):
 
 
 class Schedules:
-    """Those of one formula, for one place and ISA. With `tags`, no symbol has a digest in it."""
+    """One formula's schedules for one place and ISA. With `tags`, symbols have no digest."""
 
     def __init__(self, formula: Formula, tags: tuple[str, ...] | None = None) -> None:
         self._formula, self._tags = formula, tags
@@ -39,7 +41,7 @@ class Schedules:
     def for_call(
         self, key: Key, kinds: Kinds, trace: ArrayTrace, given: Sequence[Any]
     ) -> tuple[Scheduled, list[int]]:
-        """What serves a call that the trace holds for, and the values of its atoms."""
+        """The schedule and kernels for a call that the trace holds for, and its atoms' values."""
         if stored := self.stored(key, kinds, trace, given):
             return stored
         made, values = schedule(trace, given)
@@ -69,7 +71,7 @@ class Schedules:
     def stored(
         self, key: Key, kinds: Kinds, trace: ArrayTrace, given: Sequence[Any]
     ) -> tuple[Scheduled, list[int]] | None:
-        """As `for_call`, from a pack. One that has since been corrected is the last resort."""
+        """A pack's schedule for a call, and its atoms' values. A corrected one is a last resort."""
         for match in self._matches(key, kinds, trace, given):
             if (values := match.decoder.values_for(given)) is None:
                 continue

@@ -23,7 +23,7 @@ def _shown(pattern: Sequence[Axis]) -> str:
 
 @one_step
 def _called(function: Callable[..., int], *named: tuple[str, Any]) -> int:
-    """A user's function gets plain numbers, even while a graph is planned on a tape."""
+    """Call a user's function on plain numbers, even while a graph is planned on a tape."""
     return function(**dict(named))
 
 
@@ -33,6 +33,8 @@ def _plain(size: Any) -> Any:
 
 
 class ShapeRule:
+    """The axes that `registry.template` was given for each array, checked once."""
+
     #: Temporary arrays, whose axes are given as an output's are. An old pickle has none.
     scratch: Patterns = MappingProxyType({})
 
@@ -101,7 +103,7 @@ class ShapeRule:
     def follow(
         self, shapes: Sequence[Shape], scalars: Mapping[str, Any]
     ) -> tuple[list[Any], list[Shape]]:
-        """As `apply`, without checking the results. The sizes may be symbols."""
+        """The sizes and shapes that `apply` gives, but unchecked, so that they may be symbols."""
         found = self._matched(shapes)
         leading = found.pop(..., ())
         known = {**scalars, **found} | ({BATCH: math.prod(leading)} if self.batched else {})

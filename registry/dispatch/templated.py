@@ -61,11 +61,11 @@ class Job:
         self.planner, self.site, self.out = planner, site, out
 
     def choose_dtype(self, *arrays: Array) -> None:
-        """The kernels are those of the dtype that these promote to."""
+        """Use the kernels of the dtype that these arrays promote to."""
         self.key, self.dtype = self.planner.key_for(tuple([each.dtype for each in arrays]))
 
     def inputs(self, **named: Any) -> list[LaidOutArray]:
-        """Each as a LaidOutArray of the dtype that they promote to."""
+        """Read the named arrays, choose the kernels' dtype, and convert each to that."""
         given = {name: self.site.laid(each, name) for name, each in named.items()}
         self.choose_dtype(*(each.array for each in given.values()))
         return list(map(self.converted, given.values()))
@@ -140,6 +140,8 @@ class _Typed(Exception):
 
 
 class _Probe(Job):
+    """A Job that stops at the allocation of the results, to learn only their types."""
+
     def outputs(
         self, shapes: list[Shape], layout: Layout = Layout.plain, dtypes: Sequence[NumPyType] = ()
     ) -> list[LaidOutArray]:

@@ -170,16 +170,16 @@ class Traits(NamedTuple):
     writes_into_slices: bool = True
     #: The parameters that it reads as they lie, whatever their strides, at about its full speed.
     reads_strides: tuple[str, ...] = ()
-    #: Whether it writes its result so too.
+    #: Whether it writes a result of any strides at about its full speed.
     writes_strides: bool = False
-    #: This is asked only of a call whose results are all 4-d.
+    #: The layout that a call wants. This is asked only of one whose results are all 4-d.
     blocking: Callable[[Call], Blocking] = lambda call: PLAIN
     #: Whether each index of the first axis is computed by itself. This is asked only of a call
     #: whose results, and whose inputs that are not constant, agree in the size of that axis.
     separates_images: Callable[[Call], bool] = lambda call: False
     #: The arguments that change when such a call gets a batch of one.
     for_one_image: Callable[[Call], Named] = lambda call: {}
-    #: None if it cannot make only some rows. This is asked only of a call with one 4-d result.
+    #: How a call makes only some rows of its one 4-d result, or None if it cannot.
     rows: Callable[[Call], Rows | None] = lambda call: None
 
 
@@ -210,7 +210,7 @@ def layer_separates_images(call: Call, x: str, weight: str, *broadcast: str) -> 
     return is_fixed and all(broadcasts_by_image(each, call.outputs[0]) for each in operands)
 
 
-#: A formula's, but for the names of its arrays.
+#: The traits of an elementwise formula, but for the names of its arrays.
 ELEMENTWISE = Traits(
     takes_numbers=True,
     elementwise=True,
@@ -220,5 +220,5 @@ ELEMENTWISE = Traits(
     ),
     rows=same_rows,
 )
-#: An array formula's, but for the names of its arrays.
+#: The traits of an array formula, but for the names of its arrays.
 ON_WHOLE_ARRAYS = Traits(takes_numbers=True)

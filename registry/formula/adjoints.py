@@ -104,7 +104,7 @@ def _matmul(g: Any, y: Value, a: Any, b: Any) -> Any:
 
 
 def _scan(g: Any, y: Any, x: Any, factors: Any = None) -> Any:
-    """The gradient runs the other way, as a linear recurrence. That divides by no factor."""
+    """The gradient of a scan: a linear recurrence the other way, which divides by no factor."""
     kind, axis, reverse, detached = y.node.value
     if kind == "add" or detached:
         return [None if detached else scanned(g, Scan(kind, axis, not reverse))]

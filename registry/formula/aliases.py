@@ -49,7 +49,7 @@ class Variable:
         return self._value
 
     def peek(self) -> Any:
-        """As `read`, with None where that is uncertain."""
+        """The present value, or None where that depends on whether a reshape made a copy."""
         try:
             return self.read()
         except Uncertain:

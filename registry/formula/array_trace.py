@@ -19,7 +19,7 @@ _CHEAP = "view reshape paste convert select add subtract multiply negative abs".
 
 @dataclass(frozen=True, eq=False)
 class ArrayTrace:
-    """Its numbers may be Sizes. It serves every call that passes its guards and its symbols'."""
+    """The trace of an array formula. Its sizes may be symbols, so it serves many shapes."""
 
     #: An input's value is its parameter and its type's code; captured arrays follow the parameters.
     nodes: tuple[Node, ...]
@@ -79,7 +79,7 @@ class ArrayTrace:
         return shapes if shapes is not None and self.takes_the_same_path(given) else None
 
     def shapes_of_results(self, given: Sequence[Any]) -> tuple[Shape, ...] | None:
-        """As `results_for`, for a call that is known to take the same path."""
+        """The shapes of a call's results, or None if its sizes fail a guard."""
         values = self._validity.values_at(self.shapes_in(given))
         return None if values is None else self._result_shapes(values)
 

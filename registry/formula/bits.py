@@ -38,7 +38,7 @@ def frexp(x: Any) -> Any:
 
 
 def ldexp(x: Any, n: Any) -> Any:
-    """The power is applied in halves, each of which is a normal number. Only the second rounds."""
+    """`x * 2**n`, by two powers that are each a normal number. Only the second product rounds."""
     info, (fraction, exponent) = np.finfo(computed_as(x.dtype)), _split(x)
     bias = int(info.maxexp) - 1
     total = np.clip(n, -4 * bias, 4 * bias).astype(exponent.dtype) + exponent
@@ -69,7 +69,7 @@ def nextafter(x: Any, toward: Any) -> Any:
 
 
 def spacing(x: Any) -> Any:
-    """NumPy steps away from zero, but in float16 always up."""
+    """The gap to the next float. NumPy steps away from zero, but in float16 always up."""
     x = x.rounded()
     end = np.full_like(x, math.inf)
     end = end if x.dtype == np.float16 else np.where(x < 0, -end, end)
@@ -78,7 +78,7 @@ def spacing(x: Any) -> Any:
 
 
 def _magnitude(x: Any) -> Any:
-    """As an unsigned integer, so that the lowest one has a magnitude too."""
+    """`abs(x)` as an unsigned integer, so that the lowest integer has one too."""
     return abs(x).astype(f"u{x.dtype.itemsize}").astype(f"u{max(x.dtype.itemsize, 4)}")
 
 

@@ -119,7 +119,7 @@ class Paths:
 
 
 def _importance(found: Outcome | Exception) -> int:
-    """If no way returns, the user is told of what stopped us, and not of a check of the input."""
+    """A rank for a way's outcome: a result, then a refusal, a fault, and the user's own `raise`."""
     if not isinstance(found, Exception):
         return 3
     return 2 if isinstance(found, TraceError) else int(not is_deliberate(found))

@@ -138,7 +138,7 @@ class Closure:
         return self.copied(own_copy)
 
     def _copy(self, copy_leaf: Callable[[Any], Any] | None) -> Callable[..., Any]:
-        """Without `copy_leaf`, only functions are copied."""
+        """Copy the function with all that it reads. Without `copy_leaf`, copy only functions."""
         done: dict[int, Any] = {}
 
         def copy_of(value: Any) -> Any:
@@ -167,7 +167,7 @@ class _Reached(NamedTuple):
 
 
 def _reach_all(function: Any, depth: int) -> _Reached:
-    """An object's attributes matter only if some code names them, so go on until no more do."""
+    """Walk from a function until its code names no more attributes, since only those matter."""
     names: set[str] = set()
     while True:
         reached = _reach(function, names, depth)
@@ -177,7 +177,7 @@ def _reach_all(function: Any, depth: int) -> _Reached:
 
 
 def _reach(function: Any, names: set[str], depth: int) -> _Reached:
-    """With a `depth`, installed code leads only to modules that share that much of its name."""
+    """Walk once from a function to all that it can read through these attribute `names`."""
     holders: dict[int, Holder] = {}
     arrays: dict[int, Any] = {}
     volatile, home = False, outer_values.package_of(function)

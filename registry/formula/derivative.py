@@ -138,7 +138,7 @@ def _tangent(result: Value, tangents: Mapping[int, Value]) -> Value | None:
 
 
 def _chosen(flow: _Flow, name: str, a: Any, b: Any, *_: Any) -> Sequence[_Flow | None]:
-    """For a function that gives one of its operands."""
+    """The flows into the operands of a function that gives one of them, such as `maximum`."""
     if name == "select":
         return None, flow.only(a), flow.only(~a)
     larger = name.endswith(("maximum", "at_least"))
@@ -282,7 +282,7 @@ def results_of(formula: Formula, values: Sequence[Any]) -> list[Any]:
 
 
 def pulled_back(inputs: Mapping[int, Value], results: list[Any], douts: list[Value]) -> list[Any]:
-    """`gradients` of inputs by their parameter, with the origins that packs know them by."""
+    """Record the gradients of inputs, by parameter, with the origins that packs know them by."""
     outputs = [as_value(douts[0].recording, each) for each in results]
     found = gradients(list(inputs.values()), outputs, douts)
     for k, each in zip(inputs, found, strict=True):
@@ -291,7 +291,7 @@ def pulled_back(inputs: Mapping[int, Value], results: list[Any], douts: list[Val
 
 
 def differentiate(formula: Formula, results: int, summed: int | None = None) -> Formula:
-    """Gives the gradient of each float array, and then that of array `summed` again, to add up."""
+    """The formula for each float array's gradient, and that of array `summed` again to add up."""
     count, signature = formula.arrays, gradient_signature(formula, results)
 
     def gradient(*args: Any, **scalars: Any) -> tuple[Value, ...]:

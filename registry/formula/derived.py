@@ -61,7 +61,7 @@ def _unknown_like(result: Value) -> Value:
 
 
 def _jvp(step: Step, run: _Run, arrays: list[Any], tangents: list[Value]) -> list[Value]:
-    """A gradient is linear in its douts, and its gradient for them is the forward derivative."""
+    """The forward derivative. A gradient is linear in its douts, so this is its own for them."""
     recording, inputs = tangents[0].recording, [arrays[k].copy() for k in step.arrays]
     given = run(arrays)
     results = [as_value(recording, given[k]) for k in step.results]

@@ -50,7 +50,7 @@ def _weighted(padded: Any, weights: Any, skips_zeros: bool = False) -> Any:
 
 
 def _correlated(a: Any, v: Any, mode: str, leans_left: bool) -> Any:
-    """For an `a` that is no shorter than `v`. The odd element of a "same" border is on one side."""
+    """The correlation of `a` with a `v` that is no longer. A "same" border may be uneven."""
     if a.ndim != 1 or v.ndim != 1 or not v.size:
         raise ValueError("both arrays must have one axis, which is not empty")
     more, less = len(v) // 2, (len(v) - 1) // 2
@@ -93,7 +93,7 @@ def _along(x: Any, axis: Any, own: Any, others: int) -> list[Any]:
 
 
 def _store(output: Any, exact: Any, is_whole: bool) -> None:
-    """SciPy computes in float64 and truncates, so for integers every rounding could show."""
+    """Write a filter's result. SciPy truncates to integers, so only exact sums are traced."""
     if output.dtype.kind != "f" and not is_whole:
         refuse(tracer_in((output, exact)), "this filter of integers", "convert the image to floats")
     output[...] = exact if output.dtype.kind == "f" else np.asarray(exact).astype(np.int64)

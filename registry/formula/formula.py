@@ -54,14 +54,15 @@ def is_option(value: object) -> bool:
 
 
 def _key_of(kinds: Kinds) -> object:
-    """Kinds themselves will not do, since dtypes compare equal to strings and to Python's types."""
+    """A dict key for some kinds, whose dtypes would compare equal to strings and types."""
     return tuple([k.type if isinstance(k, np.dtype) else repr(k) for k in kinds])
 
 
 class Formula:
-    """The first `arrays` parameters are arrays; by default, all that can be given by position.
+    """A NumPy function with its parameters, and the traces that have been made of it.
 
-    A user's function has a `closure`, and is called on tracers. Ours are called on Values.
+    The first `arrays` parameters are arrays; by default, all that can be given by position. A
+    user's function has a `closure`, and is called on tracers. A built-in is called on Values.
     """
 
     def __init__(
@@ -112,7 +113,7 @@ class Formula:
         return function(*values[: self.positional], **dict(named[self.positional :]))
 
     def as_pure(self, function: Callable[..., Any], as_views: bool = False) -> Callable[..., Any]:
-        """From the parameters' values to the results, and then any mutated arrays' new values."""
+        """Wrap a function to take a list of arguments, and to return any mutated arrays too."""
         run = partial(self.apply, function)
         return partial(self.mutation.run, run, as_views) if self.mutation else run
 
@@ -176,7 +177,7 @@ class Formula:
         return self._traces[key]
 
     def trace_shaped(self, kinds: Kinds, given: Sequence[Any]) -> ArrayTrace:
-        """An array formula's trace in ints. `given` has each array's shape, and other arguments."""
+        """Trace an array formula with int sizes. `given` has each array's shape and each number."""
         return self.trace_symbolic(kinds, given, Generality.NONE)[0]
 
     def trace_symbolic(
@@ -200,7 +201,7 @@ class Formula:
         return trace, results
 
     def _most_general(self, kinds: Kinds, given: Sequence[Any], most: Generality) -> ArrayTrace:
-        """Whatever cannot be done with symbols is done with ints. Only those report errors."""
+        """The trace that leaves most sizes as symbols. Only a trace in ints reports an error."""
         in_ints = None
         for generality in map(Generality, range(most, Generality.NONE, -1)):
             with suppress(_TooGeneral):

@@ -20,7 +20,7 @@ from registry.formula.values import Value
 
 
 def traces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make the decorated function the rule of these. It takes the Recording first."""
+    """Register a function as the rule of these NumPy functions. It takes the Recording first."""
 
     def register(rule: Callable[..., Any]) -> Callable[..., Any]:
         FUNCTIONS.update(dict.fromkeys(functions, rule))
@@ -30,13 +30,13 @@ def traces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
 
 def as_value(recording: Recording, given: Any) -> Any:
-    """As `np.asarray` would: a number gets its default dtype."""
+    """An argument as a Value. A number gets its default dtype, as from `np.asarray`."""
     operand = recording.operand(given)
     return recording.lift(operand, promote([kind_of(operand)]))
 
 
 def as_arguments(recording: Recording, given: Sequence[Any]) -> list[Any]:
-    """As an op takes its arrays: a Python number stays one only beside an array."""
+    """Operands as an op takes its arrays: a Python number stays one only beside an array."""
     operands = [recording.operand(each) for each in given]
     if any(isinstance(each, Value) for each in operands):
         return operands
@@ -64,7 +64,7 @@ def fixed(given: Any, keeps_sizes: bool = False) -> Any:
 
 
 def sized(given: Any) -> Any:
-    """As `fixed`, for a shape or a position: a number that follows from shapes becomes a Size."""
+    """A shape or a position with no stand-in left, but for a Size where it follows from shapes."""
     return fixed(given, keeps_sizes=True)
 
 

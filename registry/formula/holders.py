@@ -333,7 +333,7 @@ def _may_run_code(cls: type, wanted: set[str]) -> bool:
 
 
 def holder_of(value: Any, wanted: set[str], home: str) -> Holder | None:
-    """For a value that is neither constant nor an array. None if it cannot be looked into.
+    """The Holder of a value that is no constant or array. None if it cannot be looked into.
 
     The classes of installed packages, but for `home`, are neither looked into nor copied.
     """

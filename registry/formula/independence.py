@@ -75,6 +75,6 @@ def _links(trace: ArrayTrace, node: int) -> Iterator[tuple[_Axis, _Axis]]:
 
 
 def arithmetic_of(trace: ArrayTrace) -> list[Any]:
-    """This is equal for two traces of a formula unless their sizes have entered its numbers."""
+    """A summary of a trace, equal for two shapes unless the sizes have entered its numbers."""
     steps = [(node.op, repr(node.value)) for node in trace.nodes if node.op not in _MOVES]
     return [steps, [digest(each.tobytes()) for each in trace.captured]]

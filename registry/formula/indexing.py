@@ -52,7 +52,7 @@ def subscripted(recording: Recording, a: Any, key: Any) -> Value:
 
 
 def _without_mask(item: Any, shape: Shape, items: Sequence[Any]) -> Sequence[Any]:
-    """A mask that is no argument is a constant, so it can become the positions that it picks."""
+    """A subscript's item, with a constant mask replaced by the positions that it picks."""
     if isinstance(item, bool | np.bool_):
         raise TraceError("indexing by one bool cannot be traced; add an axis with None")
     item = list(item) if isinstance(item, tuple | range) else item
@@ -97,7 +97,7 @@ def _counted_axis(recording: Recording, given: Any, size: int) -> int | None:
 
 
 def _traced_axis(index: Value, size: int) -> int | None:
-    """As `_counted_axis`, for a range that the kernel computes."""
+    """If an index is an `np.arange` that the kernel computes: its axis, counted from the end."""
     nodes, node = index.recording.nodes, index.node
     while node.op in ("convert", "view", "reshape"):
         is_plain = node.op != "view" or (node.value.is_slicing and not any(node.value.offsets))

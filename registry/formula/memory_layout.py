@@ -15,7 +15,7 @@ from registry.formula.tracer_state import is_traced_array, refuse, transcript_of
 
 
 class Flags:
-    """`x.flags`. Setting one changes nothing."""
+    """What a tracer's `.flags` gives. Setting one changes nothing."""
 
     writeable = aligned = contiguous = c_contiguous = behaved = carray = forc = True
     writebackifcopy = fnc = False

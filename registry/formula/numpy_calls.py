@@ -58,7 +58,7 @@ def writable(tracer: Any, target: Any) -> Any:
 
 
 def ufunc_called(tracer: Any, ufunc: Any, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`__array_ufunc__`."""
+    """Serve a tracer's `__array_ufunc__`: record the ufunc, and write to any `out`."""
     name, transcript = ufunc.__name__, transcript_of(tracer)
     transcript.check_error_modes()
     outs, mask = kwargs.pop("out", None) or (None,) * ufunc.nout, True
@@ -120,7 +120,7 @@ def _stored(
 
 
 def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`__array_function__`."""
+    """Serve a tracer's `__array_function__`: by a rule, a composition or NumPy's own code."""
     transcript, name = transcript_of(tracer), function.__name__
     if function in FUNCTIONS:
         kwargs = dict(kwargs)

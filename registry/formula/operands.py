@@ -35,6 +35,7 @@ NOT_ELEMENTWISE = (
 
 
 def fitted(number: Any, dtype: NumPyType) -> Any:
+    """A number as a dtype holds it. One that does not fit is a RangeError."""
     try:
         with np.errstate(all="ignore"):
             return np.array(number, dtype).item()
@@ -45,6 +46,7 @@ def fitted(number: Any, dtype: NumPyType) -> Any:
 
 
 def traced_dtype(spelling: Any) -> NumPyType:
+    """The dtype that a user has named, if kernels can compute in it."""
     if isinstance(spelling, type) and issubclass(spelling, np.dtype):  # as in `type(x.dtype)`
         spelling = spelling.type
     try:

@@ -103,7 +103,7 @@ def _quantile(
     fraction: Any,
     dtype: Any,
 ) -> Value:
-    """Between its two neighbours, with NumPy's arithmetic."""
+    """The rule of one quantile, which lies between two neighbours by NumPy's arithmetic."""
     lines = _Lines(as_value(recording, a), axis, where, skips_nan)
     position = (lines.count - 1) * as_value(recording, fraction).converted(_FLOAT64)
     (low, high), part = lines.around(position), position - np.floor(position)

@@ -30,7 +30,7 @@ def origin_of(call: str, *args: Any) -> str:
 
 
 def origin_in(recording: "Recording", call: str, *args: Any) -> str:
-    """As `origin_of`. In an array formula, a call that cannot be written down matches no other."""
+    """The origin of a call, or in an array formula a unique one if it cannot be written down."""
     try:
         return origin_of(call, *args)
     except (TraceError, TypeError, ValueError):

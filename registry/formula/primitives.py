@@ -63,7 +63,7 @@ class Search(NamedTuple):
 
 
 def view(x: Value, how: IndexMap, *indices: Value) -> Value:
-    """x through a map. The indices broadcast to its shape, and may count from the end."""
+    """Record x as read through an IndexMap. Indices broadcast to it, and may count from the end."""
     moving = [not is_unit(size) for size in how.shape]
     how = how._replace(
         steps=tuple(
@@ -175,7 +175,7 @@ def identity(kind: str, dtype: NumPyType) -> Any:
 
 
 def reduced(x: Value, kind: str, axes: Iterable[int], detached: bool = False) -> Value:
-    """x must be a float or an integer of 32 bits or more."""
+    """Record a reduction that keeps its axes. x is a float, or an integer of 32 bits or more."""
     fold = Fold(kind, tuple(sorted(axes)), detached)
     shape = tuple(1 if k in fold.axes else size for k, size in enumerate(x.shape))
     if not fold.axes:
@@ -203,17 +203,17 @@ def product(a: Value, b: Value) -> Value:
 
 
 def scanned(x: Value, how: Scan, *factors: Value) -> Value:
-    """x must be a float or a signed integer of 32 bits or more. Any factors have its type."""
+    """Record a scan. x is a float or a signed integer of 32 bits or more, as are any factors."""
     return x.recording.value("scan", x.dtype, x, *factors, value=how, shape=x.shape)
 
 
 def ranked(x: Value, ranks: Value) -> Value:
-    """x holds floats, and `ranks` an int64 for each line, which is clamped. NaN is last."""
+    """Record the element of each line of floats that has a rank. Ranks are clamped. NaN is last."""
     return x.recording.value("rank", x.dtype, x, ranks, shape=ranks.shape)
 
 
 def searched(table: Value, x: Value, right: bool) -> Value:
-    """Both are floats of one dtype, or int64."""
+    """Record a search of a sorted table. Both arrays are floats of one dtype, or int64."""
     how, dtype = Search(right), np.dtype("int64")
     return x.recording.value("search", dtype, table, x, value=how, shape=x.shape)
 

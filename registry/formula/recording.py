@@ -72,7 +72,7 @@ class Recording(Builder):
     ) -> None:
         super().__init__()
         self.given, self.generality, self.symbols = given, generality, Symbols()
-        #: Each node's, if there is `given`.
+        #: The shape of each node, in an array formula.
         self.shapes: list[Shape] = []
         #: Whether the formula has been told a size as an int, and whether it has returned.
         self.reads_sizes = self.is_finished = False
@@ -95,7 +95,7 @@ class Recording(Builder):
         self.captures: list[tuple[Any, Value]] = []
         #: The positions in `captured` of the arrays that the formula's own calls were given.
         self.given_arrays: dict[int, None] = {}
-        #: Those of them that have labels, by a name for messages.
+        #: The captured arrays that have labels, by a name for messages.
         self.labelled: dict[str, Any] = {}
         self.scalars: list[Scalar] = []
         #: Every Scalar that was made, used or not, by its origin.
@@ -117,7 +117,7 @@ class Recording(Builder):
         self.structure: Any = None
         #: Bools of rank 0, each with the error or warning that a call gives if it is true.
         self.failures: list[tuple[Value, Exception]] = []
-        #: The origins of the calls that added those.
+        #: The origins of the calls that added the failures.
         self.failure_origins: list[str] = []
         #: Inside a branch on the data: a bool of rank 0 that says whether the branch is taken.
         self.path: Value | None = None
@@ -182,7 +182,7 @@ class Recording(Builder):
         raise DTypeError(f"this cannot be traced for {dtype}; work on .real and .imag, or np.abs")
 
     def at(self, index: int) -> "Value":
-        """A node, in the dtype that it is computed in."""
+        """The Value of a node, in the dtype that it is computed in."""
         return Value(self, index, numpy_type(NAMES[self.nodes[index].type]))
 
     def sampled(self, host: Host) -> Any:
@@ -243,6 +243,7 @@ class Recording(Builder):
         return made
 
     def input(self, source: int, dtype: NumPyType) -> "Value":
+        """Add the node that reads a parameter or a captured array."""
         shapes = self.given and [*self.given, *(each.shape for each in self.captured)]
         shape = shapes[source] if shapes else None
         if shape and self.generality:
@@ -254,7 +255,7 @@ class Recording(Builder):
         return made
 
     def operand(self, given: Any) -> Any:
-        """A Value, Scalar or number. An array that the formula closes over becomes an input."""
+        """An argument as a Value, Scalar or number. An outer array becomes an input."""
         if isinstance(given, Operand) or type(given) in (bool, int, float, complex):
             return given
         if type(given) is Size:
@@ -290,7 +291,7 @@ class Recording(Builder):
             raise NeedsShapes(NOT_ELEMENTWISE)
 
     def lift(self, given: Any, dtype: NumPyType) -> "Value":
-        """The result of `operand` as a value of `dtype`."""
+        """Convert a Value, Scalar or number to a Value of `dtype`."""
         if isinstance(given, Value):
             return given.converted(dtype)
         if is_complex(dtype):
@@ -327,7 +328,7 @@ class Recording(Builder):
         return Value.joined(*(self.lift(each, part) for each in parts))
 
     def sources_asked_about(self) -> Iterator[tuple[tuple[int, ...], bool]]:
-        """For each of `questioned`: the inputs behind it, and whether it is one itself."""
+        """For each node whose type was asked for: the inputs behind it, and whether it is one."""
         for index in self.questioned:
             nodes, _ = self.needed_for([index])
             inputs = [node.value[0] for node in nodes if node.op == "input"]

@@ -67,7 +67,7 @@ def _hooking(hook: Hook, depth: int, reader: Instr) -> list[Instr]:
 
 
 def _depth_of_callable(own: Any, previous: Any) -> int:
-    """0 for an instruction that starts no call."""
+    """How deep in the stack the function that an instruction calls is, or 0 if it calls none."""
     if own.name == "CALL_FUNCTION_EX":
         has_keywords = sys.version_info >= (3, 14) or own.arg & 1
         return 2 + int(has_keywords) + _SELF_IS_ABOVE

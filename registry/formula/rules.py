@@ -162,7 +162,7 @@ def _root(x: Any) -> Any:
 
 @_rule
 def _power(x: Any, y: Any, by_number: bool = False) -> Any:
-    """`by_number` says that y is the same for all elements."""
+    """The rule of `x ** y`. `by_number` says that y is the same for all elements."""
     constant = y.node.value if y.node.op == "constant" else None
     if x.dtype.kind == "i":
         _refuse_negative(y)

@@ -150,7 +150,7 @@ def is_among(arguments: Any) -> bool:
 
 
 def called(function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """A call whose only stand-ins are for sizes. NotImplemented to just make it."""
+    """Serve a call whose only stand-ins are SizeTracers. NotImplemented has it made as it is."""
     if function is type and len(args) == 1:
         return args[0].__class__
     sizes = args[0] if function is np.prod and len(args) == 1 else args

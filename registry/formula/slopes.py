@@ -22,7 +22,7 @@ def guarded(where: Any, exact: Any, usual: Any) -> Any:
 
 
 def _times(g: Any, factor: Any) -> Any:
-    """For a factor that may overflow where g is 0."""
+    """`g * factor`, which is 0 where g is, even if the factor has overflowed."""
     return guarded(g == 0, g, g * factor)
 
 
@@ -56,13 +56,13 @@ def _arctan2(g: Any, y: Any, a: Any, b: Any) -> Any:
 
 
 def _divide(g: Any, y: Any, a: Any, b: Any) -> Any:
-    """g / b overflows for a subnormal b, and 0 over any b has no slope."""
+    """The gradients of `a / b`. That of b is 0 where y is, even if `g / b` overflows."""
     by_divisor = -(g / b) * y
     return g / b, by_divisor if g.recording.released else guarded(y == 0, y, by_divisor)
 
 
 def _divide_by_few(g: Any, y: Any, a: Any, b: Any) -> Any:
-    """For a b that is broadcast, whose reciprocals are few."""
+    """The gradients of `a / b` for a broadcast b, whose few reciprocals save the divisions."""
     inverse = 1 / b
     return g * inverse, -(g * (a * inverse)) * inverse
 
@@ -73,7 +73,7 @@ def _logaddexp(g: Any, a: Any, b: Any, scale: float) -> Any:
 
 
 def _sinc(g: Any, y: Any, x: Any) -> Any:
-    """Near 0 the closed form cancels, so a Taylor series serves there."""
+    """The gradient of sinc. Near 0 the closed form cancels, so a Taylor series serves there."""
     angle, series = math.pi * x, np.zeros_like(x)
     for k in range(9 if x.dtype == np.float64 else 5, 0, -1):
         series = series * (angle * angle) + (-1) ** k * 2 * k * math.pi / math.factorial(2 * k + 1)
@@ -81,7 +81,7 @@ def _sinc(g: Any, y: Any, x: Any) -> Any:
 
 
 def _tanh(g: Any, y: Any, x: Any) -> Any:
-    """1 - y * y would be all rounding error in the tails."""
+    """The gradient of tanh. `1 - y * y` would be all rounding error in the tails."""
     e: Any = np.exp(-2 * abs(x))
     return g * (4 * e / np.square(1 + e)).differentiated_as("tanh slope", x)
 

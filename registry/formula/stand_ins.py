@@ -51,6 +51,7 @@ _UFUNCS = {f"a{k}": f"arc{k}" for k in "sin cos tan tan2 sinh cosh tanh".split()
 
 
 def find(function: Any, has_tracer: bool) -> StandIn | None:
+    """The stand-in for a function, or None to call the function itself."""
     if (found := _ALWAYS.get(id(function))) or not has_tracer:
         return found
     if found := _GIVEN_TRACERS.get(id(function)):
@@ -142,7 +143,7 @@ def _full(recording: Recording, shape: Any, fill_value: Any, dtype: Any = None) 
 
 @_stands_for(np.arange, always=True)
 def _range(transcript: "Transcript", function: Any, *args: Any, **named: Any) -> Any:
-    """A range of a size is computed by the kernel. Any other is a constant table."""
+    """`np.arange`. A range of a size is computed by the kernel, and any other is a constant."""
     are_whole = all(type(each) is int or is_whole_size(each) for each in args)
     is_symbolic = transcript.recording.generality == Generality.ALL and any(
         map(is_whole_size, args)
@@ -257,7 +258,7 @@ def _truth(_: "Transcript", function: Any, given: Any) -> Any:
 
 @_stands_for(min, max)
 def _extreme(transcript: "Transcript", function: Any, *args: Any, **named: Any) -> Any:
-    """Of numbers of one type, or of an array's elements, this needs no branch."""
+    """Python's `min` or `max` with no branch, of numbers of one type or of an array's elements."""
     if not named and len(args) == 1 and _is_long_line(x := args[0]):
         first = x[0]  # NaN wins only from there
         return np.where(first != first, first, (np.nanmin if function is min else np.nanmax)(x))[()]
@@ -293,7 +294,7 @@ def _length(_: "Transcript", _function: Any, given: Any) -> Any:
 
 @_stands_for(warnings.warn, always=True)
 def _warn(transcript: "Transcript", _function: Any, *args: Any, **named: Any) -> Any:
-    """A warning that depends on the data is left to the calls whose data deserves it."""
+    """`warnings.warn`. A warning that depends on the data is left to the calls that earn it."""
     if transcript.recording.path is None:
         return NotImplemented
     given = dict(zip(("message", "category"), args, strict=False)) | named

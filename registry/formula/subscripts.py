@@ -34,7 +34,7 @@ _ALL = slice(None)
 
 
 def linked(base: Any, read: Any, write: Any) -> Any:
-    """A tracer that follows from `base`, as a Link says."""
+    """A tracer that is a view of `base`. `read` and `write` are those of a Link."""
     return transcript_of(base).traced(read(operand_of(base)), Link(variable_of(base), read, write))
 
 

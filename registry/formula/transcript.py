@@ -44,6 +44,8 @@ _STEPS = """
 
 
 class _Call(NamedTuple):
+    """One recorded call of a rule, kept so that it can be made again with rounded halves."""
+
     name: str
     #: Takes the Recording, and then the arguments.
     rule: Callable[..., Any]
@@ -71,9 +73,10 @@ def _values_in(given: Any) -> Iterator[Value]:
 
 
 class Transcript:
-    """`asks_types` says whether the function's code has any way to ask for a value's type.
+    """Runs a user's function on tracers, and turns each NumPy call into a rule's nodes.
 
-    `home` is the package that the function belongs to.
+    `asks_types` says whether the function's code has any way to ask for a value's type. `home` is
+    the package that the function belongs to.
     """
 
     def __init__(self, recording: Recording, asks_types: bool, home: str) -> None:
@@ -93,7 +96,7 @@ class Transcript:
         self._error_modes, self._filters = np.geterr(), warnings.filters
 
     def run(self, function: Callable[[list[Any]], Any], parameters: Sequence[Any]) -> Any:
-        """What the function returns for these operands and options, as Values."""
+        """Trace the function on these operands and options, and return its results as Values."""
         recording, failures = self.recording, len(self.recording.failures)
         try:
             results, structure = self._explored(partial(self._run_once, function, parameters))
@@ -168,11 +171,11 @@ class Transcript:
         return mapped(self.traced, self.record(name, rule, *args, **kwargs))
 
     def call_as(self, function: Any, name: str, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """As `call`, for the rule of a function that the host could call on real arrays."""
+        """Apply `function`'s rule, and give tracers. The host can redo one that reads no array."""
         return mapped(self.traced, self.recorder(name, rule, function)(*args, **kwargs))
 
     def recorder(self, name: str, rule: Any, function: Any) -> Callable[..., Any]:
-        """`record` for a function's rule. A result that depends on no array keeps the real call."""
+        """A function that records a rule, and keeps the call of `function` if it reads no array."""
 
         def record(*args: Any, **kwargs: Any) -> Any:
             made = self.record(name, rule, *args, **kwargs)
@@ -184,7 +187,7 @@ class Transcript:
         return record
 
     def record(self, name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """As `call`, but it gives the operands themselves."""
+        """Apply a rule to the operands behind some tracers, and give its Values an origin."""
         recording, earlier = self.recording, len(self.recording.captures)
         failures = len(recording.failures)
         args, kwargs = self.untraced((args, kwargs))
@@ -305,6 +308,7 @@ class Transcript:
             self.record("raise", lambda own, where: own.fail_if(where, error), condition)
 
     def noted(self, refusal: TraceError) -> TraceError:
+        """Keep a refusal, which then ends the trace even if the function catches it."""
         self._refusal = self._refusal or refusal
         return refusal
 
@@ -322,6 +326,7 @@ class Transcript:
         return self.recording.corrects("asking for an argument's type")
 
     def traced(self, given: Any, link: Link | None = None) -> Any:
+        """A tracer for an operand. Anything else is returned as it is."""
         return tracer_for(self, given, link) if issubclass(type(given), Operand) else given
 
     def _untraced(self, given: Any) -> Any:

@@ -87,7 +87,7 @@ def _special_rules() -> dict[str, Callable[..., Any]]:
 
 
 def _rule_of(ufunc: np.ufunc) -> Callable[..., Any]:
-    """A name is not enough, since any library can make a ufunc of any name."""
+    """A ufunc's rule. Its name is not enough, since any library can make a ufunc of any name."""
     name, is_scipys = ufunc.__name__, _is_scipys(ufunc)
     rules = _special_rules() if is_scipys else RULES
     if name not in rules or not (is_scipys or getattr(np, name, None) is ufunc):
@@ -171,14 +171,14 @@ def _loop(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> list[Nu
 
 
 def _compare_mixed_signs(name: str, a: Value, b: Value) -> Any:
-    """No type holds both int64 and uint64, but a negative number is below every unsigned one."""
+    """Compare an int64 with a uint64, which no one type holds."""
     signed, samples = (a, (-1, 0)) if a.dtype.kind == "i" else (b, (0, -1))
     as_unsigned = RULES[name](a.astype("uint64"), b.astype("uint64"))
     return np.where(signed < 0, _COMPARISONS[name](*samples), as_unsigned)
 
 
 def _compare_with_int(recording: Recording, ufunc: np.ufunc, operands: list[Any], side: int) -> Any:
-    """NumPy compares with a Python int by value, even one outside the array's range."""
+    """Compare an array with a Python int by value, even one outside the array's range."""
     number, array = operands[side], operands[1 - side]
     array = array.converted(promote([array.dtype, int]))
     low, high = np.iinfo(array.dtype).min, np.iinfo(array.dtype).max

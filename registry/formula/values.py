@@ -29,7 +29,7 @@ _CHOICES = ("abs", "negative", "select", "minimum", "maximum", "at_least", "at_m
 
 
 class Value(Operand):
-    """An array. A half stays in float32 until it is stored or rounded."""
+    """An array while tracing. A half stays in float32 until it is stored or rounded."""
 
     #: The arrays of the call that broadcast to its shape, in an elementwise trace.
     spans: frozenset[int] = frozenset()
@@ -59,6 +59,7 @@ class Value(Operand):
         return self.recording.shapes[self.index]
 
     def then(self, op: str, *others: "Value", dtype: NumPyType | None = None) -> "Value":
+        """Record an operation whose first operand is this. It keeps the dtype by default."""
         return self.recording.value(op, self.dtype if dtype is None else dtype, self, *others)
 
     def differentiated_as(self, name: str, *operands: "Value") -> "Value":
@@ -68,6 +69,7 @@ class Value(Operand):
         return self
 
     def converted(self, dtype: NumPyType) -> "Value":
+        """Convert to a dtype. Unlike `astype`, it does not round a half."""
         if computed_as(dtype) == computed_as(self.dtype):
             made = Value(self.recording, self.index, dtype)
             made.spans = self.spans
@@ -97,7 +99,7 @@ class Value(Operand):
         return real, imaginary
 
     def whole_parts(self) -> tuple["Value", "Value"]:
-        """Both parts, in the shape of the whole."""
+        """The real and the imaginary part, each in the shape of the whole."""
         real, imaginary = (np.full_like(self, k, part_of(self.dtype)) for k in self.parts())
         return real, imaginary  # type: ignore[return-value]
 
@@ -115,7 +117,7 @@ class Value(Operand):
         return self.converted(self.dtype)
 
     def rounded(self) -> "Value":
-        """With no more precision than its dtype has."""
+        """The value with no more precision than its dtype has."""
         if not is_half(self.dtype) or self._is_exact(self.node):
             return self
         self.recording.rules.add(ROUNDING)

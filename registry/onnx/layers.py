@@ -56,7 +56,7 @@ def _convolve_volume(
 def _convolve(
     c: Context, x: Value, weight: Value, bias: Any, window: Window, extra: Any, groups: int
 ) -> Any:
-    """`extra` is a transposed convolution's output padding, and None for a plain one."""
+    """Add a convolution over one to three axes. Only a transposed one has `extra` padding."""
     if x.ndim > 5:
         raise UnsupportedError(f"a convolution over {x.ndim - 2} axes is not supported")
     if x.ndim == 5:

@@ -229,7 +229,7 @@ def _top_k(
 
 
 def _one_hot(indices: Any, values: Any, like: Any, axis: int) -> Any:
-    """`like` has an element for each class."""
+    """`values[1]` at each index and `values[0]` elsewhere. `like` has an element for each class."""
     depth = like.shape[0]
     at = np.expand_dims(np.where(indices < 0, indices + depth, indices), axis)
     classes = np.arange(depth)[(..., *[None] * (indices.ndim - axis))]

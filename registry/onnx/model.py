@@ -123,7 +123,7 @@ def _ordered(nodes: list[Node], given: set[str], outer: set[str], outputs: list[
 
 
 def _body(graph: onnx.GraphProto, read: Iterator[list[Node]], outer: set[str]) -> Body:
-    """`read` gives the nodes of the graph and then of its subgraphs. It sees the `outer` names."""
+    """Read a graph that sees the `outer` names. `read` gives its nodes, and then its subgraphs'."""
     nodes, stored = next(read), {each.name: each for each in graph.initializer}
     constants = {  # nothing uses the other dtypes
         name: tensors.as_array(each) for name, each in stored.items() if each.data_type in DTYPES

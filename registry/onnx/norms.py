@@ -128,7 +128,7 @@ def _rms_norm(
 
 
 def _group_norm(x: Any, scale: Any, bias: Any, *, epsilon: float) -> Any:
-    """x is (images, groups, a group's channels, pixels)."""
+    """Normalize each group of an x of shape (images, groups, a group's channels, pixels)."""
     centred = x - x.mean((2, 3), keepdims=True)
     variance = (centred * centred).mean((2, 3), keepdims=True)
     return centred * (1 / np.sqrt(variance + epsilon)) * scale + bias

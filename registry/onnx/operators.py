@@ -53,6 +53,8 @@ class Parts(Value):
 
 @dataclass
 class Context:
+    """What an operator's function gets first. Calling it adds a call of a registry op."""
+
     assembler: Assembler
     opset: int
     outputs: int  # how many the node names
@@ -74,7 +76,7 @@ class Context:
         return list(map(constant, made)) if isinstance(made, tuple) else constant(made)
 
     def apply(self, function: formulas.Function, arrays: list[Value], *options: Any) -> Any:
-        """As `formula`, for `function(*arrays, *options)`. Each set of options is a formula."""
+        """Add a call of `function(*arrays, *options)`. Each set of options is a new formula."""
         return self.formula(formulas.of_arrays(function, len(arrays), *pinned(options)), *arrays)
 
     def reshape(self, x: Value, shape: Any) -> Value:
@@ -88,6 +90,7 @@ class Context:
         return self.assembler.evaluate(value).ravel().tolist()
 
     def ints(self, value: Value | None, otherwise: Any = None, most: int = limits.LIST) -> Any:
+        """The values of an input that must hold integers, as `numbers` gives them."""
         if value and value.size and value.dtype.kind not in "iu":
             raise DTypeError(f"{value.name!r} must hold integers, not {value.dtype}")
         return self.numbers(value, otherwise, most)
@@ -121,6 +124,8 @@ def _parameters(convert: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 class Operator(NamedTuple):
+    """An entry of the table: the function that converts an ONNX operator, and what it takes."""
+
     convert: Callable[..., Any]
     #: For attributes that may take only some values.
     allowed: dict[str, Collection[Any]]
@@ -164,6 +169,8 @@ def operator(
     takes_sequence: bool = False,
     **allowed: Collection[Any],
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register the decorated function for an ONNX operator. Options are an Operator's fields."""
+
     def declare(convert: Callable[..., Any]) -> Callable[..., Any]:
         OPERATORS[name] = Operator(
             convert, allowed, outputs, computes, like, objection, takes_sequence

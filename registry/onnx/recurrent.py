@@ -68,7 +68,7 @@ def _lstm(hidden: Any, state: Any, products: Any, fed: Any, peepholes: Any, *opt
 
 
 def _gru(hidden: Any, state: Any, products: Any, fed: Any, bias: Any, *options: Any) -> Any:
-    """Its state is the hidden values after the reset gate. `bias` is for the last product."""
+    """One step of a GRU. Its state is the hidden values after the reset gate."""
     gate, squash, linear_before_reset = options
     update, reset = (gate(products[k] + fed[k]) for k in range(2))
     recurred = products[2] + bias[0] if bias else products[2]

@@ -30,7 +30,7 @@ def _reduce(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Any:
-    """`function` names a built-in, or takes an array, its axes and `keepdims`."""
+    """Convert a reduction. `function` names a built-in, or takes an array, axes and `keepdims`."""
     axes = c.ints(given, axes) or (() if noop_with_empty_axes else range(x.ndim))
     axes = tuple(sorted({axis_in(x.ndim, axis) for axis in axes}))
     is_usual = is_float(x.dtype) or (x.dtype in (np.int32, np.int64) and function != "mean")
@@ -140,7 +140,7 @@ operator("CumProd")(partial(_accumulate, np.multiply))
 
 
 def _log_softmax(x: Any, axis: int) -> Any:
-    """The largest terms stay out of the sum, so that a logarithm near zero keeps its digits."""
+    """The logarithm of a softmax. The largest terms stay out of the sum, to keep its digits."""
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
     small = np.where(shifted == 0, 0, np.exp(shifted)).sum(axis, keepdims=True)
     ones = (shifted == 0).astype(x.dtype).sum(axis, keepdims=True)
@@ -155,7 +155,7 @@ def _hardmax(x: Any, axis: int) -> Any:
 def _softmax(
     function: Callable[..., Any] | None, c: Context, x: Value, *, axis: int | None = None
 ) -> Any:
-    """`function` takes an array and an axis. None is the built-in softmax."""
+    """Convert a softmax or its like. `function` takes an array and an axis, or is None."""
     axis, rows = axis_in(x.ndim, (-1 if c.opset >= 13 else 1) if axis is None else axis), x
     if c.opset < 13:  # it took in the later axes
         rows = c.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))

@@ -45,7 +45,7 @@ def _taps(unit: Any, size: Any, mode: str, padding: str, corners: bool) -> list[
 
 
 def _sampled(x: Any, grid: Any, *options: Any) -> Any:
-    """`grid` is (images, 1, samples, axes), with the image's last axis first."""
+    """Sample an image at a grid of (images, 1, samples, axes), which has the last axis first."""
     sizes, terms = x.shape[2:], []
     pixels = x.reshape(*x.shape[:2], math.prod(sizes))
     axes = [_taps(grid[..., -1 - k], size, *options) for k, size in enumerate(sizes)]
@@ -76,7 +76,7 @@ def _grid_sample(
 
 
 def _affine(theta: Any, like: Any, corners: bool) -> Any:
-    """`like` has the grid's sizes."""
+    """The points of a grid with the shape of `like`, after each image's affine map."""
     rank = like.ndim
     total = theta[(slice(None), *[None] * rank)][..., rank]
     for axis, size in enumerate(like.shape):

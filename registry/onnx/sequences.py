@@ -21,7 +21,7 @@ def _of(items: list[Value], dtype: NumPyType) -> Parts:
 
 
 def _position(c: Context, sequence: Parts, given: Value | None, spare: int = 0) -> int:
-    """By default the last place, of which there are `spare` more than there are items."""
+    """A checked position in a sequence with `spare` places past its end. By default the last."""
     count = len(sequence.items)
     [position] = c.ints(given, [count - 1 + spare])
     if not -count <= position < count + spare:

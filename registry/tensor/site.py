@@ -38,6 +38,8 @@ class BoundCall(Protocol):
 
 
 class Steps:
+    """A bound call that runs its steps from Python, since not all of them are launches."""
+
     def __init__(self, steps: Sequence[Step], lock: Any, symbol: str, result: Any) -> None:
         self._steps, self._lock, self.symbol, self.result = steps, lock, symbol, result
 
@@ -54,13 +56,17 @@ def result_of(call: BoundCall) -> Any:
 
 
 class Site:
-    """A call on the host. Nothing runs, and nothing is written, until the bound call does."""
+    """Where a call is planned: on the host, unless a subclass says otherwise.
+
+    A runner reads the arguments through it, allocates results and temporaries, and adds steps.
+    Nothing runs, and nothing is written, until the bound call does.
+    """
 
     place = HOST.place
     executor: Executor = HOST.executor()
     #: For the native runtime; see registry/native/native.h.
     device: Any = None
-    #: Whether this is a Plan's. Read-only arrays then never change, and every copy is a kernel.
+    #: Whether it plans for later runs, where read-only arrays are fixed and each copy is a kernel.
     plans = False
     #: What the factors of products and convolutions may be rounded to.
     precision = Precision.exact
@@ -103,7 +109,7 @@ class Site:
         return array
 
     def laid(self, value: Any, name: str, writes: bool = False) -> LaidOutArray:
-        """As `array` or `output`, for an op that can work in the value's own layout."""
+        """Read an argument as a LaidOutArray, for an op that can work in any layout."""
         if type(value) is np.ndarray and not (writes or self.device):
             return LaidOutArray(intake.check_dtype(value, name))
         if not isinstance(value, (Tensor, LaidOutArray)) or value.layout == Layout.plain:
@@ -116,6 +122,7 @@ class Site:
         return laid
 
     def use(self, array: Array, name: str, writes: bool = False) -> None:
+        """Refuse an array that is on another device, and note that the call uses it."""
         if (there := device_of(array)) != (here := self.executor.device):
             raise ArgumentError(
                 f"mixed places: {name} is on {there}, but other arguments are on {here}; "
@@ -123,7 +130,7 @@ class Site:
             )
 
     def array(self, value: Any, name: str) -> Array:
-        """A list or a number has no place of its own, and is brought here."""
+        """Read an argument as an array. A list or a number has no place, and is brought here."""
         own = self.view(value, name)
         return (
             self.constant(intake.as_array(value, name))
@@ -140,6 +147,7 @@ class Site:
         return self.laid(value, name) if has_layout else as_laid(self.operand(value, name))
 
     def output(self, value: Any, name: str) -> Array:
+        """Read an argument that the call is to write to."""
         array = self.view(value, name, writes=True)
         if array is None:
             raise OutputTypeError(f"{name} must be an array, not {type(value).__name__}")
@@ -152,11 +160,11 @@ class Site:
         return array
 
     def constant(self, array: Array) -> Array:
-        """A host array that will not change, here."""
+        """Bring here a host array that will not change."""
         return array
 
     def mirrored(self, array: Array) -> Array:
-        """A host array, as it is at each run, here."""
+        """Bring here a host array that may change, and so is read afresh at each run."""
         return array
 
     def reachable(self, array: Array, name: str, slot: int) -> Array:
@@ -182,7 +190,7 @@ class Site:
         return made
 
     def laid_empty(self, shape: Shape, dtype: NumPyType, layout: Layout) -> LaidOutArray:
-        """Its padding is zero from the start, and nothing may leave anything else there."""
+        """Allocate a tensor in a layout. Its padding is zero, and every kernel must leave it so."""
         laid: LaidOutArray = as_in_numpy(LaidOutArray.empty, shape, dtype, layout, self.executor)
         self.use(laid.array, "", writes=True)
         if (padding := laid.padding) is not None:
@@ -203,7 +211,7 @@ class Site:
         self.steps += self.copier.calls(to, source)
 
     def in_layout(self, laid: LaidOutArray, layout: Layout, name: str) -> LaidOutArray:
-        """It, or a copy that each run refreshes."""
+        """The tensor if it has this layout, or else a copy that each run refreshes."""
         if laid.layout == layout and laid.is_whole:
             return laid
         self._log_reorder(name, laid, laid.layout, layout)
@@ -222,7 +230,7 @@ class Site:
         return made
 
     def note_layout(self, value: Any) -> None:
-        """A result that is computed as a plain array of this value's shape takes its layout."""
+        """Note an input's layout, which a plain result of the same shape is then converted to."""
         if isinstance(value, LaidOutArray):
             self._layouts.setdefault(value.shape, value.layout)
 
@@ -232,7 +240,7 @@ class Site:
 
     @contextlib.contextmanager
     def now(self) -> Iterator[None]:
-        """The steps that are added inside run at once, and are no part of the bound call."""
+        """A context whose steps run at once, and are no part of the bound call."""
         later, self.steps, symbol = self.steps, [], self.symbol
         yield
         with self.lock:
@@ -242,11 +250,11 @@ class Site:
         self.steps, self.symbol = later, symbol
 
     def once_if(self, fixed: bool) -> contextlib.AbstractContextManager[None]:
-        """`now` for steps whose inputs never change; any others run at each call, as usual."""
+        """A context whose steps run at once if their inputs are `fixed`, and else at each run."""
         return self.now() if fixed else contextlib.nullcontext()
 
     def prepared(self, make: "Callable[[Site, Array], Array]", array: Array, key: object) -> Array:
-        """What `make` gives, now, for an array that never changes. `key` says what it does."""
+        """Make something of an array that never changes, now and only once for each `key`."""
         name = start_of(array), array.shape, array.strides, array.dtype, key
         if self.packed is not None and name in self.packed:
             self.use(made := self.packed[name][0], "")
@@ -301,7 +309,7 @@ class Site:
         return self._presented(result, out)
 
     def present_later(self, result: Any, out: Any) -> BoundCall:
-        """The steps as one call, of which each run ends as with `present`."""
+        """The steps as one call, whose every run returns its result as users get it."""
         if out is not None and (tensors := versions.torch_tensors(out)):
             self.steps.append(partial(versions.mark_written, tensors))
         return self.bound(self._presented(result, out))

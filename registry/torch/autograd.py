@@ -19,7 +19,7 @@ from registry.torch.operators import Numbers, Operator, Tensors
 
 
 def call(operator: Operator, tensors: Tensors, numbers: Numbers) -> Sequence[Any]:
-    """The results, by way of the dispatcher only if anything there could matter."""
+    """Call an Operator. It goes by way of torch's dispatcher only if that could matter."""
     if launches.signature(False, tuple(tensors)) is None:
         ints, floats = operator.form.parted(numbers)
         where = operator.snapshot.key(), operator.text, operator.steps_text
@@ -91,7 +91,7 @@ def is_worth_asking(tensors: Tensors, wanted: Sequence[int]) -> bool:
 
 
 def needed(ctx: Any, wanted: tuple[int, ...]) -> tuple[int, ...]:
-    """Those of a node's tensors that this pass is for. `torch.autograd.grad` may want only some."""
+    """The wanted tensors that this backward pass is for. `autograd.grad` may want only some."""
 
     def is_needed(node: Any) -> bool:
         try:

@@ -116,7 +116,7 @@ class _Recorded:
     def backward_for(
         self, key: Any, tensors: Tensors, douts: Tensors, numbers: Numbers, wanted: tuple[int, ...]
     ) -> Any:
-        """Make and keep a function of those three in a row. None if a launch is not enough."""
+        """Make and keep a launch of the tensors, douts and numbers. None if none can serve."""
         results = positions([each is not None for each in douts])
         if not (key and results and wanted) or self.operator.backward or torch.is_grad_enabled():
             return None

@@ -1,7 +1,7 @@
 """A call as its tensors, its numbers, and a text for all else, which is the call's *form*.
 
 The text is a Python literal of the positional and keyword arguments, with `...` for each tensor,
-`0` for each int and `0.0` for each float. Dynamo traces `split`, so that keeps to plain Python.
+`0` for each int and `0.0` for each float. Dynamo traces `Split`, so that keeps to plain Python.
 """
 
 import ast
@@ -35,7 +35,7 @@ def to_torch(dtype: NumPyType) -> torch.dtype:
 
 
 class Split:
-    """Takes a call apart."""
+    """A call, taken apart into its tensors, its numbers and the text of its form."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Any] = []
@@ -85,7 +85,7 @@ def _fits_in_int64(number: int) -> bool:
 
 
 def constant_for_dynamo(function: Any) -> Any:
-    """As `torch.compiler.assume_constant_result`, which would import Dynamo for eager calls too."""
+    """Mark a function as `torch.compiler.assume_constant_result` does, but import no Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
@@ -150,7 +150,7 @@ class Form:
             raise SignatureError(f"{op.name} needs a tensor among its arguments")
 
     def _flat_call(self, op: Op) -> tuple[Op, tuple[Any, ...], dict[str, Any]] | None:
-        """`call`, if there are containers among a formula's arguments."""
+        """The flat op and its arguments, if there are containers among a formula's arguments."""
         arrays = [np.empty(0) for _ in self.owners]
         numbers = [(float if own else int)(2**40 + k) for k, own in enumerate(self.floats)]
         if (flat := derived.flat_call(op, filled(self.named, arrays, numbers))) is None:
@@ -166,7 +166,7 @@ class Form:
         return flat.op, args, kwargs
 
     def parted(self, numbers: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The ints, and the floats."""
+        """Sort a call's numbers into the ints and the floats."""
         pairs = list(zip(numbers, self.floats, strict=True))
         return [n for n, is_float in pairs if not is_float], [
             n for n, is_float in pairs if is_float

@@ -48,7 +48,7 @@ def apart(tensors: Tensors, written: Sequence[int]) -> list[Any]:
 def call_batched(
     operator: Operator, tensors: Tensors, numbers: Numbers, axes: Sequence[int | None], size: int
 ) -> list[Any]:
-    """As `vmap.call_batched`, for an op that writes."""
+    """The rule for `torch.vmap` of an op that writes to its arguments."""
     written = operator.written
     if shared := [operator.form.owners[k] for k in written if axes[k] is None]:
         raise ArgumentError(

@@ -105,7 +105,7 @@ def _type_of(tensor: Any) -> tuple[Any, ...]:
 
 
 class Launch:
-    """All that can be settled before a call, given its tensors' types and strides."""
+    """An Operator's call on tensors of given types and strides, with all that is known ahead."""
 
     def __init__(self, operator: Operator, tensors: Tensors, numbers: Numbers) -> None:
         self.operator, self._given = operator, list(map(_type_of, tensors))

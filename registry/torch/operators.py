@@ -26,7 +26,7 @@ Numbers = Sequence[Any]
 
 
 class Type(NamedTuple):
-    """All that shape rules see of a tensor. Its sizes may be symbolic."""
+    """A tensor's shape and dtype. Its sizes may be symbolic."""
 
     shape: Shape
     dtype: torch.dtype
@@ -70,6 +70,8 @@ def _text_of(steps: Sequence[Step]) -> str:
 
 
 class Operator:
+    """One form of call of a Snapshot, after some steps that derive from it."""
+
     def __init__(
         self, snapshot: Snapshot, text: str, steps: list[Step], parent: "Operator | None"
     ) -> None:
@@ -96,7 +98,7 @@ class Operator:
 
     @cached_property
     def written(self) -> list[int]:
-        """The tensors that it writes to."""
+        """The positions of the tensors that it writes to."""
         names = () if self.parent else traits_of(self.snapshot.op).mutates
         return [self.form.named[name].index_ for name in names if name in self.form.owners]
 
@@ -107,11 +109,11 @@ class Operator:
         return bool(self.parent or traits_of(op).formula) or isinstance(op, Transform)
 
     def target(self, numbers: Numbers) -> Target:
-        """The op that computes it."""
+        """The op that computes it, with its arguments."""
         return self.as_formula(numbers) if self.parent else Target(*self.form.call)
 
     def as_formula(self, numbers: Numbers) -> Target:
-        """As `target`, with a transform for an op. Its `args` are just its arrays."""
+        """The transform that computes it, with its arguments. Its `args` are just its arrays."""
         if not self.parent:
             return self._root_formula(numbers)
         (op, args, kwargs), step = self.parent.as_formula(numbers), self.steps[-1]

@@ -94,7 +94,7 @@ class Schema:
         return tuple(results) if len(results) > 1 else results[0] if results else None
 
     def listed(self, returned: Any) -> list[Any]:
-        """The reverse of `returned`."""
+        """What the torch op has returned, as a list of results."""
         return [returned] if self.results == 1 else list(returned) if self.results != 0 else []
 
     def takes(self, form: Form, is_usual: bool) -> bool:

@@ -20,7 +20,7 @@ from registry.torch.snapshots import outside_capture
 
 
 def involves(tensors: Tensors) -> bool:
-    """Whether any is a DTensor. Their module is slow to import, so that is left to the user."""
+    """Whether any tensor is a DTensor. Their module is slow to import, so the user must have."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and any(isinstance(each, module.DTensor) for each in tensors)
 

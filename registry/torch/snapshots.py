@@ -36,14 +36,15 @@ def outside_capture() -> Any:
 
 
 def label_of(op: Op) -> str:
-    """Its name in torch. That leaves out the module, since a script may be imported as well."""
+    """An op's name in torch. It leaves out the module, since a script may be imported as well."""
     return identifier(op.name.rpartition(".")[2])
 
 
 class Snapshot:
-    """`backward` is the exported op that gives its gradients, if they are not to be derived.
+    """An op with its outer values fixed, and all that has been prepared for its calls.
 
-    `general` is the torch op that takes any call of it, and any derivative.
+    `backward` is the exported op that gives its gradients, if they are not to be derived. `general`
+    is the torch op that takes any call of it, and any derivative.
     """
 
     def __init__(self, op: Op, backward: Any, general: Any) -> None:
@@ -64,12 +65,12 @@ class Snapshot:
         return own if self.backward is None else digest(own, self.backward.first.digest)
 
     def kept(self) -> str:
-        """Its digest, by which it can be found for as long as the process lives."""
+        """Keep the snapshot while the process lives, and return the digest that finds it."""
         _kept.setdefault(self.digest, self)
         return self.digest
 
     def key(self, is_recorded: bool = False) -> str:
-        """What a call names it by. If torch records the call, it is kept."""
+        """The text that a call names this snapshot by. If torch records the call, it is kept."""
         if is_recorded or torch.jit.is_tracing() or get_proxy_mode() is not None:
             return self.kept()
         return self._token

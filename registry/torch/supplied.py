@@ -22,7 +22,7 @@ class GradientCall(NamedTuple):
 def gradient_call(
     operator: Operator, tensors: Tensors, numbers: Numbers, douts: dict[int, Any]
 ) -> GradientCall:
-    """`douts` are by result. The backward op takes them all, so any other is zeros."""
+    """The call of the backward op, given `douts` by result. It gets zeros for any other."""
     op, form, backward = operator.snapshot.op, operator.form, operator.snapshot.backward
     every = [
         douts[k] if k in douts else tensors[0].new_zeros(shape, dtype=dtype)

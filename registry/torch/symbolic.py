@@ -26,7 +26,7 @@ def is_symbolic(shapes: Sequence[Shape], numbers: Sequence[Any]) -> bool:
 
 
 def hints(numbers: Sequence[Any]) -> tuple[Any, ...]:
-    """Their present values, without a guard. What follows from these must be guarded otherwise."""
+    """The present values of some symbols, with no guard. What follows needs another guard."""
     return tuple(_hint(each) if type(each) in _TYPES else each for each in numbers)
 
 
@@ -35,12 +35,12 @@ def _hint(symbol: Any) -> Any:
 
 
 def pinned(numbers: Sequence[Any]) -> tuple[Any, ...]:
-    """Their present values, which the captured program is then specialized on."""
+    """The present values of some symbols, which the captured program is then specialized on."""
     return tuple(_TYPES[type(each)](each) if type(each) in _TYPES else each for each in numbers)
 
 
 def result_shapes(trace: ArrayTrace, given: Sequence[Any]) -> Sequence[Shape]:
-    """`given` has each array's shape and each other argument. The trace holds for their hints."""
+    """The symbolic shapes of a trace's results. `given` has each array's shape and each number."""
     for host, value in trace.guards:
         if not isinstance(value, type):  # that of a number, on which no shape depends
             try:
@@ -58,6 +58,6 @@ def result_shapes(trace: ArrayTrace, given: Sequence[Any]) -> Sequence[Shape]:
 
 
 def _require(condition: Any) -> None:
-    """Guard on it. If it depends on the data, the captured program checks it as it runs."""
+    """Guard on a condition. If it depends on the data, the captured program checks it."""
     if isinstance(condition, torch.SymBool):
         torch._check(condition)  # noqa: SLF001

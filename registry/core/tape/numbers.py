@@ -90,6 +90,7 @@ class Taped:
 
 
 def factors_of(number: Any) -> tuple[int, tuple[int, ...]]:
+    """A number's constant factor, and the registers that this multiplies."""
     return (number.factor, number.atoms) if type(number) is Taped else (number, ())
 
 

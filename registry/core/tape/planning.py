@@ -19,12 +19,12 @@ def same(a: Any, b: Any) -> bool:
 
 
 def stays_equal(a: Any, b: Any) -> bool:
-    """As `a == b`, where False is always safe: it takes a branch only if they are equal now."""
+    """Whether `a == b`, for a use where False is always safe. It branches only if they are."""
     return bool(present(a) == present(b) and a == b)
 
 
 def greatest(*numbers: Any) -> Any:
-    """As `max`, but it takes no branch."""
+    """The largest of some numbers, with no branch."""
     plain, taped = [], {}
     for each in map(simplest, numbers):
         if type(each) is Taped:
@@ -38,12 +38,12 @@ def greatest(*numbers: Any) -> Any:
 
 
 def least(*numbers: Any) -> Any:
-    """As `min`, but it takes no branch."""
+    """The smallest of some numbers, with no branch."""
     return -greatest(*(-each for each in numbers))
 
 
 def total(numbers: Iterable[Any]) -> Any:
-    """As `sum` of ints, in as few steps as there are unlike terms."""
+    """The sum of some ints, in as few steps as there are unlike terms."""
     terms: dict[tuple[int, ...], Any] = {}
     factors: Counter[tuple[int, ...]] = Counter()
     for each in map(simplest, numbers):

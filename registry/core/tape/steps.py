@@ -24,7 +24,10 @@ class Refusal(Exception):
 
 
 class Tape:
-    """A register for each input, and then one for each constant and each operation's result."""
+    """The record of a planner's arithmetic, as steps on registers.
+
+    There is a register for each input, and then one for each constant and each step's result.
+    """
 
     def __init__(self, inputs: Sequence[int]) -> None:
         self.registers: list[Any] = list(inputs)
@@ -50,6 +53,7 @@ class Tape:
             vars(self).update(before)
 
     def register_of(self, operand: Any) -> int:
+        """The register of a stand-in or a constant. Equal constants share one."""
         if type(operand) is Taped:
             return operand.register
         kind = type(operand)
@@ -63,7 +67,7 @@ class Tape:
         return register
 
     def hold(self, given: Any) -> int:
-        """As `register_of`, for something that may not be hashable."""
+        """The register of a stand-in, or a new one for any object, which need not be hashable."""
         if type(given) is Taped:
             return given.register
         self.registers.append(given)
@@ -128,7 +132,7 @@ class Tape:
         return math.prod(parts, start=number.factor) if number.is_product else parts[0]
 
     def branch_on(self, number: "Taped") -> Any:
-        """Its value, which it must have again for the tape to be played to its end."""
+        """A number's value, which it must have again for the tape to be played to its end."""
         if type(number := self.simplest(number)) is not Taped:
             return number
         if not self.is_open:
