@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from registry.core.dtypes import Shape, phantom_array
@@ -16,8 +16,12 @@ def apply(
     operands: dict[str, Any],
     function: Callable[..., Any],
     trace_for: Callable[[Sequence[Any]], ArrayTrace],
+    dims: Mapping[str, Sequence[Any]],
 ) -> Any:
-    """Map a formula over Dask's chunks. `function` and `trace_for` take the array operands."""
+    """Map a formula over Dask's chunks. `function` and `trace_for` take the array operands.
+
+    `dims` has the names of the axes of any that came from xarray.
+    """
     dask, module = sys.modules["dask"], sys.modules["dask.array"]
     arrays = {
         k: each if isinstance(each, module.Array) else module.from_array(each, chunks=-1)
@@ -38,10 +42,11 @@ def apply(
             if arrays[k].numblocks[axis] == 1 or any(b.inputs.get(k) == axis for b in batches):
                 continue
             own = list(operands)[k]
+            how = f"chunk({{{dims[own][axis]!r}" if own in dims else f"rechunk({{{axis}"
             refusals.append(
                 ArgumentError(
                     f"{name} needs all of axis {axis} of {own} at once, and Dask has it in "
-                    f"{arrays[k].numblocks[axis]} chunks; pass {own}.rechunk({{{axis}: -1}})"
+                    f"{arrays[k].numblocks[axis]} chunks; rechunk it with {own}.{how}: -1}})"
                 )
             )
             if (batch := batch_along(whole, k, axis, len(operands))) is None:

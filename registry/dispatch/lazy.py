@@ -10,7 +10,7 @@ from registry.backends.interface import HOST
 from registry.core import agreement, meaning
 from registry.core.dtypes import phantom_array
 from registry.core.errors import ArgumentError, RegistryError
-from registry.dispatch import arguments, chunked
+from registry.dispatch import arguments, chunked, labelled
 from registry.formula.structures import flattened, items_of
 from registry.tensor import intake
 
@@ -70,11 +70,8 @@ def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str
     runner = dispatcher.runner(HOST.place)
     if runner.needs_shapes(samples, given):
         if library == "xarray":
-            raise ArgumentError(
-                f"{op.name} works along axes, so xarray must be told which; call it with "
-                "xarray.apply_ufunc(..., input_core_dims=, output_core_dims=, dask='allowed')"
-            )
-        made = chunked.apply(
+            function.op = dispatcher.frozen()
+        made = _along_axes(
             op.name,
             dict(zip(names, function.filled(arrays), strict=True)),
             function,
@@ -118,6 +115,21 @@ def apply(library: str, dispatcher: Any, args: tuple[Any, ...], kwargs: dict[str
             raise
         raise ArgumentError(f"{library} cannot line the arrays up: {error}") from error
     return runner.restructured((result,) if many and len(types) == 1 else result, samples, given)
+
+
+def _along_axes(name: str, operands: dict[str, Any], function: _OnBlocks, trace_for: Any) -> Any:
+    """Apply an array formula. The data of xarray's arrays may be Dask's."""
+    dims = {own: each.dims for own, each in operands.items() if library_of([each]) == "xarray"}
+
+    def on_data(*arrays: Any) -> Any:
+        if library_of(arrays) is None:
+            return function(*arrays)
+        own = dict(zip(operands, function.filled(arrays), strict=True))
+        return chunked.apply(name, own, function, trace_for, dims)
+
+    if dims:
+        return labelled.apply(name, operands, on_data, trace_for)
+    return chunked.apply(name, operands, function, trace_for, dims)
 
 
 def _checked_arrays(named: dict[str, Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from registry.formula.array_trace import ArrayTrace
@@ -24,7 +25,7 @@ def batch_along(trace: ArrayTrace, parameter: int, axis: int, parameters: int) -
     """The batch that an input's axis belongs to. None if some step mixes its positions."""
     nodes, shapes = trace.nodes, trace.shapes
     links: dict[_Axis, list[_Axis]] = {}
-    for node in reachable(nodes, trace.results):
+    for node in reachable(nodes, [*trace.results, *_tested(trace)]):
         for a, b in _links(trace, node):
             links.setdefault(a, []).append(b)
             links.setdefault(b, []).append(a)
@@ -42,6 +43,43 @@ def batch_along(trace: ArrayTrace, parameter: int, axis: int, parameters: int) -
         return None
     carried = {inputs[k]: own for k, own in found.items() if k in inputs}
     return Batch(carried, [found[k] for k in trace.results])
+
+
+def _tested(trace: ArrayTrace) -> set[int]:
+    """The nodes that a trace's flags test. A flag of the whole is set if that of any piece is."""
+    raising: set[tuple[int, bool]] = set()
+
+    @cache
+    def behind(node: int, is_any: bool) -> set[tuple[int, bool]]:
+        """The conditions of which a node says that any holds, or else that not all hold."""
+        op, _, args, value = trace.nodes[node]
+        if op == "reshape" or op == "not" or (op == "convert" and _is_truth(trace, node)):
+            return behind(args[0], is_any != (op == "not"))
+        if op == "reduce" and value.kind == ("maximum" if is_any else "minimum"):
+            return behind(args[0], is_any) if _is_truth(trace, node) else {(node, is_any)}
+        if op == ("or" if is_any else "and"):
+            return behind(args[0], is_any) | behind(args[1], is_any)
+        if op in ("and", "or"):  # one side may add nothing, or that an earlier check has passed
+            for own, other in args, args[::-1]:
+                kept = behind(own, is_any)
+                if kept == behind(other, is_any) or behind(other, not is_any) <= raising:
+                    return kept
+        return {(node, is_any)}
+
+    found: set[int] = set()
+    for flag, failure in zip(trace.flags, trace.failures, strict=True):
+        behind.cache_clear()
+        found |= {node for node, _ in behind(flag, True)}
+        raising |= set() if isinstance(failure, Warning) else behind(flag, True)
+    return found
+
+
+def _is_truth(trace: ArrayTrace, node: int) -> bool:
+    """Whether a conversion or a reduction has only bools behind it."""
+    op, _, args, value = trace.nodes[node]
+    if op not in ("convert", "reshape", "reduce") or getattr(value, "kind", "") == "add":
+        return False
+    return trace.nodes[args[0]].type == "bool" or _is_truth(trace, args[0])
 
 
 def _links(trace: ArrayTrace, node: int) -> Iterator[tuple[_Axis, _Axis]]:
@@ -77,4 +115,8 @@ def _links(trace: ArrayTrace, node: int) -> Iterator[tuple[_Axis, _Axis]]:
 def arithmetic_of(trace: ArrayTrace) -> list[Any]:
     """A summary of a trace, equal for two shapes unless the sizes have entered its numbers."""
     steps = [(node.op, repr(node.value)) for node in trace.nodes if node.op not in _MOVES]
-    return [steps, [digest(each.tobytes()) for each in trace.captured]]
+    views = (node.value.offsets for node in trace.nodes if node.op == "view")
+    pastes = ([k.start for k in node.value] for node in trace.nodes if node.op == "paste")
+    starts = [start for each in (*views, *pastes) for start in each if start]
+    numbers = [each.origin for each in trace.scalars]
+    return [steps, starts, numbers, [digest(each.tobytes()) for each in trace.captured]]

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from support.arrays import assert_close, assert_same, sample, widened
+from support.interpreter import interpreted
 
 import registry
 from registry import ops
@@ -141,10 +142,83 @@ def test_dask_cuts_labels_with_their_rows():
             registry.transform(formula)(lazy)
 
 
-def test_xarray_must_name_the_axes():
+def checked(test):
+    def formula(x):
+        if not np.isfinite(x).all():
+            raise ValueError("it is not finite")
+        if test(x):
+            raise ValueError("it fails the test")
+        return x.sum(1)
+
+    return formula
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, rate=0.5: x.sum(1) * (rate / len(x)),
+        lambda x: x[:, len(x)],
+        lambda x: np.roll(x, len(x), 1),
+        checked(lambda x: x.mean() > 9),
+        checked(lambda x: np.all(x > 9)),
+        checked(lambda x: (x > 9).any() & (x < -9).any()),
+    ],
+)
+def test_dask_refuses_numbers_and_checks_that_need_all_the_rows(formula):
+    dask = pytest.importorskip("dask.array")
+    with pytest.raises(ValueError, match=r"x\.rechunk\(\{0: -1\}\)"):
+        registry.transform(formula)(dask.from_array(X, chunks=(3, -1)))
+
+
+def test_dask_makes_a_check_of_each_element_by_chunk():
+    dask = pytest.importorskip("dask.array")
+    op = registry.transform(checked(lambda x: np.any(x > 99)))
+    with interpreted():
+        assert_close(op(dask.from_array(X, chunks=(3, -1))).compute(), X.sum(1), scale=64)
+        with pytest.raises(ValueError, match="fails the test"):
+            op(dask.from_array(X + 99, chunks=(3, -1))).compute()
+
+
+@pytest.mark.parametrize("rows", [1, 6])
+@pytest.mark.parametrize(
+    ("formula", "dims", "labelled"),
+    [
+        (lambda x: x - x.mean(0), ("row", "feature"), {"row", "feature"}),
+        (lambda x: x.max(1), ("row",), {"row"}),
+        (lambda x: x.std(1, keepdims=True), ("row", "feature"), {"row"}),
+        (lambda x: x.T[::-1], ("feature", "row"), {"row"}),
+        (lambda x: np.diff(x), ("row", "feature"), {"row"}),
+        (lambda x: np.pad(x, 1)[1:-1, 2:], ("row", "feature"), {"row"}),
+        (lambda x: x @ np.ones((40, 9), "f4"), ("row", "dim_1"), {"row"}),
+        (lambda x: x.sum(), (), set()),
+    ],
+)
+def test_xarray_keeps_the_labels_of_axes_that_keep_their_positions(formula, dims, labelled, rows):
     xarray = pytest.importorskip("xarray")
-    with pytest.raises(ValueError, match="apply_ufunc"):
-        OP(xarray.DataArray(X), WEIGHT)
+    x = xarray.DataArray(X[:rows], {"row": [*"abcdef"][:rows], "feature": np.arange(40)})
+    with interpreted():
+        y = registry.transform(formula)(x)
+    assert (y.dims, set(y.coords)) == (dims, labelled)
+    assert all(y[name].equals(x[name]) for name in labelled)
+    assert_close(y.values, np.asarray(formula(widened(X[:rows]))), scale=256)
+
+
+def test_xarray_runs_by_chunk_and_refuses_axes_that_meet_under_two_names():
+    xarray = pytest.importorskip("xarray")
+    x, weight = xarray.DataArray(X, dims=("row", "feature")), xarray.DataArray(WEIGHT, dims="other")
+    lazy = OP(x.chunk({"row": 4}), weight.rename(other="feature"))
+    assert (lazy.dims, lazy.chunks) == (x.dims, ((4, 2), (40,)))
+    assert_close(lazy.values, EXPECTED, scale=4)
+    with pytest.raises(ValueError, match=r"x\.chunk\(\{'feature': -1\}\)"):
+        OP(x.chunk({"feature": 20}), WEIGHT)
+    with pytest.raises(ValueError, match="'other' with 'feature'"):
+        OP(x, weight)
+    with pytest.raises(ValueError, match="equal labels"):
+        OP(x.assign_coords(feature=range(40)), xarray.DataArray(WEIGHT, {"feature": range(1, 41)}))
+
+
+def test_xarray_may_name_the_axes():
+    xarray = pytest.importorskip("xarray")
     x = xarray.DataArray(X.T, dims=("feature", "row"), coords={"row": [*"abcdef"]})
     named = {"input_core_dims": [["feature"], []], "output_core_dims": [["feature"]]}
     for own in x, x.chunk({"row": 4}):
