@@ -48,7 +48,7 @@ def packed(
                 stored = {}
                 for place, isa in targets:
                     key = definition.stage_key(kinds, place, isa)
-                    kernels = walker_for(place).kernels(made.stages, key)
+                    kernels = walker_for(place).kernels(made, key)
                     specs += (each.spec for each in kernels)
                     stored[pack_format.schedules_name(key, trace.origin)] = kernels
                 for name, kernels in stored.items():

@@ -4,14 +4,14 @@ Each place has a module `walks` with the functions of `Walker`.
 """
 
 import importlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from registry.codegen.spec import Spec
-from registry.codegen.stages import Buffer, Stage, StageKernel
+from registry.codegen.stages import Buffer, Stage, StageKernel, SymbolicSchedule
 from registry.codegen.sweeps import Sweep
 from registry.core import forks
 from registry.core.dtypes import NAMES, numpy_type
@@ -46,7 +46,7 @@ class Walk(NamedTuple):
 
 
 class Walker(Protocol):
-    def kernels(self, stages: Sequence[Stage], key: Key) -> list[StageKernel]:
+    def kernels(self, made: SymbolicSchedule, key: Key) -> list[StageKernel]:
         """The kernels that hold a schedule's stages."""
 
     def helpers(self, key: Key) -> list[Spec]:

@@ -50,7 +50,7 @@ class Schedules:
         return Scheduled(made, self._known[made]), values
 
     def _kernels(self, made: SymbolicSchedule, key: Key) -> list[StageKernel]:
-        kernels = walker_for(key.place).kernels(made.stages, key)
+        kernels = walker_for(key.place).kernels(made, key)
         if self._tags is None:
             return kernels
         tags = [*((*self._tags, f"stage{k}") for k in range(1, len(kernels))), self._tags]

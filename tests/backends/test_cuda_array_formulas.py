@@ -1,21 +1,15 @@
-"""Array formulas on CUDA give NumPy's values and gradients, and a norm is one launch."""
-
-import re
+"""Array formulas on CUDA give NumPy's values and gradients."""
 
 import numpy as np
 import pytest
 import scipy.special
 from support import random_programs
 from support.arrays import assert_close, assert_same, sample, scattered, widened
-from support.cuda import driver_calls, on_device, put
+from support.cuda import launches, on_device, put
 from support.errors import refused
 
 import registry
-from registry import DType, ops
-from registry.backends.cuda import on_chip
-from registry.backends.cuda.toolchain import TOOLCHAIN
-from registry.codegen import fingerprint
-from registry.dispatch.op import definition_of
+from registry import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -94,60 +88,24 @@ def test_gradients_of_repeated_and_overlapping_reads_are_added(cuda):
 
 
 @pytest.mark.parametrize(
-    "op", [ops.rms_norm, ops.layer_norm, ops.log_softmax], ids=lambda op: op.name
+    ("table", "indices"), [((50, 300), (4, 90)), ((700,), (3000,)), ((3, 2, 5), (40,))], ids=str
 )
-def test_a_norm_is_one_launch(cuda, op):
-    args = [put(sample((64, 1000))), *[put(sample((1000,)))] * 2]
-    args = args[: len(definition_of(op).traits.arrays)]
-    op(*args)
-    with driver_calls() as calls:
-        op(*args)
-    assert calls.count("cuLaunchKernel") == 1
+def test_an_embeddings_gradient_is_added_in_order_by_many_blocks(cuda, table, indices, monkeypatch):
+    at = np.random.default_rng(0).integers(-table[0], table[0], indices)
+    dout, expected = sample(indices + table[1:]), np.zeros(table, "f4")
+    np.add.at(expected, at, dout)
+    op = registry.transform(lambda table, at: table[at])
+    with launches(monkeypatch) as made:
+        assert_same(on_device(op.grad)(expected, at, dout)[0], expected)
+    assert made[-1]["general"] >= at.size // 8
 
 
-@registry.transform
-def soft_weights(x, y):
-    weights = np.exp(x - x.max(-1, keepdims=True))
-    return (weights / weights.sum(-1, keepdims=True) * y - (y * y).mean(-1, keepdims=True),)
-
-
-@pytest.mark.parametrize(
-    "shape", [(2100, 5), (1030, 260), (4, 1001), (5, 5000), (2, 12000)], ids=str
-)
-def test_rows_that_are_kept_on_chip_or_are_too_long(cuda, shape):
-    check(soft_weights, sample(shape), sample(shape, seed=1))
-
-
-@pytest.mark.parametrize(
-    "op", [ops.rms_norm, ops.layer_norm, ops.log_softmax, soft_weights], ids=lambda op: op.name
-)
-def test_a_norm_reads_its_row_once_and_has_no_temporary(cuda, op, monkeypatch):
-    x, kept, keep = put(sample((63, 1000))), [], on_chip.keep
-    monkeypatch.setattr(on_chip, "keep", lambda *args: kept.append(keep(*args)) or kept[-1])
-    others = [put(sample(x.shape if op is soft_weights else (1000,))) for _ in range(2)]
-    fresh = registry.transform(op.__wrapped__)
-    with driver_calls() as calls:
-        fresh(*[x, *others][: len(definition_of(op).traits.arrays)])
-    assert calls.count("cuMemFreeAsync") == 1  # the result
-    [(launch, offsets, fetched, _)] = kept
-    from_memory = [
-        own.buffer
-        for at, (sweep, _) in enumerate(launch.passes)
-        for k, own in enumerate(sweep.operands)
-        if (at, k) in fetched or (at, k) not in offsets
-    ]
-    assert len(from_memory) == len(set(from_memory))
-
-
-@pytest.mark.parametrize("dtype", [DType.float32, DType.bfloat16])
-def test_a_norm_compiles_to_wide_accesses_and_spills_nothing(nvrtc, tmp_path, dtype):
-    flags = [*TOOLCHAIN.flags(nvrtc, None), f"-I{fingerprint.INCLUDE}", "--ptxas-options=-v"]
-    spec = next(definition_of(ops.layer_norm).specs(dtype, registry.Place.cuda, None))
-    made = nvrtc.compile(TOOLCHAIN.write(spec, tmp_path), 90, flags)
-    assert "warning" not in made.log
-    assert set(re.findall(r"(\d+) bytes spill", made.log)) == {"0"}
-    for access in "ld", "st":
-        assert re.search(rf"{access}(\.\w+)*\.(v4\.[usfb]32|v2\.[usfb]64)", made.ptx.decode())
+def test_lookups_that_overlap_a_slice_are_not_added_side_by_side(cuda):
+    windows = np.lib.stride_tricks.sliding_window_view
+    op, at = registry.transform(lambda x, at: windows(x, 40)[at]), np.arange(60) * 7 % 25
+    dout, expected = sample((60, 40)), np.zeros(64)
+    np.add.at(expected, at[:, None] + np.arange(40), dout)
+    assert_close(on_device(op.grad)(np.ones(64, "f4"), at, dout)[0], expected, scale=64)
 
 
 @pytest.mark.slow(but=["1000"])

@@ -25,6 +25,8 @@ from registry.backends.device_views import device_view, storage_of
 from registry.backends.native import native
 from registry.codegen import fingerprint
 from registry.codegen.compiler import Compiler
+from registry.core.tape import present
+from registry.dispatch.array_engine import ArrayEngine
 from registry.formula.expression import digest
 from registry.store.cache import fetch
 from registry.tensor.layout import as_laid
@@ -205,6 +207,21 @@ def driver_calls():
     finally:
         names = log(False).decode().split()
         calls += [name for name in names if not re.search("Get|Current|CaptureMode", name)]
+
+
+@contextlib.contextmanager
+def launches(monkeypatch):
+    """A list that gets, for each kernel that an array formula launches, its functions' blocks."""
+    made, run = [], ArrayEngine._walk
+
+    def noted(engine, site, walk, *others):
+        blocks = zip(("general", "join", "rows", "columns"), present(walk.words[3:7]), strict=True)
+        made.append({name: count for name, count in blocks if count})
+        return run(engine, site, walk, *others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ArrayEngine, "_walk", noted)
+        yield made
 
 
 class CudaGraph:

@@ -8,7 +8,7 @@ from registry.backends.cpu.tiles import Tiling, chunk_of, tilings
 from registry.backends.walk import Kernels, Walk, append_scalars, word_of
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
-from registry.codegen.stages import Buffer, Stage, StageKernel
+from registry.codegen.stages import Buffer, StageKernel, SymbolicSchedule
 from registry.codegen.sweeps import Operand, Sweep, dense_strides
 from registry.core.dtypes import ELEMENTS, DType
 from registry.core.keys import Key, Layout, Place
@@ -32,9 +32,9 @@ _MOST_PARTS, _ROWS_PER_PART = 64, 32
 _WORK_PER_BYTE = 128
 
 
-def kernels(stages: Sequence[Stage], key: Key) -> list[StageKernel]:
+def kernels(made: SymbolicSchedule, key: Key) -> list[StageKernel]:
     """Each stage is a kernel of its own."""
-    return [StageKernel(each.spec(key), (each,), {}) for each in stages]
+    return [StageKernel(each.spec(key), (each,), {}) for each in made.stages]
 
 
 def helpers(key: Key) -> list[Spec]:

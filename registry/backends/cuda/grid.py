@@ -25,11 +25,14 @@ class Grid(NamedTuple):
     shared_bytes: int = 0
     #: Whether the call must wait, and raise if a lookup's index was out of bounds.
     looks_up: bool = False
+    #: The threads in a block of each of the first functions. The others have BLOCK.
+    threads: Sequence[int] = ()
 
     def header(self, job_bytes: int) -> list[int]:
         """The words that come before the job."""
         unused = [0] * (MOST_FUNCTIONS - len(self.blocks))
-        return [job_bytes, self.shared_bytes, int(self.looks_up), *self.blocks, *unused]
+        threads = [*self.threads, *[BLOCK] * (MOST_FUNCTIONS - len(self.threads))]
+        return [job_bytes, self.shared_bytes, int(self.looks_up), *self.blocks, *unused, *threads]
 
 
 class Teams(NamedTuple):

@@ -5,21 +5,36 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from registry.backends.cuda.grid import BLOCK, WARP, Teams, pieces, teams
+from registry.backends.cuda.grid import BLOCK, Teams, pieces, teams
 from registry.codegen.stages import Stage
 from registry.codegen.sweeps import Axis, Sweep, merged
+from registry.core.tape import greatest, least
 
 #: With this many rows a GPU is busy even if each thread takes several packs, which saves barriers.
 _MANY_ROWS, _PACKS_PER_THREAD = 1024, 4
 #: Few rows that are longer than this are split among blocks, a stage at a time.
 _LONGEST_WHOLE_ROW = 2**14
+_NEIGHBOURS = 4
+#: A scatter's blocks should fill the GPU, and each have this many points to add.
+_ENOUGH_BLOCKS, _POINTS_PER_OWNER = 1024, 8
+
+
+class Share(NamedTuple):
+    """What a thread takes of a line at once: `packs`, each of `pack` elements."""
+
+    pack: int
+    packs: int
 
 
 class Pass(NamedTuple):
-    """A sweep within a launch, and the outputs that this launch writes."""
+    """A sweep within a launch."""
 
     sweep: Sweep
-    written: Sequence[int]
+    #: The inputs that this launch reads from memory, and the outputs that it writes there.
+    used: Sequence[int]
+    #: For a row in registers: the inputs that step only once in each `line` of columns.
+    by_line: Sequence[int] = ()
+    line: int = 0
 
 
 class Launch(NamedTuple):
@@ -27,30 +42,39 @@ class Launch(NamedTuple):
 
     passes: list[Pass]
     teams: Teams
+    #: If it holds its rows in registers, the blocks that do so.
+    blocks: int = 0
 
 
 def rows_of(sweep: Sweep) -> int:
     return math.prod(each.size for each in sweep.outer)
 
 
-def packs_in_row(sweep: Sweep, pack: int) -> int:
-    return sweep.length // sweep.inner[-1].size * pieces(sweep.inner[-1].size, pack)
+def shares_in_line(sweep: Sweep, share: Share) -> int:
+    """A short line has more than it needs, so that neighbouring threads' stores fill sectors."""
+    width = sweep.inner[-1].size
+    fewest = least(pieces(width, share.pack), 1 if all(sweep.stage.folds) else _NEIGHBOURS)
+    return greatest(pieces(width, share.pack * share.packs), fewest)  # type: ignore[no-any-return]
 
 
-def launches(group: list[Sweep], packs: Mapping[Stage, int]) -> Iterator[Launch]:
-    """The launches for sweeps of one chain. `packs` has the length of each stage's pack."""
+def shares_in_row(sweep: Sweep, share: Share) -> int:
+    return math.prod(each.size for each in sweep.inner[:-1]) * shares_in_line(sweep, share)
+
+
+def launches(group: list[Sweep], shares: Mapping[Stage, Share]) -> Iterator[Launch]:
+    """The launches for sweeps of one chain."""
     if len(group) > 1:
-        whole = _by_rows(group, packs)
+        whole = _by_rows(group, shares)
         if whole.teams.parts == 1 or max(each.length for each in group) <= _LONGEST_WHOLE_ROW:
             yield whole._replace(teams=whole.teams._replace(parts=1))
             for each in whole.passes:
-                yield from _reductions(each.sweep, each.written, packs)
+                yield from _reductions(each.sweep, each.used, shares)
             return
     for sweep in group:
         if sweep.folds:
-            yield from _reductions(sweep, (), packs)
+            yield from _reductions(sweep, (), shares)
         else:
-            yield _scatter(sweep) if sweep.stage.scatters else _map(sweep, packs[sweep.stage])
+            yield _scatter(sweep) if sweep.stage.scatters else _map(sweep, shares[sweep.stage])
 
 
 def _distance(axis: Axis, sweep: Sweep) -> int:
@@ -82,25 +106,31 @@ def _shared_outer(group: Sequence[Sweep]) -> Iterator[list[Axis]]:
         start += len(sweep.operands)
 
 
+def in_rows(group: Sequence[Sweep]) -> list[Sweep]:
+    """The sweeps with the same outer axes, and each with its own line."""
+    outers = zip(group, _shared_outer(group), strict=True)
+    return [_with_line(each, outer, each.inner) for each, outer in outers]
+
+
+def rows_are_adjacent(sweep: Sweep) -> bool:
+    """Whether the next row is nearer in memory than the next column."""
+    return _leading_stride(sweep, sweep.outer[-1]) < _leading_stride(sweep, sweep.inner[-1])
+
+
 def _by_rows(
-    group: Sequence[Sweep], packs: Mapping[Stage, int], done: Sequence[int] = ()
+    group: Sequence[Sweep], shares: Mapping[Stage, Share], done: Sequence[int] = ()
 ) -> Launch:
     """A team for each row. It writes all but the reductions that cross rows, and those `done`."""
-    outers = zip(group, _shared_outer(group), strict=True)
-    sweeps = [_with_line(each, outer, each.inner) for each, outer in outers]
-    written = [
-        [k for k in own.outputs if k not in done and (k not in own.folds or own.is_by_row(k))]
-        for own in group
-    ]
-    passes = list(map(Pass, sweeps, written))
+    sweeps, passes = in_rows(group), []
+    for own, sweep in zip(group, sweeps, strict=True):
+        left = [k for k in own.outputs if k in done or (k in own.folds and not own.is_by_row(k))]
+        passes.append(Pass(sweep, [k for k in range(own.outputs.stop) if k not in left]))
     first = max(sweeps, key=lambda each: each.length)
-    rows, terms = rows_of(first), packs_in_row(first, packs[first.stage])
-    across, along = (_leading_stride(first, each[-1]) for each in (first.outer, first.inner))
-    adjacent = across < along
-    if rows >= _MANY_ROWS and terms <= BLOCK * _PACKS_PER_THREAD and not adjacent:
-        return Launch(
-            passes, teams(rows, pieces(terms, _PACKS_PER_THREAD), False, 1)._replace(parts=1)
-        )
+    share, adjacent = shares[first.stage], rows_are_adjacent(first)
+    rows, terms = rows_of(first), shares_in_row(first, share)
+    threads = pieces(terms * share.packs, _PACKS_PER_THREAD)
+    if rows >= _MANY_ROWS and threads <= BLOCK and not adjacent:
+        return Launch(passes, teams(rows, threads, False, 1)._replace(parts=1))
     return Launch(passes, teams(rows, terms, adjacent, rows * max(len(first.folds), 1)))
 
 
@@ -114,38 +144,48 @@ def _leading_stride(sweep: Sweep, axis: Axis) -> float:
     return abs(axis.strides[max(stored, key=elements)]) or math.inf if stored else math.inf
 
 
-def _reductions(sweep: Sweep, done: Sequence[int], packs: Mapping[Stage, int]) -> Iterator[Launch]:
+def _reductions(
+    sweep: Sweep, done: Sequence[int], shares: Mapping[Stage, Share]
+) -> Iterator[Launch]:
     """A launch for each set of axes that the outputs not yet `done` are reduced over."""
     axes = [each for each in (*sweep.outer, *sweep.inner) if each.size > 1]
     while pending := [k for k in sweep.folds if k not in done]:
         outer = tuple(each for each in axes if each.strides[pending[0]])
         inner = tuple(each for each in axes if not each.strides[pending[0]])
-        yield (launch := _by_rows([replace(sweep, outer=outer, inner=inner)], packs, done))
-        done = [*done, *launch.passes[0].written]
+        yield (launch := _by_rows([replace(sweep, outer=outer, inner=inner)], shares, done))
+        done = [*done, *launch.passes[0].used]
 
 
-def _map(sweep: Sweep, pack: int) -> Launch:
-    """With nothing to reduce, a thread takes one pack. Short lines are all taken as one row."""
+def _map(sweep: Sweep, share: Share) -> Launch:
+    """With nothing to reduce, the domain is one row, and a thread takes one share of it."""
     out = sweep.outputs.start
     axes = merged(sorted((*sweep.outer, *sweep.inner), key=lambda each: -abs(each.strides[out])))
-    has_rows = len(axes) == 2 and axes[1].size >= WARP * pack
-    sweep = _over(sweep, axes[:has_rows], axes[has_rows:])
-    packs = packs_in_row(sweep, pack)
-    along = WARP if has_rows else BLOCK
-    return Launch(
-        [Pass(sweep, sweep.outputs)], Teams(BLOCK // along, along, 0, pieces(packs, along))
-    )
+    sweep = _over(sweep, (), axes)
+    blocks = pieces(shares_in_row(sweep, share))
+    return Launch([Pass(sweep, range(sweep.outputs.stop))], Teams(1, BLOCK, 0, blocks))
 
 
 def _scatter(sweep: Sweep) -> Launch:
-    """A thread for each set of points that can meet. It adds them in order, so sums never vary."""
+    """A row for each set of points that can meet.
+
+    If the rows have the same lookups, their elements are also dealt among owners, as parts.
+    """
     k, reach = sweep.outputs.start, 0
+    indices = sweep.operands[k].indices
+    moves: list[tuple[int, int, Axis | None]] = [
+        (abs(each.strides[k]), each.size, each) for each in (*sweep.outer, *sweep.inner)
+    ]
+    moves += ((abs(sweep.operands[j].jump), sweep.operands[j].extent, None) for j in indices)
     apart: list[Axis] = []
     meeting: list[Axis] = []
-    for axis in sorted((*sweep.outer, *sweep.inner), key=lambda each: abs(each.strides[k])):
-        if abs(axis.strides[k]) > reach:
+    for stride, size, axis in sorted(moves, key=lambda each: each[0]):
+        if stride <= reach:  # it can land on any element that the shorter strides reach
+            meeting, apart = [*meeting, *apart, *filter(None, [axis])], []
+        elif axis:
             apart.insert(0, axis)
-        else:  # it can land on any element that the shorter strides reach
-            meeting, apart = [*meeting, *apart, axis], []
-        reach += abs(axis.strides[k]) * (axis.size - 1)
-    return Launch([Pass(_with_line(sweep, apart, meeting), sweep.outputs)], Teams(BLOCK, 1, 1, 1))
+        reach += stride * (size - 1)
+    sweep, owners = _with_line(sweep, merged(apart), meeting), 1
+    if not any(each.strides[j] for each in apart for j in indices):
+        filling = pieces(_ENOUGH_BLOCKS, pieces(rows_of(sweep)))
+        owners = least(filling, pieces(sweep.length, _POINTS_PER_OWNER))
+    return Launch([Pass(sweep, range(sweep.outputs.stop))], Teams(BLOCK, 1, 1, owners))

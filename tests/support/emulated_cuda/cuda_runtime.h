@@ -16,7 +16,7 @@
 #define __shared__ static
 #define __popc __builtin_popcount
 #define __trap __builtin_trap
-#define KR_CHIP ((kr_unit *)emulated_shared_memory)
+#define KR_CHIP emulated_shared_memory
 
 typedef int cudaError_t;
 typedef struct CUstream_st *cudaStream_t;
@@ -86,6 +86,12 @@ static inline kr_f16 kr_stored_f16(float x) { return same_bits<kr_f16>((_Float16
 
 template <typename T> static T __shfl_xor_sync(unsigned, T value, int mask) {
     return same_bits<T>(emulated_shuffle_xor(same_bits<kr_u64>(value), mask));
+}
+
+static inline unsigned __ballot_sync(unsigned lanes, bool vote) {
+    unsigned votes = (unsigned)vote << threadIdx.x % 32;
+    for (int bit = 1; bit < 32; bit *= 2) votes |= __shfl_xor_sync(lanes, votes, bit);
+    return votes;
 }
 
 template <typename Job>

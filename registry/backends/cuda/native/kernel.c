@@ -8,7 +8,7 @@
 
 #define MOST_BLOCKS 0x7fffffff /* CUDA's limit */
 
-void kr_launch_function(kr_call *call, int index, kr_i64 blocks, const void *job, size_t bytes) {
+void kr_launch_function(kr_call *call, int index, kr_i64 blocks, int threads, const void *job, size_t bytes) {
     if (call->status || !blocks) return;
     const CUfunction function = call->module->function[index];
     const size_t expected = call->module->job_bytes[index];
@@ -16,18 +16,18 @@ void kr_launch_function(kr_call *call, int index, kr_i64 blocks, const void *job
     const unsigned grid = blocks < MOST_BLOCKS ? (unsigned)blocks : MOST_BLOCKS;
     call->status = !function || (expected && expected != bytes)
                        ? CUDA_ERROR_INVALID_VALUE
-                       : kr_driver.cuLaunchKernel(function, grid, 1, 1, KR_BLOCK, 1, 1, call->shared_bytes, call->stream, parameters, NULL);
+                       : kr_driver.cuLaunchKernel(function, grid, 1, 1, threads, 1, 1, call->shared_bytes, call->stream, parameters, NULL);
 }
 
 /* Launches that Python has planned; see grid.py. Every function takes the same job. */
 typedef struct {
-    kr_i64 job_bytes, shared_bytes, looks_up, blocks[KR_MOST_FUNCTIONS], job[];
+    kr_i64 job_bytes, shared_bytes, looks_up, blocks[KR_MOST_FUNCTIONS], threads[KR_MOST_FUNCTIONS], job[];
 } planned_grid;
 
 static void schedule_planned(kr_call *call, const void *arguments) {
     const planned_grid *grid = arguments;
     call->shared_bytes = (unsigned)grid->shared_bytes;
-    for (int k = 0; k < KR_MOST_FUNCTIONS; k++) kr_launch_function(call, k, grid->blocks[k], grid->job, grid->job_bytes);
+    for (int k = 0; k < KR_MOST_FUNCTIONS; k++) kr_launch_function(call, k, grid->blocks[k], (int)grid->threads[k], grid->job, grid->job_bytes);
 }
 
 /* Its library has a copy of NVIDIA's runtime, which follows the driver's current context. */

@@ -42,8 +42,8 @@ struct kr_kernel {
     kr_u8 size[KR_MAX_OPERANDS];
 };
 
-/* Launches one function as `f(job, scratch, fault)`, with KR_BLOCK threads a block. No blocks means no launch. */
-void kr_launch_function(kr_call *call, int index, kr_i64 blocks, const void *job, size_t bytes);
+/* Launches one function as `f(job, scratch, fault)`. No blocks means no launch. */
+void kr_launch_function(kr_call *call, int index, kr_i64 blocks, int threads, const void *job, size_t bytes);
 
 /* schedules.c */
 void kr_schedule_map(kr_call *call, const void *arguments);

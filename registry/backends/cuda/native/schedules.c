@@ -83,7 +83,7 @@ static void put_scalars(job *work, const kr_kernel *kernel) {
 }
 
 static void launch(kr_call *call, int function, kr_i64 blocks, const kr_i64 *first, const job *work) {
-    kr_launch_function(call, function, blocks, first, (work->end - first) * sizeof(kr_i64));
+    kr_launch_function(call, function, blocks, KR_BLOCK, first, (work->end - first) * sizeof(kr_i64));
 }
 
 static int is_flat(const job *work, const kr_kernel *kernel) {

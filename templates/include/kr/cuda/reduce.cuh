@@ -48,9 +48,12 @@ struct kr_teams {
     /* Both counts are powers of two. */
     __device__ __forceinline__ int team() const { return side_by_side ? threadIdx.x & (across - 1) : threadIdx.x >> __popc(along - 1); }
     __device__ __forceinline__ int rank() const { return side_by_side ? threadIdx.x >> __popc(across - 1) : threadIdx.x & (along - 1); }
+    /* A team's threads differ in the bits of their indices from the low one up to, but not including, the high one. */
+    __device__ __forceinline__ int low_bit() const { return side_by_side ? across : 1; }
+    __device__ __forceinline__ int high_bit() const { return side_by_side ? KR_BLOCK : along; }
 
     template <typename T, typename Combine> __device__ __forceinline__ T reduce(T value, Combine combine) const {
-        return kr_reduce_threads(value, side_by_side ? across : 1, side_by_side ? KR_BLOCK : along, combine);
+        return kr_reduce_threads(value, low_bit(), high_bit(), combine);
     }
 };
 

@@ -5,174 +5,248 @@
 
 #include "kr/cuda/reduce.cuh"
 
-/* What an operand is. A counter's value is its offset over its size. A `KR_CHOSEN` line of memory is
- * where its indices say, and a `KR_GATHERED` one has indices that differ from element to element. */
-enum { KR_MEMORY, KR_CONSTANT, KR_COUNTER, KR_CHOSEN, KR_GATHERED, KR_GATHERED_COUNTER, KR_DROPPED };
+/* What an operand is. A counter's value is its address over its size, and a constant's is its `data`. */
+enum { KR_MEMORY, KR_CONSTANT, KR_COUNTER, KR_DROPPED };
 constexpr kr_i64 KR_NOWHERE = -0x7fffffffffffffff - 1;
 
-/* The block's shared memory for rows, in units of 16 bytes. */
-typedef kr_pack<kr_u32, 4> kr_unit;
-#ifndef KR_CHIP
-extern __shared__ kr_unit kr_chip[];
-#define KR_CHIP kr_chip
-#endif
-
-/* A position: the row, the line within it along the other inner axes, and the column of that line. */
+/* A point is a row, a line within that row, and a column of that line. */
 struct kr_point {
     kr_i64 row, line, column;
 };
 
-/* The words of one stage. Axis 0 is the line, and counts packs; the other inner axes follow, then the outer.
- * A plain sweep has `PLAIN` operands, all in memory, and one axis of each kind. Every word's place is then a
- * constant, so none needs a register. With 0 it may be anything. */
-template <int PLAIN> struct kr_sweep {
-    enum { INNER_RANK, RANK, OPERANDS, WIDTH, PACKS, SCALARS, HEADER };
-    const kr_i64 *words;
-    kr_i64 *fault; /* see kr_look_up */
+/* An operand's element at a point is at `data + row * stride + column * step`, plus what further axes and lookups add. */
+struct kr_access {
+    kr_i64 data, step, stride;
+    kr_u8 kind, size;
+    kr_u8 misfit;  /* the bits of `data` that must be clear for packs to be aligned */
+    kr_u8 indices; /* how many lookups move it */
+    kr_u8 gathers; /* whether they differ from column to column */
+    kr_u8 number;  /* its place in each kr_further_axis */
+    kr_u16 first_index;
+};
 
-    __device__ __forceinline__ int operands() const { return PLAIN ? PLAIN : (int)words[OPERANDS]; }
-    __device__ __forceinline__ int inner_rank() const { return PLAIN ? 1 : (int)words[INNER_RANK]; }
-    __device__ __forceinline__ int rank() const { return PLAIN ? 2 : (int)words[RANK]; }
-    __device__ __forceinline__ kr_i64 data(int k) const { return words[HEADER + 2 * k]; }
-    /* Bytes 0 to 5: its kind, its size, whether it is signed, its first index operand, their number, and whether its row is on chip.
-     * The last two bytes have that row's offset in its team's units. */
-    __device__ __forceinline__ int fact(int k, int byte) const { return (int)(words[HEADER + 2 * k + 1] >> 8 * byte & 255); }
-    __device__ __forceinline__ int kind(int k) const { return fact(k, 0); }
-    __device__ __forceinline__ bool is_on_chip(int k) const { return fact(k, 5); }
-    __device__ __forceinline__ int first_unit(int k) const { return (int)(words[HEADER + 2 * k + 1] >> 48); }
-    __device__ __forceinline__ const kr_i64 *axis(int a) const { return words + HEADER + 2 * operands() + a * (2 + operands()); }
-    __device__ __forceinline__ kr_i64 step(int k) const { return axis(0)[2 + k]; }
-    __device__ __forceinline__ const kr_i64 *scalars() const { return PLAIN ? axis(2) : words + words[SCALARS]; }
-    /* An index's extent and jump lie before the scalars, counted back from the last operand. */
-    __device__ __forceinline__ const kr_i64 *lookup(int k) const { return scalars() - 2 * (operands() - k); }
+struct kr_index {
+    kr_access access;
+    kr_i64 is_signed, extent, jump;
+};
 
-    __device__ __forceinline__ kr_divisor extent(int a) const { return {axis(a)[0], (kr_u32)axis(a)[1], (kr_u32)((kr_u64)axis(a)[1] >> 32)}; }
+/* Each time the line or the row passes a multiple of `period`, every operand jumps. A jump for each follows. */
+struct kr_further_axis {
+    kr_divisor period;
 
-    /* Adds to N operands' offsets, from operand `k` on, those of position `index` over the axes in [first, end). */
-    template <int N> __device__ __forceinline__ void move(kr_i64 index, int first, int end, int k, kr_i64 (&offset)[N]) const {
+    __device__ __forceinline__ kr_i64 jump(int number) const { return ((const kr_i64 *)(this + 1))[number]; }
+};
+
+/* The columns that a thread takes at once, from its first: `count` elements, in packs that are `leap` apart.
+ * If all operands are aligned, each pack `is_whole` and moves in one access. Otherwise its elements are `gap`
+ * apart, with other threads' between them, so that a warp still reads neighbouring memory. */
+struct kr_share {
+    bool is_whole;
+    int count;
+    kr_i64 leap, gap;
+
+    /* The move to pack j's element i from the one before it in that pack. Elements past the last repeat it, so that
+     * a formula meets only values that are in the arrays. */
+    template <int PACK> __device__ __forceinline__ kr_i64 move(int j, int i, kr_i64 jump) const { return i && j * PACK + i < count ? jump : 0; }
+};
+
+/* The points of a stage. Its further axes and its indices lie at offsets from here, in words. */
+struct kr_domain {
+    kr_i64 width, shares; /* a line's elements, and a row's shares */
+    kr_divisor line;      /* the shares of a line */
+    /* A share has the `fewest` elements or whole packs, and one more if it is among the first `fuller` of its line. */
+    struct {
+        kr_i64 fewest, fuller;
+    } elements, packs;
+    kr_i64 is_whole; /* whether the strides let every pack move in one access */
+    kr_u16 first_axis, axis_words, inner_axes, axes;
+
+    template <typename T> __device__ __forceinline__ const T &at(int word) const { return *(const T *)((const kr_i64 *)this + word); }
+    __device__ __forceinline__ const kr_further_axis &axis(int a) const { return at<kr_further_axis>(first_axis + a * axis_words); }
+
+    /* One of a row's shares, and in `at`, its first line and column. */
+    template <int PACK> __device__ __forceinline__ kr_share share(kr_i64 index, bool is_whole, kr_point &at) const {
+        at.line = inner_axes ? line.into(index) : 0;
+        index -= at.line * line.value;
+        at.column = is_whole ? index * PACK : index;
+        const int count = is_whole ? ((int)packs.fewest + (index < packs.fuller)) * PACK : (int)elements.fewest + (index < elements.fuller);
+        return {is_whole, count, line.value * PACK, is_whole ? 1 : line.value};
+    }
+
+    /* The addresses of N operands that follow one another, without their lookups. */
+    template <int N> __device__ __forceinline__ void locate(const kr_access *operands, int number, kr_point point, kr_i64 (&address)[N]) const {
+#pragma unroll
+        for (int k = 0; k < N; k++) address[k] = operands[k].data + point.row * operands[k].stride + point.column * operands[k].step;
 #pragma unroll 1
-        for (int a = first; a < end; a++) {
-            const kr_i64 position = a + 1 < end ? extent(a).take(index) : index;
+        for (int a = 0; a < axes; a++) {
+            const kr_i64 jumps = axis(a).period.into(a < inner_axes ? point.line : point.row);
 #pragma unroll
-            for (int j = 0; j < N; j++) offset[j] += position * axis(a)[2 + k + j];
+            for (int k = 0; k < N; k++) address[k] += jumps * axis(a).jump(number + k);
         }
-    }
-
-    template <int N> __device__ __forceinline__ void start_row(kr_i64 row, kr_i64 (&address)[N]) const {
-#pragma unroll
-        for (int k = 0; k < N; k++) address[k] = data(k) + (PLAIN ? row * axis(1)[2 + k] : 0);
-        if (!PLAIN) move(row, inner_rank(), rank(), 0, address);
-    }
-
-    /* The first point of a row's pack, and each operand's address there. Returns the pack's length. */
-    template <int PACK, int N>
-    __device__ __forceinline__ int start_pack(kr_i64 pack, const kr_i64 (&row)[N], kr_point &at, kr_i64 (&address)[N]) const {
-        at.line = inner_rank() > 1 ? extent(0).into(pack) : 0;
-        at.column = (pack - at.line * axis(0)[0]) * PACK;
-#pragma unroll
-        for (int k = 0; k < N; k++) address[k] = row[k] + at.column * step(k);
-        move(at.line, 1, inner_rank(), 0, address);
-        return (int)kr_least(PACK, words[WIDTH] - at.column);
     }
 };
 
-/* The bytes that operand k's indices move it by. One that is out of range sets the fault word, and gives
- * KR_NOWHERE. In a graph no host waits to read that word, so there it stops the kernel. */
-KR_OUT_OF_LINE kr_i64 kr_look_up(kr_sweep<0> s, int k, kr_i64 row, kr_i64 line, kr_i64 column) {
-    kr_i64 bytes = 0;
-    for (int j = s.fact(k, 3); j < s.fact(k, 3) + s.fact(k, 4); j++) {
-        kr_i64 at[1] = {s.data(j) + column * s.step(j)};
-        s.move(line, 1, s.inner_rank(), j, at);
-        s.move(row, s.inner_rank(), s.rank(), j, at);
-        const int size = s.fact(j, 1), spare = s.fact(j, 2) ? 64 - 8 * size : 0;
-        const kr_i64 extent = s.lookup(j)[0];
-        kr_i64 index = at[0] / size;
-        if (s.kind(j) == KR_MEMORY) {
-            const kr_u64 bits = size == 8 ? *(kr_u64 *)at[0] : size == 4 ? *(kr_u32 *)at[0] : size == 2 ? *(kr_u16 *)at[0] : *(kr_u8 *)at[0];
-            index = (kr_i64)(bits << spare) >> spare;
+template <typename T, int PACK> KR_INLINE void kr_read_indices(kr_i64 (&index)[PACK], kr_i64 address, kr_i64 jump, kr_share share) {
+#pragma unroll
+    for (int i = 0; i < PACK; i++) index[i] = *(const T *)(address += share.move<PACK>(0, i, jump));
+}
+
+/* The bytes that an operand's indices move each element of a pack by. One that is out of range sets the fault word,
+ * and makes the first KR_NOWHERE. In a graph no host waits to read that word, so there it stops the kernel. */
+template <int PACK>
+KR_OUT_OF_LINE kr_pack<kr_i64, PACK> kr_look_up(const kr_domain &domain, const kr_access &operand, kr_point at, kr_i64 *fault, int count = 1, kr_i64 gap = 0) {
+    const kr_share share = {false, count, 0, gap};
+    kr_pack<kr_i64, PACK> bytes = {};
+    bool is_outside = false;
+#pragma unroll 1
+    for (int j = 0; j < operand.indices; j++) {
+        const kr_index &own = (&domain.at<kr_index>(operand.first_index))[j];
+        const kr_i64 jump = gap * own.access.step;
+        const int size = own.access.size, spare = own.is_signed ? 64 - 8 * size : 0;
+        kr_i64 address[1], index[PACK];
+        domain.locate(&own.access, own.access.number, at, address);
+        if (own.access.kind == KR_COUNTER) {
+#pragma unroll
+            for (int i = 0; i < PACK; i++) index[i] = (address[0] += share.move<PACK>(0, i, jump)) >> __popc(size - 1);
+        } else if (size == 8) {
+            kr_read_indices<kr_i64>(index, address[0], jump, share);
+        } else {
+            if (size == 4) kr_read_indices<kr_u32>(index, address[0], jump, share);
+            else if (size == 2) kr_read_indices<kr_u16>(index, address[0], jump, share);
+            else kr_read_indices<kr_u8>(index, address[0], jump, share);
+#pragma unroll
+            for (int i = 0; i < PACK; i++) index[i] = (kr_i64)((kr_u64)index[i] << spare) >> spare;
         }
-        index += index < 0 ? extent : 0;
-        if ((kr_u64)index >= (kr_u64)extent) {
-            if (!s.fault) __trap();
-            return *s.fault = 1, KR_NOWHERE;
+#pragma unroll
+        for (int i = 0; i < PACK; i++) {
+            const kr_u64 position = index[i] + (index[i] < 0 ? own.extent : 0);
+            is_outside |= position >= (kr_u64)own.extent;
+            bytes.value[i] += position * own.jump;
         }
-        bytes += index * s.lookup(j)[1];
+    }
+    if (is_outside) {
+        if (!fault) __trap();
+        *fault = 1, bytes.value[0] = KR_NOWHERE;
     }
     return bytes;
 }
 
-/* A team copies bytes as elements of T. Each thread asks for several before it needs the first. */
-template <typename T> KR_INLINE void kr_copy_row(void *to, kr_i64 from, int bytes, int rank, int along) {
-    constexpr int IN_FLIGHT = 4;
-    const int count = bytes / sizeof(T);
-#pragma unroll 1
-    for (int first = rank; first < count; first += IN_FLIGHT * along) {
-        T held[IN_FLIGHT];
+template <typename T, bool NARROW> struct kr_register_for { typedef T type; };
+template <typename T> struct kr_register_for<T, true> { typedef kr_u32 type; };
+
+/* A pack in registers. Narrow elements share them until they are used, so that nothing waits for a load sooner. */
+template <typename T, int PACK> struct kr_held {
+    static constexpr int SHARING = sizeof(T) < 4 && sizeof(T) * PACK >= 4 ? 4 / sizeof(T) : 1;
+    typedef kr_pack<typename kr_register_for<T, (SHARING > 1)>::type, PACK / SHARING> registers;
+    registers own;
+
+    __device__ __forceinline__ T operator[](int i) const {
+        if constexpr (SHARING == 1) return own.value[i];
+        else return (T)(own.value[i / SHARING] >> i % SHARING * 8 * sizeof(T));
+    }
+
+    /* Elements are set in order. */
+    __device__ __forceinline__ void set(int i, T x) {
+        if constexpr (SHARING == 1) own.value[i] = x;
+        else own.value[i / SHARING] = (i % SHARING ? own.value[i / SHARING] : 0) | ((kr_u32)x & (256 << 8 * (sizeof(T) - 1)) - 1) << i % SHARING * 8 * sizeof(T);
+    }
+
+    __device__ __forceinline__ void fill(T x) {
 #pragma unroll
-        for (int j = 0; j < IN_FLIGHT; j++)
-            if (first + j * along < count) held[j] = ((const T *)from)[first + j * along];
+        for (int i = 0; i < PACK; i++) set(i, x);
+    }
+
+    /* As pack j of a share that starts at `address`. */
+    __device__ __forceinline__ void store(kr_i64 address, kr_i64 step, kr_share share, int j) const {
+        if (PACK > 1 && share.is_whole) {
+            *(registers *)((T *)address + j * share.leap) = own;
+            return;
+        }
+        address += j * share.leap * step;
 #pragma unroll
-        for (int j = 0; j < IN_FLIGHT; j++)
-            if (first + j * along < count) ((T *)to)[first + j * along] = held[j];
+        for (int i = 0; i < PACK; i++, address += share.gap * step)
+            if (!i || j * PACK + i < share.count) *(T *)address = (*this)[i];
+    }
+};
+
+/* Each pack of a share that has any element. */
+#define KR_EACH_PACK(j, PACKS, PACK, share) \
+    _Pragma("unroll") for (int j = 0; j < PACKS; j++) if (!j || j * PACK < share.count)
+
+template <typename T> KR_INLINE T kr_constant(const kr_access &operand) {
+    T x = {}; /* a complex128 does not fit, and is only ever zero */
+    memcpy(&x, &operand.data, kr_least(sizeof x, sizeof operand.data));
+    return x;
+}
+
+template <typename T, int PACK, int PACKS> KR_INLINE void kr_fill(kr_held<T, PACK> (&packs)[PACKS], T x) {
+#pragma unroll
+    for (int j = 0; j < PACKS; j++) packs[j].fill(x);
+}
+
+/* Loads a share, which is not empty, of an operand in memory. A GENERAL one may be a constant, and often has one
+ * element for the whole line. */
+template <bool GENERAL, typename T, int PACK, int PACKS>
+KR_INLINE void kr_load(kr_held<T, PACK> (&packs)[PACKS], const kr_access &operand, kr_i64 address, kr_share share) {
+    if (PACK * PACKS == 1 || (GENERAL && !operand.step)) {
+        kr_fill(packs, GENERAL && operand.kind == KR_CONSTANT ? kr_constant<T>(operand) : *(const T *)address);
+    } else if (share.is_whole && operand.step) {
+        KR_EACH_PACK(j, PACKS, PACK, share) packs[j].own = *(const typename kr_held<T, PACK>::registers *)((const T *)address + j * share.leap);
+    } else {
+        const kr_i64 jump = share.gap * operand.step;
+        KR_EACH_PACK(j, PACKS, PACK, share) {
+#pragma unroll
+            for (int i = 0; i < PACK; i++) packs[j].set(i, *(const T *)(address += j && !i ? jump : share.move<PACK>(j, i, jump)));
+        }
     }
 }
 
-/* Copies operand k's row to its place in `chip`, in the widest accesses that its alignment allows. */
-KR_INLINE void kr_fetch(kr_unit *chip, kr_sweep<0> s, int k, kr_i64 row, int rank, int along) {
-    kr_i64 from[1] = {s.data(k)};
-    s.move(row, s.inner_rank(), s.rank(), k, from);
-    const int bytes = (int)s.words[s.WIDTH] * s.fact(k, 1), low_bits = (int)from[0] | bytes;
-    void *to = chip + s.first_unit(k);
-    if (low_bits % 16 == 0) kr_copy_row<kr_unit>(to, from[0], bytes, rank, along);
-    else if (low_bits % 4 == 0) kr_copy_row<kr_u32>(to, from[0], bytes, rank, along);
-    else if (low_bits % 2 == 0) kr_copy_row<kr_u16>(to, from[0], bytes, rank, along);
-    else kr_copy_row<kr_u8>(to, from[0], bytes, rank, along);
+template <typename T> KR_INLINE T kr_counted(kr_i64 address) {
+    if constexpr (__is_class(T)) return {};
+    else return (T)(address >> __popc(sizeof(T) - 1));
 }
 
-template <typename T, int PACK, int PLAIN>
-KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep<PLAIN> s, int k, kr_i64 address, kr_point, int count) {
-    pack.load_apart((const char *)address, s.step(k), count);
-}
-
-/* A pack of any kind of operand. */
-template <typename T, int PACK>
-KR_OUT_OF_LINE kr_pack<T, PACK> kr_any_pack(kr_sweep<0> s, int k, kr_i64 address, kr_point at, int count) {
-    kr_pack<T, PACK> pack;
-    const int kind = s.kind(k);
-    const kr_i64 step = s.step(k);
-    kr_i64 moved = kind >= KR_CHOSEN ? kr_look_up(s, k, at.row, at.line, at.column) : 0;
-    if (kind == KR_MEMORY || (kind == KR_CHOSEN && moved != KR_NOWHERE)) return pack.load((const char *)(address + moved), step, count), pack;
-    kr_scalar number;
-    number.i64 = s.data(k);
-    pack.fill(number);
-    /* Elements enter at the end and move down, so that a short loop keeps the pack in registers. */
-#pragma unroll 1
-    for (int i = 0; i < PACK && kind != KR_CONSTANT && kind != KR_CHOSEN; i++, address += step) {
-        if (i && kind != KR_COUNTER) moved = i < count ? kr_look_up(s, k, at.row, at.line, at.column + i) : KR_NOWHERE;
+/* As kr_load, for an operand that may be a counter, or that lookups may move. Only a GENERAL one's lookups may
+ * differ from column to column. */
+template <bool GENERAL, bool COUNTS, bool LOOKS_UP, typename T, int PACK, int PACKS>
+KR_INLINE void kr_load_any(kr_held<T, PACK> (&packs)[PACKS], const kr_domain &domain, const kr_access &operand, kr_i64 address,
+                           kr_point at, kr_share share, kr_i64 *fault) {
+    const bool counts = COUNTS && operand.kind == KR_COUNTER;
+    if (GENERAL && LOOKS_UP && PACK * PACKS > 1 && operand.gathers) {
+        kr_fill(packs, T{});
+        KR_EACH_PACK(j, PACKS, PACK, share) {
+            const auto moved = kr_look_up<PACK>(domain, operand, {at.row, at.line, at.column + j * share.leap}, fault, share.count - j * PACK, share.gap);
+            if (moved.value[0] == KR_NOWHERE) return;
+            kr_i64 own = address + j * share.leap * operand.step;
 #pragma unroll
-        for (int j = 1; j < PACK; j++) pack.value[j - 1] = pack.value[j];
-        if (moved == KR_NOWHERE) continue;
-        if (kind == KR_GATHERED) pack.value[PACK - 1] = *(const T *)(address + moved);
-        else if constexpr (!__is_class(T)) pack.value[PACK - 1] = (T)((address + moved) / (kr_i64)sizeof(T));
+            for (int i = 0; i < PACK; i++) {
+                const kr_i64 element = moved.value[i] + (own += share.move<PACK>(j, i, share.gap * operand.step));
+                packs[j].set(i, counts ? kr_counted<T>(element) : *(const T *)element);
+            }
+        }
+        return;
     }
-    return pack;
-}
-
-template <typename T, int PACK>
-KR_INLINE void kr_read(kr_pack<T, PACK> &pack, kr_sweep<0> s, int k, kr_i64 address, kr_point at, int count) {
-    const kr_i64 step = s.step(k);
-    if (s.kind(k) == KR_MEMORY && (!step || pack.fits((char *)address, step, count))) pack.load_or_repeat((char *)address, 0, step);
-    else pack = kr_any_pack<T, PACK>(s, k, address, at, count);
-}
-
-/* Adds a pack into memory, one element after another, since they may meet. No other thread goes there. */
-template <typename T, int PACK>
-KR_INLINE void kr_scatter(const kr_pack<T, PACK> &pack, kr_sweep<0> s, int k, kr_i64 address, kr_point at, int count) {
+    const kr_i64 moved = LOOKS_UP && operand.indices ? kr_look_up<1>(domain, operand, at, fault).value[0] : 0;
+    if (LOOKS_UP && moved == KR_NOWHERE) {
+        kr_fill(packs, T{});
+    } else if (counts) {
+        KR_EACH_PACK(j, PACKS, PACK, share) {
+            kr_i64 own = address + moved + j * share.leap * operand.step;
 #pragma unroll
-    for (int i = 0; i < PACK; i++) {
-        const kr_i64 moved = i < count ? kr_look_up(s, k, at.row, at.line, at.column + i) : KR_NOWHERE;
-        if (moved != KR_NOWHERE) *(T *)(address + i * s.step(k) + moved) += pack.value[i];
+            for (int i = 0; i < PACK; i++) packs[j].set(i, kr_counted<T>(own += share.move<PACK>(j, i, share.gap * operand.step)));
+        }
+    } else {
+        kr_load<GENERAL>(packs, operand, address + moved, share);
     }
+}
+
+/* One copy of each of these serves all of a kernel's reductions of a kind. */
+template <typename Fold> KR_OUT_OF_LINE typename Fold::total kr_team_total(typename Fold::total value, int low, int high) {
+    return kr_reduce_threads(value, low, high, Fold());
+}
+
+template <typename Fold> KR_OUT_OF_LINE typename Fold::total kr_joined_total(const kr_i64 *partials, kr_i64 parts) {
+    return kr_join((const typename Fold::total *)partials, parts, (typename Fold::total)Fold::nothing(), Fold());
 }
 
 #endif

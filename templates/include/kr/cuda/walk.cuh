@@ -27,9 +27,8 @@ struct kr_divisor {
     kr_i64 value;
     kr_u32 multiplier, shift;
 
-    __device__ __forceinline__ kr_i64 into(kr_i64 n) const {
-        return (n | value) >> 31 ? kr_long_division(n, value) : (__umulhi((kr_u32)n, multiplier) + (kr_u32)n) >> shift;
-    }
+    __device__ __forceinline__ kr_u32 into_small(kr_u32 n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+    __device__ __forceinline__ kr_i64 into(kr_i64 n) const { return (n | value) >> 31 ? kr_long_division(n, value) : into_small(n); }
 
     /* The remainder; `n` becomes the quotient. */
     __device__ __forceinline__ kr_i64 take(kr_i64 &n) const {
@@ -74,19 +73,9 @@ template <typename T, int COUNT> struct alignas(kr_least(sizeof(T) * COUNT, 16))
             *this = *(const kr_pack *)from;
             return;
         }
-        load_apart(from, stride, count);
-    }
-
-    __device__ __forceinline__ void load_apart(const char *from, kr_i64 stride, int count) {
         value[0] = *(const T *)from;
 #pragma unroll
         for (int i = 1; i < COUNT; i++) value[i] = stride && i < count ? *(const T *)(from + i * stride) : value[0];
-    }
-
-    /* A pack of a row that is aligned and contiguous, or, with a stride of 0, is one element throughout. */
-    __device__ __forceinline__ void load_or_repeat(const char *row, kr_i64 index, kr_i64 stride) {
-        if (stride) *this = ((const kr_pack *)row)[index];
-        else load_apart(row, 0, 1);
     }
 
     __device__ __forceinline__ void fill(const kr_scalar &number) {
@@ -108,10 +97,6 @@ template <typename T, int COUNT> struct alignas(kr_least(sizeof(T) * COUNT, 16))
             *(kr_pack *)to = *this;
             return;
         }
-        store_apart(to, stride, count);
-    }
-
-    __device__ __forceinline__ void store_apart(char *to, kr_i64 stride, int count) const {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
             if (i < count) *(T *)(to + i * stride) = value[i];
