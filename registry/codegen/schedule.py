@@ -262,9 +262,9 @@ class _Scheduler:
             return domain.shape, reader.access(node, domain.positions, self._nodes[node].type)
 
         whole_shape = self._shapes[node]
-        (shape, access), *others = in_boxes(whole_shape, set(), read) or [
-            read(Domain.whole(whole_shape))
-        ]
+        if not (found := in_boxes(whole_shape, set(), read)) and node not in self._buffers:
+            raise MustStore(node)  # it is empty, and no box tells which of its pieces is read
+        (shape, access), *others = found or [read(Domain.whole(whole_shape))]
         is_view = isinstance(access, Access) and not any(each.lookups for each in access.positions)
         if others or not same(shape, whole_shape) or not is_view:
             raise MustStore(node)

@@ -153,7 +153,30 @@ def _allclose(a: Any, b: Any, *args: Any, **named: Any) -> Any:
 def _compress(condition: Any, a: Any, axis: Any = None) -> Any:
     if axis is None:
         return _extract(condition, a)
-    return np.asarray(a)[np.asarray(condition, bool)] if axis == 0 else NotImplemented
+    if not is_tracer(keeps := np.asarray(condition, bool)):
+        return np.take(a, np.flatnonzero(keeps), axis)
+    return np.asarray(a)[keeps] if axis == 0 else NotImplemented
+
+
+@composes(np.delete)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    if isinstance(obj, int) or tracer_in(obj) is not None:
+        return NotImplemented
+    x, axis = (np.ravel(arr), 0) if axis is None else (np.asarray(arr), axis)
+    return np.take(x, np.delete(np.arange(int(x.shape[axis])), obj), axis)
+
+
+@composes(np.ravel_multi_index)
+def _ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Any:
+    modes = [mode] * len(dims) if isinstance(mode, str) else mode
+    flat, step = 0, 1 if order == "C" else -1
+    for given, size, own in [*zip(multi_index, dims, modes, strict=True)][::step]:
+        index = np.asarray(given).astype(np.int64, casting="same_kind")
+        inside = {"wrap": index % size, "clip": np.clip(index, 0, size - 1), "raise": index}[own]
+        if own == "raise" and np.any((index < 0) | (index >= size)):
+            raise ValueError("an index is out of bounds for an array of this shape")
+        flat = flat * size + inside
+    return flat
 
 
 @composes(np.isin)

@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from registry.core.dtypes import BOOL, finite_limit, is_complex, is_float, limits, promote
+from registry.core.dtypes import (
+    BOOL,
+    NumPyType,
+    finite_limit,
+    is_complex,
+    is_float,
+    limits,
+    promote,
+    stand_ins,
+)
 from registry.core.errors import TraceError
 from registry.formula.index_maps import as_shape
 from registry.formula.numbers import Scalar, kind_of
@@ -68,9 +77,15 @@ def sized(given: Any) -> Any:
     return fixed(given, keeps_sizes=True)
 
 
-def no_out(out: Any) -> None:
-    if out is not None:
-        raise TraceError("out= cannot be traced inside a formula; use the value that is returned")
+def common_dtype(operands: Sequence[Any], dtype: Any, casting: Any) -> NumPyType:
+    """The dtype that some operands promote to, or the one that is given if `casting` allows it."""
+    kinds = list(map(kind_of, operands))
+    made = promote(kinds) if dtype is None else traced_dtype(dtype)
+    for own in (each for each in kinds if isinstance(each, np.dtype)):
+        (found, wanted), _ = stand_ins([own, made])
+        if not np.can_cast(found, wanted, casting):
+            raise TypeError(f"{own} cannot be cast to {made} by the rule {casting!r}")
+    return made
 
 
 @traces(np.where)

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from registry.core.dtypes import BOOL, NumPyType, Shape
 from registry.core.errors import ArgumentError, TraceError
-from registry.formula.functions import as_value, fixed, no_out, sized, traces
+from registry.formula.functions import as_value, fixed, sized, traces
 from registry.formula.index_maps import IndexMap, along, subscript_map
 from registry.formula.numbers import Scalar
 from registry.formula.primitives import broadcast, reshaped, view, written
@@ -171,10 +171,10 @@ def take(
     out: Any = None,
     mode: str = "raise",
 ) -> Value:
-    no_out(out)
     x = as_value(recording, a)
     if axis is None:
         x, axis = np.ravel(x), 0
+    indices = np.zeros(0, int) if type(indices) in (list, tuple) and not indices else indices
     axis, index = normalize_axis_index(fixed(axis), len(x.shape)), as_value(recording, indices)
     index = _as_index(recording, index.astype("uint8") if index.dtype == BOOL else index)
     return _looked_up(x, {axis: _in_mode(index, x.shape[axis], mode)}, axis)

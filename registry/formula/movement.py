@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from registry.core.dtypes import BOOL, NumPyType, is_complex, promote
-from registry.formula.functions import as_value, fixed, no_out, sized, traces
+from registry.core.dtypes import BOOL, NumPyType, Shape, is_complex
+from registry.formula.functions import as_value, common_dtype, fixed, sized, traces
 from registry.formula.index_maps import VIEWS, IndexMap, Span, along, as_shape, reshaped_to
-from registry.formula.indexing import take
-from registry.formula.operands import traced_dtype
+from registry.formula.indexing import subscripted, take
+from registry.formula.numbers import Scalar
+from registry.formula.operands import Operand
 from registry.formula.primitives import (
     broadcast,
     filled,
@@ -25,6 +26,7 @@ from registry.formula.primitives import (
     views_by,
 )
 from registry.formula.recording import Recording
+from registry.formula.structures import leaves_of
 from registry.formula.values import Value
 
 #: These give a view or a copy, as the array's layout allows.
@@ -70,31 +72,39 @@ def _each(recording: Recording, arrays: Any) -> list[Any]:
 
 @traces(np.concatenate)
 def _concatenate(
-    recording: Recording, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None
+    recording: Recording,
+    arrays: Any,
+    axis: Any = 0,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    casting: Any = "same_kind",
 ) -> Value:
-    no_out(out)
     pieces = _each(recording, arrays)
+    typed = pieces
+    if axis is None and type(arrays) in (list, tuple):  # a Python number then stays weakly typed
+        typed = [
+            x if type(x) in (Scalar, int, float) else k for x, k in zip(arrays, pieces, strict=True)
+        ]
+    dtype = common_dtype(typed, dtype, casting)
     if axis is None:
         pieces, axis = list(map(np.ravel, pieces)), 0
     axis = normalize_axis_index(fixed(axis), len(pieces[0].shape))
     if len({(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in pieces}) > 1:
         shapes = ", ".join(str(each.shape) for each in pieces)
         raise ValueError(f"the shapes {shapes} must match but for axis {axis}")
-    dtype = promote(each.dtype for each in pieces) if dtype is None else traced_dtype(dtype)
     return joined([each.converted(dtype) for each in pieces], axis)
 
 
 @traces(np.stack)
-def _stack(
-    recording: Recording, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None
-) -> Any:
+def _stack(recording: Recording, arrays: Any, axis: Any = 0, out: Any = None, **how: Any) -> Any:
     pieces = [np.expand_dims(each, axis) for each in _each(recording, arrays)]
-    return _concatenate(recording, pieces, axis, out, dtype=dtype)
+    return _concatenate(recording, pieces, axis, **how)
 
 
-def _stacking(lift: Any, axis: int, recording: Recording, tup: Any, *, dtype: Any = None) -> Any:
+def _stacking(lift: Any, axis: int, recording: Recording, tup: Any, **how: Any) -> Any:
     pieces = list(map(lift, _each(recording, tup)))
-    return _concatenate(recording, pieces, min(axis, len(pieces[0].shape) - 1), dtype=dtype)
+    return _concatenate(recording, pieces, min(axis, len(pieces[0].shape) - 1), **how)
 
 
 def _as_column(x: Any) -> Any:
@@ -109,14 +119,18 @@ traces(np.column_stack)(partial(_stacking, _as_column, 1))
 
 @traces(np.append)
 def _append(recording: Recording, arr: Any, values: Any, axis: Any = None) -> Any:
-    return _concatenate(recording, [arr, values], axis)
+    return _concatenate(recording, _each(recording, [arr, values]), axis)
 
 
 @traces(np.roll)
-def _roll(recording: Recording, a: Any, shift: Any, axis: Any = None) -> Value:
+def _roll(recording: Recording, a: Any, shift: Any, axis: Any = None) -> Any:
     x: Value = as_value(recording, a)
     if axis is None:
         return reshaped(_roll(recording, _ravel(recording, x), shift, 0), x.shape)
+    if isinstance(shift, Value) and not (shift.host or shift.shape) and np.size(fixed(axis)) == 1:
+        [axis] = normalize_axis_tuple(fixed(axis), len(x.shape))
+        places: Any = positions(recording, x.shape[axis : axis + 1], [0])
+        return take(recording, x, places - shift.converted(np.dtype("int64")), axis, mode="wrap")
     shifts, shift = [0] * len(x.shape), sized(shift)
     axes = normalize_axis_tuple(fixed(axis), len(x.shape), allow_duplicate=True)
     for amount, k in (
@@ -244,20 +258,30 @@ def _border(x: Value, axis: int, mode: str, width: int, is_after: bool) -> list[
     return pieces
 
 
+def pads(array: Any, pad_width: Any, mode: Any = "constant", **how: Any) -> bool:
+    """Whether the rule serves a call of `np.pad`. NumPy's own code is traced for the others."""
+    if mode == "constant":
+        return how.keys() <= {"constant_values"}
+    return mode in _BORDERS and how in ({}, {"reflect_type": "even"})
+
+
 @traces(np.pad)
 def _pad(
     recording: Recording, array: Any, pad_width: Any, mode: Any = "constant", **how: Any
 ) -> Any:
     x = as_value(recording, array)
-    rank, widths = len(x.shape), np.asarray(fixed(pad_width))
+    rank = len(x.shape)
+    if isinstance(pad_width, dict):
+        named = {normalize_axis_index(k, rank): fixed(each) for k, each in pad_width.items()}
+        pad_width = [np.broadcast_to(named.get(k, 0), 2) for k in range(rank)]
+    widths = np.asarray(fixed(pad_width))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError("pad_width must hold integers that are not negative")
-    fills = how.pop("constant_values", 0) if mode == "constant" else 0
-    if mode not in ("constant", *_BORDERS) or how not in ({}, {"reflect_type": "even"}):
-        modes = ", ".join(["constant", *_BORDERS])
-        raise TypeError(f"np.pad in mode {mode!r} with {[*how]} cannot be traced; use {modes}")
+    fills = how.get("constant_values", 0)
     pairs = np.broadcast_to(widths, (rank, 2)).tolist()
-    if mode == "constant" and not isinstance(fills, list | tuple | np.ndarray):
+    if mode == "constant" and not (
+        type(fills) in (list, tuple) or len(getattr(fills, "shape", ()))
+    ):
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
         region = tuple(Span(b, size) for size, (b, _) in zip(x.shape, pairs, strict=True))
         return pasted(filled(recording, shape, _fill(recording, fills, x), x.dtype), region, x)
@@ -267,13 +291,20 @@ def _pad(
             raise ValueError(f"the empty axis {axis} can be padded only with constants")
         for side, width in enumerate((before, after)):
             if mode == "constant":
-                fill = _fill(recording, np.broadcast_to(fixed(fills), (rank, 2))[axis, side], x)
+                fill = _fill(recording, _entry(recording, fills, (rank, 2), (axis, side)), x)
                 shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
                 sides.append([filled(recording, shape, fill, x.dtype)])
             else:
                 sides.append(_border(x, axis, mode, width, bool(side)))
         x = joined([*sides[0], x, *sides[1]], axis)
     return x
+
+
+def _entry(recording: Recording, given: Any, shape: Shape, at: Shape) -> Any:
+    """One element of numbers that broadcast to a shape. Any of them may be traced."""
+    if any(isinstance(each, Operand) for each in leaves_of(given)):
+        return subscripted(recording, broadcast(as_value(recording, given), shape), at)
+    return np.broadcast_to(fixed(given), shape)[at]
 
 
 def _fill(recording: Recording, given: Any, x: Value) -> Value:

@@ -35,8 +35,20 @@ from registry.formula.tracer_state import (
 from registry.formula.ufuncs import call_in_place, call_ufunc
 
 #: Where `out` is among these functions' positional arguments.
-_OUT_AT = {np.clip: 3, np.round: 2, np.around: 2, np.fix: 1, np.dot: 2}
-_OUT_AT |= dict.fromkeys([np.cumsum, np.cumprod, np.nancumsum, np.nancumprod], 3)
+_OUT_AT = {
+    getattr(np, name): position
+    for position, names in (
+        (1, "fix"),
+        (2, "round around dot outer concatenate stack any all ptp max min amax amin nanmax nanmin"),
+        (2, "argmax argmin nanargmax nanargmin"),
+        (3, "clip take sum prod mean var std cumsum cumprod"),
+        (3, "nansum nanprod nanmean nanvar nanstd nancumsum nancumprod"),
+        (5, "trace"),
+    )
+    for name in names.split()
+}
+#: These compute in the dtype of `out`, if that is wider than their operands'.
+_WIDENED_BY_OUT = (np.einsum, np.sum, np.prod, np.nansum, np.nanprod, np.cumsum, np.cumprod)
 #: These give an array even at rank 0, where the others give a NumPy scalar.
 _KEEP_ARRAYS = {np.where, np.select, np.copy, np.full_like}
 _KEEP_ARRAYS |= {np.zeros_like, np.ones_like, np.empty_like}
@@ -125,8 +137,10 @@ def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any
     if function in FUNCTIONS:
         kwargs = dict(kwargs)
         at = _OUT_AT.get(function, len(args))
-        args, out = args[:at], args[at] if args[at:] else kwargs.pop("out", None)
+        out, later = args[at] if args[at:] else kwargs.pop("out", None), args[at + 1 :]
+        args = (*args[:at], None, *later) if later else args[:at]
         if out is not None:
+            args = _widened(args, out) if function in _WIDENED_BY_OUT else args
             return _stored(tracer, function_called(tracer, function, args, kwargs), out)
     if function in _OF_CONSTANTS and transcript.is_on_host((args, kwargs)):
         return transcript.call(f"np.{name}", partial(called_on_host, function), *args, **kwargs)
@@ -137,7 +151,7 @@ def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any
     first = args[0] if args else None
     if function is np.nonzero or (function is np.where and len(args) == 1):
         return subscripts.nonzero(transcript.as_array(first))
-    if function not in FUNCTIONS:
+    if function not in FUNCTIONS or (function is np.pad and not movement.pads(*args, **kwargs)):
         return through_its_code(tracer, function, args, kwargs)
     if is_traced_array(first):
         if function in (np.real, np.imag) and first_of(first).dtype.kind == "c":
@@ -161,6 +175,14 @@ def function_called(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any
     if function in _KEEP_ARRAYS:
         variable_of(made).is_array = True
     return made
+
+
+def _widened(args: Any, out: Any) -> tuple[Any, ...]:
+    """The arguments, with each traced array promoted to the dtype of `out`."""
+    return tuple(
+        x.astype(np.result_type(x, out)) if is_traced_array(x) and x.dtype != out.dtype else x
+        for x in args
+    )
 
 
 def _returns_its_array(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from registry.core.dtypes import Shape, is_complex, is_inexact, promote
-from registry.formula.functions import as_value, fixed, no_out, traces
+from registry.formula.functions import as_value, common_dtype, fixed, traces
 from registry.formula.index_maps import along, axis_map
 from registry.formula.operands import traced_dtype
 from registry.formula.primitives import broadcast, product, reshaped, view
@@ -148,9 +148,12 @@ def _conjugate(recording: Recording, given: Any) -> Any:
 
 
 @traces(np.vecdot, np.linalg.vecdot)
-def vecdot(recording: Recording, a: Any, b: Any, dtype: Any = None, axis: Any = -1) -> Any:
+def vecdot(
+    recording: Recording, a: Any, b: Any, dtype: Any = None, axis: Any = -1, keepdims: Any = False
+) -> Any:
     a, b = (np.moveaxis(as_value(recording, each), axis, -1) for each in (a, b))
-    return _batched(recording, _conjugate(recording, a), b, "k", "k", dtype)
+    made = _batched(recording, _conjugate(recording, a), b, "k", "k", dtype)
+    return np.expand_dims(made, axis) if fixed(keepdims) else made
 
 
 traces(np.matvec)(lambda own, a, b, dtype=None: _batched(own, a, b, "mk", "k", dtype))
@@ -175,7 +178,6 @@ def _tensordot(recording: Recording, a: Any, b: Any, axes: Any = 2) -> Any:
 
 @traces(np.dot)
 def _dot(recording: Recording, a: Any, b: Any, out: Any = None) -> Any:
-    no_out(out)
     a, b = as_value(recording, a), as_value(recording, b)
     axes = ([-1], [-2 if len(b.shape) > 1 else 0]) if a.shape and b.shape else 0
     return _tensordot(recording, a, b, axes)
@@ -194,7 +196,6 @@ def _vdot(recording: Recording, a: Any, b: Any) -> Any:
 
 @traces(np.outer)
 def _outer(recording: Recording, a: Any, b: Any, out: Any = None) -> Any:
-    no_out(out)
     return np.reshape(as_value(recording, a), (-1, 1)) * np.ravel(as_value(recording, b))
 
 
@@ -225,9 +226,10 @@ def _einsum(
     *operands: Any,
     out: Any = None,
     dtype: Any = None,
+    order: Any = "K",
+    casting: Any = "safe",
     optimize: Any = False,
 ) -> Any:
-    no_out(out)
     if not isinstance(subscripts, str):
         subscripts, operands = _in_letters([subscripts, *operands])
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
@@ -251,4 +253,4 @@ def _einsum(
         own = zip(labels, x.shape, strict=True)
         shape = tuple(size if label in result else sizes[label][0] for label, size in own)
         factors[k] = _Labelled(broadcast(x, shape), labels)
-    return _contracted(factors, result, dtype)
+    return _contracted(factors, result, common_dtype(arrays, dtype, casting))

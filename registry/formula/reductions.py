@@ -18,7 +18,7 @@ from registry.core.dtypes import (
     limits,
     part_of,
 )
-from registry.formula.functions import as_value, fixed, no_out, traces
+from registry.formula.functions import as_value, fixed, traces
 from registry.formula.operands import traced_dtype
 from registry.formula.primitives import (
     broadcast,
@@ -103,8 +103,7 @@ class Terms:
         return result if fixed(keepdims) else reshaped(result, kept)
 
 
-def _terms(recording: Recording, a: Any, axis: Any, where: Any, out: Any, skips_nan: bool) -> Terms:
-    no_out(out)
+def _terms(recording: Recording, a: Any, axis: Any, where: Any, skips_nan: bool) -> Terms:
     terms = Terms(as_value(recording, a), axis, where)
     return terms.without_nan() if skips_nan else terms
 
@@ -147,7 +146,7 @@ def _accumulated(
     *,
     kind: str,
 ) -> Value:
-    terms = _terms(recording, a, axis, where, out, skips_nan)
+    terms = _terms(recording, a, axis, where, skips_nan)
     own = terms.x.dtype
     widened = own if is_inexact(own) else np.dtype("uint64" if own.kind == "u" else "int64")
     dtype = widened if dtype is None else traced_dtype(dtype)
@@ -175,7 +174,7 @@ def _extreme(
 ) -> Value:
     if where is not True and initial is None:
         raise ValueError(f"{kind} has no identity, so to use a where mask, give `initial`")
-    terms = _terms(recording, a, axis, where, out, skips_nan)
+    terms = _terms(recording, a, axis, where, skips_nan)
     if initial is None:
         result = terms.extreme(kind, terms.x)
         if skips_nan and is_float(terms.x.dtype):
@@ -197,7 +196,7 @@ def _truth(
     *,
     where: Any = True,
 ) -> Value:
-    terms = _terms(recording, a, axis, where, out, False)
+    terms = _terms(recording, a, axis, where, False)
     kind = kind if terms.length else {"maximum": "add", "minimum": "multiply"}[kind]
     return terms.ended(terms.fold(kind, terms.x.converted(BOOL)), keepdims)
 
@@ -228,7 +227,7 @@ def _mean(
     *,
     where: Any = True,
 ) -> Value:
-    terms = _terms(recording, a, axis, where, out, skips_nan)
+    terms = _terms(recording, a, axis, where, skips_nan)
     dtype = float_type_of(terms.x.dtype) if dtype is None else traced_dtype(dtype)
     return terms.ended(terms.mean(dtype), keepdims)
 
@@ -251,7 +250,7 @@ def _spread(
     root: bool,
 ) -> Value:
     """The variance or its root, in two passes, since the mean of the squares would cancel."""
-    terms = _terms(recording, a, axis, where, out, skips_nan)
+    terms = _terms(recording, a, axis, where, skips_nan)
     dtype = float_type_of(terms.x.dtype) if dtype is None else traced_dtype(dtype)
     if not is_inexact(dtype):
         raise TypeError(f"a variance in {dtype} cannot be traced; use a float dtype")
@@ -278,7 +277,7 @@ def _position(
     x = as_value(recording, a)
     if axis is not None and x.shape:
         axis = normalize_axis_index(fixed(axis), len(x.shape))
-    terms = _terms(recording, x, axis, True, out, False)
+    terms = _terms(recording, x, axis, True, False)
     is_real, known = is_float(x.dtype), x == x
     if skips_nan and is_real:
         x = np.where(known, x, -math.inf if kind == "maximum" else math.inf)
@@ -332,7 +331,7 @@ def _vector_norm(
     x, ord = as_value(recording, x), fixed(ord)
     terms = Terms(x := x.converted(float_type_of(x.dtype)), axis)
     if ord == math.inf:
-        result = terms.fold("maximum", abs(x))
+        result = terms.fold("maximum" if terms.length else "add", abs(x))
     elif ord == -math.inf:
         result = terms.extreme("minimum", abs(x))
     elif ord in (0, 1):
@@ -359,7 +358,8 @@ def _norm(
         raise ValueError(f"a norm of order {ord!r} over {len(terms.axes)} axes cannot be traced")
     summed, compared = terms.axes if abs(ord) == 1 else terms.axes[::-1]
     sums = np.sum(abs(x.converted(float_type_of(x.dtype))), summed, keepdims=True)
-    return terms.ended((np.max if ord > 0 else np.min)(sums, compared, keepdims=True), keepdims)
+    extreme: Any = np.min if ord < 0 else np.max if x.shape[compared] else np.sum
+    return terms.ended(extreme(sums, compared, keepdims=True), keepdims)
 
 
 #: For a ufunc's name, the function that its `reduce` amounts to.

@@ -10,24 +10,21 @@ from registry.formula.recording import Recording
 from registry.formula.reductions import Terms, float_type_of
 
 
-def _shifted(
-    recording: Recording, a: Any, axis: Any, may_be_empty: bool = False
-) -> tuple[Terms, Any]:
-    """The terms as floats, and their maximum, which keeps `exp` from overflowing."""
-    x = as_value(recording, a)
-    terms = Terms(x.converted(float_type_of(x.dtype)), axis)
-    return terms, (terms.fold if may_be_empty else terms.extreme)("maximum", terms.x, detached=True)
+def _less_maximum(recording: Recording, a: Any, axis: Any, if_finite: bool) -> tuple[Terms, Any]:
+    """The terms, and each less their maximum. As in SciPy, integers subtract in their own dtype."""
+    terms = Terms(as_value(recording, a), axis)
+    top = terms.extreme("maximum", terms.x, detached=True)
+    return terms, terms.x - (np.where(np.isfinite(top), top, 0) if if_finite else top)
 
 
 def softmax(recording: Recording, x: Any, axis: Any = None) -> Any:
-    terms, top = _shifted(recording, x, axis)
-    powers = np.exp(terms.x - top)
+    terms, shifted = _less_maximum(recording, x, axis, if_finite=False)
+    powers = np.exp(shifted)
     return powers * (1 / terms.fold("add", powers))
 
 
 def log_softmax(recording: Recording, x: Any, axis: Any = None) -> Any:
-    terms, top = _shifted(recording, x, axis)
-    shifted = terms.x - np.where(np.isfinite(top), top, 0)
+    terms, shifted = _less_maximum(recording, x, axis, if_finite=True)
     return shifted - np.log(terms.fold("add", np.exp(shifted)))
 
 
@@ -43,7 +40,8 @@ def logsumexp(
     if b is not None:
         b = recording.operand(b)
         a = np.where(b == 0, -math.inf, a.converted(float_type_of(np.result_type(a, b))))
-    terms, top = _shifted(recording, a, axis, may_be_empty=True)
+    terms = Terms(a.converted(float_type_of(a.dtype)), axis)
+    top = terms.fold("maximum", terms.x, detached=True)  # it keeps `exp` from overflowing
     top = np.where(np.isfinite(top), top, 0)
     powers = np.exp(terms.x - top)
     total = terms.fold("add", powers if b is None else powers * b)

@@ -130,13 +130,11 @@ def _apply(recording: Recording, ufunc: np.ufunc, operands: list[Any]) -> Any:
         return _rule_of(ufunc)(*lifted)
 
 
-def _with_square_root(power: Value, exponent: Any) -> Any:
+def _with_square_root(power: Any, exponent: Any) -> Any:
     """NumPy takes the root for a lone exponent of 0.5. That differs from `pow` at -0 and -inf."""
     recording, is_general = power.recording, power.node.op == "power" and is_float(power.dtype)
     if recording.released or not (is_general and isinstance(exponent, Value)):
         return power
-    x: Any
-    y: Any
     x, y = map(recording.at, power.node.args)
     if recording.given is not None:
         if not all(map(is_unit, y.shape)):

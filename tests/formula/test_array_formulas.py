@@ -304,7 +304,6 @@ def shares_a_reshape(x):
         (lambda x: x[: x.argmax()], "depends on the data"),
         (lambda x: x if x.sum() > 0 else x[0], "depend on a test of its data"),
         (lambda x: np.argsort(x), "np.argsort"),
-        (lambda x: np.pad(x, 1, "median"), "median"),
         (shares_a_reshape, "only in some layouts"),
     ],
 )
