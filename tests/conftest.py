@@ -100,7 +100,7 @@ def _why_slow(item):
     params = case.params if case else {}
     if _is_wide(params):
         return "each op's AVX-512 sources on portable primitives"
-    where = params.get("target", params.get("find"))
+    where = next((params[k] for k in ("target", "find", "isa", "place") if k in params), None)
     if where in ("cuda", *usable_isas()[:-1]) and params.get("dtype", "f4") not in _FLOAT32:
         return "each op's dtypes other than float32, on CUDA and on all ISAs but the best"
     return None

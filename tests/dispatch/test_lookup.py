@@ -184,19 +184,19 @@ def test_an_op_follows_its_constants_until_it_is_defined_again():
     for factor in (2, 3):
 
         @registry.transform
-        def scaled(x):
+        def redefined(x):
             return x * factor  # noqa: B023
 
-        ops_made.append(scaled)
+        ops_made.append(redefined)
     old, new = ops_made
     assert_same(old(X), X * 2)
-    kernel = registry.lookup("scaled")
+    kernel = registry.lookup("redefined")
     assert_same(new(X), X * 3)
     factor = 5
     assert_same(new(X), X * 5)
     assert_same(old(X.astype("f8")), X.astype("f8") * 2)
     assert_same(kernel(X), X * 3)
-    assert kernel.symbol != registry.lookup("scaled").symbol
+    assert kernel.symbol != registry.lookup("redefined").symbol
 
 
 def test_a_users_text_never_becomes_c():

@@ -313,9 +313,10 @@ def test_what_cannot_be_traced_is_refused(formula, message):
     assert isinstance(caught.value, RegistryError)
 
 
-def test_random_programs(isa):
-    for seed in range(5):
-        random_programs.check(seed, lambda op, dtype: registry.lookup(op, dtype=dtype, isa=isa))
+@pytest.mark.slow(but=["baseline-0", "baseline-1", "avx2-2", "avx512-3", "avx512-4", "neon-2"])
+@pytest.mark.parametrize("seed", range(5))
+def test_random_programs(isa, seed):
+    random_programs.check(seed, lambda op, dtype: registry.lookup(op, dtype=dtype, isa=isa))
 
 
 @pytest.mark.slow

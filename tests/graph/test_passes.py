@@ -30,7 +30,12 @@ def bump(x, *, width=1.0):
     return 1 / (1 + (x / width) ** 2)
 
 
-@pytest.mark.parametrize(("op", "options"), [*ACTIVATIONS, (bump, {"width": 0.5})])
+@pytest.mark.slow(but=["relu", "hard_sigmoid", "gelu0", "bump"])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    cases := [*ACTIVATIONS, (bump, {"width": 0.5})],
+    ids=[getattr(op, "__name__", op) for op, _ in cases],
+)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_each_activation_moves_into_the_convolutions(op, options):
     g, function = Builder(), getattr(ops, op) if isinstance(op, str) else op

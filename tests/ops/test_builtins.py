@@ -63,14 +63,13 @@ def test_matches_reference_at_every_position(name, dtype, find):
         assert_same(kernel(*part, out=out), whole[count : 2 * count])
 
 
-@pytest.mark.parametrize("source", USUAL)
-@pytest.mark.parametrize("target", USUAL)
-def test_cast(source, target, find):
-    to_float = is_float(numpy_type(target)) or target == "bool"
-    x = sample(1001, source, special=to_float or source not in FLOATS)
-    x = abs(x) if target == "uint8" and source in FLOATS else x
-    got = find("cast", source)(x, target)
-    assert_same(got, x.astype(numpy_type(target)))
+@pytest.mark.parametrize("dtype", USUAL)
+@pytest.mark.parametrize("to", USUAL)
+def test_cast(dtype, to, find):
+    to_float = is_float(numpy_type(to)) or to == "bool"
+    x = sample(1001, dtype, special=to_float or dtype not in FLOATS)
+    x = abs(x) if to == "uint8" and dtype in FLOATS else x
+    assert_same(find("cast", dtype)(x, to), x.astype(numpy_type(to)))
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])

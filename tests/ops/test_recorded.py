@@ -41,6 +41,7 @@ def test_on_each_isa_and_cuda(case, find):
     check(find(case["op"], value(case["expect"][0]).dtype), case)
 
 
+@pytest.mark.slow
 @each_case
 def test_avx512_source_on_portable_primitives(case):
     check(wide_vectors(getattr(ops, case["op"])), case)
