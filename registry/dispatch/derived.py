@@ -3,7 +3,6 @@
 A user's template is differentiated by way of its reference, and a built-in one by its `formula`.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -26,6 +25,7 @@ from registry.dispatch.runner import Args, Kwargs
 from registry.dispatch.samples import samples
 from registry.dispatch.shape_rule import ShapeRule
 from registry.dispatch.traits import ON_WHOLE_ARRAYS, Role
+from registry.formula import signatures
 from registry.formula.derived import Step, derived
 from registry.formula.expression import reachable
 from registry.formula.formula import Formula, Kinds, Option
@@ -57,9 +57,7 @@ def built_in_as_transform(op: Op, count: int, named: Callable[[Sequence[Any]], K
     def function(*arrays: Any) -> Any:
         return formula(**named(arrays))
 
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(f"x{k}", kind) for k in range(count)]
-    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    function.__signature__ = signatures.of_arrays(count)  # type: ignore[attr-defined]
     return user_transform(function, op.name, tuple(DType), [{}])
 
 

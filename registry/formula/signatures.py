@@ -19,6 +19,14 @@ def declared_by(function: Callable[..., Any]) -> inspect.Signature:
     )
 
 
+def of_arrays(arrays: int, scalars: int = 0) -> inspect.Signature:
+    """The parameters `x0, x1, ..., *, s0, s1, ...`, for a formula that is made by a program."""
+    kind = inspect.Parameter
+    parameters = [kind(f"x{k}", kind.POSITIONAL_OR_KEYWORD) for k in range(arrays)]
+    parameters += [kind(f"s{k}", kind.KEYWORD_ONLY) for k in range(scalars)]
+    return inspect.Signature(parameters)
+
+
 def served(declared: inspect.Signature) -> inspect.Signature:
     """The parameters that kernels are made for.
 

@@ -1,6 +1,5 @@
 """Joins elementwise calls into one transform, and one of those to a convolution's epilogue."""
 
-import inspect
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from registry.core.dtypes import DType
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.op import Op, Transform, definition_of, formula_of, traits_of
 from registry.dispatch.traits import ELEMENTWISE
+from registry.formula import signatures
 from registry.formula.formula import Formula
 from registry.graph.ir import Net, OpNode, Value, alike
 from registry.ops._convolution.activation import as_activation
@@ -44,10 +44,7 @@ def _transform(calls: tuple[tuple[Any, ...], ...], arrays: int, scalars: int) ->
             results.append(formula_of(op).inline(inputs[0].recording, *values))
         return results[-1]
 
-    kind = inspect.Parameter
-    parameters = [kind(f"x{k}", kind.POSITIONAL_OR_KEYWORD) for k in range(arrays)]
-    parameters += [kind(f"s{k}", kind.KEYWORD_ONLY) for k in range(scalars)]
-    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    function.__signature__ = signatures.of_arrays(arrays, scalars)  # type: ignore[attr-defined]
     name = "+".join(op.name for op, _ in calls)
     parts = [traits_of(op) for op, _ in calls]
     traits = ELEMENTWISE._replace(

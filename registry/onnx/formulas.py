@@ -1,6 +1,5 @@
 """Makes ops of the NumPy functions that ONNX's operators are written in."""
 
-import inspect
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from registry.core.dtypes import DType
 from registry.dispatch.op import Op, dispatcher_of, user_transform
+from registry.formula import signatures
 
 Function = Callable[..., Any]
 
@@ -31,10 +31,7 @@ def of_arrays(function: Function, count: int, *options: Any) -> Function:
     def formula(*arrays: Any) -> Any:
         return function(*arrays, *options)
 
-    names = [
-        inspect.Parameter(f"x{k}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for k in range(count)
-    ]
-    formula.__signature__ = inspect.Signature(names)  # type: ignore[attr-defined]
+    formula.__signature__ = signatures.of_arrays(count)  # type: ignore[attr-defined]
     formula.__name__ = function.__name__
     return formula
 

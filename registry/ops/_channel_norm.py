@@ -33,7 +33,7 @@ _TRAITS = Traits(
 
 @template_op([DType.float32], lambda key: [], _TRAITS, part_of="channel_norm")
 def channel_norm(job: Job, x: Any, weight: Any, bias: Any, eps: float) -> Any:
-    """As layer_norm, along axis 1 of four. `weight` and `bias` have one value for each channel."""
+    """A layer norm along axis 1 of four. `weight` and `bias` have one value for each channel."""
     source, *by_channel = job.inputs(x=x, weight=weight, bias=bias)
     site, layout = job.site, own_layout(job)
     y = result = job.output(source.shape, layout)

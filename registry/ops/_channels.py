@@ -58,7 +58,7 @@ _TRAITS = Traits(
 
 @template_op([DType.float32], kernels, _TRAITS, part_of="concat")
 def pick_channels(job: Job, xs: Any, picks: Sequence[tuple[int, int]]) -> Any:
-    """Output channel k is channel picks[k][1] of xs[picks[k][0]]. None overlaps it."""
+    """Gather channels into a new tensor, whose k-th is channel picks[k][1] of xs[picks[k][0]]."""
     sources = job.inputs(**{f"xs[{k}]": each for k, each in enumerate(xs)})
     (images, _, height, width), layout, lanes = sources[0].shape, own_layout(job), lanes_of(job.key)
     result = job.output((images, len(picks), height, width), layout)

@@ -101,7 +101,7 @@ def _expected_mean(x: Array, *geometry: int) -> Any:
 
 
 def _max_formula(x: Any, **geometry: Any) -> Any:
-    """Of equal elements it takes the first, which then has the whole gradient, as in torch."""
+    """max_pool2d as a formula. The first of equal elements has the whole gradient, as in torch."""
     rows, columns = _axes(x.shape, *geometry.values())
     for along, axis in (3, columns), (2, rows):
         x = reduce(lambda a, b: np.where((b > a) | (b != b), b, a), taps(x, along, axis, -np.inf))

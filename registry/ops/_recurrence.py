@@ -1,6 +1,5 @@
 """Every step of a recurrent layer in one kernel, which has the cell's formula inlined."""
 
-import inspect
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from registry.core.keys import VECTOR_BYTES, Place
 from registry.dispatch.declare import template_op
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import Traits
+from registry.formula import signatures
 from registry.formula.formula import Formula
 from registry.ops import _dense
 
@@ -76,9 +76,8 @@ def _variant(cell: Cell, gates: int, extras: int, dtype: NumPyType, place: Place
         parts = rest[:gates], rest[gates : 2 * gates], rest[2 * gates :]
         return cell.function(hidden, state, *parts, *cell.options)
 
-    kind, count = inspect.Parameter, 2 + 2 * gates + extras
-    names = [kind(f"x{k}", kind.POSITIONAL_OR_KEYWORD) for k in range(count)]
-    step.__signature__ = inspect.Signature(names)  # type: ignore[attr-defined]
+    count = 2 + 2 * gates + extras
+    step.__signature__ = signatures.of_arrays(count)  # type: ignore[attr-defined]
     program = Formula(step).trace((dtype,) * count).program
     program = approximated(program, ())[0] if place == Place.cpu else program
     parameters = ("gates", gates), ("extras", extras), ("phases", cell.phases)

@@ -38,7 +38,7 @@ def _over_last(x: Any, count: Any) -> Terms:
 
 
 def _sum(x: Any, count: int, repeats: int) -> Any:
-    """Each term stands for `repeats` of itself, along axes that are broadcast."""
+    """The sum over the last `count` axes, where each term stands for `repeats` of itself."""
     return _over_last(x, count).fold("add", x * repeats)
 
 

@@ -45,7 +45,10 @@ _TIE_SLACK = 1e-6
 
 @one_step
 def _span(old: int, scale: float) -> tuple[float, np.float32 | None]:
-    """A float32 scale stands for a ratio such as 224 / 640, so its product is a float32 too."""
+    """An axis's new size before rounding, and the scale as a float32 if it is one.
+
+    A float32 scale stands for a ratio such as 224 / 640, so its product is a float32 too.
+    """
     if float(single := np.float32(scale)) != scale or max(old, old * scale) >= _EXACT_SINGLES:
         return old * scale, None
     return float(np.float32(old * scale)), single

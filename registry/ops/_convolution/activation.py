@@ -4,12 +4,13 @@ import math
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+from registry.backends import loader
 from registry.codegen.approximation import approximated
 from registry.codegen.lowering import lower
 from registry.core.dtypes import NumPyType, computed_as
 from registry.core.errors import ArgumentError, DTypeError, SignatureError
 from registry.dispatch import arguments, table
-from registry.dispatch.op import Op, dispatcher_of, formula_of, traits_of
+from registry.dispatch.op import Op, definition_of, dispatcher_of, formula_of, traits_of
 from registry.dispatch.templated import Job
 from registry.formula.expression import Program, needs_real_elements
 from registry.formula.formula import Option, is_option
@@ -30,6 +31,8 @@ class Scalars(NamedTuple):
 
 
 class Activation(NamedTuple):
+    """What a layer does to each sum: a clamp to `low` and `high`, or an op."""
+
     low: float = -math.inf
     high: float = math.inf
     scalars: Scalars = Scalars()
@@ -37,17 +40,26 @@ class Activation(NamedTuple):
     program: Program | None = None
     op: "partial[Any] | None" = None
 
-    def for_cpu(self) -> "Activation":
-        if not self.program:
+    def _is_inlined(self, job: Job) -> bool:
+        return self.program is not None and loader.can_compile(job.key.place)
+
+    def in_kernel(self, job: Job) -> "Activation":
+        """The part that the layer's own kernel applies. `finish` must then add any other."""
+        if self.op and not definition_of(cast(Op, self.op.func)).builtin:
+            job.site.is_reusable = False  # its name may come to mean another formula
+        if self.op and not self._is_inlined(job):
+            return Activation()
+        if not (self.program and job.key.isa):
             return self
         program, numbers = approximated(self.program, self.scalars)
         return self._replace(program=program, scalars=Scalars(*numbers))
 
-    def apply_in_place(self, job: Job, result: LaidOutArray) -> None:
-        if self.op:
-            dispatcher_of(cast(Op, self.op.func)).runner(job.key.place).emit(
-                job.site, (result,), self.op.keywords, result
-            )
+    def finish(self, job: Job, result: LaidOutArray) -> None:
+        """If it could not be inlined, apply it to a layer's result in a pass of its own."""
+        if self.op and not self._is_inlined(job):
+            symbol, runner = job.site.symbol, dispatcher_of(cast(Op, self.op.func)).runner
+            runner(job.key.place).emit(job.site, (result,), self.op.keywords, result)
+            job.site.symbol = symbol
 
 
 def _as_transform(given: Any) -> tuple[Op, dict[str, Any]]:

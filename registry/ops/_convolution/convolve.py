@@ -5,17 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from registry.backends import loader
 from registry.core.dtypes import Shape
 from registry.core.errors import ArgumentError
 from registry.core.keys import Key, Layout
 from registry.dispatch import arguments
-from registry.dispatch.op import definition_of
 from registry.dispatch.templated import Job, Variant
 from registry.ops import _image
 from registry.ops._broadcasts import on_stored
 from registry.ops._convolution import cpu, cuda, pointwise, winograd
-from registry.ops._convolution.activation import Activation
 from registry.ops._convolution.panels import has_pairs, is_tuned
 from registry.ops._convolution.problem import Problem
 from registry.ops._image import Axis
@@ -88,8 +85,6 @@ def convolve(
         return
     _, groups, outputs, inputs = whole.weights.shape[:4]
     lanes, activation = _image.lanes_of(job.key), whole.activation
-    if activation.op and not definition_of(activation.op.func).builtin:  # type: ignore[arg-type]
-        job.site.is_reusable = False  # its name may come to mean another formula
     by_lanes = cpu.keeps_lanes(job, whole)
     # Groups that end inside a block are contiguous only with channels last.
     layout = Layout.nhwc if groups > 1 and outputs % lanes and not by_lanes else None
@@ -105,11 +100,8 @@ def convolve(
     if bias:
         bias = job.apart(_image.readable(job, bias, "bias") if bias.first_lane else bias, y)
 
-    fused = activation.program is not None and loader.can_compile(job.key.place)
-    epilogue = activation if fused or not activation.op else Activation()
-    epilogue = epilogue.for_cpu() if job.key.isa else epilogue
     ready = whole._replace(
-        x=job.apart(x, y), y=y, residual=residual, bias=bias, activation=epilogue
+        x=job.apart(x, y), y=y, residual=residual, bias=bias, activation=activation.in_kernel(job)
     )
     for part in parts(ready):
         problem = _with_some_depth(job, part).flattened()
@@ -117,7 +109,4 @@ def convolve(
             cpu.run(job, problem, allows_winograd)
         else:
             cuda.run(job, problem)
-    if not fused:
-        symbol = job.site.symbol
-        activation.apply_in_place(job, y)
-        job.site.symbol = symbol
+    activation.finish(job, y)

@@ -33,7 +33,7 @@ def _staggered(job: Job, weights: Array, run: int) -> Array:
 
 
 def run(job: Job, whole: Problem, convolve: Callable[[Job, Problem], None]) -> None:
-    """One strided convolution gives the runs, and a copy for each place in a run spreads them."""
+    """Launch one strided convolution that gives the runs, and copies that spread them."""
     site, (_, outputs, _, width) = job.site, whole.y.shape
     count = min(lanes_of(job.key) // outputs, whole.columns.window)
     weights = job.prepared(whole.constant, _staggered, whole.weights, count)

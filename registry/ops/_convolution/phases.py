@@ -53,7 +53,7 @@ def _copied(job: Job, weights: Array) -> Array:
 
 
 def _with_phases_as_channels(job: Job, whole: Problem) -> None:
-    """One convolution gives every phase, uncropped, and copies interleave them."""
+    """Launch one convolution that gives every phase, uncropped, and copies that interleave them."""
     site, outputs, inputs = job.site, *whole.weights.shape[2:4]
     down, across = whole.rows.stride, whole.columns.stride
     rows, columns = (

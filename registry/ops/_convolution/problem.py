@@ -15,6 +15,8 @@ from registry.tensor.layout import LaidOutArray
 
 
 class Conv(NamedTuple):
+    """The argument struct that the convolution kernels share."""
+
     x: Image
     y: Image
     residual: Image
@@ -42,6 +44,8 @@ class Prologue(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """One convolution, with its arrays read and its arguments checked."""
+
     x: LaidOutArray
     #: (1 or images, groups, a group's outputs, a group's inputs, height, width), of any strides.
     weights: Array
@@ -99,7 +103,7 @@ class Problem(NamedTuple):
         return self._replace(rows=Axis(1, 1), columns=Axis(height * width, height * width), **flat)
 
     def arguments(self, packed: Array) -> Conv:
-        """`packed` has the batches of weights as its first axis."""
+        """The kernel's arguments. `packed` has the batches of weights as its first axis."""
         _, groups, outputs, inputs = self.weights.shape[:4]
         x, y, residual, bias = map(Image.of, (self.x, self.y, self.residual, self.bias))
         per_image = packed.strides[0] if packed.shape[0] > 1 else 0

@@ -17,7 +17,7 @@ _DTYPES = DType.float32, DType.float64
 
 
 class Rank(NamedTuple):
-    """x is dense [lines][length]. `ranks`, of int64, and y have an element for each line."""
+    """The kernel's arguments. x is dense [lines][length]; `ranks` and y have one for each line."""
 
     x: Array
     ranks: Array

@@ -57,7 +57,7 @@ def kernels(key: Key) -> list[Variant]:
 
 
 def _dealt_to_teams(job: Job, args: Scan) -> Scan:
-    """Neighbouring threads read neighbouring memory: along a line, or else across the lines."""
+    """Share a scan among a GPU's threads, so that neighbours read neighbouring memory."""
     lines = args.outer * args.inner
     along = 1 if args.inner >= 8 else min(WARP, 1 << pieces(args.length, 8).bit_length() - 1)
     step = along * _LEAST_RUN

@@ -19,7 +19,7 @@ _DTYPES = DType.float32, DType.float64, DType.int64
 
 
 class Search(NamedTuple):
-    """All are dense. y holds an int64 for each of the `count` elements of x."""
+    """The kernel's dense arrays. y holds an int64 for each of the `count` elements of x."""
 
     table: Array
     x: Array
@@ -40,7 +40,7 @@ def kernels(key: Key) -> list[Variant]:
 
 @template_op(_DTYPES, kernels, Traits(arrays=("table", "x")), part_of="sum")
 def search(job: Job, table: Any, x: Any, *, right: bool) -> Any:
-    """`np.searchsorted`."""
+    """For each element of x, its place in a sorted table, as `np.searchsorted` gives it."""
     table, x = job.inputs(table=table, x=x)
     result = job.output(x.shape, dtypes=[np.dtype("int64")])
     if count := result.array.size:

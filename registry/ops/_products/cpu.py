@@ -3,7 +3,6 @@
 from functools import cache
 from typing import NamedTuple
 
-from registry.backends import loader
 from registry.codegen.recipe import Recipe
 from registry.core.dtypes import Array
 from registry.core.keys import Key
@@ -86,7 +85,7 @@ def run(
     activation: Activation,
     constant: bool,
 ) -> None:
-    """The arrays broadcast to y, and none overlaps it unless the residual is y itself."""
+    """Launch a matmul. The arrays broadcast to y, which only a residual that is y may overlap."""
     (depth, columns), panel, paired, batch = b.shape[-2:], 0, False, y.shape[:-2]
     if len(batch) > len(Batch._fields):
         y = _dense.contiguous_output(job, y)
@@ -100,15 +99,11 @@ def run(
         b, depth = job.prepared(True, _packed, b, panel, paired), depth // (1 + paired)
     else:
         b = on_stored(LaidOutArray(b), job.converted).array
-    fused = activation.program is not None and loader.can_compile(job.key.place)
-    epilogue = (activation if fused or not activation.op else Activation()).for_cpu()
+    epilogue = activation.in_kernel(job)
     address = _activation_kernel(job, epilogue.program) if epilogue.program else 0
     arrays = a, b, y, bias, residual
     matrices = [Matrices() if x is None else Matrices.of(in_batch(job, x, batch)) for x in arrays]
     sizes = batch_axes(batch), y.shape[-2], columns, depth, panel, corrections, chunk
     settings = epilogue.low, epilogue.high, address, Activated(None, 0, 0, 0, epilogue.scalars)
     job.launch(kernel(job.key, paired), Product._make((*matrices, *sizes, *settings)))
-    if not fused:
-        symbol = job.site.symbol
-        activation.apply_in_place(job, LaidOutArray(y))
-        job.site.symbol = symbol
+    activation.finish(job, LaidOutArray(y))

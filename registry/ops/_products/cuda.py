@@ -37,7 +37,7 @@ def run(
     activation: Activation,
     constant: bool,
 ) -> None:
-    """The arrays broadcast to y, and none overlaps it unless the residual is y itself."""
+    """Launch a matmul. The arrays broadcast to y, which only a residual that is y may overlap."""
     b, batch = stored(b, -2), y.shape[:-2]  # a matrix that is broadcast is packed once
     (m, k), n = a.shape[-2:], b.shape[-1]
     shared, count, rows = math.prod(b.shape[:-2]) == 1, math.prod(batch), m

@@ -11,7 +11,7 @@ from registry.core.errors import ArgumentError
 from registry.core.keys import Key, Layout
 from registry.dispatch import arguments
 from registry.dispatch.declare import template_op
-from registry.dispatch.op import definition_of, dispatcher_of
+from registry.dispatch.op import dispatcher_of
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.runner import BUILT_INS
 from registry.dispatch.templated import Job, Variant
@@ -75,8 +75,6 @@ def matmul(
     epilogue, result = as_activation(activation, job.dtype), job.output(shape, a.layout)
     if not result.array.size:
         return result
-    if epilogue.op and not definition_of(epilogue.op.func).builtin:  # type: ignore[arg-type]
-        site.is_reusable = False  # its name may come to mean another formula
 
     y = site.on_the_way_to(result, Layout.plain, "the result") if result.block else result
 
