@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from registry import ops
 from registry.backends.cpu.features import set_num_threads
+from registry.backends.interface import empty_cache
 from registry.core import forks as _forks
 from registry.core.dtypes import DType
 from registry.core.errors import RegistryError
@@ -16,7 +17,7 @@ from registry.tensor.batch import TensorList
 from registry.tensor.tensor import Tensor
 
 if TYPE_CHECKING:
-    from registry.backends.cuda.stream import Stream, empty_cache
+    from registry.backends.cuda.stream import Stream
     from registry.checking.check import check
     from registry.dispatch.declare_scalar import vectorize
     from registry.dispatch.declare_template import template
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 else:
     _LATER = {
         **dict.fromkeys(("Graph", "Plan", "compile"), "graph.plan"),
-        **dict.fromkeys(("Stream", "empty_cache"), "backends.cuda.stream"),
+        "Stream": "backends.cuda.stream",
         "check": "checking.check",
         "template": "dispatch.declare_template",
         "vectorize": "dispatch.declare_scalar",

@@ -136,6 +136,10 @@ class Backend(ABC):
     def executor(self, stream: Any = None, number: int | None = None) -> Executor:
         """The executor for a user's `stream=` on a device. Either may be None, for the default."""
 
+    @abstractmethod
+    def release_memory(self) -> None:
+        """Give back the memory that is kept for later results."""
+
     def executor_for(self, arrays: Iterable[Any], number: int | None) -> Executor:
         """The executor for a call with no `stream=`, from its views and other libraries' arrays."""
         return self.executor(None, number)
@@ -181,6 +185,12 @@ class Backend(ABC):
 def backend_for(place: Place) -> Backend:
     backend: Backend = importlib.import_module(f"registry.backends.{place}.backend").BACKEND
     return backend
+
+
+def empty_cache() -> None:
+    """Give back the memory that is kept for later results. It waits for each GPU that was used."""
+    for place in Place:
+        backend_for(place).release_memory()
 
 
 @cache

@@ -98,9 +98,7 @@ PyObject *kr_allocate(PyObject *device, int rank, const npy_intp *shape, PyArray
         if (model) strides_like(model, PyDataType_ELSIZE(dtype), strides);
         return kr_device_array(device, dtype, rank, shape, model ? strides : NULL);
     }
-    Py_INCREF((PyObject *)dtype);
-    if (model) return PyArray_NewLikeArray(model, NPY_KEEPORDER, dtype, 0);
-    return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, NULL, NULL, 0, NULL);
+    return kr_host_array(dtype, rank, shape, NULL, model);
 }
 
 /* Follows the memory order of the full-size inputs, as NumPy does; C order wins a disagreement. */
@@ -175,7 +173,6 @@ PyObject *kr_fill_frame(kr_frame *frame, kr_launcher *launcher, PyObject *const 
     if (frame->elements < 0 || (!frame->elements && !checked)) Py_RETURN_NOTIMPLEMENTED;
     if (kr_fill_scalars((kr_scalar *)&frame->operands[count], launcher, parameters) < 0) return NULL;
 
-    frame->fresh = out == Py_None;
     const int listed = PyTuple_CheckExact(out);
     if (listed ? PyTuple_Size(out) != launcher->outputs : out != Py_None && launcher->outputs != 1)
         Py_RETURN_NOTIMPLEMENTED;

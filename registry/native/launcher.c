@@ -31,7 +31,7 @@ static PyObject *launcher_bind(kr_launcher *self, PyObject *args) {
                           .length = kr_length_of(self, frame)};
     PyObject *held = PyTuple_Pack(3, self, given, result);
     kr_plan *plan = held ? kr_plan_of(step, held, device) : NULL;
-    if (plan) plan->result = Py_NewRef(result), plan->fresh = frame->fresh;
+    if (plan) plan->result = Py_NewRef(result);
     Py_XDECREF(held);
     Py_DECREF(result);
     Py_DECREF(storage);

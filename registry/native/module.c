@@ -142,6 +142,7 @@ static PyMethodDef functions[] = {
     {"threads", threads, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
     {"cores_before_openmp", cores_before_openmp, METH_NOARGS, NULL},
+    {"release_results", kr_release_results, METH_NOARGS, NULL},
     {"set_status_error", set_status_error, METH_O, NULL},
     {"sequence", kr_sequence, METH_VARARGS, NULL},
     {"bind_packed", kr_bind_packed, METH_VARARGS, NULL},

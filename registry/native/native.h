@@ -42,7 +42,6 @@ typedef struct {
 /* A kernel's argument struct, with room for the largest. */
 typedef struct {
     kr_i64 elements;
-    int fresh; /* the outputs are new for this launch, and the system has just written their pages */
     kr_space space;
     kr_operand operands[KR_MAX_OPERANDS + 2]; /* the scalars follow the last operand in use */
 } kr_frame;
@@ -74,6 +73,10 @@ PyObject *kr_view(PyObject *type, PyObject *owner, char *address, PyArray_Descr 
 
 /* A `device` is null for the CPU, and otherwise a kr_device (device.h). */
 PyObject *kr_allocate(PyObject *device, int rank, const npy_intp *shape, PyArray_Descr *dtype, PyArrayObject *model);
+/* A new result on the CPU. Its axes lie in memory as the model's, or as `strides` say, or else in C order. */
+PyObject *kr_host_array(PyArray_Descr *dtype, int rank, const npy_intp *shape, const npy_intp *strides, PyArrayObject *model);
+/* Whether a result since this was last asked has got new pages. The system leaves those in the cache as it clears them. */
+int kr_results_have_new_pages(void);
 
 /* Fills the frame, allocating the outputs that `out` leaves as None; Ellipsis drops an output.
  * Returns the result, or NotImplemented to decline. `checked` vouches for overlap and emptiness. */
@@ -105,6 +108,7 @@ PyObject *kr_serve_foreign(PyObject *serve, PyObject *args, PyObject *kwargs);
 
 PyObject *kr_call_arranged(PyObject *module, PyObject *const *argv, Py_ssize_t argc);
 PyObject *kr_in_place(PyObject *module, PyObject *state);
+PyObject *kr_release_results(PyObject *module, PyObject *unused);
 PyObject *kr_bind_packed(PyObject *module, PyObject *args);
 PyObject *kr_sequence(PyObject *module, PyObject *args);
 PyObject *kr_run_on(PyObject *module, PyObject *args);

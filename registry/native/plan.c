@@ -65,7 +65,7 @@ PyObject *kr_sequence(PyObject *module, PyObject *args) {
     for (Py_ssize_t k = 0; k < PyTuple_Size(parts); k++) {
         const kr_plan *part = (kr_plan *)PyTuple_GetItem(parts, k);
         for (Py_ssize_t j = 0; j < part->count; j++) kr_append_step(whole, &part->steps[j]);
-        if (PyTuple_Size(parts) == 1) whole->fresh = part->fresh, whole->length = part->length;
+        if (PyTuple_Size(parts) == 1) whole->length = part->length;
     }
     return (PyObject *)whole;
 }

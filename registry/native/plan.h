@@ -38,7 +38,6 @@ typedef struct {
     PyObject *result;
     kr_step *steps;
     Py_ssize_t count;
-    int fresh; /* as in kr_frame */
     _Atomic enum kr_length length;
 } kr_plan;
 

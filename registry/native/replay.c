@@ -190,7 +190,7 @@ static PyObject *make_result(reading *call, PyObject *recorded) {
     const int rank = (int)(PyBytes_Size(geometry) / (2 * sizeof(npy_intp)));
     const npy_intp *shape = (npy_intp *)PyBytes_AsString(geometry);
     PyObject *made = call->device ? kr_device_array(call->device, (PyArray_Descr *)dtype, rank, shape, shape + rank)
-                                  : PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), rank, shape, shape + rank, NULL, 0, NULL);
+                                  : kr_host_array((PyArray_Descr *)dtype, rank, shape, shape + rank, NULL);
     if (made && !hold(call, made)) Py_CLEAR(made);
     return made;
 }

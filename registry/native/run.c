@@ -31,9 +31,9 @@ static int was_brief(const kr_watch *watch, kr_i64 start) {
     return !watch->stopped && !watch->has_looped && kr_now() - start < BRIEF_NANOSECONDS;
 }
 
-static kr_context cpu_context(int fresh, int watched) {
+static kr_context cpu_context(int has_new_pages, int watched) {
     return (kr_context){.run = kr_run,
-                        .uncached_bytes = fresh ? 0 : uncached_bytes,
+                        .uncached_bytes = has_new_pages ? 0 : uncached_bytes,
                         .parallel = watched ? kr_parallel_or_leave : kr_parallel,
                         .parallel_with_scratch = watched ? kr_parallel_with_scratch_or_leave : kr_parallel_with_scratch,
                         .threads = kr_threads(),
@@ -49,8 +49,8 @@ int kr_check_status(int status, PyObject *symbol) {
 }
 
 /* `*symbol` is read after the run, for the error's message. */
-static inline int run_on_cpu(kr_entry entry, PyObject *const *symbol, const void *arguments, int fresh, enum kr_length length) {
-    const kr_context context = cpu_context(fresh, length == KR_LONG);
+static inline int run_on_cpu(kr_entry entry, PyObject *const *symbol, const void *arguments, enum kr_length length) {
+    const kr_context context = cpu_context(kr_results_have_new_pages(), length == KR_LONG);
     int status, raised = 0;
     if (length == KR_LONG) {
         status = kr_run_watched(entry, arguments, &context, &raised);
@@ -74,7 +74,7 @@ enum kr_length kr_length_of(const kr_launcher *launcher, const kr_frame *frame) 
 int kr_launch(const kr_launcher *launcher, const kr_frame *frame, PyObject *device) {
     if (!frame->elements) return 0;
     if (device) return launch_on(device, launcher->entry, &frame->space, launcher->symbol);
-    return run_on_cpu(launcher->entry, &launcher->symbol, &frame->space, frame->fresh, kr_length_of(launcher, frame));
+    return run_on_cpu(launcher->entry, &launcher->symbol, &frame->space, kr_length_of(launcher, frame));
 }
 
 /* One run of a plan, and the symbol of the step that it has reached. */
@@ -151,7 +151,7 @@ int kr_run_plan(kr_plan *plan, const kr_i64 *slots, PyObject *device) {
     if (!plan->count) return 0;
     const enum kr_length length = plan->length;
     if (length != KR_LONG && plan->count == 1 && !slots)
-        return run_on_cpu(first->entry, &first->symbol, first->arguments, plan->fresh, length);
+        return run_on_cpu(first->entry, &first->symbol, first->arguments, length);
     progress run = {plan, slots, plan->symbol};
-    return run_on_cpu(length == KR_LONG ? enter_watched : enter_unwatched, &run.symbol, &run, plan->fresh, length);
+    return run_on_cpu(length == KR_LONG ? enter_watched : enter_unwatched, &run.symbol, &run, length);
 }

@@ -66,6 +66,9 @@ class CpuBackend(Backend):
     def is_present(self) -> bool:
         return True
 
+    def release_memory(self) -> None:
+        native().release_results()
+
     def executor(self, stream: Any = None, number: int | None = None) -> Executor:
         if stream is not None:
             raise ArgumentError(

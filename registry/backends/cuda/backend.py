@@ -8,7 +8,7 @@ from typing import Any
 from registry.backends.cuda import bundle, gpu
 from registry.backends.cuda.array_interface import AsProducer
 from registry.backends.cuda.executor import CudaExecutor, executor_of, known
-from registry.backends.cuda.runtime import as_device
+from registry.backends.cuda.runtime import as_device, gpus
 from registry.backends.cuda.stream import as_executor, device_of_stream
 from registry.backends.device_views import DeviceView, storage_of
 from registry.backends.interface import Backend, Device
@@ -59,6 +59,10 @@ class CudaBackend(Backend):
         elif device_of_stream(stream) is None and origin.place == self.place:
             number = origin.number
         return as_executor(stream, number)
+
+    def release_memory(self) -> None:
+        for each in list(gpus.values()):
+            each.release_memory()
 
     def last_writer(self, array: Array) -> CudaExecutor:
         return executor_of(storage_of(array).writer)

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from registry.backends.cuda.executor import CudaExecutor, default_executor, known
-from registry.backends.cuda.runtime import as_device, current_device, gpu_at, gpus
+from registry.backends.cuda.runtime import as_device, current_device, gpu_at
 from registry.core.errors import ArgumentError, SignatureError
 
 _recently_adopted: deque[CudaExecutor] = deque(maxlen=64)
@@ -41,12 +41,6 @@ class Stream:
 
     def __reduce__(self) -> Any:
         raise SignatureError("a Stream belongs to its process, and cannot be pickled or copied")
-
-
-def empty_cache() -> None:
-    """Wait for each GPU that has been used, and give back the memory that no Tensor holds."""
-    for each in list(gpus.values()):
-        each.release_memory()
 
 
 _executor_of: Callable[[Stream], CudaExecutor] = attrgetter("_executor")
