@@ -15,6 +15,7 @@ from registry.codegen.bodies import Body, reading_once, repeated_inputs
 from registry.codegen.boxes import Domain, Index, MustStore, Reader, in_boxes
 from registry.codegen.channels import by_channels
 from registry.codegen.fusion import CALLS, MOVES, Fusion
+from registry.codegen.interleaving import interleaved
 from registry.codegen.lowering import cost_of
 from registry.codegen.stages import (
     Access,
@@ -71,7 +72,7 @@ def _scheduled(trace: ArrayTrace, shapes: list[Any], model: "_Scheduler | None")
     while True:
         try:
             own, joined = by_channels(unrolled(trace.at(shapes)))
-            return _Scheduler(own, forced | joined, model.repeats if model else {})
+            return _Scheduler(own, forced | joined, model)
         except MustStore as needed:
             if needed.node in forced:
                 raise
@@ -108,9 +109,12 @@ class _Target:
 
 
 class _Scheduler:
-    def __init__(self, trace: ArrayTrace, forced: set[int], repeats: dict[str, list[int]]) -> None:
-        """`repeats` has, by a program's digest, the inputs that another schedule found alike."""
-        self.symbols, self.forced, self.repeats = trace.symbols, forced, dict(repeats)
+    def __init__(self, trace: ArrayTrace, forced: set[int], model: "_Scheduler | None") -> None:
+        """It follows the choices of `model`, an earlier schedule, so as to run the same kernels."""
+        self.symbols, self.forced = trace.symbols, forced
+        #: By a program's digest: the inputs that are alike, and the operands that interleave.
+        self.repeats: dict[str, list[int]] = dict(model.repeats if model else {})
+        self.channels: dict[object, Any] = dict(model.channels if model else {})
         self._trace, self._fusion = trace, Fusion(trace, forced)
         self._nodes, self._shapes = trace.nodes, trace.shapes
         self._buffers: dict[int, Buffer] = {}
@@ -239,7 +243,10 @@ class _Scheduler:
             len(program.inputs) + k for k, each in enumerate(written) if last in each.reduced
         )
         cost = sum(map(cost_of, program.nodes))
-        stage = Stage(program, tuple(folds), first.op == "scatter", cost, tuple(by_row))
+        scatters = first.op == "scatter"
+        channels = () if scatters else interleaved(boxes, folds)
+        channels = self.channels.setdefault((program.digest, *folds, scatters), channels)
+        stage = Stage(program, tuple(folds), scatters, cost, tuple(by_row), channels)
         return Visit(stage, first.domain, tuple(boxes), tuple(each.buffer for each in written))
 
     def _is_by_row(self, node: int, domain: Shape) -> bool:

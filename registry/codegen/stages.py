@@ -86,11 +86,12 @@ class Stage:
     cost: int
     #: The operands that most often have one element for each row. A kernel is fastest for those.
     by_row: tuple[int, ...] = ()
+    #: The sets of operands that most often interleave, as a pixel's channels do, in that order.
+    channels: tuple[tuple[int, ...], ...] = ()
 
     def spec(self, key: Key) -> Spec:
-        recipe = Recipe(
-            "stage", None, (("folds", self.folds), ("by_row", self.by_row)), self.program
-        )
+        parameters = ("folds", self.folds), ("by_row", self.by_row), ("channels", self.channels)
+        recipe = Recipe("stage", None, parameters, self.program)
         return Spec(key, recipe, (recipe.digest[:8],))
 
 

@@ -132,6 +132,26 @@ class Sweep:
         across = any(each.strides[k] for each in self.outer)
         return not across and all(each.strides[k] for each in self.inner)
 
+    def interleaves(self, axis: Axis) -> bool:
+        """Whether the stage has sets of channels, and each lies as it expects along an axis."""
+        return bool(self.stage.channels) and all(
+            axis.strides[k] == len(members) * self.operands[k].size
+            and self._is_beside(k, members[0], position)
+            for members in self.stage.channels
+            for position, k in enumerate(members)
+        )
+
+    def _is_beside(self, k: int, first: int, position: int) -> bool:
+        """Whether an operand is always so many elements after another."""
+        own, other = self.operands[k], self.operands[first]
+        return (
+            own.buffer is not None
+            and own.buffer == other.buffer
+            and not (own.indices or own.overwrites)
+            and own.offset == other.offset + position * own.size
+            and all(each.strides[k] == each.strides[first] for each in (*self.outer, *self.inner))
+        )
+
     def footprint(self, k: int) -> object:
         """This is equal for operands that touch the same elements of a buffer in each row."""
         steps = sorted((each.strides[k], each.size) for each in self.inner if each.strides[k])

@@ -75,8 +75,6 @@ PyObject *kr_view(PyObject *type, PyObject *owner, char *address, PyArray_Descr 
 PyObject *kr_allocate(PyObject *device, int rank, const npy_intp *shape, PyArray_Descr *dtype, PyArrayObject *model);
 /* A new result on the CPU. Its axes lie in memory as the model's, or as `strides` say, or else in C order. */
 PyObject *kr_host_array(PyArray_Descr *dtype, int rank, const npy_intp *shape, const npy_intp *strides, PyArrayObject *model);
-/* Whether a result since this was last asked has got new pages. The system leaves those in the cache as it clears them. */
-int kr_results_have_new_pages(void);
 
 /* Fills the frame, allocating the outputs that `out` leaves as None; Ellipsis drops an output.
  * Returns the result, or NotImplemented to decline. `checked` vouches for overlap and emptiness. */

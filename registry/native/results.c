@@ -19,7 +19,7 @@ typedef struct {
 } header;
 
 static char *kept[MOST_KEPT]; /* the latest to be freed is last */
-static int kept_count, has_new_pages;
+static int kept_count;
 static size_t kept_bytes;
 
 static header *header_of(void *data) { return (header *)data - 1; }
@@ -52,7 +52,6 @@ static void *allocate(void *unused, size_t bytes) {
     if (!block) return NULL;
     char *data = block + sizeof(header) + -(uintptr_t)(block + sizeof(header)) % ALIGNMENT;
     *header_of(data) = (header){block, bytes};
-    has_new_pages = 1;
     return data;
 }
 
@@ -100,12 +99,6 @@ PyObject *kr_host_array(PyArray_Descr *dtype, int rank, const npy_intp *shape, c
     Py_XDECREF(PyDataMem_SetHandler(before)), Py_DECREF(before);
     PyErr_Restore(type, value, traceback);
     return is_usual ? made : new_array(dtype, rank, shape, strides, model);
-}
-
-int kr_results_have_new_pages(void) {
-    const int answer = has_new_pages;
-    has_new_pages = 0;
-    return answer;
 }
 
 /* release_results() gives back the memory that is kept for later results. */

@@ -2,7 +2,6 @@
 #include "plan.h"
 
 #include <string.h>
-#include <unistd.h>
 
 #include "interrupt.h"
 #include "pool.h"
@@ -12,14 +11,9 @@
 #define BRIEF_ELEMENTS 65536
 #define BRIEF_NANOSECONDS 50000
 #define BRIEF_STEPS_PER_CHECK 32
-
-static kr_i64 uncached_bytes;
-
-/* An output as large as the last cache would only push its own start out of it. */
-__attribute__((constructor)) static void measure_cache(void) {
-    const long size = sysconf(_SC_LEVEL3_CACHE_SIZE);
-    uncached_bytes = size > 16 << 20 ? size : 16 << 20;
-}
+/* With its input, such an output fills the most cache that a core can count on. The system's own figure
+ * is of no use: it may be that of a whole socket, which others share. */
+#define UNCACHED_BYTES (16 << 20)
 
 static int loop_should_stop(void) {
     kr_watch *const watch = kr_current_watch;
@@ -31,9 +25,9 @@ static int was_brief(const kr_watch *watch, kr_i64 start) {
     return !watch->stopped && !watch->has_looped && kr_now() - start < BRIEF_NANOSECONDS;
 }
 
-static kr_context cpu_context(int has_new_pages, int watched) {
+static kr_context cpu_context(int watched) {
     return (kr_context){.run = kr_run,
-                        .uncached_bytes = has_new_pages ? 0 : uncached_bytes,
+                        .uncached_bytes = UNCACHED_BYTES,
                         .parallel = watched ? kr_parallel_or_leave : kr_parallel,
                         .parallel_with_scratch = watched ? kr_parallel_with_scratch_or_leave : kr_parallel_with_scratch,
                         .threads = kr_threads(),
@@ -50,7 +44,7 @@ int kr_check_status(int status, PyObject *symbol) {
 
 /* `*symbol` is read after the run, for the error's message. */
 static inline int run_on_cpu(kr_entry entry, PyObject *const *symbol, const void *arguments, enum kr_length length) {
-    const kr_context context = cpu_context(kr_results_have_new_pages(), length == KR_LONG);
+    const kr_context context = cpu_context(length == KR_LONG);
     int status, raised = 0;
     if (length == KR_LONG) {
         status = kr_run_watched(entry, arguments, &context, &raised);
@@ -111,7 +105,7 @@ static int enter_unwatched(const void *state, const kr_context *context) {
 static int enter_watched(const void *state, const kr_context *context) {
     progress *run = (progress *)state;
     kr_watch *const watch = kr_current_watch;
-    const kr_context plain = cpu_context(0, 0);
+    const kr_context plain = cpu_context(0);
     const kr_i64 start = kr_now();
     int status = KR_OK;
     for (Py_ssize_t k = 0; k < run->plan->count && !status && !watch->stopped; k++) {

@@ -79,6 +79,7 @@ def _step(step: Visit | Call) -> Any:
         "folds": stage.folds,
         "scatters": stage.scatters,
         "cost": stage.cost,
+        "channels": stage.channels,
         "domain": _encoded(step.domain),
         "boxes": _encoded(step.boxes),
         "buffers": step.buffers,
@@ -147,7 +148,8 @@ class Decoder:
             return Call(fields["call"], arrays, tuple(fields["options"].items()))
         inputs, scalars, outputs = (tuple(Port("", *k) for k in own) for own in fields["ports"])
         program = Program(inputs, scalars, outputs, (), (), summed=False)
-        stage = Stage(program, tuple(fields["folds"]), fields["scatters"], fields["cost"])
+        folds, channels = tuple(fields["folds"]), tuple(map(tuple, fields["channels"]))
+        stage = Stage(program, folds, fields["scatters"], fields["cost"], channels=channels)
         boxes = tuple(
             Box(
                 self._numbers(shape),

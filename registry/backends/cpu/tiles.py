@@ -40,6 +40,14 @@ class Tiling(NamedTuple):
     #: A tile has at most this much of the last inner axis.
     chunk: int
 
+    def is_across(self, sweep: Sweep) -> bool:
+        """Whether a sweep's lanes lie along the blocked axis."""
+        return self.across or sweep.length == 1
+
+    def lanes(self, sweep: Sweep) -> Axis:
+        """The axis that a sweep's lanes lie along."""
+        return sweep.outer[self.blocked] if self.is_across(sweep) else sweep.inner[-1]
+
     @property
     def tasks(self) -> int:
         sizes = [each.size for each in self.sweeps[0].outer]
@@ -108,17 +116,19 @@ def _in_memory_order(axes: Sequence[Axis]) -> list[Axis]:
 def _staged(sweep: Sweep, axis: Axis) -> dict[object, float]:
     """The cycles an element that it takes to make each operand contiguous along an axis."""
     pairs = zip(sweep.operands[: sweep.outputs.stop], axis.strides, strict=False)
+    in_registers = sum(sweep.stage.channels, ()) if sweep.interleaves(axis) else ()
     return {
         own: 0.4 if abs(stride) <= 4 * own.size else 0.8
         for k, (own, stride) in enumerate(pairs)
-        if stride not in (0, own.size) and k not in sweep.folds
+        if stride not in (0, own.size) and k not in sweep.folds and k not in in_registers
     }
 
 
 def _parts_inputs(sweep: Sweep, axis: Axis) -> bool:
-    """Whether some input has its elements a few places apart along an axis."""
+    """Whether the walker must collect an input whose elements are a few places apart."""
     pairs = zip(sweep.operands[: sweep.outputs.start], axis.strides, strict=False)
-    return any(own.size < stride <= 4 * own.size for own, stride in pairs)
+    is_spread = any(own.size < stride <= 4 * own.size for own, stride in pairs)
+    return is_spread and not sweep.interleaves(axis)
 
 
 def _is_lone(sweep: Sweep, axis: Axis) -> bool:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from registry.backends.cpu.streaming import Prefetch, passes_cache, prefetches
 from registry.backends.cpu.tiles import Tiling, chunk_of, tilings
 from registry.backends.walk import Kernels, Walk, append_scalars, word_of
 from registry.codegen.recipe import Recipe
@@ -21,10 +22,8 @@ _FOLDS = ("", "add", "multiply", "maximum", "minimum", "scatter")
 _MEMORY, _SCRATCH, _CONSTANT, _COUNTER = range(4)
 #: Rows in scratch are padded to this many elements, which no vector exceeds.
 _PADDING = 64
-#: Up to this many elements are in the cache anyway, and gain nothing from prefetching.
-_CACHED = 2**17
-#: How many bytes of rows are prefetched before they are read.
-_AHEAD = 4096
+#: A row is copied to aligned memory if this many others read it.
+_SHARING_ROWS = 16
 _WORK_PER_THREAD = 200_000
 #: Totals for columns are kept for at most this many parts, and for no fewer rows than this each.
 _MOST_PARTS, _ROWS_PER_PART = 64, 32
@@ -58,7 +57,7 @@ class _Operand(NamedTuple):
     pitch: int = 0
     is_staged: int = 0
     is_kept: int = 0
-    siblings: int = 0
+    is_channel: int = 0
     overwrites: int = 0
     first_index: int = 0
     indices: int = 0
@@ -93,14 +92,14 @@ class _Writer:
         self._scratch_bytes = self._part_bytes = 0
         self._locals: dict[Buffer, int] = {}
         self._staged: dict[object, int] = {}
-        self._prefetched = _prefetches(tiling) if tiling.elements > _CACHED else {}
 
     def walk(self) -> Walk:
         tiling = self._tiling
         sizes = [each.size for each in tiling.sweeps[0].outer]
         self._words = [0] * (header := 10 + len(sizes))
+        prefetched = prefetches(tiling)
         for number, sweep in enumerate(tiling.sweeps):
-            self._add_stage(sweep, self._prefetched.get(number))
+            self._add_stage(sweep, prefetched.get(number))
         parts = tiling.tasks
         if self._part_bytes:
             parts = _parts(parts, math.prod(sizes), tiling.work, self._part_bytes)
@@ -119,23 +118,19 @@ class _Writer:
         self._scratch_bytes += size + -size % 64
         return offset
 
-    def _is_across(self, sweep: Sweep) -> bool:
-        return self._tiling.across or sweep.length == 1
-
-    def _add_stage(self, sweep: Sweep, prefetch: "_Prefetch | None") -> None:
+    def _add_stage(self, sweep: Sweep, prefetch: Prefetch | None) -> None:
         words, start, program = self._words, len(self._words), sweep.stage.program
-        operands = [self._operand(sweep, k) for k in range(len(sweep.operands))]
+        tiling = self._tiling
+        channels = sum(sweep.stage.channels, ()) if sweep.interleaves(tiling.lanes(sweep)) else ()
+        operands = [self._operand(sweep, k, k in channels) for k in range(len(sweep.operands))]
         buffers = [each.buffer for each in sweep.operands]
-        lanes = sweep.outer[self._tiling.blocked] if self._is_across(sweep) else sweep.inner[-1]
-        for members in _siblings(sweep, lanes.strides):
-            if all(operands[k].home == _MEMORY for k in members):
-                self._stage_together(sweep, operands, members)
-        prefetched = self._rows_ahead(sweep, operands)
+        prefetched = (-1, 0, 0, 0)
         if prefetch:
-            own = prefetch.sweep.operands[prefetch.operand]
-            strides = [each.strides[prefetch.operand] for each in prefetch.sweep.outer]
-            ahead = prefetch.blocks * self._tiling.block * strides[self._tiling.blocked]
-            prefetched, strides = (len(operands), ahead, 1), strides + [0] * len(sweep.inner)
+            owner, k, ahead, step, is_contiguous = prefetch
+            own = owner.operands[k]
+            strides = [each.strides[k] for each in owner.outer]
+            strides += [0 if is_contiguous else each.strides[k] for each in sweep.inner]
+            prefetched = len(operands), ahead, step, int(is_contiguous)
             operands.append(_Operand(own.offset, _MEMORY, 0, own.size, strides=tuple(strides)))
             buffers.append(own.buffer)
         for k in sweep.folds:
@@ -143,8 +138,9 @@ class _Writer:
             buffers.append(buffers[k])
             operands[k] = self._accumulators(sweep, k, operands[k], len(operands) - 1)
         words += self._kernels[sweep.stage][0], 0, len(program.inputs), len(program.outputs)
-        words += len(operands), len(program.scalars), int(self._is_across(sweep))
-        words += chunk_of(self._tiling, sweep), *prefetched, len(sweep.inner)
+        words += len(operands), len(program.scalars), int(tiling.is_across(sweep))
+        words += chunk_of(tiling, sweep), int(bool(channels)), int(passes_cache(tiling, sweep))
+        words += *prefetched, len(sweep.inner)
         words += (each.size for each in sweep.inner)
         append_scalars(sweep, words, self._scalars)
         for operand, buffer in zip(operands, buffers, strict=True):
@@ -153,39 +149,7 @@ class _Writer:
             words += *operand[:-1], *operand.strides
         words[start + 1] = len(words) - start
 
-    def _rows_ahead(self, sweep: Sweep, operands: list[_Operand]) -> tuple[int, int, int]:
-        """How to prefetch an input whose rows are too far apart for the processor to foresee."""
-        tiling, chunk = self._tiling, chunk_of(self._tiling, sweep)
-        across, blocked = self._is_across(sweep), sweep.outer[tiling.blocked]
-        lanes, width = (blocked, tiling.block) if across else (sweep.inner[-1], chunk)
-        slower = sweep.inner[-1:] if across else sweep.inner[-2:-1]
-        for k, own in enumerate(
-            operands[: sweep.outputs.start] if tiling.elements > _CACHED else ()
-        ):
-            is_direct = own.home == _MEMORY and not own.indices and lanes.strides[k] == own.size
-            if is_direct and slower and abs(slower[0].strides[k]) > width * own.size:
-                rows = -(-_AHEAD // (width * own.size * (1 if across else tiling.block)))
-                return k, rows * slower[0].strides[k], 0
-        return -1, 0, 0
-
-    def _stage_together(self, sweep: Sweep, operands: list[_Operand], members: list[int]) -> None:
-        """Have the first of some interleaved operands move them all, in one pass over memory."""
-        chunk = chunk_of(self._tiling, sweep)
-        height = chunk if self._is_across(sweep) else self._tiling.block
-        pitch = operands[members[0]].pitch
-        start = self._allocate(height * pitch * len(members))
-        for position, k in enumerate(members):
-            self._staged = {
-                key: at for key, at in self._staged.items() if at != operands[k].staging
-            }
-            operands[k] = operands[k]._replace(
-                staging=start + position * pitch,
-                pitch=pitch * len(members),
-                is_staged=int(position > 0),
-                siblings=len(members),
-            )
-
-    def _operand(self, sweep: Sweep, k: int) -> _Operand:
+    def _operand(self, sweep: Sweep, k: int, is_channel: bool) -> _Operand:
         own, tiling = sweep.operands[k], self._tiling
         strides = tuple(each.strides[k] for each in (*sweep.outer, *sweep.inner))
         home = _MEMORY if own.buffer else _COUNTER if own.constant is None else _CONSTANT
@@ -196,11 +160,12 @@ class _Writer:
             extent=own.extent,
             jump=own.jump,
             overwrites=int(own.overwrites),
+            is_channel=int(is_channel),
             fold=_FOLDS.index("scatter") * (sweep.stage.scatters and k in sweep.outputs),
         )
         if own.buffer in tiling.local:
             made = self._in_scratch(sweep, own, made)
-            if self._is_across(sweep):  # its rows are padded already
+            if tiling.is_across(sweep):  # its rows are padded already
                 return made
         return (
             made if k >= sweep.outputs.stop or k in sweep.folds else self._staging(sweep, k, made)
@@ -225,29 +190,33 @@ class _Writer:
         return [stride * (k == self._tiling.blocked) for k in range(len(sweep.outer))]
 
     def _staging(self, sweep: Sweep, k: int, made: _Operand) -> _Operand:
-        """Give an operand dense rows. One that is contiguous needs them only for a narrow tile."""
+        """Give an operand dense rows. One that the stage can read where it lies needs them only
+        for a narrow tile.
+        """
         tiling, chunk = self._tiling, chunk_of(self._tiling, sweep)
-        across = self._is_across(sweep)
+        across, last = tiling.is_across(sweep), len(sweep.outer) - 1
         height, width = (chunk, tiling.block) if across else (tiling.block, chunk)
         step = made.strides[tiling.blocked if across else -1]
         is_plain = not made.indices and made.home != _COUNTER and not made.fold
+        is_read_whole = is_plain and k not in sweep.outputs and sweep.length == chunk
+        is_shared = is_read_whole and made.home == _MEMORY and not made.strides[last]
+        # A row that many others share, such as a weight, is worth a copy that is aligned.
+        realigns = is_shared and not across and last == tiling.blocked and step == made.size
+        realigns = realigns and sweep.outer[last].size >= _SHARING_ROWS and width >= _PADDING
         is_direct = is_plain and (step == made.size or (not step and k not in sweep.outputs))
+        is_direct = (is_direct and not realigns) or bool(made.is_channel)
         pitch = made.size * (_PADDING if is_direct and not made.overwrites else _padded(width))
-        stays = is_plain and not is_direct and k not in sweep.outputs and sweep.length == chunk
-        key = (
-            (sweep.operands[k].buffer, made.data, made.strides, across, chunk)
-            if stays
-            else object()
-        )
+        stays = is_read_whole and not is_direct
+        place = sweep.operands[k].buffer, made.data, made.strides, across, chunk
+        key = place if stays else object()
         is_staged = key in self._staged
         if not is_staged:
-            self._staged[key] = self._allocate(height * pitch)
-        last = len(sweep.outer) - 1
-        is_kept = (
-            stays and made.home == _MEMORY and last != tiling.blocked and not made.strides[last]
-        )
+            self._staged[key] = self._allocate((1 if realigns else height) * pitch)
         return made._replace(
-            staging=self._staged[key], pitch=pitch, is_staged=int(is_staged), is_kept=int(is_kept)
+            staging=self._staged[key],
+            pitch=pitch,
+            is_staged=int(is_staged),
+            is_kept=int(realigns or (stays and is_shared and last != tiling.blocked)),
         )
 
     def _accumulators(self, sweep: Sweep, k: int, result: _Operand, position: int) -> _Operand:
@@ -269,50 +238,3 @@ class _Writer:
             totals=totals,
             strides=(*[0] * len(sweep.outer), *inner),
         )
-
-
-class _Prefetch(NamedTuple):
-    """An operand of some sweep, and how many blocks ahead of the present one to fetch it."""
-
-    sweep: Sweep
-    operand: int
-    blocks: int
-
-
-def _prefetches(tiling: Tiling) -> dict[int, _Prefetch]:
-    """By the number of a stage, what it fetches as it works. Each array goes to a different one."""
-    length = max(each.length for each in tiling.sweeps)
-    streams: dict[Buffer | None, tuple[int, int]] = {}
-    for number, sweep in enumerate(tiling.sweeps):
-        for k, own in enumerate(sweep.operands[: sweep.outputs.stop]):
-            is_contiguous = sweep.outer[tiling.blocked].strides[k] == length * own.size
-            if is_contiguous and own.buffer and own.buffer not in tiling.local and not own.indices:
-                streams.setdefault(own.buffer, (number, k))
-    passes = [k for k, each in enumerate(tiling.sweeps) if each.length == length]
-    first = tiling.sweeps[passes[0]]
-    lanes = first.outer[tiling.blocked] if tiling.across else first.inner[-1]
-    if len(passes) == 1 and first.folds and not any(lanes.strides[k] for k in first.folds):
-        return {}  # it only reads, and the processor's own prefetching is faster at that
-    return {
-        at: _Prefetch(tiling.sweeps[number], k, int(at >= number))
-        for at, (number, k) in zip(reversed(passes), streams.values(), strict=False)
-    }
-
-
-def _siblings(sweep: Sweep, step: Sequence[int]) -> Iterator[list[int]]:
-    """The sets of operands that interleave, as the channels of a pixel do, in the order of memory.
-
-    `step` has each one's stride along the lanes.
-    """
-    for side in (range(sweep.outputs.start), sweep.outputs):
-        places: dict[tuple[Any, ...], int] = {
-            (own.buffer, own.offset, *(each.strides[k] for each in sweep.outer + sweep.inner)): k
-            for k, own in zip(side, sweep.operands[side.start :], strict=False)
-            if own.buffer and not own.indices and k not in sweep.folds and not sweep.stage.scatters
-        }
-        for (buffer, offset, *strides), k in list(places.items()):
-            size = sweep.operands[k].size
-            offsets = range(offset, offset + step[k], size) if size < step[k] <= 4 * size else ()
-            keys = [(buffer, own, *strides) for own in offsets]
-            if keys and not step[k] % size and all(key in places for key in keys):
-                yield [places.pop(key) for key in keys]

@@ -92,8 +92,8 @@ KR_COMPUTING_TYPE(f64, m64)
 #endif
 
 #if KR_X86
-/* Stores a whole, aligned register without first reading its cache line. Fence before returning. */
-#define KR_STORE_PAST_CACHE(to, x) __asm__ volatile("vmovntps %1, %0" : "=m"(*(char(*)[KR_VECTOR_BYTES])(to)) : "v"(x))
+/* Stores an aligned register without first reading its cache line. Fence before returning. */
+#define KR_STORE_PAST_CACHE(to, x) __asm__ volatile("vmovntps %1, %0" : "=m"(*(char(*)[sizeof(x)])(to)) : "v"(x))
 #define KR_FENCE() __asm__ volatile("sfence" : : : "memory")
 #else
 #define KR_STORE_PAST_CACHE(to, x) __builtin_memcpy(to, &(x), sizeof(x))

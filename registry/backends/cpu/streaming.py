@@ -1,0 +1,112 @@
+"""How a launch on arrays too large for the cache keeps memory busy.
+
+Its stages prefetch what the next block will use, and write large results past the cache.
+"""
+
+import math
+from typing import NamedTuple
+
+from registry.backends.cpu.tiles import Tiling, chunk_of
+from registry.codegen.stages import Buffer
+from registry.codegen.sweeps import Sweep
+from registry.core.tape.planning import least
+
+#: Up to this many elements are in the cache anyway, and gain nothing from prefetching.
+_CACHED = 2**17
+#: How many bytes of rows are prefetched before they are read.
+_AHEAD = 4096
+#: The most cache that a core can count on.
+_CACHE_BYTES = 30 * 2**20
+#: A result that is less than this share of a launch's memory stays in the cache.
+_LEAST_SHARE = 8
+
+
+class Prefetch(NamedTuple):
+    """An operand of some sweep, for a stage to fetch as it works."""
+
+    sweep: Sweep
+    operand: int
+    #: From how many bytes past the present block's start, and how many for each point of a tile.
+    ahead: int
+    step: int
+    #: Whether a block of it is one run of memory. If not, its own strides are followed.
+    is_contiguous: bool
+
+
+def prefetches(tiling: Tiling) -> dict[int, Prefetch]:
+    """By the number of a stage, what it fetches. Each array goes to a different one."""
+    if tiling.elements <= _CACHED:
+        return {}
+    found = {k: _rows_ahead(tiling, each) for k, each in enumerate(tiling.sweeps)}
+    return {k: each for k, each in found.items() if each} | _blocks_ahead(tiling)
+
+
+def _is_in_memory(tiling: Tiling, sweep: Sweep, k: int) -> bool:
+    own = sweep.operands[k]
+    return own.buffer is not None and own.buffer not in tiling.local and not own.indices
+
+
+def _rows_ahead(tiling: Tiling, sweep: Sweep) -> Prefetch | None:
+    """An input whose rows are too far apart for the processor to foresee."""
+    across, lanes = tiling.is_across(sweep), tiling.lanes(sweep)
+    width = tiling.block if across else chunk_of(tiling, sweep)
+    for slower in sweep.inner[-1:] if across else sweep.inner[-2:-1]:
+        for k, own in enumerate(sweep.operands[: sweep.outputs.start]):
+            is_direct = _is_in_memory(tiling, sweep, k) and lanes.strides[k] == own.size
+            if is_direct and abs(slower.strides[k]) > width * own.size:
+                rows = -(-_AHEAD // (width * own.size * (1 if across else tiling.block)))
+                return Prefetch(sweep, k, rows * slower.strides[k], own.size, False)
+    return None
+
+
+def _blocks_ahead(tiling: Tiling) -> dict[int, Prefetch]:
+    """The arrays of which a block is all but one run of memory, shared among the longest passes."""
+    length = max(each.length for each in tiling.sweeps)
+    passes = [k for k, each in enumerate(tiling.sweeps) if each.length == length]
+    first = tiling.sweeps[passes[0]]
+    folds_rows = first.folds and not any(tiling.lanes(first).strides[k] for k in first.folds)
+    if len(passes) == 1 and folds_rows:
+        return {}  # it only reads, and the processor's own prefetching is faster at that
+    streams: dict[Buffer | None, tuple[int, int, int]] = {}
+    for number, sweep in enumerate(tiling.sweeps):
+        buffers = [each.buffer for each in sweep.operands[: sweep.outputs.stop]]
+        for buffer in dict.fromkeys(buffers):
+            uses = [k for k, each in enumerate(buffers) if each == buffer]
+            k = max(uses, key=lambda each: sweep.operands[each].offset)  # a stencil's leading edge
+            size, step = sweep.operands[k].size, sweep.outer[tiling.blocked].strides[k] // length
+            is_run = _is_in_memory(tiling, sweep, k) and size <= step <= size * min(len(uses), 4)
+            if is_run and not (k in sweep.outputs and passes_cache(tiling, sweep)):
+                streams.setdefault(buffer, (number, k, step))
+    made = {}
+    for at, (number, k, step) in zip(reversed(passes), streams.values(), strict=False):
+        sweep = tiling.sweeps[number]
+        block_bytes = tiling.block * sweep.outer[tiling.blocked].strides[k]
+        made[at] = Prefetch(sweep, k, block_bytes * (at >= number), step, True)
+    return made
+
+
+def passes_cache(tiling: Tiling, sweep: Sweep) -> bool:
+    """Whether a sweep's results would leave the cache before anything could read them there."""
+    stored = [k for k in sweep.outputs if k not in sweep.folds]
+    if tiling.elements <= _CACHED or not all(_is_in_memory(tiling, sweep, k) for k in stored):
+        return False
+    touched: dict[Buffer | None, int] = {}
+    read = set()
+    for own in tiling.sweeps:
+        for k, operand in enumerate(own.operands):
+            if _is_in_memory(tiling, own, k):
+                touched[operand.buffer] = _bytes_of(own, k)
+                read.update([operand.buffer] * (k not in own.outputs))
+    total = sum(touched.values())
+    written = {sweep.operands[k].buffer for k in stored}
+    is_reused = written & read or any(sweep.operands[k].overwrites for k in stored)
+    return not is_reused and _CACHE_BYTES <= total <= _LEAST_SHARE * sum(map(touched.get, written))  # type: ignore[arg-type]
+
+
+def _bytes_of(sweep: Sweep, k: int) -> int:
+    """Roughly, those that a sweep touches of an operand's buffer."""
+    own = sweep.operands[k]
+    moving = [each for each in (*sweep.outer, *sweep.inner) if each.strides[k]]
+    span = own.size + sum(abs(each.strides[k]) * (each.size - 1) for each in moving)
+    uses = sum(each.buffer == own.buffer for each in sweep.operands)
+    return least(span, uses * own.size * math.prod(each.size for each in moving))  # type: ignore[no-any-return]
