@@ -37,20 +37,4 @@ static inline __attribute__((unused)) const char *kr_prefetch(const char *from, 
     return from + bytes;
 }
 
-#ifdef __x86_64__
-/* Whether rows can be written past the cache in vectors that are aligned where those of `like` are.
- * Part of a cache line is slow to write, unless the rest follows at once. */
-static inline __attribute__((unused)) int kr_can_pass_cache(kr_rows own, kr_rows like, kr_u64 row_bytes, kr_u64 size, kr_u64 vector_bytes) {
-    const kr_u64 starts = (kr_u64)own.data | own.row_stride, shifts = ((kr_u64)own.data ^ (kr_u64)like.data) | (own.row_stride ^ like.row_stride);
-    const int fills_lines = (starts | row_bytes) % 64 == 0 || row_bytes >= (own.row_stride == (kr_i64)row_bytes ? 256 : 1024);
-    return fills_lines && shifts % vector_bytes == 0 && (starts | row_bytes) % (size < 4 ? 4 : size) == 0;
-}
-
-/* Writes the bytes of `from` that lie from `first` up to `end`, which are whole words. */
-static inline __attribute__((unused)) void kr_words_past_cache(char *to, const void *from, kr_i64 first, kr_i64 end) {
-    typedef kr_u32 word __attribute__((aligned(1), may_alias));
-    for (; first < end; first += 4) __asm__ volatile("movnti %1, %0" : "=m"(*(word *)(to + first)) : "r"(*(const word *)((const char *)from + first)));
-}
-#endif
-
 #endif
