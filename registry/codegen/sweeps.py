@@ -122,6 +122,11 @@ class Sweep:
         """The elements in a row."""
         return math.prod(each.size for each in self.inner)
 
+    @property
+    def cost(self) -> int:
+        """Roughly, the instructions for a vector of points."""
+        return self.stage.cost + 2 * len(self.operands)
+
     def is_by_row(self, k: int) -> bool:
         """Whether an operand has one element for each row."""
         along = any(each.strides[k] for each in self.inner)

@@ -4,6 +4,8 @@ Its stages prefetch what the next block will use, and write large results past t
 """
 
 import math
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from registry.backends.cpu.tiles import Tiling, chunk_of
@@ -77,12 +79,26 @@ def _blocks_ahead(tiling: Tiling) -> dict[int, Prefetch]:
             is_run = _is_in_memory(tiling, sweep, k) and size <= step <= size * min(len(uses), 4)
             if is_run and not (k in sweep.outputs and passes_cache(tiling, sweep)):
                 streams.setdefault(buffer, (number, k, step))
-    made = {}
-    for at, (number, k, step) in zip(reversed(passes), streams.values(), strict=False):
-        sweep = tiling.sweeps[number]
+    return dict(_shared_out(tiling, passes, list(streams.values())))
+
+
+def _shared_out(
+    tiling: Tiling, passes: list[int], streams: list[tuple[int, int, int]]
+) -> Iterator[tuple[int, Prefetch]]:
+    """Give each pass a part of one stream's next block, by how long the pass takes.
+
+    A stream is the number of a sweep, one of its operands, and the bytes that this has for a point.
+    """
+    costs = {at: tiling.sweeps[at].cost for at in passes}
+    by_cost = sorted(passes, key=costs.__getitem__, reverse=True)
+    for first, (number, k, step) in enumerate(streams[: len(passes)]):
+        sweep, own = tiling.sweeps[number], sorted(by_cost[first :: len(streams)])
         block_bytes = tiling.block * sweep.outer[tiling.blocked].strides[k]
-        made[at] = Prefetch(sweep, k, block_bytes * (at >= number), step, True)
-    return made
+        total = sum(map(costs.__getitem__, own))
+        ends = [(step * n + total // 2) // total for n in accumulate(costs[at] for at in own)]
+        for at, start, end in zip(own, [0, *ends], ends, strict=False):
+            ahead = block_bytes + tiling.block * sweep.length * start
+            yield at, Prefetch(sweep, k, ahead, end - start, True)
 
 
 def passes_cache(tiling: Tiling, sweep: Sweep) -> bool:

@@ -62,7 +62,7 @@ class Tiling(NamedTuple):
     def work(self) -> int:
         """Roughly, in vector instructions times their lanes."""
         rows = math.prod(each.size for each in self.sweeps[0].outer)
-        return rows * sum(each.length * _cost(each) for each in self.sweeps)
+        return rows * sum(each.length * each.cost for each in self.sweeps)
 
 
 def tilings(group: list[Sweep], private: Collection[Buffer]) -> Iterator[Tiling]:
@@ -87,10 +87,6 @@ def _most_alone(tiling: Tiling, usual: int) -> int:
     """The most elements to leave in a few tasks. A lone row of many runs would make flat tiles."""
     is_flat = tiling.tasks == tiling.block == 1 and len(tiling.sweeps[0].inner) > 1
     return _SHARED_BLOCK if is_flat else usual
-
-
-def _cost(sweep: Sweep) -> int:
-    return sweep.stage.cost + 2 * len(sweep.operands)
 
 
 def _with_local_strides(sweep: Sweep, local: Collection[Buffer]) -> Sweep:
@@ -142,7 +138,7 @@ def _overhead(sweep: Sweep, size: int) -> float:
     operands = len(sweep.operands)
     start = 4 + 2 * operands + 8 * len(sweep.folds) + 12 * operands * (size < _LANES)
     start += -(-(size % _UNROLLED) // _LANES) * (2 + 2 * len(sweep.folds))
-    return (start + -size % _LANES * _cost(sweep) / (2 * _LANES)) / size
+    return (start + -size % _LANES * sweep.cost / (2 * _LANES)) / size
 
 
 def _best_for_lanes(sweep: Sweep, axes: Sequence[Axis]) -> tuple[float, int]:
