@@ -312,22 +312,24 @@ class _Scheduler:
 def _is_better_later(
     target: _Target, batch: list[_Target], pending: list[_Target], done: set[_Target]
 ) -> bool:
-    """Whether a sum that nothing needs should wait for a later pass, which reads all that it does.
+    """Whether a sum should wait for a later pass that reads all that it does, and delays nothing.
 
     The pass that it would join here, such as a norm's first, may read less or have less to spare.
     """
-    return (
-        not target.height
-        and target.op == "reduce"
-        and any(
-            not other.op
-            and not other.height
-            and same(other.domain, target.domain)
-            and target.reads <= other.reads
-            and not _can_join(other, batch, done)
-            and other not in batch
-            for other in pending
-        )
+    reads_more = not target.reads <= set().union(*(each.reads for each in batch))
+
+    def can_wait_for(other: _Target) -> bool:
+        if not other.op:
+            return not other.height and not target.height
+        return reads_more and other.reduced == target.reduced and other.height >= target.height
+
+    return target.op == "reduce" and any(
+        can_wait_for(other)
+        and same(other.domain, target.domain)
+        and target.reads <= other.reads
+        and not _can_join(other, batch, done)
+        and other not in batch
+        for other in pending
     )
 
 
