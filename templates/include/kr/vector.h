@@ -100,6 +100,13 @@ KR_COMPUTING_TYPE(f64, m64)
 #define KR_FENCE() (void)0
 #endif
 
+/* A value that is used twice. GCC would load it for each use, though a load that straddles cache lines is slow. */
+#if KR_X86
+#define KR_LOADED_ONCE(x) ({ __auto_type held = (x); __asm__("" : "+v"(held)); held; })
+#else
+#define KR_LOADED_ONCE(x) (x)
+#endif
+
 /* Keeps stores in address order, which the scheduler would not, so that they merge by line. */
 #define KR_IN_ORDER() __asm__ volatile("" : : : "memory")
 
