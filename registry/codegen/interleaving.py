@@ -5,7 +5,7 @@ if the strides bear it out.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from registry.codegen.stages import Access, Box, Constant
@@ -28,7 +28,7 @@ def interleaved(boxes: Sequence[Box], folds: Sequence[str]) -> tuple[tuple[int, 
     return (*_sets(dict(enumerate(box.inputs)), longer[-1]), *_sets(stored, longer[-1]))
 
 
-def _sets(accesses: dict[int, Access | Constant], line: int) -> Iterator[tuple[int, ...]]:
+def _sets(accesses: Mapping[int, Access | Constant], line: int) -> Iterator[tuple[int, ...]]:
     """Those among some accesses, when a vector's lanes lie along the domain's axis `line`."""
     places: dict[tuple[Any, ...], tuple[int, Any, Any]] = {}
     for k, own in accesses.items():

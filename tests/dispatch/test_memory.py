@@ -86,3 +86,24 @@ def test_a_thousand_plans():
         report(one_plan, 1000)
     """)
     assert (nbytes < 8000, files) == (True, 0), nbytes
+
+
+def test_large_results_reuse_memory_within_their_peak_until_it_is_given_back():
+    printed = growth("""
+        import numpy as np, registry
+        x = np.ones(2**22, "f4")
+        op = registry.transform(lambda x: x + 1)
+        op(x[:8]), op(x[:8])
+        start, first = in_use(), op(x).ctypes.data
+        held = op(x)
+        assert held.ctypes.data == first and held.flags.owndata and op(x).ctypes.data != first
+        for size in range(2**16, 2**22, 2**16):
+            assert (op(x[:size]) == 2).all()
+        held.resize(2**22 + 5, refcheck=False)
+        assert (held[:-5] == 2).all() and not held[-5:].any()
+        del held
+        kept = in_use() - start
+        registry.empty_cache()
+        print(round(kept / x.nbytes), round((in_use() - start) / x.nbytes))
+    """)
+    assert list(printed) == [2, 0]

@@ -1,4 +1,4 @@
-/* Writes rows of any alignment past the cache, for the stages of array formulas. After kr/vector.h, on x86.
+/* Writes rows of any alignment past the cache, for the stages of array formulas. After kr/vector.h.
  *
  * Only aligned vectors can be stored so. The elements of a row before its first are its head, and those
  * after its last are its tail. Where one row follows another, a tail and a head make a vector: the seam. */
@@ -21,8 +21,12 @@ KR_INLINE int kr_can_pass_cache(kr_rows own, kr_rows like, kr_i64 height, kr_i64
 
 /* For a head or a tail by itself: writes the bytes of `from` that lie from `first` up to `end`. */
 KR_INLINE void kr_words_past_cache(char *to, const void *from, kr_i64 first, kr_i64 end) {
+#if KR_X86
     for (; first < end; first += 4)
         __asm__ volatile("movnti %1, %0" : "=m"(*(char(*)[4])(to + first)) : "r"(*(const kr_word *)((const char *)from + first)));
+#else
+    __builtin_memcpy(to + first, (const char *)from + first, end - first);
+#endif
 }
 
 #endif

@@ -96,7 +96,7 @@ KR_COMPUTING_TYPE(f64, m64)
 #define KR_STORE_PAST_CACHE(to, x) __asm__ volatile("vmovntps %1, %0" : "=m"(*(char(*)[sizeof(x)])(to)) : "v"(x))
 #define KR_FENCE() __asm__ volatile("sfence" : : : "memory")
 #else
-#define KR_STORE_PAST_CACHE(to, x) __builtin_memcpy(to, &(x), sizeof(x))
+#define KR_STORE_PAST_CACHE(to, x) ({ __auto_type stored = (x); __builtin_memcpy(to, &stored, sizeof stored); })
 #define KR_FENCE() (void)0
 #endif
 
