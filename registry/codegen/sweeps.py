@@ -2,7 +2,8 @@
 
 A *sweep* is one box of a stage, with a stride in bytes for each operand along each axis. Sweeps
 form a *group* when they share outer axes, and each reads only its own row of what the earlier ones
-wrote. A norm's passes are one group, so a row is read from memory once.
+wrote. A norm's passes are one group, so a row is read from memory once. So are the boxes of one
+stage, and the stages that compute indices with the lookup that uses them.
 """
 
 import math
@@ -169,7 +170,7 @@ def dense_strides(shape: Shape, code: str) -> Shape:
 
 
 def groups(sweeps: Iterable[Sweep]) -> Iterator[list[Sweep]]:
-    """The sweeps in order, in runs whose outer axes have the same sizes."""
+    """The sweeps in order, in runs that may go row by row together."""
     group: list[Sweep] = []
     for sweep in sweeps:
         larger = _joined(group, sweep) if group else None
@@ -182,20 +183,20 @@ def groups(sweeps: Iterable[Sweep]) -> Iterator[list[Sweep]]:
 
 def _joined(group: list[Sweep], sweep: Sweep) -> list[Sweep] | None:
     """The group with the sweep added, if that reads a result of the group's, and only by rows."""
-    if not group[0].folds or sweep.stage.scatters or not (sweep.is_whole and group[0].is_whole):
+    if not group[0].folds and group[0].stage is sweep.stage and not sweep.stage.scatters:
+        return [*group, sweep]
+    if sweep.stage.scatters or group[0].stage.scatters or not (sweep.is_whole and group[0].is_whole):
         return None
     writers = {own.operands[k].buffer: (at, k) for at, own in enumerate(group) for k in own.outputs}
     reads = [k for k, each in enumerate(sweep.operands) if each.buffer in writers]
-    if (
-        not reads
-        or reads[-1] >= sweep.outputs.start
-        or any(sweep.operands[k].indices for k in reads)
-    ):
+    if not reads or any(k in sweep.outputs or sweep.operands[k].indices for k in reads):
+        return None
+    if not group[0].folds and (sweep.folds or reads[-1] < sweep.outputs.stop):
         return None
     at, written = writers[sweep.operands[reads[0]].buffer]
     rest = [*sweep.outer, *sweep.inner]
     runs = [_take(rest, reads[0], each.size, each.strides[written]) for each in group[at].outer]
-    if not all(runs):
+    if not all(runs) or (rest and not group[0].folds):
         return None
     group = [replace(own, outer=tuple(_split_like(own.outer, runs))) for own in group]
     sweep = replace(sweep, outer=tuple(axis for run in runs for axis in run), inner=tuple(rest))

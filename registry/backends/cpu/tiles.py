@@ -67,6 +67,9 @@ class Tiling(NamedTuple):
 
 def tilings(group: list[Sweep], private: Collection[Buffer]) -> Iterator[Tiling]:
     """The launches for a group. `private` has the temporaries that nothing outside it uses."""
+    if not group[0].is_whole and not group[0].folds:
+        yield from _boxes(group)
+        return
     if len(group) > 1:
         whole = _tiled([_with_local_strides(each, private) for each in group], private)
         is_shared_out = whole.tasks >= _ENOUGH_TASKS or whole.elements <= _most_alone(whole, _SMALL)
@@ -78,9 +81,35 @@ def tilings(group: list[Sweep], private: Collection[Buffer]) -> Iterator[Tiling]
         is_large = usual.elements > _most_alone(usual, _SMALL // 2)
         if sweep.folds and usual.tasks < _ENOUGH_TASKS and is_large:
             # Few long rows: threads take stretches of them, as if those were the rows.
-            turned = _tiled([replace(sweep, outer=sweep.inner, inner=sweep.outer)], ())
-            usual = max(usual, turned, key=lambda each: each.tasks)
+            usual = max(usual, _tiled([_turned(sweep)], ()), key=lambda each: each.tasks)
         yield usual
+
+
+def _boxes(boxes: list[Sweep]) -> Iterator[Tiling]:
+    """Boxes with the same rows, such as the halves of a concatenation, take each block in turn."""
+    parted = list(map(_parted, boxes))
+    while parted:
+        first = parted.pop(0)
+        alike = [each for each in parted if _has_rows_of(each, first)]
+        parted = [each for each in parted if not any(each is other for other in alike)]
+        yield _tiled([first, *alike], ())
+
+
+def _has_rows_of(sweep: Sweep, other: Sweep) -> bool:
+    return (
+        len(sweep.outer) == len(other.outer)
+        and all(len(each.inner) == 1 and each.length >= _UNROLLED for each in (sweep, other))
+        and all(a.size == b.size for a, b in zip(sweep.outer, other.outer, strict=True))
+    )
+
+
+def _turned(sweep: Sweep) -> Sweep:
+    """A reduction with its reduced axes outermost. A lone row keeps a short last axis inside."""
+    reduced = _in_memory_order(sweep.inner)
+    is_lone = not any(each.strides[k] for each in reduced for k in sweep.folds) and not sweep.outer
+    if is_lone and len(reduced) > 1 and reduced[-1].size <= _WIDEST:
+        return replace(sweep, outer=tuple(reduced[:-1]), inner=tuple(reduced[-1:]))
+    return replace(sweep, outer=sweep.inner, inner=sweep.outer)
 
 
 def _most_alone(tiling: Tiling, usual: int) -> int:
@@ -154,7 +183,8 @@ def _parted(sweep: Sweep) -> Sweep:
         return replace(sweep, outer=tuple(axes))
     lanes = _best_for_lanes(sweep, axes)[1]
     finer = axes[lanes + 1 :]
-    if math.prod(each.size for each in finer) > _TALLEST:
+    is_transposed = max(_staged(sweep, axes[lanes]).values(), default=0) > 0.5
+    if math.prod(each.size for each in finer) > _TALLEST or (is_transposed and not finer):
         inner = [axes[lanes]]
     else:
         is_short = axes[lanes].size <= _LONE_BLOCK and lanes

@@ -230,11 +230,13 @@ class _Writer:
                 totals=self._allocate(8 * block),
                 strides=(*self._by_block(sweep, result.size), *[0] * len(sweep.inner)),
             )
-        inner = dense_strides(tuple(each.size for each in sweep.inner), sweep.operands[k].type)
-        totals, self._part_bytes = self._part_bytes, self._part_bytes + 8 * _padded(sweep.length)
+        sizes = tuple(each.size if each.strides[k] else 1 for each in sweep.inner)
+        columns, dense = math.prod(sizes), dense_strides(sizes, sweep.operands[k].type)
+        inner = [n if each.strides[k] else 0 for n, each in zip(dense, sweep.inner, strict=True)]
+        totals, self._part_bytes = self._part_bytes, self._part_bytes + 8 * _padded(columns)
         return made._replace(
-            data=self._allocate((sweep.length + _PADDING) * result.size),
-            columns=sweep.length,
+            data=self._allocate((columns + _PADDING) * result.size),
+            columns=columns,
             totals=totals,
             strides=(*[0] * len(sweep.outer), *inner),
         )

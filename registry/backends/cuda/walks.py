@@ -34,6 +34,9 @@ def helpers(key: Key) -> list[Spec]:
 
 def walks(group: list[Sweep], private: Collection[Buffer], loaded: Kernels) -> Iterator[Walk]:
     """The launches for a group. A chain knows by itself which temporaries are `private`."""
+    if len(group) > 1 and not group[0].folds:  # they share no rows that could stay on chip
+        yield from (own for each in group for own in walks([each], (), loaded))
+        return
     filled = (each for each in group if all(axis.size for axis in (*each.outer, *each.inner)))
     for kernel, own in groupby(map(_simplified, filled), lambda each: loaded[each.stage]):
         yield from (job.walk() for job in _jobs(kernel, list(own)))
