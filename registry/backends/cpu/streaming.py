@@ -49,14 +49,15 @@ def _is_in_memory(tiling: Tiling, sweep: Sweep, k: int) -> bool:
 
 
 def _rows_ahead(tiling: Tiling, sweep: Sweep) -> Prefetch | None:
-    """An input whose rows are too far apart for the processor to foresee."""
+    """An input whose rows are far apart, or are the terms of column sums."""
     across, lanes = tiling.is_across(sweep), tiling.lanes(sweep)
     width = tiling.block if across else chunk_of(tiling, sweep)
     for slower in sweep.inner[-1:] if across else sweep.inner[-2:-1]:
         for k, own in enumerate(sweep.operands[: sweep.outputs.start]):
             is_direct = _is_in_memory(tiling, sweep, k) and lanes.strides[k] == own.size
-            if is_direct and abs(slower.strides[k]) > width * own.size:
-                rows = -(-_AHEAD // (width * own.size * (1 if across else tiling.block)))
+            gap, row_bytes = abs(slower.strides[k]) - width * own.size, width * own.size
+            if is_direct and (gap > 0 or (across and not gap)):
+                rows = -(-_AHEAD // (row_bytes * (1 if across else tiling.block)))
                 return Prefetch(sweep, k, rows * slower.strides[k], own.size, False)
     return None
 

@@ -56,7 +56,7 @@ class _Operand(NamedTuple):
     staging: int = 0
     pitch: int = 0
     is_staged: int = 0
-    is_kept: int = 0
+    kept_axes: int = 0
     is_channel: int = 0
     overwrites: int = 0
     first_index: int = 0
@@ -194,29 +194,34 @@ class _Writer:
         for a narrow tile.
         """
         tiling, chunk = self._tiling, chunk_of(self._tiling, sweep)
-        across, last = tiling.is_across(sweep), len(sweep.outer) - 1
+        across, rank = tiling.is_across(sweep), len(sweep.outer)
         height, width = (chunk, tiling.block) if across else (tiling.block, chunk)
         step = made.strides[tiling.blocked if across else -1]
         is_plain = not made.indices and made.home != _COUNTER and not made.fold
-        is_read_whole = is_plain and k not in sweep.outputs and sweep.length == chunk
-        is_shared = is_read_whole and made.home == _MEMORY and not made.strides[last]
-        # A row that many others share, such as a weight, is worth a copy that is aligned.
-        realigns = is_shared and not across and last == tiling.blocked and step == made.size
-        realigns = realigns and sweep.outer[last].size >= _SHARING_ROWS and width >= _PADDING
         is_direct = is_plain and (step == made.size or (not step and k not in sweep.outputs))
-        is_direct = (is_direct and not realigns) or bool(made.is_channel)
+        is_read_whole = not made.indices and k not in sweep.outputs and sweep.length == chunk
+        fixed_from = rank
+        while is_read_whole and made.home != _SCRATCH and fixed_from:
+            if made.strides[fixed_from - 1]:
+                break
+            fixed_from -= 1
+        # A row that many share is worth an aligned copy, as is a constant, which then needs no mask.
+        is_shared = fixed_from <= tiling.blocked and not across and width >= _PADDING // 2
+        is_shared = is_shared and sweep.outer[tiling.blocked].size >= _SHARING_ROWS
+        is_shared = is_shared and bool(step or made.home == _CONSTANT)
+        is_direct = (is_direct and not is_shared) or bool(made.is_channel)
         pitch = made.size * (_PADDING if is_direct and not made.overwrites else _padded(width))
         stays = is_read_whole and not is_direct
-        place = sweep.operands[k].buffer, made.data, made.strides, across, chunk
+        place = sweep.operands[k].buffer, *made[:3], made.strides, across, chunk
         key = place if stays else object()
         is_staged = key in self._staged
         if not is_staged:
-            self._staged[key] = self._allocate((1 if realigns else height) * pitch)
+            self._staged[key] = self._allocate((1 if is_shared else height) * pitch)
         return made._replace(
             staging=self._staged[key],
             pitch=pitch,
             is_staged=int(is_staged),
-            is_kept=int(realigns or (stays and is_shared and last != tiling.blocked)),
+            kept_axes=(rank - fixed_from) * stays,
         )
 
     def _accumulators(self, sweep: Sweep, k: int, result: _Operand, position: int) -> _Operand:
