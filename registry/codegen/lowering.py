@@ -39,13 +39,16 @@ _MATH_COSTS = {
 _HEADERS = {
     "number_power": "number_power.h",
     "gcd": "gcd.h",
+    "candidate": "candidate.h",
     "quick_ndtr": "quick_ndtr.h",
     **dict.fromkeys(("quotient_u8", "quotient_u16", "quotient_u64"), "quotient.h"),
     **dict.fromkeys(("c64", "c128"), "complex.h"),
     **dict.fromkeys(("f8e4m3", "f8e5m2", "as_f8e4m3", "as_f8e5m2"), "float8.h"),
 }
-#: The type of each complex type's parts.
-_PARTS = {"c64": "f32", "c128": "f64"}
+#: The register type of a `candidate` node before it is packed into an int64; see kr/candidate.h.
+CANDIDATE = "k32"
+#: The type of the floats in each type that has two parts.
+_PARTS = {"c64": "f32", "c128": "f64", CANDIDATE: "f32"}
 #: A guess at how often a loop repeats.
 _USUAL_TURNS = 8
 
@@ -217,6 +220,8 @@ class _Lowering(Builder):
 
     def stored(self, x: int, port: Port) -> int:
         """The node to store for a result. A store keeps the low bits, so it needs no wrapping."""
+        if port.register == CANDIDATE:
+            return self.nodes[x].args[0]
         inner, code = self.unwrapped.get(x, (x, port.type))
         return self.convert(inner if code == port.type else x, port.register)
 
@@ -286,6 +291,8 @@ class _Lowering(Builder):
             return self.select(args[0], args[1], args[2], may_skip=_is_branch(node))
         if op == "reinterpret" and self.vectors:
             return self.add("retype", code, *args)
+        if op == "candidate":
+            return self.call("i64_from", code, self.call(op, CANDIDATE, *args))
         if op == "quotient":
             return self.quotient(*args)
         if op in _SHIFTS and self.least == 16:  # the count is a constant, and in range

@@ -5,9 +5,10 @@ all that a kernel is compiled from, holds no size, stride or offset.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from registry.codegen.lowering import CANDIDATE
 from registry.codegen.recipe import Recipe
 from registry.codegen.spec import Spec
 from registry.core.cached import cached_property
@@ -90,8 +91,14 @@ class Stage:
     channels: tuple[tuple[int, ...], ...] = ()
 
     def spec(self, key: Key) -> Spec:
+        """Its kernel on the CPU, which compares the candidates of an argmax before packing them."""
+        program = self.program
+        outputs = tuple(
+            port._replace(register=CANDIDATE) if fold and program.nodes[k].op == "candidate" else port
+            for port, fold, k in zip(program.outputs, self.folds, program.results, strict=True)
+        )
         parameters = ("folds", self.folds), ("by_row", self.by_row), ("channels", self.channels)
-        recipe = Recipe("stage", None, parameters, self.program)
+        recipe = Recipe("stage", None, parameters, replace(program, outputs=outputs))
         return Spec(key, recipe, (recipe.digest[:8],))
 
 

@@ -31,7 +31,7 @@ from registry.formula.primitives import (
 from registry.formula.recording import Recording
 from registry.formula.values import Value
 
-_INT32, _INT64, _FLOAT64 = np.dtype("int32"), np.dtype("int64"), np.dtype("float64")
+_INT32, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("int32", "int64", "float32", "float64"))
 
 
 class Terms:
@@ -281,10 +281,15 @@ def _position(
     is_real, known = is_float(x.dtype), x == x
     if skips_nan and is_real:
         x = np.where(known, x, -math.inf if kind == "maximum" else math.inf)
-    found = x == terms.extreme(kind, x)
     numbers: Any = positions(recording, x.shape, sorted(terms.axes))
-    found = found | (x != x) if is_real and not skips_nan else found
-    result = terms.fold("minimum", np.where(found, numbers, limits(numbers.dtype)[1]))
+    if np.can_cast(x.dtype, _FLOAT32) and numbers.dtype == _INT32 and terms.length:  # in one pass
+        x = x.rounded().converted(_FLOAT32)
+        candidates = numbers.then("candidate", x if kind == "maximum" else -x, dtype=_INT64)
+        result = ~terms.extreme("maximum", candidates) & 0xFFFFFFFF
+    else:
+        found = x == terms.extreme(kind, x)
+        found = found | (x != x) if is_real and not skips_nan else found
+        result = terms.fold("minimum", np.where(found, numbers, limits(numbers.dtype)[1]))
     if skips_nan and is_real:
         recording.fail_if(~terms.fold("maximum", known), ValueError("All-NaN slice encountered"))
     return terms.ended(result.converted(_INT64), keepdims)

@@ -55,6 +55,12 @@ def _scan(how, x, factors=None):
     return made
 
 
+def _candidate(position, x):
+    bits = (x + np.float32(0)).view("i4").astype("i8")
+    order = np.where(x != x, 2**31 - 1, np.where(bits < 0, bits ^ (2**31 - 1), bits))
+    return order * 2**32 + (2**32 - 1 - position.astype("i8"))
+
+
 def _function(name):
     return _FUNCTIONS.get(name) or getattr(np, name, None) or getattr(scipy.special, name)
 
@@ -74,6 +80,8 @@ def _applied(op, how, dtype, args):
     if op == "reduce":
         start = identity(how.kind, dtype)
         return _function(how.kind).reduce(x, how.axes, dtype, keepdims=True, initial=start)
+    if op == "candidate":
+        return _candidate(*args)
     if op == "search":
         return np.searchsorted(*args, "right" if how.right else "left")
     if op == "scan":
