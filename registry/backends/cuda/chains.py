@@ -124,6 +124,8 @@ class Rows(NamedTuple):
     packs: int
     #: The most that a block can have.
     threads: int
+    #: For some stages, the inputs that later ones read too. They are loaded before the first runs.
+    early: tuple[tuple[int, tuple[int, ...]], ...]
     #: Each reduction across the rows, and the bytes of the widest one's elements.
     columns: tuple[tuple[int, int, Port], ...]
     partial_bytes: int
@@ -260,7 +262,7 @@ def _held_bytes(links: Sequence[Link]) -> int:
             is_input = k < len(link.inputs)
             if (at, k) in last and port not in link.folded:
                 # The compiler keeps what it has widened.
-                for n in range(at + (not is_input), last[at, k] + 1):
+                for n in range(0 if is_input else at + 1, last[at, k] + 1):
                     held[n] += max(port.size, 4)
             elif is_input and not link.inputs[k].source:
                 held[at] += port.size
@@ -288,7 +290,19 @@ def _rows_in_registers(links: Sequence[Link]) -> Rows | None:
         (n for n, spare in _SPARE_REGISTERS.items() if registers * packs <= spare), BLOCK
     )
     columns = tuple((at, k, link.ports[k]) for at, link in enumerate(links) for k in link.across)
-    return Rows(pack, packs, threads, columns, max((y.size for *_, y in columns), default=0))
+    shared = {x.source for link in along for x in link.inputs if not x.is_per_row}
+    early = (
+        (at, tuple(k for k in range(len(link.inputs)) if (at, k) in shared))
+        for at, link in enumerate(links)
+    )
+    return Rows(
+        pack,
+        packs,
+        threads,
+        tuple(each for each in early if each[1]),
+        columns,
+        max((y.size for *_, y in columns), default=0),
+    )
 
 
 def _general_packs(links: Sequence[Link], has_rows: bool) -> tuple[int, ...]:
