@@ -12,6 +12,7 @@ import numba
 import numexpr
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 import registry
 
@@ -25,6 +26,7 @@ def use_threads(count: int) -> None:
     numba.set_num_threads(count)
     numexpr.set_num_threads(count)
     torch.set_num_threads(count)
+    threadpool_limits(count, "blas")
 
 
 def check(contenders: Contenders, expected: Any) -> None:

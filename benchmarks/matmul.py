@@ -7,7 +7,6 @@ from typing import Any
 import harness
 import numpy as np
 import peak
-from threadpoolctl import threadpool_limits
 
 import registry
 from registry import ops
@@ -61,11 +60,8 @@ def against_numpy(options: argparse.Namespace) -> Iterator[harness.Result]:
                 harness.check(contenders, a.astype("f8") @ b.astype("f8"))
                 for threads in options.threads:
                     harness.use_threads(threads)
-                    with threadpool_limits(threads, "blas"):
-                        # OpenBLAS's workers spin for a while, on the cores that ours need.
-                        times = harness.race(
-                            contenders, options.rounds, 0.01 if threads == 1 else 0.1
-                        )
+                    # OpenBLAS's workers spin for a while, on the cores that ours need.
+                    times = harness.race(contenders, options.rounds, 0.01 if threads == 1 else 0.1)
                     yield harness.Result(f"{group} {case} {dtype} threads={threads}", times)
 
 
