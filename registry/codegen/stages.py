@@ -94,7 +94,9 @@ class Stage:
         """Its kernel on the CPU, which compares the candidates of an argmax before packing them."""
         program = self.program
         outputs = tuple(
-            port._replace(register=CANDIDATE) if fold and program.nodes[k].op == "candidate" else port
+            port._replace(register=CANDIDATE)
+            if fold and program.nodes[k].op == "candidate"
+            else port
             for port, fold, k in zip(program.outputs, self.folds, program.results, strict=True)
         )
         parameters = ("folds", self.folds), ("by_row", self.by_row), ("channels", self.channels)

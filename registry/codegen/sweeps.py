@@ -119,6 +119,10 @@ class Sweep:
         return {k: kind for k, kind in zip(self.outputs, self.stage.folds, strict=True) if kind}
 
     @property
+    def only_folds(self) -> bool:
+        return all(self.stage.folds)
+
+    @property
     def length(self) -> int:
         """The elements in a row."""
         return math.prod(each.size for each in self.inner)
@@ -185,7 +189,11 @@ def _joined(group: list[Sweep], sweep: Sweep) -> list[Sweep] | None:
     """The group with the sweep added, if that reads a result of the group's, and only by rows."""
     if not group[0].folds and group[0].stage is sweep.stage and not sweep.stage.scatters:
         return [*group, sweep]
-    if sweep.stage.scatters or group[0].stage.scatters or not (sweep.is_whole and group[0].is_whole):
+    if (
+        sweep.stage.scatters
+        or group[0].stage.scatters
+        or not (sweep.is_whole and group[0].is_whole)
+    ):
         return None
     writers = {own.operands[k].buffer: (at, k) for at, own in enumerate(group) for k in own.outputs}
     reads = [k for k, each in enumerate(sweep.operands) if each.buffer in writers]

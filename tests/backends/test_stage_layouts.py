@@ -24,7 +24,8 @@ def channels_formula(count):
 def test_channels_are_parted_and_joined_in_registers(isa, count, dtype):
     formula = channels_formula(count)
     kernel = registry.lookup(registry.transform(formula), dtype=dtype, isa=isa)
-    assert "channel_in0(" in kernel.source and "join_out0(" in kernel.source
+    assert "channel_in0(" in kernel.source
+    assert "join_out0(" in kernel.source
     for width in WIDTHS:
         x = sample((3, width, count), dtype, width)
         wider, planes = sample((3, width, count + 1), dtype), np.moveaxis(x, -1, 0).copy()

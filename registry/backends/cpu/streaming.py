@@ -56,6 +56,8 @@ def _rows_ahead(tiling: Tiling, sweep: Sweep) -> Prefetch | None:
         for k, own in enumerate(sweep.operands[: sweep.outputs.start]):
             is_direct = _is_in_memory(tiling, sweep, k) and lanes.strides[k] == own.size
             gap, row_bytes = abs(slower.strides[k]) - width * own.size, width * own.size
+            if is_direct and across and gap > 0 and row_bytes >= _AHEAD and sweep.only_folds:
+                continue  # the stage reads four at once, and the processor follows them all
             if is_direct and (gap > 0 or (across and not gap)):
                 rows = -(-_AHEAD // (row_bytes * (1 if across else tiling.block)))
                 return Prefetch(sweep, k, rows * slower.strides[k], own.size, False)

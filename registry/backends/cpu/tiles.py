@@ -156,6 +156,13 @@ def _parts_inputs(sweep: Sweep, axis: Axis) -> bool:
     return is_spread and not sweep.interleaves(axis)
 
 
+def _has_channels(sweep: Sweep, axis: Axis, lanes: Axis) -> bool:
+    """Whether an axis has the few channels of an operand's pixels, which are staged together."""
+    pairs = zip(sweep.operands[: sweep.outputs.stop], axis.strides, lanes.strides, strict=False)
+    fills = any(step == own.size and step * axis.size == leap for own, step, leap in pairs)
+    return fills and 1 < axis.size <= 4 and lanes.size >= _STREAMED
+
+
 def _is_lone(sweep: Sweep, axis: Axis) -> bool:
     """Whether a sweep reduces operands where they lie. That is so quick as to want long tiles."""
     is_direct = all(each.buffer and not each.indices for each in sweep.operands)
@@ -182,7 +189,8 @@ def _parted(sweep: Sweep) -> Sweep:
     if len(axes) < 2:
         return replace(sweep, outer=tuple(axes))
     lanes = _best_for_lanes(sweep, axes)[1]
-    finer = axes[lanes + 1 :]
+    finer = [each for each in axes[:lanes] if _has_channels(sweep, each, axes[lanes])]
+    finer += axes[lanes + 1 :]
     is_transposed = max(_staged(sweep, axes[lanes]).values(), default=0) > 0.5
     if math.prod(each.size for each in finer) > _TALLEST or (is_transposed and not finer):
         inner = [axes[lanes]]
@@ -266,10 +274,11 @@ def _tiled(sweeps: list[Sweep], local: Collection[Buffer]) -> Tiling:
     far = [
         k for k, own in enumerate(main.operands) if _staged(main, main.inner[-1]).get(own, 0) > 0.5
     ]
-    for k in far:  # a transposed operand wants square tiles, along its own contiguous axis
-        for blocked, axis in enumerate(main.outer):
-            if axis.strides[k] == main.operands[k].size:
-                return Tiling(sweeps, local, blocked, _even(axis.size, 32, 16), False, 128)
+    for blocked, axis in enumerate(main.outer):
+        if any(axis.strides[k] == main.operands[k].size for k in far):  # it wants square tiles
+            return Tiling(sweeps, local, blocked, _even(axis.size, 32, 16), False, 128)
+        if _has_channels(main, axis, main.inner[-1]):
+            return Tiling(sweeps, local, blocked, axis.size, False, _STREAMED)
     if len(sweeps) > 1:  # no staging needs the first-level cache, and each block has a fixed cost
         share = length * math.prod(each.size for each in outer) // _ENOUGH_TASKS
         elements = 4 * elements if is_small else min(4 * elements, share)

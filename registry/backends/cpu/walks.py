@@ -1,7 +1,7 @@
 """Writes the arguments with which templates/cpu/walker.c.j2 runs a group of stages."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from registry.backends.cpu.streaming import Prefetch, passes_cache, prefetches
@@ -19,16 +19,18 @@ from registry.formula.numbers import Scalar
 _TYPES = tuple(ELEMENTS)
 _RECIPE = Recipe("walker", None, (("types", _TYPES),))
 _FOLDS = ("", "add", "multiply", "maximum", "minimum", "scatter")
-_MEMORY, _SCRATCH, _CONSTANT, _COUNTER = range(4)
+_MEMORY, _SCRATCH, _CONSTANT, _COUNTER, _PART = range(5)
 #: Rows in scratch are padded to this many elements, which no vector exceeds.
 _PADDING = 64
 #: A row is copied to aligned memory if this many others read it.
 _SHARING_ROWS = 16
 _WORK_PER_THREAD = 200_000
-#: Totals for columns are kept for at most this many parts, and for no fewer rows than this each.
+#: The most tasks whose results are written together.
+_COLLECTED = 64
+#: Column sums are kept for at most this many parts, and for no fewer rows than this each.
 _MOST_PARTS, _ROWS_PER_PART = 64, 32
-#: A part does at least this much work for each byte of its totals.
-_WORK_PER_BYTE = 128
+#: A part does at least this much work for each byte of its accumulators.
+_WORK_PER_BYTE = 256
 
 
 def kernels(made: SymbolicSchedule, key: Key) -> list[StageKernel]:
@@ -58,6 +60,7 @@ class _Operand(NamedTuple):
     is_staged: int = 0
     kept_axes: int = 0
     is_channel: int = 0
+    collects: int = 0
     overwrites: int = 0
     first_index: int = 0
     indices: int = 0
@@ -111,7 +114,8 @@ class _Writer:
             *(self._scratch_bytes, 0, self._part_bytes, len(sizes), *sizes),
         )
         symbol = self._kernels[tiling.sweeps[-1].stage][1]
-        return Walk(self._words, self._pointers, self._scalars, parts * self._part_bytes, symbol)
+        own_bytes = parts * self._part_bytes + 64 if self._part_bytes else 0
+        return Walk(self._words, self._pointers, self._scalars, own_bytes, symbol)
 
     def _allocate(self, size: int) -> int:
         offset = self._scratch_bytes
@@ -205,12 +209,15 @@ class _Writer:
             if made.strides[fixed_from - 1]:
                 break
             fixed_from -= 1
-        # A row that many share is worth an aligned copy, as is a constant, which then needs no mask.
+        # A row that many share is worth an aligned copy. So is a constant: it then needs no mask.
         is_shared = fixed_from <= tiling.blocked and not across and width >= _PADDING // 2
         is_shared = is_shared and sweep.outer[tiling.blocked].size >= _SHARING_ROWS
         is_shared = is_shared and bool(step or made.home == _CONSTANT)
         is_direct = (is_direct and not is_shared) or bool(made.is_channel)
         pitch = made.size * (_PADDING if is_direct and not made.overwrites else _padded(width))
+        if across and sweep.length == 1 and is_plain and not is_direct and k in sweep.outputs:
+            count = self._collected(sweep, k, made)
+            made, height = made._replace(collects=pitch * bool(count)), count or 1
         stays = is_read_whole and not is_direct
         place = sweep.operands[k].buffer, *made[:3], made.strides, across, chunk
         key = place if stays else object()
@@ -224,24 +231,42 @@ class _Writer:
             kept_axes=(rank - fixed_from) * stays,
         )
 
+    def _collected(self, sweep: Sweep, k: int, result: _Operand) -> int:
+        """How many tasks in a row write a result's neighbouring elements, or 0 if none do.
+
+        A transposing copy of all their rows is quicker than spreading each by itself.
+        """
+        tiling, last = self._tiling, len(sweep.outer) - 1
+        uses = [own.buffer for each in tiling.sweeps for own in each.operands]
+        if uses.count(sweep.operands[k].buffer) > 1 or tiling.blocked == last:
+            return 0
+        is_beside = result.home == _MEMORY and result.strides[last] == result.size
+        return sweep.outer[last].size if is_beside and sweep.outer[last].size <= _COLLECTED else 0
+
     def _accumulators(self, sweep: Sweep, k: int, result: _Operand, position: int) -> _Operand:
         made = _Operand(0, _SCRATCH, result.type, result.size)
         made = made._replace(fold=_FOLDS.index(sweep.folds[k]), result=position)
         is_local, block = result.home == _SCRATCH, self._tiling.block
         spans_rows = all(each.strides[k] or each.size == 1 for each in sweep.outer)
         if is_local or (spans_rows and not any(each.strides[k] for each in sweep.inner)):
+            count, pitch = self._collected(sweep, k, result), _padded(block) * result.size
+            strides = self._by_block(sweep, result.size)
+            strides[-1] = pitch if count else strides[-1]
             return made._replace(
-                data=result.data if is_local else self._allocate(_padded(block) * result.size),
+                data=result.data if is_local else self._allocate((count or 1) * pitch),
+                collects=pitch if count else 0,
                 totals=self._allocate(8 * block),
-                strides=(*self._by_block(sweep, result.size), *[0] * len(sweep.inner)),
+                strides=(*strides, *[0] * len(sweep.inner)),
             )
         sizes = tuple(each.size if each.strides[k] else 1 for each in sweep.inner)
         columns, dense = math.prod(sizes), dense_strides(sizes, sweep.operands[k].type)
         inner = [n if each.strides[k] else 0 for n, each in zip(dense, sweep.inner, strict=True)]
-        totals, self._part_bytes = self._part_bytes, self._part_bytes + 8 * _padded(columns)
+        start = self._part_bytes
+        self._part_bytes += _padded(columns + _PADDING) * result.size
         return made._replace(
-            data=self._allocate((columns + _PADDING) * result.size),
+            data=start,
+            home=_PART,
             columns=columns,
-            totals=totals,
+            totals=self._allocate(8 * columns),
             strides=(*[0] * len(sweep.outer), *inner),
         )

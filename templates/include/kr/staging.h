@@ -50,12 +50,12 @@ static void kr_transpose_wide(char *to, kr_i64 to_row, const char *from, kr_i64 
     }
 }
 
-/* Between `width` pairs of 4-byte elements, at least 8, and two dense rows. */
-static void kr_move_pairs(char *pairs, char *first, char *second, kr_i64 width, int parts) {
+/* Between `width` pairs of 4-byte elements, at least 8, and dense rows that are `pitch` bytes apart. */
+static void kr_move_pairs(char *pairs, char *rows, kr_i64 pitch, kr_i64 width, int parts) {
     for (kr_i64 c = 0; c < width; c += 8) {
         c = c + 8 > width ? width - 8 : c;
         char *at = pairs + c * 8;
-        kr_eight *even = (kr_eight *)(first + c * 4), *odd = (kr_eight *)(second + c * 4);
+        kr_eight *even = (kr_eight *)(rows + c * 4), *odd = (kr_eight *)(rows + pitch + c * 4);
         if (parts) {
             const kr_eight a = kr_load_halves(at, at + 32), b = kr_load_halves(at + 16, at + 48);
             *even = KR_SHUFFLE(a, b, 0, 2, 8, 10), *odd = KR_SHUFFLE(a, b, 1, 3, 9, 11);
@@ -67,13 +67,32 @@ static void kr_move_pairs(char *pairs, char *first, char *second, kr_i64 width, 
     }
 }
 
-#define KR_PAIRS(BITS)                                                                           \
-    if (BITS == 32 && height == 2 && from.row == 4 && from.column == 8 && to.column == 4)        \
-        return kr_move_pairs(from.data, to.data, to.data + to.row, width, 1);                    \
-    if (BITS == 32 && height == 2 && to.row == 4 && to.column == 8 && from.column == 4)          \
-        return kr_move_pairs(to.data, from.data, from.data + from.row, width, 0);
+/* The same for triples. Four of them are a, b and c. */
+static void kr_move_triples(char *triples, char *rows, kr_i64 pitch, kr_i64 width, int parts) {
+    for (kr_i64 k = 0; k < width; k += 8) {
+        k = k + 8 > width ? width - 8 : k;
+        char *at = triples + k * 12;
+        kr_eight *x = (kr_eight *)(rows + k * 4), *y = (kr_eight *)(rows + pitch + k * 4), *z = (kr_eight *)(rows + 2 * pitch + k * 4);
+        if (parts) {
+            const kr_eight a = kr_load_halves(at, at + 48), b = kr_load_halves(at + 16, at + 64), c = kr_load_halves(at + 32, at + 80);
+            const kr_eight first_yz = KR_SHUFFLE(a, b, 1, 2, 8, 9), last_xy = KR_SHUFFLE(b, c, 2, 3, 9, 10);
+            *x = KR_SHUFFLE(a, last_xy, 0, 3, 8, 10), *y = KR_SHUFFLE(first_yz, last_xy, 0, 2, 9, 11), *z = KR_SHUFFLE(first_yz, c, 1, 3, 8, 11);
+        } else {
+            const kr_eight xy = KR_SHUFFLE(*x, *y, 0, 2, 8, 10), yz = KR_SHUFFLE(*y, *z, 1, 3, 9, 11), zx = KR_SHUFFLE(*z, *x, 0, 2, 9, 11);
+            kr_store_halves(at, at + 48, KR_SHUFFLE(xy, zx, 0, 2, 8, 10));
+            kr_store_halves(at + 16, at + 64, KR_SHUFFLE(yz, xy, 0, 2, 9, 11));
+            kr_store_halves(at + 32, at + 80, KR_SHUFFLE(zx, yz, 1, 3, 9, 11));
+        }
+    }
+}
+
+#define KR_SHUFFLED(BITS, N, MOVE)                                                       \
+    if (BITS == 32 && height == N && from.row == 4 && from.column == 4 * N && to.column == 4) \
+        return MOVE(from.data, to.data, to.row, width, 1);                               \
+    if (BITS == 32 && height == N && to.row == 4 && to.column == 4 * N && from.column == 4)   \
+        return MOVE(to.data, from.data, from.row, width, 0);
 #else
-#define KR_PAIRS(BITS)
+#define KR_SHUFFLED(BITS, N, MOVE)
 #endif
 
 /* Makes `height` dense rows from `width` dense rows of 4-byte elements. Both are at least 4. */
@@ -125,11 +144,14 @@ static void kr_transpose(char *to, kr_i64 to_row, const char *from, kr_i64 from_
     typedef kr_u##BITS T __attribute__((aligned(1), may_alias));                                 \
     static void kr_copy_##BITS(kr_grid to, kr_grid from, kr_i64 height, kr_i64 width) {          \
         if (width >= 8) {                                                                        \
-            KR_PAIRS(BITS) KR_PARTED(T, 2) KR_PARTED(T, 3) KR_PARTED(T, 4)                       \
+            KR_SHUFFLED(BITS, 2, kr_move_pairs) KR_SHUFFLED(BITS, 3, kr_move_triples)            \
         }                                                                                        \
         if (BITS == 32 && height >= 4 && width >= 4) {                                           \
             if (from.row == 4 && to.column == 4) return kr_transpose(to.data, to.row, from.data, from.column, height, width); \
             if (to.row == 4 && from.column == 4) return kr_transpose(to.data, to.column, from.data, from.row, width, height); \
+        }                                                                                        \
+        if (width >= 8) {                                                                        \
+            KR_PARTED(T, 2) KR_PARTED(T, 3) KR_PARTED(T, 4)                                      \
         }                                                                                        \
         for (kr_i64 r = 0; r < height; r++) {                                                    \
             T *out = KR_DENSE(T, to, r);                                                         \

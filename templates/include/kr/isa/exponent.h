@@ -1,7 +1,7 @@
 /* Putting an exponent on a number and taking it off. Part of kr/real.h.
  * AVX-512 has instructions for both, and the results are the same bit for bit. */
 
-/* 2^(n + shift) for `rounded` = n + ROUNDER. The result must be a normal number. */
+/* 2^(n + shift) for `rounded` = n + ROUNDER. The result must be a normal number, or 2^-BIAS, which gives 0. */
 KR_INLINE V F(two_to)(V rounded, int shift) { return (V)(((B)rounded + (shift - BIAS)) << MANTISSA); }
 
 /* x * 2^n for `rounded` = n + ROUNDER and an x near 1. It may overflow or underflow. */

@@ -3,9 +3,11 @@
 /* ln 2 in two positive parts. The first is short, so its product with an exponent is exact. */
 #define KR_LN2_HIGH K(PICK(0x1.62e4p-1, 0x1.62e42feep-1))
 #define KR_LN2_LOW K(PICK(0x1.7f7d1cp-20, 0x1.a39ef35793c76p-33))
-/* Past these, e^x / 2 is infinite and e^x is zero. */
+/* Past this, e^x / 2 is infinite. */
 #define KR_EXP_CEILING K(PICK(90, 711))
-#define KR_EXP_FLOOR K(PICK(-104.5, -746))
+/* The x whose e^x is 2^-n. At the floors below, a factor of the scaling is exactly 0. A product that
+ * underflowed to 0 would be slow, and a masked softmax has many. */
+#define KR_EXP_FLOOR(n) K((n) * -0.69314718055994531)
 /* Past this, e^-x is lost beside 1. */
 #define KR_EXP_FLAT K(PICK(20, 40))
 
@@ -18,7 +20,7 @@ KR_INLINE V F(exp_reduce)(V x, V *rounded) {
 
 KR_INLINE V F(exp_near_zero)(V r) { return H(r, 1, H(r, 1, KR_POLY_EXP(r))); }
 KR_INLINE V F(expm1_near_zero)(V r) { return F(fma)(r * r, KR_POLY_EXP(r), r); }
-KR_INLINE V F(exp_clamp)(V x) { return F(at_most)(KR_EXP_CEILING, F(at_least)(KR_EXP_FLOOR, x)); }
+KR_INLINE V F(exp_clamp)(V x) { return F(at_most)(KR_EXP_CEILING, F(at_least)(KR_EXP_FLOOR(2 * BIAS), x)); }
 
 KR_INLINE V F(exp)(V x) {
     V rounded, r = F(exp_reduce)(F(exp_clamp)(x), &rounded);
@@ -27,7 +29,7 @@ KR_INLINE V F(exp)(V x) {
 
 /* For x <= 0. */
 KR_INLINE V F(exp_negative)(V x) {
-    V rounded, r = F(exp_reduce)(F(at_least)(KR_EXP_FLOOR, x), &rounded);
+    V rounded, r = F(exp_reduce)(F(at_least)(KR_EXP_FLOOR(BIAS + 64), x), &rounded);
     return F(scale_down)(F(exp_near_zero)(r), rounded);
 }
 
