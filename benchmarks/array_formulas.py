@@ -15,7 +15,7 @@ from array_cases import CASES, STEPPED, arguments
 import registry
 from registry import ops
 
-SIZES = {"64Ki": 2**16, "8Mi": 2**23}
+SIZES, USUAL_SIZES = {"64Ki": 2**16, "512Ki": 2**19, "8Mi": 2**23}, ("64Ki", "8Mi")
 #: For the cases named `rms_norm/WIDTH`, which look for cliffs. 0 is one row of every element.
 WIDTHS = (3, 16, 64, 1000, 200_000, 0)
 FORMULAS = {each.__name__: each for each in CASES}
@@ -72,13 +72,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*FORMULAS, *CLIFFS, "training"])
     parser.add_argument("--threads", nargs="+", type=int, default=[1, len(harness.CORES)])
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--sizes", nargs="+", choices=SIZES)
     parser.add_argument("--first-calls", action="store_true", help="time compiling instead")
     chosen, results = parser.parse_args(), []
     if chosen.first_calls:
         return time_first_calls(chosen.names)
     for name in chosen.names:
-        for size in chosen.sizes:
+        for size in chosen.sizes or (SIZES if name == "training" else USUAL_SIZES):
             kind = "formula" if name in FORMULAS else "cliff" if name in CLIFFS else "gradient"
             make = training_case if name == "training" else partial(formula_case, name)
             results += harness.measure(f"{kind} {name} {size}", *make(SIZES[size]), chosen.threads)

@@ -100,6 +100,9 @@ def _backward(
             None if each is None else flow._replace(value=each, live=None)
             for each in ([parts] if isinstance(parts, Value) else parts)
         ]
+    is_square = name == "multiply" and args[0] == args[1] and not flow.saturated
+    if is_square and recording.given is not None:  # a row's factor is doubled once, not each term
+        return [flow._replace(value=flow.value * 2 * operands[0])]
     by_few = (
         name == "divide"
         and recording.given is not None

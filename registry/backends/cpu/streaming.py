@@ -13,14 +13,15 @@ from registry.codegen.stages import Buffer
 from registry.codegen.sweeps import Sweep
 from registry.core.tape.planning import least
 
-#: Up to this many elements are in the cache anyway, and gain nothing from prefetching.
-_CACHED = 2**17
+#: Up to this many bytes are most often in the cache already, where prefetching only costs time.
+_CACHED = 2**23
 #: How many bytes of rows are prefetched before they are read.
 _AHEAD = 4096
 #: The most cache that a core can count on.
 _CACHE_BYTES = 30 * 2**20
 #: A result that is less than this share of a launch's memory stays in the cache.
 _LEAST_SHARE = 8
+_MOST_BYTES_A_POINT = 64
 
 
 class Prefetch(NamedTuple):
@@ -37,7 +38,7 @@ class Prefetch(NamedTuple):
 
 def prefetches(tiling: Tiling) -> dict[int, Prefetch]:
     """By the number of a stage, what it fetches. Each array goes to a different one."""
-    if tiling.elements <= _CACHED:
+    if not _touches_more(tiling, _CACHED):
         return {}
     found = {k: _rows_ahead(tiling, each) for k, each in enumerate(tiling.sweeps)}
     return {k: each for k, each in found.items() if each} | _blocks_ahead(tiling)
@@ -107,19 +108,29 @@ def _shared_out(
 def passes_cache(tiling: Tiling, sweep: Sweep) -> bool:
     """Whether a sweep's results would leave the cache before anything could read them there."""
     stored = [k for k in sweep.outputs if k not in sweep.folds]
-    if tiling.elements <= _CACHED or not all(_is_in_memory(tiling, sweep, k) for k in stored):
+    if not all(_is_in_memory(tiling, sweep, k) and not sweep.operands[k].overwrites for k in stored):
         return False
-    touched: dict[Buffer | None, int] = {}
-    read = set()
-    for own in tiling.sweeps:
-        for k, operand in enumerate(own.operands):
-            if _is_in_memory(tiling, own, k):
-                touched[operand.buffer] = _bytes_of(own, k)
-                read.update([operand.buffer] * (k not in own.outputs))
-    total = sum(touched.values())
     written = {sweep.operands[k].buffer for k in stored}
-    is_reused = written & read or any(sweep.operands[k].overwrites for k in stored)
-    return not is_reused and _CACHE_BYTES <= total <= _LEAST_SHARE * sum(map(touched.get, written))  # type: ignore[arg-type]
+    read = {own.operands[k].buffer for own, k in _in_memory(tiling) if k not in own.outputs}
+    if written & read or not _touches_more(tiling, _CACHE_BYTES):
+        return False
+    touched = _touched(tiling)
+    return sum(touched.values()) <= _LEAST_SHARE * sum(touched[each] for each in written)
+
+
+def _in_memory(tiling: Tiling) -> list[tuple[Sweep, int]]:
+    operands = [(own, k) for own in tiling.sweeps for k in range(len(own.operands))]
+    return [each for each in operands if _is_in_memory(tiling, *each)]
+
+
+def _touched(tiling: Tiling) -> dict[Buffer | None, int]:
+    """The bytes of each buffer."""
+    return {own.operands[k].buffer: _bytes_of(own, k) for own, k in _in_memory(tiling)}
+
+
+def _touches_more(tiling: Tiling, size: int) -> bool:
+    """Whether a launch touches more bytes than this. A small one is told without counting."""
+    return tiling.elements > size // _MOST_BYTES_A_POINT and sum(_touched(tiling).values()) > size
 
 
 def _bytes_of(sweep: Sweep, k: int) -> int:
