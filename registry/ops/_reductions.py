@@ -56,7 +56,7 @@ def _softmax(x: Any) -> Any:
 
 _SUM, _MEAN, _MAX = InnerFormula(_sum), InnerFormula(_mean), InnerFormula(_max)
 _SOFTMAX = {Place.cpu: InnerFormula(_softmax, ("strided",)), Place.cuda: InnerFormula(_softmax)}
-#: It writes each `exp` straight to the result, which is faster for rows of at least a vector.
+#: It keeps each `exp` in the result, and is faster than the formula on rows of up to a few hundred.
 _SOFTMAX_OF_ROWS, _SHORTEST_ROW = Variant(Recipe("softmax", Softmax)), 16
 _ALONG_AXES = Traits(
     arrays=("x",),
@@ -182,8 +182,12 @@ def max(job: Job, x: Any, axis: int | Sequence[int] | None = None, keepdims: boo
     return _reduce(job, x, axis, keepdims)
 
 
+def _has_row_kernel(key: Key) -> bool:
+    return key.place == Place.cpu and key.dtype in (DType.float32, DType.float64)
+
+
 def _softmax_kernels(key: Key) -> list[Variant]:
-    return [_SOFTMAX_OF_ROWS] * (key.place == Place.cpu) + _SOFTMAX[key.place].variants(key)
+    return [_SOFTMAX_OF_ROWS] * _has_row_kernel(key) + _SOFTMAX[key.place].variants(key)
 
 
 def _launch_on_rows(job: Job, x: Array, y: Array) -> None:
@@ -207,7 +211,7 @@ def softmax(job: Job, x: Any, axis: int = -1) -> Any:
         x, y = _dense.arrays(job, source, result, [axis])
         order = sorted(memory_order(y), key=axis.__eq__)
         x, y = x.transpose(order), y.transpose(order)
-        if job.key.place == Place.cpu and y.flags.c_contiguous and y.shape[-1] >= _SHORTEST_ROW:
+        if _has_row_kernel(job.key) and y.flags.c_contiguous and y.shape[-1] >= _SHORTEST_ROW:
             _launch_on_rows(job, x, y)
         else:
             x = np.broadcast_to(job.converted(LaidOutArray(stored(x))).array, x.shape, subok=True)

@@ -108,7 +108,9 @@ def _shared_out(
 def passes_cache(tiling: Tiling, sweep: Sweep) -> bool:
     """Whether a sweep's results would leave the cache before anything could read them there."""
     stored = [k for k in sweep.outputs if k not in sweep.folds]
-    if not all(_is_in_memory(tiling, sweep, k) and not sweep.operands[k].overwrites for k in stored):
+    if not all(_is_stored_directly(tiling, sweep, k) for k in stored):
+        return False
+    if any(not tiling.lanes(sweep).strides[k] for k in sweep.folds):  # see stages/rows.j2
         return False
     written = {sweep.operands[k].buffer for k in stored}
     read = {own.operands[k].buffer for own, k in _in_memory(tiling) if k not in own.outputs}
@@ -116,6 +118,14 @@ def passes_cache(tiling: Tiling, sweep: Sweep) -> bool:
         return False
     touched = _touched(tiling)
     return sum(touched.values()) <= _LEAST_SHARE * sum(touched[each] for each in written)
+
+
+def _is_stored_directly(tiling: Tiling, sweep: Sweep, k: int) -> bool:
+    """Whether the stage itself writes an output to memory, and not to dense rows for the walker."""
+    own, lanes = sweep.operands[k], tiling.lanes(sweep)
+    is_channel = any(k in each for each in sweep.stage.channels) and sweep.interleaves(lanes)
+    is_direct = is_channel or lanes.strides[k] == own.size
+    return is_direct and _is_in_memory(tiling, sweep, k) and not own.overwrites
 
 
 def _in_memory(tiling: Tiling) -> list[tuple[Sweep, int]]:
