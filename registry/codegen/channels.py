@@ -13,9 +13,7 @@ from registry.core.dtypes import Shape
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Node
 from registry.formula.index_maps import Span, along, whole
-from registry.formula.sizes import is_unit, literal, same
-
-_MOST_CHANNELS = 4
+from registry.formula.sizes import MOST_CHANNELS, is_unit, literal, same
 
 
 class _Channels(NamedTuple):
@@ -121,7 +119,7 @@ class _Rewriter:
         cut = [k - len(shape) for k, own in enumerate(whole(shape)) if not same(own, region[k])]
         axis = cut[0] if len(cut) == 1 else 0
         count, start, length = map(literal, (shape[axis], *region[axis][:2]))
-        if not axis or None in (count, start, length) or not 1 < count <= _MOST_CHANNELS:
+        if not axis or None in (count, start, length) or not 1 < count <= MOST_CHANNELS:
             return self._add(node, shape)
         channels, part = (
             [self._channel(before, axis, k) for k in range(count)],

@@ -9,9 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from registry.codegen.stages import Access, Box, Constant
-from registry.formula.sizes import is_unit, literal, polynomial_of, weight
-
-_MOST_CHANNELS = 4
+from registry.formula.sizes import MOST_CHANNELS, is_unit, literal, polynomial_of, weight
 
 
 def interleaved(boxes: Sequence[Box], folds: Sequence[str]) -> tuple[tuple[int, ...], ...]:
@@ -48,6 +46,6 @@ def _sets(accesses: Mapping[int, Access | Constant], line: int) -> Iterator[tupl
     for (alike, _), (_, offset, step) in sorted(places.items(), key=lambda k: weight(k[1][1])):
         # A step that is a size is taken to be the number of channels that the formula reads.
         count = literal(step)
-        keys = run_from(alike, offset, min(_MOST_CHANNELS + 1, count or _MOST_CHANNELS + 1))
-        if 1 < len(keys) <= _MOST_CHANNELS and count in (None, len(keys)):
+        keys = run_from(alike, offset, min(MOST_CHANNELS + 1, count or MOST_CHANNELS + 1))
+        if 1 < len(keys) <= MOST_CHANNELS and count in (None, len(keys)):
             yield tuple(places.pop(key)[0] for key in keys)

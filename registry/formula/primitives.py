@@ -29,12 +29,22 @@ from registry.formula.index_maps import (
     axis_map,
     broadcast_map,
     lengths,
+    region_map,
     view_maps,
     whole,
 )
 from registry.formula.operands import fitted
 from registry.formula.recording import Recording
-from registry.formula.sizes import Size, broadcast_shapes, is_unit, literal, same
+from registry.formula.sizes import (
+    MOST_CHANNELS,
+    Size,
+    broadcast_shapes,
+    is_unit,
+    literal,
+    present,
+    require,
+    same,
+)
 from registry.formula.values import Value
 
 
@@ -64,14 +74,8 @@ class Search(NamedTuple):
 
 def view(x: Value, how: IndexMap, *indices: Value) -> Value:
     """Record x as read through an IndexMap. Indices broadcast to it, and may count from the end."""
-    moving = [not is_unit(size) for size in how.shape]
-    how = how._replace(
-        steps=tuple(
-            tuple(k * (moves and not is_unit(size)) for k, moves in zip(row, moving, strict=True))
-            for row, size in zip(how.steps, x.shape, strict=True)
-        )
-    )
-    if same(how, along([k if moves else None for k, moves in enumerate(moving)], x.shape)):
+    how = _with_unit_axes_fixed(how, x.shape)
+    if same(how, along([None if is_unit(n) else k for k, n in enumerate(how.shape)], x.shape)):
         return x.copy()
     while x.node.op == "paste" and not indices and (found := _behind_paste(x, how)):
         x, how, is_piece = found
@@ -80,9 +84,21 @@ def view(x: Value, how: IndexMap, *indices: Value) -> Value:
     return x.recording.value("view", x.dtype, x, *indices, value=how, shape=how.shape)
 
 
+def _with_unit_axes_fixed(how: IndexMap, source: Shape) -> IndexMap:
+    """The same map with no steps along an axis of size 1, so that equal views look alike."""
+    moving = [not is_unit(size) for size in how.shape]
+    steps = tuple(
+        tuple(k * (moves and not is_unit(size)) for k, moves in zip(row, moving, strict=True))
+        for row, size in zip(how.steps, source, strict=True)
+    )
+    return how._replace(steps=steps)
+
+
 def _behind_paste(x: Value, how: IndexMap) -> tuple[Value, IndexMap, bool] | None:
     """If a view, such as one channel, reads only the piece or none of it: what it reads instead."""
     before, piece = (Value(x.recording, each, x.dtype) for each in x.node.args)
+    if same(how, _with_unit_axes_fixed(region_map(x.node.value), x.shape)):
+        return piece, broadcast_map(piece.shape, how.shape), True
     offsets, is_inside = list(how.offsets), True
     for axis, span in enumerate(x.node.value):
         at, start, length = map(literal, (how.offsets[axis], span.start, span.length))
@@ -131,7 +147,25 @@ def pasted(x: Value, region: Sequence[Span], piece: Value) -> Value:
     if same(shape, x.shape):
         return broadcast(piece, shape)
     spans = tuple(each._replace(step=1) if is_unit(each.length) else each for each in region)
-    return x.recording.value("paste", x.dtype, x, piece, value=spans, shape=x.shape)
+    if x.node.op == "paste" and same(x.node.value, spans):  # as in `x[1:] += y`, which writes twice
+        x = Value(x.recording, x.node.args[0], x.dtype)
+    made = x.recording.value("paste", x.dtype, x, piece, value=spans, shape=x.shape)
+    _pin_channels(made)
+    return made
+
+
+def _pin_channels(x: Value) -> None:
+    """Fix the size of an axis of a few channels, once the formula has assigned each by number."""
+    for axis, size in enumerate(x.shape):
+        if literal(size) is None and 1 < present(size) <= MOST_CHANNELS:
+            node, assigned = x.node, set[int]()
+            while node.op == "paste":
+                start, length, step = map(literal, node.value[axis])
+                if None not in (start, length):
+                    assigned.update(range(start, start + length * step, step))
+                node = x.recording.nodes[node.args[0]]
+            if len(assigned) == present(size):
+                require(size == len(assigned))
 
 
 def written(x: Value, how: IndexMap, piece: Value) -> Value:

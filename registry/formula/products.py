@@ -21,11 +21,10 @@ from registry.formula.operands import traced_dtype
 from registry.formula.primitives import broadcast, product, reshaped, view
 from registry.formula.recording import SMALL_CONSTANT, Recording
 from registry.formula.reductions import Terms
-from registry.formula.sizes import broadcast_shapes, is_unit, literal
+from registry.formula.sizes import MOST_CHANNELS, broadcast_shapes, is_unit, literal
 
 #: From this many rows and columns on, and this many multiply-adds, register tiles are faster.
 _LEAST_SIDE, _LEAST_WORK = 8, 4096
-_MOST_CHANNELS = 4
 
 
 class _Labelled(NamedTuple):
@@ -55,7 +54,7 @@ class _Labelled(NamedTuple):
 
 def _is_small(x: Any) -> bool:
     sizes = [literal(size) or math.inf for size in x.shape]
-    return math.prod(sizes) <= SMALL_CONSTANT and max(sizes) <= _MOST_CHANNELS
+    return math.prod(sizes) <= SMALL_CONSTANT and max(sizes) <= MOST_CHANNELS
 
 
 def _by_channels(x: _Labelled, small: _Labelled, inner: Hashable, own: list[Hashable]) -> _Labelled:

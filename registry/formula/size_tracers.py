@@ -16,7 +16,7 @@ from registry.formula.numbers import ARITHMETIC, Scalar, kind_of
 from registry.formula.operands import Operand
 from registry.formula.origins import origin_of
 from registry.formula.recording import Generality
-from registry.formula.sizes import present, require
+from registry.formula.sizes import MOST_CHANNELS, present, require
 from registry.formula.structures import leaves_of
 from registry.formula.values import Value
 
@@ -25,7 +25,6 @@ _POLYNOMIAL = "__add__ __sub__ __mul__ __floordiv__ __mod__ __neg__ __pos__".spl
 #: These can raise, or give another type, for some values.
 _PARTIAL = "__truediv__ __floordiv__ __mod__ __pow__ __lshift__ __rshift__".split()
 _COMPARISONS = "__lt__ __le__ __gt__ __ge__ __eq__ __ne__".split()
-_MOST_CHANNELS = 4
 
 
 class SizeTracer:
@@ -181,7 +180,7 @@ def _operator(name: str, reflected: bool) -> Callable[..., Any]:
         if any(map(_is_traced, others)):
             return NotImplemented
         if name in _COMPARISONS and all(map(_is_number, others)):
-            is_few = type(others[0]) is int and 1 < others[0] == _now(args)[0] <= _MOST_CHANNELS
+            is_few = type(others[0]) is int and 1 < others[0] == _now(args)[0] <= MOST_CHANNELS
             if is_few and name in ("__eq__", "__ne__") and is_whole_size(self):
                 require(self.scalar.size == others[0])  # the rules may then unroll that axis
             return _decided(function, *args)

@@ -30,6 +30,9 @@ from registry.formula.polynomials import (
 if TYPE_CHECKING:
     from registry.formula.symbols import Symbols
 
+#: An axis of up to this size may be a pixel's channels, which are worth computing one by one.
+MOST_CHANNELS = 4
+
 
 class Size:
     """An int that follows from the sizes of a call's arrays."""
