@@ -10,10 +10,11 @@ from dataclasses import replace
 
 from registry.codegen.fusion import CALLS
 from registry.codegen.lowering import cost_of
+from registry.core.dtypes import Shape
 from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Node
-from registry.formula.index_maps import along
-from registry.formula.sizes import is_unit, literal
+from registry.formula.index_maps import along, lengths
+from registry.formula.sizes import is_unit, literal, same
 
 #: The most terms, and the most vector instructions for all of them.
 _MOST_TERMS, _MOST_COST = 27, 200
@@ -39,11 +40,13 @@ def unrolled(trace: ArrayTrace) -> ArrayTrace:
         axes = node.value.axes if node.op == "reduce" else ()
         sizes = [literal(shapes[node.args[0]][axis]) or 0 for axis in axes]
         count = math.prod(sizes)
-        if not 1 < count <= _MOST_TERMS or count * costs[node.args[0]] > _MOST_COST:
+        is_short = 1 < count <= _MOST_TERMS
+        terms = _stacked(nodes, shapes, node.args[0], shape, count) if is_short else []
+        if not is_short or (not terms and count * costs[node.args[0]] > _MOST_COST):
             moved.append(add(node, shape))
             continue
-        how, terms = along([None if is_unit(n) else k for k, n in enumerate(shape)], shape), []
-        for position in itertools.product(*map(range, sizes)):
+        how = along([None if is_unit(n) else k for k, n in enumerate(shape)], shape)
+        for position in () if terms else itertools.product(*map(range, sizes)):
             at = dict(zip(axes, position, strict=True))
             offsets = tuple(at.get(axis, 0) for axis in range(len(shape)))
             terms.append(add(node._replace(op="view", value=how._replace(offsets=offsets)), shape))
@@ -52,3 +55,17 @@ def unrolled(trace: ArrayTrace) -> ArrayTrace:
         moved += terms
     results, flags = (tuple(moved[each] for each in own) for own in (trace.results, trace.flags))
     return replace(trace, nodes=tuple(nodes), shapes=tuple(shapes), results=results, flags=flags)
+
+
+def _stacked(
+    nodes: list[Node], shapes: list[Shape], node: int, part: Shape, count: int
+) -> list[int]:
+    """The `count` arrays of shape `part` that a node stacks, or none if it is something else."""
+    pieces: dict[Shape, int] = {}
+    while nodes[node].op == "paste":
+        region, (node, piece) = nodes[node].value, nodes[node].args
+        starts = tuple(literal(span.start) for span in region)
+        if None in starts or not same((lengths(region), shapes[piece]), (part, part)):
+            return []
+        pieces.setdefault(starts, piece)
+    return [pieces[each] for each in sorted(pieces)] if len(pieces) == count else []

@@ -120,3 +120,38 @@ def test_two_indices_are_both_checked(dtype):
     for wrong in 5, -6, np.iinfo(dtype).min, np.iinfo(dtype).max:
         with pytest.raises(IndexError):
             op(TABLE, i, np.where(np.arange(300) == 170, j.dtype.type(wrong), j))
+
+
+def test_a_region_that_is_added_to_is_computed_once():
+    def heat(u):
+        v = u.copy()
+        v[1:-1, 1:-1] += np.tanh(u[:-2, 1:-1] - u[1:-1, 2:])
+        return v
+
+    check(heat, sample((9, 70)))
+    assert registry.lookup(registry.transform(heat)).source.count("kr_tanh_f32(") == 1
+
+
+def test_channels_that_are_all_assigned_are_joined_in_registers():
+    def swapped(image):
+        made = image.copy()
+        made[..., 0], made[..., 1:3] = image[..., 2] + 1, image[..., :2] * 2
+        return made
+
+    op = registry.transform(swapped)
+    for channels in 3, 4, 3, 9:
+        image = sample((5, 40, channels))
+        assert_same(op(image), swapped(image))
+    with pytest.raises(IndexError):
+        op(sample((5, 40, 2)))
+
+
+def test_a_reduction_of_a_stack_reads_its_arrays_where_they_lie():
+    def dilated(u):
+        p = np.pad(u, 1, "edge")
+        around = np.stack([p[:-2, 1:-1], p[2:, 1:-1], p[1:-1, :-2], p[1:-1, 2:], u])
+        return around.max(0), around.mean(0), around[1:].min(0)
+
+    check(dilated, sample((9, 70)))
+    op = registry.transform(lambda u: np.stack([u, u, u, -u, -u], 1).max(1))
+    assert_close(op.grad(np.array([2, -1, 0], "f4"), np.ones(3, "f4")), np.array([1, -1, 0.2]))

@@ -22,6 +22,8 @@ _WIDEST, _TALLEST = 2048, 64
 _ENOUGH_TASKS, _SMALL = 16, 2**17
 #: The most elements that a thread keeps between the stages of a block.
 _MOST_KEPT = 2**21
+#: Rows this many bytes apart share few sets of the cache.
+_DISTANT = 2048
 #: As in a typical stage: the lanes of a vector, and the elements of one turn of its main loop.
 _LANES, _UNROLLED = 8, 32
 
@@ -143,10 +145,19 @@ def _staged(sweep: Sweep, axis: Axis) -> dict[object, float]:
     pairs = zip(sweep.operands[: sweep.outputs.stop], axis.strides, strict=False)
     in_registers = sum(sweep.stage.channels, ()) if sweep.interleaves(axis) else ()
     return {
-        own: 0.4 if abs(stride) <= 4 * own.size else 0.8
+        own: _copying_cycles(sweep, k, abs(stride))
         for k, (own, stride) in enumerate(pairs)
         if stride not in (0, own.size) and k not in sweep.folds and k not in in_registers
     }
+
+
+def _copying_cycles(sweep: Sweep, k: int, stride: int) -> float:
+    """For one element of an operand. Distant lines that a tile uses little of are the dearest."""
+    size = sweep.operands[k].size
+    if stride <= 4 * size:
+        return 0.4
+    runs = (each.size for each in (*sweep.outer, *sweep.inner) if abs(each.strides[k]) == size)
+    return 3.0 if stride >= _DISTANT and max(runs, default=1) < _LANES else 0.8
 
 
 def _parts_inputs(sweep: Sweep, axis: Axis) -> bool:
