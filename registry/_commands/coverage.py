@@ -18,9 +18,9 @@ from registry.core.keys import Isa, Place
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.lookup import served_dtypes
 from registry.dispatch.op import Op, dispatcher_of
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds
-from registry.formula.polynomials import Validity
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.shapes.polynomials import Validity
 from registry.store import pack_format, schedule_format
 
 _HIGHEST_RANK, _MOST_SCHEDULES = 5, 48

@@ -7,7 +7,7 @@ from registry.backends.native import native
 from registry.backends.symbolic_array import SymbolicArray
 from registry.backends.taped_launch import bind_frame
 from registry.core.errors import ArgumentError, OutOfMemoryError, RangeError, RegistryError
-from registry.formula.trace import Trace
+from registry.formula.recorder.trace import Trace
 
 
 def make_launcher(

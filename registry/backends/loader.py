@@ -15,7 +15,7 @@ from registry.codegen import fingerprint
 from registry.codegen.spec import Spec
 from registry.core import forks, settings
 from registry.core.keys import Layout, Place
-from registry.formula.trace import Adapter, Trace
+from registry.formula.recorder.trace import Adapter, Trace
 from registry.store.manifest import KERNELS_MODULE
 
 

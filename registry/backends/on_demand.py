@@ -11,7 +11,7 @@ from registry.codegen.toolchain import Toolchain
 from registry.core.errors import BuildError, NoCompilerError
 from registry.core.keys import Place
 from registry.formula.expression import digest
-from registry.formula.trace import Adapter
+from registry.formula.recorder.trace import Adapter
 from registry.store import cache, packs
 
 

@@ -17,8 +17,8 @@ from registry.core import forks
 from registry.core.dtypes import NAMES, numpy_type
 from registry.core.keys import Key, Place
 from registry.core.tape import one_step
-from registry.formula.numbers import Scalar
-from registry.formula.operands import fitted
+from registry.formula.recorder.numbers import Scalar
+from registry.formula.recorder.operands import fitted
 
 
 class LoadedKernel(NamedTuple):

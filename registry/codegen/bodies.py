@@ -9,8 +9,8 @@ from registry.codegen.boxes import MustStore, Path
 from registry.codegen.fusion import MOVES, NUMBERS, Fusion
 from registry.codegen.stages import Access, Box
 from registry.core.dtypes import HALVES
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Builder, Port, Program
+from registry.formula.recorder.array_trace import ArrayTrace
 
 #: The most arrays that one target reads.
 _MOST_INPUTS = 56

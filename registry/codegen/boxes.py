@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from registry.codegen.stages import Access, Buffer, Constant, Lookup, Position
 from registry.core.dtypes import Shape
-from registry.formula.array_trace import ArrayTrace
-from registry.formula.index_maps import IndexMap, Region
-from registry.formula.sizes import exact_quotient, is_unit, literal, present, same, weight
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.shapes.index_maps import IndexMap, Region
+from registry.formula.shapes.sizes import exact_quotient, is_unit, literal, present, same, weight
 
 Index: TypeAlias = tuple[Position, ...]
 #: The movement nodes between a stage's result and an operand. For a paste, True means its piece.

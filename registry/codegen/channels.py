@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from registry.codegen.fusion import CALLS, MOVES
 from registry.core.dtypes import Shape
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Node
-from registry.formula.index_maps import Span, along, whole
-from registry.formula.sizes import MOST_CHANNELS, is_unit, literal, same
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.shapes.index_maps import Span, along, whole
+from registry.formula.shapes.sizes import MOST_CHANNELS, is_unit, literal, same
 
 
 class _Channels(NamedTuple):

@@ -11,10 +11,10 @@ from typing import Any
 
 from registry.codegen.lowering import cost_of
 from registry.core.dtypes import HALVES, NAMES, numpy_type
-from registry.formula.array_trace import ArrayTrace
-from registry.formula.index_maps import Region, Span, lengths
-from registry.formula.operands import fitted
-from registry.formula.sizes import literal, same, weight
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.recorder.operands import fitted
+from registry.formula.shapes.index_maps import Region, Span, lengths
+from registry.formula.shapes.sizes import literal, same, weight
 
 MOVES = ("view", "reshape", "paste")
 NUMBERS = ("constant", "scalar", "size")

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from registry.codegen.stages import Access, Box, Constant
-from registry.formula.sizes import MOST_CHANNELS, is_unit, literal, polynomial_of, weight
+from registry.formula.shapes.sizes import MOST_CHANNELS, is_unit, literal, polynomial_of, weight
 
 
 def interleaved(boxes: Sequence[Box], folds: Sequence[str]) -> tuple[tuple[int, ...], ...]:

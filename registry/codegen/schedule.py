@@ -30,10 +30,10 @@ from registry.codegen.stages import (
 )
 from registry.codegen.unrolling import unrolled
 from registry.core.dtypes import Shape, code_of
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Node
-from registry.formula.index_maps import Region, lengths, whole
-from registry.formula.sizes import is_unit, same, weight
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.shapes.index_maps import Region, lengths, whole
+from registry.formula.shapes.sizes import is_unit, same, weight
 
 _MOST_TARGETS = 8
 #: An axis of this size is longer than the borders that formulas usually have.

@@ -7,7 +7,7 @@ from registry.core.cached import cached_property
 from registry.core.dtypes import CODES
 from registry.core.keys import Key, Layout
 from registry.formula.expression import Program, identifier
-from registry.formula.trace import Trace
+from registry.formula.recorder.trace import Trace
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from registry.core.cached import cached_property
 from registry.core.dtypes import Array, Shape
 from registry.core.keys import Key
 from registry.formula.expression import Program
-from registry.formula.numbers import Scalar
-from registry.formula.polynomials import Validity
-from registry.formula.sizes import evaluator
+from registry.formula.recorder.numbers import Scalar
+from registry.formula.shapes.polynomials import Validity
+from registry.formula.shapes.sizes import evaluator
 
 
 class Buffer(NamedTuple):

@@ -11,10 +11,10 @@ from dataclasses import replace
 from registry.codegen.fusion import CALLS
 from registry.codegen.lowering import cost_of
 from registry.core.dtypes import Shape
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Node
-from registry.formula.index_maps import along, lengths
-from registry.formula.sizes import is_unit, literal, same
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.shapes.index_maps import along, lengths
+from registry.formula.shapes.sizes import is_unit, literal, same
 
 #: The most terms, and the most vector instructions for all of them.
 _MOST_TERMS, _MOST_COST = 27, 200

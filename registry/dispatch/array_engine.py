@@ -31,10 +31,10 @@ from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.reported import report_flags
 from registry.dispatch.runner import BUILT_INS, Runner
 from registry.dispatch.schedules import Scheduled, Schedules
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Kinds
-from registry.formula.numbers import Host, Scalar
-from registry.formula.primitives import identity
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.recorder.numbers import Host, Scalar
+from registry.formula.recorder.primitives import identity
 from registry.tensor import transfer
 from registry.tensor.call_numbers import CallNumbers
 from registry.tensor.site import Site

@@ -16,9 +16,9 @@ from registry.dispatch import arguments
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.engine import Engine, array_engine, kinds_of
 from registry.dispatch.runner import Args, Kwargs, Runner
-from registry.formula.derivative import differentiate, gradient_signature
+from registry.formula.derivatives.derivative import differentiate, gradient_signature
 from registry.formula.formula import is_option
-from registry.formula.operands import fitted
+from registry.formula.recorder.operands import fitted
 from registry.tensor.site import Site
 
 _ARRAYS = np.ndarray, np.generic

@@ -7,8 +7,8 @@ from typing import Any
 
 from registry.core.dtypes import Shape, phantom_array
 from registry.core.errors import ArgumentError, RegistryError
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.independence import Batch, arithmetic_of, batch_along
+from registry.formula.recorder.array_trace import ArrayTrace
 
 
 def apply(

@@ -31,10 +31,10 @@ from registry.dispatch.samples import Sample, Shaped, dtypes_in, samples
 from registry.dispatch.traits import ELEMENTWISE, Traits
 from registry.formula.expression import identifier
 from registry.formula.formula import Formula, Kinds, Option
-from registry.formula.functions import as_arguments
-from registry.formula.operands import NeedsShapes
-from registry.formula.recording import Recording
-from registry.formula.trace import Trace
+from registry.formula.recorder.operands import NeedsShapes
+from registry.formula.recorder.recording import Recording
+from registry.formula.recorder.trace import Trace
+from registry.formula.rules.functions import as_arguments
 
 #: With up to this many numbers, a build covers every mix of ints and floats among them.
 _ALL_MIXES = 4

@@ -1,4 +1,4 @@
-"""Ops derived from any kind of op, by the steps of registry/formula/derived.py.
+"""Ops derived from any kind of op, by the steps of registry/formula/derivatives/derived.py.
 
 A user's template is differentiated by way of its reference, and a built-in one by its `formula`.
 """
@@ -26,7 +26,7 @@ from registry.dispatch.samples import samples
 from registry.dispatch.shape_rule import ShapeRule
 from registry.dispatch.traits import ON_WHOLE_ARRAYS, Role
 from registry.formula import signatures
-from registry.formula.derived import Step, derived
+from registry.formula.derivatives.derived import Step, derived
 from registry.formula.expression import reachable
 from registry.formula.formula import Formula, Kinds, Option
 from registry.formula.mutation import Returned

@@ -28,12 +28,12 @@ from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.reported import report_address
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import needs_real_elements
 from registry.formula.formula import Kinds, Option, is_option
-from registry.formula.operands import NOT_ELEMENTWISE, NeedsShapes, fitted
-from registry.formula.reports import is_report, reporting_to
-from registry.formula.trace import Trace
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.recorder.operands import NOT_ELEMENTWISE, NeedsShapes, fitted
+from registry.formula.recorder.reports import is_report, reporting_to
+from registry.formula.recorder.trace import Trace
 from registry.tensor import transfer
 from registry.tensor.device_site import locate
 from registry.tensor.site import Site, result_of

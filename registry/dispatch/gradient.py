@@ -38,7 +38,7 @@ from registry.dispatch.launch_plans import LaunchPlans
 from registry.dispatch.runner import Args, Inferred, Kwargs, Runner
 from registry.dispatch.samples import Sample
 from registry.dispatch.traits import Traits
-from registry.formula.derivative import differentiate
+from registry.formula.derivatives.derivative import differentiate
 from registry.formula.expression import MAX_OPERANDS
 from registry.formula.formula import Kinds
 from registry.tensor.site import Site

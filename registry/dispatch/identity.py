@@ -22,12 +22,12 @@ from registry.core.errors import RegistryError
 from registry.dispatch.custom import UserTemplate
 from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.op import Op, dispatcher_of, formula_of
-from registry.formula import outer_values
-from registry.formula.closure import Closure
 from registry.formula.expression import digest
-from registry.formula.holders import Holder
 from registry.formula.independence import arithmetic_of
-from registry.formula.trace import Trace
+from registry.formula.outer import outer_values
+from registry.formula.outer.closure import Closure
+from registry.formula.outer.holders import Holder
+from registry.formula.recorder.trace import Trace
 
 #: All of a code object but its name and where it was written.
 _CODE = """

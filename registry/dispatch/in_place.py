@@ -13,7 +13,7 @@ from registry.dispatch.definition import FormulaDefinition
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.formula.mutation import Mutation, Returned
 from registry.formula.structures import Constant
-from registry.formula.tracers import Tracer
+from registry.formula.tracing.tracers import Tracer
 from registry.tensor.site import BoundCall, Site
 
 

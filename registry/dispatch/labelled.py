@@ -9,8 +9,8 @@ from typing import Any
 
 from registry.core.dtypes import phantom_array
 from registry.core.errors import ArgumentError, RegistryError
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.axis_names import Mixed, Named, result_axes
+from registry.formula.recorder.array_trace import ArrayTrace
 
 #: Stands for a size of 1 while names are traced, since a trace does not follow such axes.
 _LONGER = 3

@@ -14,12 +14,12 @@ import numpy as np
 
 from registry.core.errors import RegistryError, TraceError
 from registry.dispatch.runner import Args, Kwargs, Runner
-from registry.formula import interception
 from registry.formula.expression import MAX_SCALARS, identifier
 from registry.formula.formula import Formula, is_option
-from registry.formula.operands import NeedsShapes
+from registry.formula.recorder.operands import NeedsShapes
 from registry.formula.structures import flattened, items_of
-from registry.formula.tracer_state import is_tracer
+from registry.formula.tracing import interception
+from registry.formula.tracing.tracer_state import is_tracer
 
 #: A longer list or tuple of numbers is an array.
 _LONGEST = 32

@@ -21,11 +21,11 @@ from registry.dispatch.in_place import InPlace
 from registry.dispatch.nested import FlatCall, NestedCalls, is_numeric
 from registry.dispatch.runner import Args, Kwargs, Runner
 from registry.dispatch.traits import ELEMENTWISE, ON_WHOLE_ARRAYS, Traits
-from registry.formula.closure import Closure
 from registry.formula.formula import Formula
-from registry.formula.functions import as_arguments
 from registry.formula.mutation import Mutation
-from registry.formula.tracer_state import is_traced_array, is_tracer, transcript_of
+from registry.formula.outer.closure import Closure
+from registry.formula.rules.functions import as_arguments
+from registry.formula.tracing.tracer_state import is_traced_array, is_tracer, transcript_of
 from registry.tensor.device_site import locate
 
 P = ParamSpec("P")

@@ -14,7 +14,7 @@ from registry.dispatch import table
 from registry.dispatch.op import Op, dispatcher_of, formula_of, user_transform
 
 _MOVED = {
-    "registry.codegen.closure": "registry.formula.closure",
+    "registry.codegen.closure": "registry.formula.outer.closure",
     "registry.codegen.formula": "registry.formula.formula",
     "registry.dispatch.kernel": "registry.dispatch.lookup",
 }

@@ -11,7 +11,7 @@ from registry.backends.interface import DeviceExecutor, Executor
 from registry.backends.native import native
 from registry.core import failures
 from registry.core.dtypes import Array
-from registry.formula import refusals
+from registry.formula.tracing import refusals
 from registry.tensor.site import Site
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from registry.core.dtypes import Shape
 from registry.core.errors import DTypeError, RegistryError, TraceError
 from registry.dispatch.reference import NUMBERS_BY_TYPE
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Formula, Kinds, Option
+from registry.formula.recorder.array_trace import ArrayTrace
 
 #: For the first array. The sizes differ, so that no two axes are taken for one another.
 _SHAPES = (10, 96), (96,), (6, 10, 96), (2, 32, 10, 96), (10, 3), (10, 4), (14, 10, 3)

@@ -13,10 +13,10 @@ from registry.codegen.spec import Spec
 from registry.codegen.stages import StageKernel, SymbolicSchedule
 from registry.core.errors import RegistryError
 from registry.core.keys import Key
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.formula import Formula, Kinds
-from registry.formula.numbers import Host
-from registry.formula.recording import Generality
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.recorder.numbers import Host
+from registry.formula.recorder.recording import Generality
 from registry.store import packs
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import reachable
+from registry.formula.recorder.array_trace import ArrayTrace
 
 
 class Named(NamedTuple):

@@ -15,21 +15,22 @@ from registry.core.errors import (
     SignatureError,
     TraceError,
 )
-from registry.formula import interception, signatures
-from registry.formula.array_trace import ArrayTrace, computes_a_table
-from registry.formula.closure import Closure
+from registry.formula import signatures
 from registry.formula.expression import MAX_OPERANDS, MAX_SCALARS, Port, Program, identifier
-from registry.formula.functions import as_value
 from registry.formula.mutation import Mutation
-from registry.formula.numbers import Scalar
-from registry.formula.operands import NeedsShapes, Operand
-from registry.formula.origins import origin_of
-from registry.formula.outer_values import package_of
-from registry.formula.recording import Generality, Recording
-from registry.formula.refusals import for_calls, located
-from registry.formula.trace import Trace
-from registry.formula.transcript import Transcript
-from registry.formula.values import Value
+from registry.formula.outer.closure import Closure
+from registry.formula.outer.outer_values import package_of
+from registry.formula.recorder.array_trace import ArrayTrace, computes_a_table
+from registry.formula.recorder.numbers import Scalar
+from registry.formula.recorder.operands import NeedsShapes, Operand
+from registry.formula.recorder.origins import origin_of
+from registry.formula.recorder.recording import Generality, Recording
+from registry.formula.recorder.trace import Trace
+from registry.formula.recorder.values import Value
+from registry.formula.rules.functions import as_value
+from registry.formula.tracing import interception
+from registry.formula.tracing.refusals import for_calls, located
+from registry.formula.tracing.transcript import Transcript
 
 
 class Option(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import digest, reachable
+from registry.formula.recorder.array_trace import ArrayTrace
 
 #: A node and one of its axes.
 _Axis = tuple[int, int]

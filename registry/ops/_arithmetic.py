@@ -17,9 +17,9 @@ from registry.core.dtypes import (
 )
 from registry.dispatch.declare import formula_op
 from registry.dispatch.traits import Role
-from registry.formula.numbers import Scalar, kind_of
-from registry.formula.origins import origin_of
-from registry.formula.values import Value
+from registry.formula.recorder.numbers import Scalar, kind_of
+from registry.formula.recorder.origins import origin_of
+from registry.formula.recorder.values import Value
 from registry.ops import _special
 from registry.tensor import transfer
 

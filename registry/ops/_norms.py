@@ -6,8 +6,8 @@ import numpy as np
 
 from registry.dispatch.declare import array_formula_op
 from registry.dispatch.traits import Role
-from registry.formula.reductions import Terms
-from registry.formula.values import Value
+from registry.formula.recorder.values import Value
+from registry.formula.rules.reductions import Terms
 
 _CALLS = [{"x": (10, 96), "weight": (96,), "bias": (96,)}]
 

@@ -15,9 +15,9 @@ from registry.dispatch.op import Op
 from registry.dispatch.reference import Draw, Reference
 from registry.dispatch.templated import Job, Variant
 from registry.dispatch.traits import EITHER_LAYOUT, PLAIN, Role, Traits
-from registry.formula.functions import fixed
-from registry.formula.reductions import Terms
-from registry.formula.softmax import softmax as softmax_rule
+from registry.formula.rules.functions import fixed
+from registry.formula.rules.reductions import Terms
+from registry.formula.rules.softmax import softmax as softmax_rule
 from registry.ops import _dense, _lines
 from registry.ops._broadcasts import stored
 from registry.ops._shapes import as_axes, as_axis_of, as_flag, spares_axis

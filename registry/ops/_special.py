@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from registry.formula.tracer_state import transcript_of
-from registry.formula.tracers import Tracer
-from registry.formula.values import Value
+from registry.formula.recorder.values import Value
+from registry.formula.tracing.tracer_state import transcript_of
+from registry.formula.tracing.tracers import Tracer
 
 
 def _special(name: str, reference: Callable[[float], float]) -> Callable[[Any], Any]:

@@ -16,9 +16,9 @@ from registry.core.dtypes import NAMES
 from registry.core.errors import BuildError, RegistryError
 from registry.core.keys import Key
 from registry.formula import revisions
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Port
-from registry.formula.trace import Adapter, Trace
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.recorder.trace import Adapter, Trace
 from registry.store import pack_format
 
 if TYPE_CHECKING:

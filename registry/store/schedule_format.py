@@ -27,12 +27,12 @@ from registry.codegen.stages import (
 )
 from registry.core.keys import Key
 from registry.formula import revisions
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.expression import Port, Program
-from registry.formula.numbers import Scalar
-from registry.formula.polynomials import Given, Guard, Polynomial, Quotient, Validity
-from registry.formula.sizes import Size
-from registry.formula.symbols import Symbols
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.recorder.numbers import Scalar
+from registry.formula.shapes.polynomials import Given, Guard, Polynomial, Quotient, Validity
+from registry.formula.shapes.sizes import Size
+from registry.formula.shapes.symbols import Symbols
 
 
 class StoredKernel(NamedTuple):

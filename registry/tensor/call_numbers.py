@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from registry.core.dtypes import NumPyType, is_complex
-from registry.formula.numbers import Host
+from registry.formula.recorder.numbers import Host
 from registry.tensor.site import Site
 
 _WORD = np.dtype("int64")

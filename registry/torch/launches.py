@@ -15,8 +15,8 @@ from registry.backends.native import native
 from registry.core.errors import NoCompilerError, RegistryError
 from registry.core.keys import Place
 from registry.dispatch.op import dispatcher_of
-from registry.formula.batching import NotBatchable
-from registry.formula.derived import Step
+from registry.formula.derivatives.batching import NotBatchable
+from registry.formula.derivatives.derived import Step
 from registry.tensor import exchange
 from registry.torch.forms import Slot, to_numpy
 from registry.torch.operators import Numbers, Operator, Target, Tensors, allocate

@@ -16,7 +16,7 @@ from registry.core.dtypes import Shape, phantom_array
 from registry.core.errors import RegistryError, TraceError
 from registry.dispatch import derived
 from registry.dispatch.op import Op, Transform, definition_of, dispatcher_of, traits_of
-from registry.formula.derived import Step
+from registry.formula.derivatives.derived import Step
 from registry.torch import symbolic
 from registry.torch.forms import Form, Slot, filled, to_numpy, to_torch
 from registry.torch.snapshots import Snapshot, outside_capture

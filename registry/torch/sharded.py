@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from registry.core.errors import ArgumentError, RegistryError
-from registry.formula.array_trace import ArrayTrace
 from registry.formula.independence import Batch, arithmetic_of, batch_along
+from registry.formula.recorder.array_trace import ArrayTrace
 from registry.torch import autograd, in_place
 from registry.torch.forms import Slot
 from registry.torch.operators import Numbers, Operator, Tensors, Type

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from registry.core.dtypes import Shape
-from registry.formula.array_trace import ArrayTrace
-from registry.formula.polynomials import evaluated, values_of
-from registry.formula.sizes import evaluator
+from registry.formula.recorder.array_trace import ArrayTrace
+from registry.formula.shapes.polynomials import evaluated, values_of
+from registry.formula.shapes.sizes import evaluator
 
 _TYPES = {torch.SymInt: int, torch.SymFloat: float}
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}

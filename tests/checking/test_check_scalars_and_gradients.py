@@ -16,8 +16,8 @@ from registry import DType, Key, Layout, Place
 from registry.backends.cpu.features import usable_isas
 from registry.checking.cases import Checker
 from registry.dispatch import gradient
-from registry.formula import slopes
-from registry.formula.complex.arithmetic import RULES, Pair
+from registry.formula.rules import slopes
+from registry.formula.rules.complex.arithmetic import RULES, Pair
 
 EACH = """
     const real s = args->s;
@@ -194,7 +194,7 @@ def wave(x, *, w=1.0):
 
 @pytest.mark.slow
 def test_a_wrong_gradient_fails_the_command_and_replays(tmp_path):
-    planted = "from registry.formula.slopes import RULES\nRULES['sin'] = lambda g, y, x: g\n"
+    planted = "from registry.formula.rules.slopes import RULES\nRULES['sin'] = lambda g, y, x: g\n"
     (tmp_path / "mine.py").write_text(MODULE + planted)
     for chosen in [], ["--op", "wave.grad"]:
         done = command(tmp_path, "-m", "registry", "check", "mine", *chosen)

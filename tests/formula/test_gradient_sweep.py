@@ -13,9 +13,9 @@ from support.cuda import on_device
 
 import registry
 from registry import ops
-from registry.formula import functions, ufuncs
-from registry.formula.operands import FUNCTIONS
-from registry.formula.rules import RULES
+from registry.formula.recorder.operands import FUNCTIONS
+from registry.formula.rules import functions, ufuncs
+from registry.formula.rules.ufunc_rules import RULES
 
 mp = mpmath.mp.clone()
 mp.prec = 1400  # the slope of tanh at 300 is 2**-864 of its value

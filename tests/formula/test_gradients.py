@@ -10,8 +10,9 @@ from support.targets import assert_near
 import registry
 from registry import ops
 from registry.dispatch.op import definition_of
-from registry.formula import derivative, slopes
-from registry.formula.rules import RULES
+from registry.formula.derivatives import derivative
+from registry.formula.rules import slopes
+from registry.formula.rules.ufunc_rules import RULES
 
 #: Each is smooth on (0.1, 0.9), apart from the odd step.
 UNARY = """

@@ -15,9 +15,9 @@ from support.arrays import assert_close, sample, widened
 import registry
 from registry.backends import loader
 from registry.dispatch.op import definition_of
-from registry.formula import sizes
 from registry.formula.formula import Formula
-from registry.formula.symbols import Symbols
+from registry.formula.shapes import sizes
+from registry.formula.shapes.symbols import Symbols
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -202,8 +202,8 @@ def test_a_stripped_library_serves_and_a_changed_one_does_not(project):
 #: A later release, whose `subtract` records other nodes, and meets the scalars in another order.
 ANOTHER_RULE = """import warnings
 from registry.formula import revisions
-from registry.formula import rules
-rules.RULES["subtract"] = lambda a, b: (-b).then("add", a)
+from registry.formula.rules import ufunc_rules
+ufunc_rules.RULES["subtract"] = lambda a, b: (-b).then("add", a)
 revisions._REVISIONS["subtract"] = {revision}
 import later
 with warnings.catch_warnings(record=True) as caught:

@@ -21,7 +21,9 @@ STORED = ROOT / "tests/data/pack_format_2"
 #: A release with other rules, another derivative and another scheduler, whose kernels all differ.
 LATER_RELEASE = """
 from registry.codegen import bodies, fusion, schedule
-from registry.formula import adjoints, primitives, reductions
+from registry.formula.rules import adjoints
+from registry.formula.recorder import primitives
+from registry.formula.rules import reductions
 fusion._FOR_BROADCAST, fusion._FOR_STAGES, schedule._MOST_TARGETS = 1, 2, 1
 reductions.Terms.mean = lambda terms, dtype: terms.total(dtype) * (1 / terms.count(dtype))
 adjoints.RULES["reduce"] = lambda g, y, x: [primitives.broadcast(-(-g), x.shape)]

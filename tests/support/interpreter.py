@@ -11,10 +11,10 @@ from registry.codegen.unrolling import unrolled
 from registry.core.dtypes import NAMES, numpy_type
 from registry.dispatch.array_engine import shapes_of
 from registry.dispatch.engine import Engine
-from registry.formula import refusals
-from registry.formula.operands import NeedsShapes
-from registry.formula.primitives import identity
-from registry.formula.sizes import evaluator
+from registry.formula.recorder.operands import NeedsShapes
+from registry.formula.recorder.primitives import identity
+from registry.formula.shapes.sizes import evaluator
+from registry.formula.tracing import refusals
 
 _FUNCTIONS = {
     "select": np.where,

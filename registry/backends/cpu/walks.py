@@ -14,7 +14,7 @@ from registry.codegen.sweeps import Operand, Sweep, dense_strides
 from registry.core.dtypes import ELEMENTS, DType
 from registry.core.keys import Key, Layout, Place
 from registry.core.tape import one_step
-from registry.formula.numbers import Scalar
+from registry.formula.recorder.numbers import Scalar
 
 _TYPES = tuple(ELEMENTS)
 _RECIPE = Recipe("walker", None, (("types", _TYPES),))

@@ -19,7 +19,7 @@ from registry.codegen.stages import Access, Buffer, Call, StageKernel, SymbolicS
 from registry.core.cached import cached_property
 from registry.core.keys import Key
 from registry.formula.expression import Port, Program
-from registry.formula.sizes import same
+from registry.formula.shapes.sizes import same
 
 _MOST_STAGES, _MOST_OPERANDS = 8, 44
 _ACCESS_BYTES, _LONGEST_PACK = 16, 8

@@ -16,7 +16,7 @@ from registry.codegen.sweeps import Axis, Sweep
 from registry.core.errors import ArgumentError
 from registry.core.keys import Key
 from registry.core.tape import one_step
-from registry.formula.numbers import Scalar
+from registry.formula.recorder.numbers import Scalar
 
 __all__ = ["helpers", "kernels", "walks"]
 

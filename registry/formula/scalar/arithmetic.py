@@ -10,7 +10,8 @@ import numpy as np
 
 from registry.core.dtypes import FLOAT32, promote
 from registry.core.errors import RangeError
-from registry.formula.numbers import Scalar
+from registry.formula.recorder.numbers import Scalar
+from registry.formula.recorder.values import Value
 from registry.formula.scalar.division import divided
 from registry.formula.scalar.lanes import (
     FLOAT64,
@@ -28,7 +29,6 @@ from registry.formula.scalar.lanes import (
 )
 from registry.formula.scalar.masks import ALL
 from registry.formula.scalar.merging import each_case, merge
-from registry.formula.values import Value
 
 #: For each operator, Python's function and NumPy's.
 OPERATORS: dict[str, tuple[Callable[..., Any], np.ufunc]] = {

@@ -10,8 +10,9 @@ import numpy as np
 
 from registry.core.dtypes import code_of
 from registry.core.errors import TraceError
-from registry.formula import outer_values
-from registry.formula.operands import NeedsShapes
+from registry.formula.outer import outer_values
+from registry.formula.recorder.operands import NeedsShapes
+from registry.formula.recorder.values import Value
 from registry.formula.scalar import arithmetic, in_python, sequences
 from registry.formula.scalar.arithmetic import to_dtype
 from registry.formula.scalar.lanes import Lanes, Varying, family_of, is_number, is_weak
@@ -20,7 +21,6 @@ from registry.formula.scalar.merging import distributed, is_constant, known_by_f
 from registry.formula.scalar.objects import Generator, guarded, is_plain, sample_of
 from registry.formula.scalar.opaque import Opaque
 from registry.formula.scalar.sequences import List
-from registry.formula.values import Value
 
 if TYPE_CHECKING:
     from registry.formula.scalar.interpreter import Interpreter

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from registry.core.dtypes import BOOL
-from registry.formula.loops import OpenLoop
+from registry.formula.recorder.loops import OpenLoop
+from registry.formula.recorder.values import Value
 from registry.formula.scalar.lanes import (
     INT32,
     Bounds,
@@ -35,7 +36,6 @@ from registry.formula.scalar.merging import (
     rebuilt,
     sorter,
 )
-from registry.formula.values import Value
 
 #: Some elements, and what their variables hold.
 Edge = tuple[Mask, Sequence[Any]]

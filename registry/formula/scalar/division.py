@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from registry.formula.recorder.values import Value
 from registry.formula.scalar.lanes import FLOAT64, Lanes, bounds_of, is_within
-from registry.formula.values import Value
 
 #: Below this, the rounded quotient has the right floor, and its product by the divisor is exact.
 _EXACT = 2**50

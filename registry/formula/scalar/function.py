@@ -10,12 +10,13 @@ import numpy as np
 from registry.core.dtypes import NumPyType, is_float, promote
 from registry.core.errors import SignatureError
 from registry.formula.expression import needs_real_elements
-from registry.formula.numbers import Scalar
-from registry.formula.numbers import kind_of as kind_of_operand
-from registry.formula.origins import origin_of
-from registry.formula.primitives import broadcast
-from registry.formula.recording import Recording
-from registry.formula.reports import reporting
+from registry.formula.recorder.numbers import Scalar
+from registry.formula.recorder.numbers import kind_of as kind_of_operand
+from registry.formula.recorder.origins import origin_of
+from registry.formula.recorder.primitives import broadcast
+from registry.formula.recorder.recording import Recording
+from registry.formula.recorder.reports import reporting
+from registry.formula.recorder.values import Value
 from registry.formula.scalar.arithmetic import common_dtype
 from registry.formula.scalar.calls import refuse_if_decorated
 from registry.formula.scalar.interpreter import Interpreter
@@ -34,8 +35,7 @@ from registry.formula.scalar.lanes import (
 )
 from registry.formula.scalar.masks import ALL
 from registry.formula.scalar.merging import Cases, cases_of, merge_numbers
-from registry.formula.tracer_state import is_tracer, operand_of, transcript_of
-from registry.formula.values import Value
+from registry.formula.tracing.tracer_state import is_tracer, operand_of, transcript_of
 
 
 class ScalarFunction:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from registry.core.errors import RegistryError
 from registry.core.settings import PACKAGE
-from registry.formula.outer_values import UNSET, is_library_module
+from registry.formula.outer.outer_values import UNSET, is_library_module
 from registry.formula.scalar import calls, in_python, objects, sequences
 from registry.formula.scalar.bytecode import RETURN, Step, flow_of
 from registry.formula.scalar.carrying import Edge, traced_loop

@@ -11,12 +11,12 @@ import numpy as np
 from registry.core import failures
 from registry.core.dtypes import BOOL, NumPyType, code_of
 from registry.core.errors import RegistryError, TraceError
-from registry.formula.numbers import Scalar
-from registry.formula.recording import Recording
+from registry.formula.recorder.numbers import Scalar
+from registry.formula.recorder.recording import Recording
+from registry.formula.recorder.values import Value
 from registry.formula.scalar.masks import ALL, NONE, Mask, Masks
-from registry.formula.tracer_state import is_tracer, operand_of
-from registry.formula.transcript import Transcript
-from registry.formula.values import Value
+from registry.formula.tracing.tracer_state import is_tracer, operand_of
+from registry.formula.tracing.transcript import Transcript
 
 INT32, INT64, FLOAT64 = np.dtype("int32"), np.dtype("int64"), np.dtype("float64")
 #: Python's types of number, narrowest first.

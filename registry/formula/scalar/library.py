@@ -67,7 +67,9 @@ def _math(function: Callable[..., Any], interpreter: "Interpreter", *args: Any) 
 
 def _special(name: str, interpreter: "Interpreter", x: Any) -> Any:
     """Record a function of `math` that NumPy lacks, by its name in SciPy."""
-    from registry.formula.special import RULES as SPECIAL  # late, to keep `import registry` quick
+    from registry.formula.rules.special import (
+        RULES as SPECIAL,  # late, to keep `import registry` quick
+    )
 
     lanes = interpreter.lanes
     made = lanes.transcript.record(

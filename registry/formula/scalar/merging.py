@@ -12,7 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from registry.core.dtypes import NumPyType, promote
-from registry.formula.operands import fitted
+from registry.formula.recorder.operands import fitted
+from registry.formula.recorder.values import Value
 from registry.formula.scalar.lanes import (
     INT64,
     DeadEnd,
@@ -26,7 +27,6 @@ from registry.formula.scalar.lanes import (
     kind_of,
 )
 from registry.formula.scalar.masks import NONE, Mask
-from registry.formula.values import Value
 
 Cases: TypeAlias = list[tuple[Mask, Any]]
 #: Longer tuples are tables. They are chosen between whole, and not item by item.

@@ -7,7 +7,8 @@ import numpy as np
 from registry.core.dtypes import Array, code_of
 from registry.core.errors import DTypeError
 from registry.formula.expression import Constants
-from registry.formula.recording import Recording
+from registry.formula.recorder.recording import Recording
+from registry.formula.recorder.values import Value
 from registry.formula.scalar.arithmetic import binary, common_dtype, to_int, unary
 from registry.formula.scalar.lanes import (
     INT32,
@@ -29,7 +30,6 @@ from registry.formula.scalar.merging import (
     known_by_first_part,
     merge,
 )
-from registry.formula.values import Value
 
 _MOST_ENTRIES = 1 << 16
 #: A loop over a range or an array is unrolled up to this length.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from registry.formula.outer_values import UNSET, cell_contents
+from registry.formula.outer.outer_values import UNSET, cell_contents
 from registry.formula.scalar import arithmetic, calls, objects, sequences
 from registry.formula.scalar.bytecode import NULL
 from registry.formula.scalar.masks import ALL, NONE, Mask

@@ -1,4 +1,4 @@
-"""Fit the special functions' polynomials and write registry/formula/special/polynomials.json.
+"""Fit the special functions' polynomials and write registry/formula/rules/special/polynomials.json.
 
 Each is the shortest Chebyshev series that is within a quarter of a rounding of its target, and is
 written in powers of its variable. Needs mpmath.
@@ -16,7 +16,7 @@ mp.mp.dps = 50
 Real = mp.mpf
 NODES = 48
 HALF = Real(0.5)
-TABLE = Path(__file__).parents[4] / "registry/formula/special/polynomials.json"
+TABLE = Path(__file__).parents[4] / "registry/formula/rules/special/polynomials.json"
 
 
 class Fit(NamedTuple):

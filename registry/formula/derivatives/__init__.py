@@ -1,0 +1,1 @@
+"""Formulas made from formulas: gradients, forward derivatives and batches of calls."""

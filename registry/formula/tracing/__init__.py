@@ -1,0 +1,1 @@
+"""Running a user's function on tracers, with Python's aliases, branches and errors."""
