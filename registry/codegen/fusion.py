@@ -20,11 +20,11 @@ MOVES = ("view", "reshape", "paste")
 NUMBERS = ("constant", "scalar", "size")
 #: Each is a call of the built-in op of its name.
 CALLS = ("matmul", "scan", "rank", "search")
-_ALWAYS_STORED = ("reduce", "scatter", *CALLS)
+ALWAYS_STORED = ("reduce", "scatter", *CALLS)
 #: The costs, in vector instructions, from which a value is stored rather than computed again: when
 #: it is broadcast, when overlapping views read it, and when several stages do.
 _FOR_BROADCAST, _FOR_VIEWS, _FOR_STAGES = 4, 8, 30
-_MATH, _FEW = 16, 16
+_MATH = 16
 
 
 class Fusion:
@@ -40,7 +40,7 @@ class Fusion:
             for arg in dict.fromkeys(nodes[node].args):
                 self._readers[arg].append(node)
         #: The inputs too, which are in memory from the start.
-        self.stored = {k for k in self.live if nodes[k].op in ("input", *_ALWAYS_STORED)}
+        self.stored = {k for k in self.live if nodes[k].op in ("input", *ALWAYS_STORED)}
         self.stored.update(forced)
         self.forced = forced
         self._types: dict[int, str | None] = {}
@@ -112,7 +112,7 @@ class Fusion:
         needed = [each for each in needed if not self.storage(each)]
         if op in CALLS:
             needed = [each for each in args if self.storage(each) != self._nodes[each].type]
-        elif op not in ("reshape", *_ALWAYS_STORED):
+        elif op not in ("reshape", *ALWAYS_STORED):
             for arg in args[:1] if op == "view" else args:
                 source = self._computing(arg)
                 if self._repeats(node, arg) and sum(self._costs(source)) >= _FOR_BROADCAST:
@@ -158,7 +158,6 @@ class Fusion:
             through = [
                 frozenset([each]) if each in self.stored else users[each]
                 for each in self._readers[node]
-                if not self._picks_few(each, node)
             ]
             through += [frozenset([-1 - node])] * (node in results)
             users[node] = frozenset().union(*through)
@@ -167,12 +166,6 @@ class Fusion:
                 costs = self._costs(node)
                 if sum(costs) >= _FOR_STAGES or max(costs, default=0) >= _MATH:
                     self.stored.add(node)
-
-    def _picks_few(self, reader: int, node: int) -> bool:
-        """Whether a view takes so little of a node that computing that again costs nothing."""
-        return (
-            self._nodes[reader].op == "view" and _FEW * self._weights[reader] < self._weights[node]
-        )
 
     def pieces(self, node: int) -> tuple[int | None, list[tuple[Region, int]]]:
         """What a run of pastes starts from, and their pieces in order.

@@ -14,9 +14,10 @@ from weakref import WeakKeyDictionary
 from registry.codegen.bodies import Body, reading_once, repeated_inputs
 from registry.codegen.boxes import Domain, Index, MustStore, Reader, in_boxes
 from registry.codegen.channels import by_channels
-from registry.codegen.fusion import CALLS, MOVES, Fusion
+from registry.codegen.fusion import ALWAYS_STORED, CALLS, MOVES, Fusion
 from registry.codegen.interleaving import interleaved
 from registry.codegen.lowering import cost_of
+from registry.codegen.picks import with_picks_apart
 from registry.codegen.stages import (
     Access,
     Box,
@@ -71,7 +72,7 @@ def _scheduled(trace: ArrayTrace, shapes: list[Any], model: "_Scheduler | None")
     forced = set(model.forced if model else ())
     while True:
         try:
-            own, joined = by_channels(unrolled(trace.at(shapes)))
+            own, joined = by_channels(unrolled(with_picks_apart(trace.at(shapes))))
             return _Scheduler(own, forced | joined, model)
         except MustStore as needed:
             if needed.node in forced:
@@ -149,7 +150,7 @@ class _Scheduler:
                 self._add(_Target(node, self._shapes[node], buffer, self._shapes[node]))
         for target in reversed(self._targets):
             for earlier in target.after:
-                earlier.height = max(earlier.height, target.height + 1)
+                earlier.height = max(earlier.height, target.height + (not _rounds(target, earlier)))
         kept = [
             (own, self._shapes[k]) for k, own in self._buffers.items() if own.kind == "temporary"
         ]
@@ -158,7 +159,7 @@ class _Scheduler:
     def _add_targets(self, node: int, buffer: Buffer) -> list[_Target]:
         """Those that together put a node's value in a buffer."""
         own, shape = self._nodes[node], self._shapes[node]
-        if own.op in ("reduce", "scatter", *CALLS):
+        if own.op in ALWAYS_STORED:
             first = [self._add(_Target(None, shape, buffer, shape))] if own.op == "scatter" else []
             target = _Target(own.args[0], self._shapes[own.args[0]], buffer, shape, through=own)
             return [*first, self._add(target, first)]
@@ -307,6 +308,12 @@ class _Scheduler:
             )
             for axis, (span, at) in enumerate(zip(region, domain.positions, strict=True))
         )
+
+
+def _rounds(target: _Target, earlier: _Target) -> bool:
+    """Whether it only makes a result of a reduction, as by rounding, and can come last of all."""
+    is_last = not (target.op or target.height)
+    return is_last and earlier.op == "reduce" and same(target.domain, earlier.shape)
 
 
 def _is_better_later(

@@ -8,7 +8,7 @@ import itertools
 import math
 from dataclasses import replace
 
-from registry.codegen.fusion import CALLS
+from registry.codegen.fusion import ALWAYS_STORED
 from registry.codegen.lowering import cost_of
 from registry.core.dtypes import Shape
 from registry.formula.expression import Node
@@ -28,7 +28,7 @@ def unrolled(trace: ArrayTrace) -> ArrayTrace:
     shapes, costs, moved = [], list[int](), list[int]()
 
     def add(node: Node, shape: tuple[int, ...]) -> int:
-        is_stored = node.op in ("reduce", "scatter", *CALLS)
+        is_stored = node.op in ALWAYS_STORED
         own = cost_of(node) * (node.op not in ("view", "reshape"))
         costs.append(0 if is_stored else own + sum(costs[each] for each in set(node.args)))
         nodes.append(node)

@@ -101,7 +101,7 @@ def test_a_norm_may_write_over_its_input(cuda):
     assert_close(own.numpy(), softmax(widened(x)), scale=4)
 
 
-@pytest.mark.parametrize("dtype", ["f4"])
+@pytest.mark.parametrize("dtype", ["f4", "bfloat16"])
 def test_a_norms_gradient_sums_its_weights_in_the_pass_that_writes_dx(cuda, monkeypatch, dtype):
     op = registry.transform(layer_norm)
     for shape in (700, 3), (3, 50, 64), (45, 197), (37, 768), (18, 4096), (1, 100):
@@ -109,7 +109,7 @@ def test_a_norms_gradient_sums_its_weights_in_the_pass_that_writes_dx(cuda, monk
         dout = sample(shape, dtype, 7)
         with launches(monkeypatch) as made:
             got = on_device(op.grad)(x, weight, bias, dout)
-        casts = [["general"]] * 2 * (dtype != "f4")
+        casts = [["general"]] * (dtype != "f4")
         assert list(map(list, made)) == [["rows", "columns"], *casts]
         for again, first in zip(on_device(op.grad)(x, weight, bias, dout), got, strict=True):
             assert_same(again, first)

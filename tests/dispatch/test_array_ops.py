@@ -78,14 +78,31 @@ def test_outer_arrays_are_followed_and_formulas_nest():
         assert_close(op(X, k), expected, scale=16)
 
 
-def test_layer_norms_gradient_allocates_no_temporary_of_the_inputs_size():
-    x, row = sample((512, 1024)), sample(1024)
-    outs = ops.layer_norm.grad(x, row, row, x)
+def temporary_bytes(op, *args):
+    outs = op(*args)
+    registry.empty_cache()
     tracemalloc.start()
-    ops.layer_norm.grad(x, row, row, x, out=outs)
+    op(*args, out=outs)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < x.nbytes / 4
+    return peak
+
+
+@pytest.mark.parametrize("dtype", ["f4", "bfloat16"])
+def test_layer_norms_gradient_allocates_no_temporary_of_the_inputs_size(dtype):
+    x, row = sample((1024, 1024), dtype), sample(1024, dtype)
+    assert temporary_bytes(ops.layer_norm.grad, x, row, row, x) < x.nbytes / 4
+
+
+def test_nor_does_that_of_a_probability_that_is_picked_from_each_row():
+    def loss(x, labels):
+        powers = np.exp(x - x.max(1, keepdims=True))
+        return -np.log((powers / powers.sum(1, keepdims=True))[np.arange(len(x)), labels])
+
+    x, labels, op = sample((512, 1024)), np.arange(512) * 7 % 1024, registry.transform(loss)
+    assert temporary_bytes(op.grad, x, labels, np.ones(512, "f4")) < x.nbytes / 4
+    exact = np.exp(widened(x)) / np.exp(widened(x)).sum(1, keepdims=True) - np.eye(1024)[labels]
+    assert_close(op.grad(x, labels, np.ones(512, "f4"))[0], exact, scale=1)
 
 
 def test_a_graph_runs_it_whole():
