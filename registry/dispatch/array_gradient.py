@@ -63,7 +63,8 @@ class ArrayGradient:
         self._formula, self._forward = forward.formula, engine
         self._derived, self._runner = derived, runner
         self._is_always_elementwise = forward.builtin and forward.traits.elementwise
-        self._is_array_formula = forward.is_array_formula(derived.dtypes[0])
+        kinds = forward.traceable_kinds(derived.dtypes[0], forward.variants[0])
+        self._is_array_formula = forward.formula.needs_shapes(kinds)
         self._results = derived.formula.arrays - forward.formula.arrays
         #: By the number of the formula's results, which a sample may have failed to tell.
         self._engines: dict[int, Any] = {}

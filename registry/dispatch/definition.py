@@ -200,10 +200,13 @@ class FormulaDefinition(Definition):
 
     def usual_kinds(self, dtype: DType, variant: Mapping[str, Any]) -> Kinds:
         """The argument types of a variant's call. An array has `dtype`, unless it needs another."""
+        if self.takes_counts and numpy_type(dtype).kind not in "biu":
+            return self.traceable_kinds(dtype, variant)
+        return self.formula.usual_kinds(numpy_type(dtype), dtypes_in(variant))
+
+    def traceable_kinds(self, dtype: DType, variant: Mapping[str, Any]) -> Kinds:
+        """Those of a variant's call, with int64 for the fewest arrays that must be integers."""
         given, own = dtypes_in(variant), numpy_type(dtype)
-        usual = self.formula.usual_kinds(own, given)
-        if not self.takes_counts or own.kind in "biu":
-            return usual
         free = [name for name in reversed(self.traits.arrays) if name not in given][:_MOST_COUNTS]
         for count in range(min(len(free) + 1, self.formula.arrays)):
             for names in itertools.combinations(free, count):
@@ -211,7 +214,7 @@ class FormulaDefinition(Definition):
                 with suppress(DTypeError):
                     self.formula.needs_shapes(kinds)
                     return kinds
-        return usual
+        return self.formula.usual_kinds(own, given)
 
     def samples(self, dtype: DType) -> Iterator[Sample]:
         """Sample calls, with shapes that suit, of each variant that is an array formula."""

@@ -58,12 +58,12 @@ class GradientDefinition(FormulaDefinition):
         dtypes = tuple(each for each in INEXACT if each in forward.dtypes)
         if not dtypes:
             raise DTypeError(f"{forward.name} takes no floats, so it has no gradient")
-        if forward.is_array_formula(dtypes[0]):  # with no sample, each call must say
+        kinds = forward.traceable_kinds(dtypes[0], forward.variants[0])
+        if formula.needs_shapes(kinds):  # with no sample, each call must say
             results = 1
             with suppress(RegistryError, StopIteration):
                 results = len(next(forward.samples(dtypes[0])).trace.results)
         else:
-            kinds = forward.usual_kinds(dtypes[0], forward.variants[0])
             results = len(formula.trace(kinds).program.outputs)
         name, variants = f"{forward.name}.grad", forward.variants
         derivative = differentiate(formula, results)

@@ -155,6 +155,10 @@ def spec_for(definition: Definition, place: Place, dtype: DType, isa: Isa | None
             raise MissError(f"{definition.name} has reductions or indexing, so no {place} kernel")
         except (DTypeError, RangeError) as error:
             reason = f"\n{error}"
+            if not definition.builtin and len(definition.traits.arrays) > 1:
+                reason += (
+                    "\nIf an array has a dtype of its own, as a mask does, give it in `variants`"
+                )
     others = ", ".join(served_dtypes(definition)) or "none when all its inputs share one"
     raise MissError(f"{definition.name} has no kernel for dtype {dtype}; it has {others}{reason}")
 

@@ -183,6 +183,22 @@ def test_a_sum_may_be_narrower_than_its_kernel(wide, narrow, find):
         assert_same(dy, summed_to(x * x, shape).astype(narrow))
 
 
+def test_an_array_may_have_to_be_a_mask_or_integers():
+    x, packed = sample((3, 4)), np.arange(12, dtype="u1").reshape(3, 4) * 21
+    padding = packed % 2 == 0
+    masked = registry.transform(lambda x, padding: np.where(~padding, x * x, 0).sum(-1))
+    dx, none = masked.grad(x, padding, np.ones(3, "f4"))
+    assert none is None
+    assert_same(dx, np.where(padding, 0, 2 * x))
+    unpacked = registry.transform(lambda q, scale: ((q & 15) * scale, (q >> 4) * scale))
+    _, dscale = unpacked.grad(packed, x[0], np.ones_like(x), np.zeros_like(x))
+    assert_same(dscale, (packed & 15).sum(0, "f4"))
+    with pytest.raises(LookupError, match="give it in `variants`"):
+        registry.lookup(masked, dtype="float32")
+    with pytest.raises(TypeError, match="`where` must hold bools"):
+        registry.transform(lambda x, kept: x.sum(where=kept))(x, packed)
+
+
 def test_an_empty_broadcast_has_empty_gradients():
     product, x = registry.transform(lambda a, b: a * b), np.ones((3, 0), "f4")
     da, db = product.grad(x, x[0], x)

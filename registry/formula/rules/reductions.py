@@ -43,6 +43,8 @@ class Terms:
         self.axes: Shape = (*range(rank),) if axis is None else normalize_axis_tuple(axis, rank)
         self.length = math.prod(x.shape[k] for k in self.axes)
         self.mask: Any = None
+        if isinstance(where, Value) and where.shape and where.dtype != BOOL:
+            raise TypeError(f"`where` must hold bools, not {where.dtype}")
         if where is not True:
             self.mask = broadcast(self.recording.lift(self.recording.operand(where), BOOL), x.shape)
         if (rows := self.recording.rows) is not None and 0 in self.axes:
