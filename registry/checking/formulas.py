@@ -42,7 +42,8 @@ def reference_of(definition: FormulaDefinition) -> Reference:
     mutated = formula.mutation.positions if formula.mutation else ()
 
     def draw(d: Draw) -> tuple[Args, Kwargs]:
-        variant = definition.variants[d.turn % len(definition.variants)]
+        variants = definition.variants_for(d.dtype)
+        variant = variants[d.turn % len(variants)]
         kinds = definition.usual_kinds(d.dtype, variant)
         if formula.needs_shapes(kinds):
             return array_formulas.draw(definition, d)

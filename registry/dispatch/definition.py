@@ -216,11 +216,24 @@ class FormulaDefinition(Definition):
                     return kinds
         return self.formula.usual_kinds(own, given)
 
+    def variants_for(self, dtype: DType) -> Sequence[Mapping[str, Any]]:
+        """The variants whose dtypes the formula takes, or if there are none, all of them."""
+
+        def is_taken(variant: Mapping[str, Any]) -> bool:
+            with suppress(DTypeError):
+                self.formula.needs_shapes(self.usual_kinds(dtype, variant))
+                return True
+            return False
+
+        is_plain = self.builtin or len(self.variants) == 1
+        return self.variants if is_plain else list(filter(is_taken, self.variants)) or self.variants
+
     def samples(self, dtype: DType) -> Iterator[Sample]:
         """Sample calls, with shapes that suit, of each variant that is an array formula."""
-        given = [own for own in self.variants if any(isinstance(k, Shaped) for k in own.values())]
+        variants = self.variants_for(dtype)
+        given = [own for own in variants if any(isinstance(k, Shaped) for k in own.values())]
         found, first_error = False, None
-        for variant in given or self.variants:
+        for variant in given or variants:
             try:
                 if self.formula.needs_shapes(kinds := self.usual_kinds(dtype, variant)):
                     for sample in samples(self.formula, kinds, variant):
@@ -251,7 +264,7 @@ class FormulaDefinition(Definition):
 
     def is_array_formula(self, dtype: DType) -> bool:
         """Whether the call that a key names needs shapes."""
-        return self.formula.needs_shapes(self.usual_kinds(dtype, self.variants[0]))
+        return self.formula.needs_shapes(self.usual_kinds(dtype, self.variants_for(dtype)[0]))
 
     def stage_specs(
         self,
@@ -279,7 +292,7 @@ class FormulaDefinition(Definition):
 
     def calls(self, dtype: DType) -> Iterator[Kinds]:
         """The argument types that a build covers. The first are those that a key names."""
-        for options in self.variants:
+        for options in self.variants_for(dtype):
             yield (kinds := self.usual_kinds(dtype, options))
             if not self.builtin and not self.formula.needs_shapes(kinds):
                 starts = kinds, self._with_default_numbers(kinds, options)

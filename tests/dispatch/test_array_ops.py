@@ -261,3 +261,14 @@ def test_the_checker_takes_it():
         variants=[{"x": (6, 9), "k": np.zeros(6, "i8")}],
     )
     assert registry.check(picked)
+
+
+@pytest.mark.parametrize("mask", ["bool", np.zeros((10, 96), bool)], ids=["dtype", "example"])
+def test_a_variant_serves_a_formula_that_refuses_a_float_mask(mask):
+    def total(x, padding):
+        return np.where(~padding, x, 0).sum(-1)
+
+    op, padding = registry.transform(total, variants=[{"padding": mask}]), X > 0
+    assert_close(registry.lookup(op, dtype="f4")(X, padding), total(widened(X), padding), scale=64)
+    dx, _ = registry.lookup(op.grad, dtype="f4")(X, padding, np.ones(len(X), "f4"))
+    assert_same(dx, (~padding).astype("f4"))

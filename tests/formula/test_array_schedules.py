@@ -155,3 +155,9 @@ def test_a_reduction_of_a_stack_reads_its_arrays_where_they_lie():
     check(dilated, sample((9, 70)))
     op = registry.transform(lambda u: np.stack([u, u, u, -u, -u], 1).max(1))
     assert_close(op.grad(np.array([2, -1, 0], "f4"), np.ones(3, "f4")), np.array([1, -1, 0.2]))
+
+
+def test_a_window_as_long_as_its_axis_has_a_gradient():
+    op = registry.transform(lambda x: sliding_window_view(x, 3, 1).sum(-1))
+    for rows in 1, 2:
+        assert_same(op.grad(sample((rows, 3)), np.ones((rows, 1), "f4")), np.ones((rows, 3), "f4"))
