@@ -35,7 +35,8 @@ def _behind(trace: ArrayTrace, view: int) -> list[int]:
     """The nodes, in order, that a view picks few of. There are none if they would be too many."""
     if trace.nodes[view].op != "view":
         return []
-    least, found, pending = _FEW * weight(*trace.shapes[view]), set(), [trace.nodes[view].args[0]]
+    least, found = _FEW * weight(*trace.shapes[view]), set[int]()
+    pending = [trace.nodes[view].args[0]]
     while pending and len(found) <= _MOST_COPIED:
         node = trace.nodes[at := pending.pop()]
         is_computed = node.args and node.op not in ("paste", *ALWAYS_STORED)

@@ -130,12 +130,9 @@ def test_avx512_machine_code_of_template_ops_matches_their_portable_form(
         "pointwise",
         "depthwise",
         "depthwise_groups",
-        "thin",
     }
     results = bochs.execute(list(set(specs)), calls, data, tmp_path)
-    for spec, call, got, array in zip(specs, calls, results, expected, strict=True):
-        if call["words"][-1].startswith("(") and "winograd" in spec.symbol:
-            continue  # this launch only transforms weights
+    for spec, got, array in zip(specs, results, expected, strict=True):
         exact = array.ravel("K").astype(np.float64)
         assert_near(np.frombuffer(got, np.float32), exact, spec.symbol)
 

@@ -153,7 +153,8 @@ def record_launches(monkeypatch):
 
     def recording(job, variant, values):
         spec = Spec(job.key, *variant)
-        job.site.steps.append(lambda: recorded.append((spec, *snapshot(spec, values, data))))
+        if getattr(values, "unprepared", None) is None:  # else it only transforms weights
+            job.site.steps.append(lambda: recorded.append((spec, *snapshot(spec, values, data))))
         launch(job, variant, values)
 
     monkeypatch.setattr(Job, "launch", recording)

@@ -36,7 +36,10 @@ _DIRECT = {id(each) for each in (super, locals, globals, vars, dir, eval, exec)}
 #: Their code handles tracers as it is. The others of Python's own modules wrap users' functions.
 _LEFT_ALONE = {"registry", *sys.stdlib_module_names} - {"__main__", "contextlib", "functools"}
 #: Our own modules whose code is written as a user's is.
-_AS_USERS = "onnx. formula.composed formula.filters formula.memory_layout formula.splines".split()
+_AS_USERS = [
+    "onnx.",
+    *(f"formula.tracing.{k}" for k in "composed filters memory_layout splines".split()),
+]
 _NUMERIC = ("numpy", "scipy")
 
 
