@@ -102,7 +102,11 @@ class GradientDefinition(FormulaDefinition):
         count = self.forward.formula.arrays
         if len(results) != self.formula.arrays - count:
             return None
-        douts = [each if is_inexact(each) else numpy_type(dtype) for _, each in results]
+        usual = numpy_type(dtype)
+        douts = [  # a result may be wider than the dtypes that the op takes
+            each if is_inexact(each) and promote([each, usual]).name in self.dtypes else usual
+            for _, each in results
+        ]
         shapes = [*given[:count], *(shape for shape, _ in results), *given[count:]]
         return (*kinds[:count], *douts, *kinds[count:]), shapes
 

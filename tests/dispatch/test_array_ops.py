@@ -272,3 +272,8 @@ def test_a_variant_serves_a_formula_that_refuses_a_float_mask(mask):
     assert_close(registry.lookup(op, dtype="f4")(X, padding), total(widened(X), padding), scale=64)
     dx, _ = registry.lookup(op.grad, dtype="f4")(X, padding, np.ones(len(X), "f4"))
     assert_same(dx, (~padding).astype("f4"))
+
+
+def test_a_result_wider_than_the_ops_dtypes_has_a_gradient_to_build():
+    op = registry.transform(lambda x: x.sum(-1, dtype="f8"), dtypes=["float32"])
+    assert_same(registry.lookup(op.grad, dtype="f4")(X, np.ones(len(X), "f4")), np.ones_like(X))
