@@ -5,7 +5,6 @@ choose one. Here it moves inside the stack, and a view of one channel reads just
 """
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from registry.codegen.fusion import CALLS, MOVES
@@ -30,12 +29,10 @@ def by_channels(trace: ArrayTrace) -> tuple[ArrayTrace, set[int]]:
     made, moved = _Rewriter(), list[int]()
     for node, shape in zip(trace.nodes, trace.shapes, strict=True):
         moved.append(made.rewritten(node._replace(args=tuple(moved[k] for k in node.args)), shape))
-    results, flags = (tuple(moved[each] for each in own) for own in (trace.results, trace.flags))
-    live, read = {*results, *flags}, set[int]()
+    rewritten = trace.rewritten(made.nodes, made.shapes, moved)
+    live, read = {*rewritten.results, *rewritten.flags}, set[int]()
     for index in reversed(range(len(made.nodes))):
         read.update(made.nodes[index].args if index in live or index in read else ())
-    nodes, shapes = tuple(made.nodes), tuple(made.shapes)
-    rewritten = replace(trace, nodes=nodes, shapes=shapes, results=results, flags=flags)
     return rewritten, read & made.computed
 
 

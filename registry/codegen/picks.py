@@ -4,8 +4,6 @@ A cross-entropy picks one probability of each row. Computing that again costs no
 row's other probabilities then need not outlast their own passes.
 """
 
-from dataclasses import replace
-
 from registry.codegen.fusion import ALWAYS_STORED
 from registry.formula.recorder.array_trace import ArrayTrace
 from registry.formula.shapes.sizes import weight
@@ -27,8 +25,7 @@ def with_picks_apart(trace: ArrayTrace) -> ArrayTrace:
             shapes.append(trace.shapes[each])
             own[each] = len(nodes) - 1
         moved.append(own[index])
-    results, flags = (tuple(moved[each] for each in own) for own in (trace.results, trace.flags))
-    return replace(trace, nodes=tuple(nodes), shapes=tuple(shapes), results=results, flags=flags)
+    return trace.rewritten(nodes, shapes, moved)
 
 
 def _behind(trace: ArrayTrace, view: int) -> list[int]:

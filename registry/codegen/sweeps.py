@@ -120,6 +120,7 @@ class Sweep:
 
     @property
     def only_folds(self) -> bool:
+        """Whether every output is reduced."""
         return all(self.stage.folds)
 
     @property
@@ -150,6 +151,10 @@ class Sweep:
             for members in self.stage.channels
             for position, k in enumerate(members)
         )
+
+    def channels_along(self, axis: Axis) -> tuple[int, ...]:
+        """The operands that the stage parts or joins in registers, with lanes along an axis."""
+        return sum(self.stage.channels, ()) if self.interleaves(axis) else ()
 
     def _is_beside(self, k: int, first: int, position: int) -> bool:
         """Whether an operand is always so many elements after another."""

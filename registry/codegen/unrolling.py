@@ -6,7 +6,6 @@ that the formula itself wrote is unrolled, so that another size never needs anot
 
 import itertools
 import math
-from dataclasses import replace
 
 from registry.codegen.fusion import ALWAYS_STORED
 from registry.codegen.lowering import cost_of
@@ -53,8 +52,7 @@ def unrolled(trace: ArrayTrace) -> ArrayTrace:
         while len(terms) > 1:
             terms = [*terms[2:], add(Node(node.value.kind, node.type, tuple(terms[:2])), shape)]
         moved += terms
-    results, flags = (tuple(moved[each] for each in own) for own in (trace.results, trace.flags))
-    return replace(trace, nodes=tuple(nodes), shapes=tuple(shapes), results=results, flags=flags)
+    return trace.rewritten(nodes, shapes, moved)
 
 
 def _stacked(

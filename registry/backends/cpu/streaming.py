@@ -21,6 +21,7 @@ _AHEAD = 4096
 _CACHE_BYTES = 30 * 2**20
 #: A result that is less than this share of a launch's memory stays in the cache.
 _LEAST_SHARE = 8
+#: A point of a launch seldom touches more bytes than this.
 _MOST_BYTES_A_POINT = 64
 
 
@@ -123,8 +124,7 @@ def passes_cache(tiling: Tiling, sweep: Sweep) -> bool:
 def _is_stored_directly(tiling: Tiling, sweep: Sweep, k: int) -> bool:
     """Whether the stage itself writes an output to memory, and not to dense rows for the walker."""
     own, lanes = sweep.operands[k], tiling.lanes(sweep)
-    is_channel = any(k in each for each in sweep.stage.channels) and sweep.interleaves(lanes)
-    is_direct = is_channel or lanes.strides[k] == own.size
+    is_direct = k in sweep.channels_along(lanes) or lanes.strides[k] == own.size
     return is_direct and _is_in_memory(tiling, sweep, k) and not own.overwrites
 
 

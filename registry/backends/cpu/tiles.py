@@ -11,6 +11,7 @@ from typing import NamedTuple
 from registry.codegen.stages import Buffer
 from registry.codegen.sweeps import Axis, Sweep, merged
 from registry.core.tape import one_step
+from registry.formula.shapes.sizes import MOST_CHANNELS
 
 #: The elements of a block that several stages pass over, and of one that only one does.
 _SHARED_BLOCK, _LONE_BLOCK = 4096, 8192
@@ -143,7 +144,7 @@ def _in_memory_order(axes: Sequence[Axis]) -> list[Axis]:
 def _staged(sweep: Sweep, axis: Axis) -> dict[object, float]:
     """The cycles an element that it takes to make each operand contiguous along an axis."""
     pairs = zip(sweep.operands[: sweep.outputs.stop], axis.strides, strict=False)
-    in_registers = sum(sweep.stage.channels, ()) if sweep.interleaves(axis) else ()
+    in_registers = sweep.channels_along(axis)
     return {
         own: _copying_cycles(sweep, k, abs(stride))
         for k, (own, stride) in enumerate(pairs)
@@ -171,7 +172,7 @@ def _has_channels(sweep: Sweep, axis: Axis, lanes: Axis) -> bool:
     """Whether an axis has the few channels of an operand's pixels, which are staged together."""
     pairs = zip(sweep.operands[: sweep.outputs.stop], axis.strides, lanes.strides, strict=False)
     fills = any(step == own.size and step * axis.size == leap for own, step, leap in pairs)
-    return fills and 1 < axis.size <= 4 and lanes.size >= _STREAMED
+    return fills and 1 < axis.size <= MOST_CHANNELS and lanes.size >= _STREAMED
 
 
 def _is_lone(sweep: Sweep, axis: Axis) -> bool:

@@ -125,7 +125,7 @@ class _Writer:
     def _add_stage(self, sweep: Sweep, prefetch: Prefetch | None) -> None:
         words, start, program = self._words, len(self._words), sweep.stage.program
         tiling = self._tiling
-        channels = sum(sweep.stage.channels, ()) if sweep.interleaves(tiling.lanes(sweep)) else ()
+        channels = sweep.channels_along(tiling.lanes(sweep))
         operands = [self._operand(sweep, k, k in channels) for k in range(len(sweep.operands))]
         buffers = [each.buffer for each in sweep.operands]
         prefetched = (-1, 0, 0, 0)

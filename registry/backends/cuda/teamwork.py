@@ -53,7 +53,7 @@ def rows_of(sweep: Sweep) -> int:
 def shares_in_line(sweep: Sweep, share: Share) -> int:
     """A short line has more than it needs, so that neighbouring threads' stores fill sectors."""
     width = sweep.inner[-1].size
-    fewest = least(pieces(width, share.pack), 1 if all(sweep.stage.folds) else _NEIGHBOURS)
+    fewest = least(pieces(width, share.pack), 1 if sweep.only_folds else _NEIGHBOURS)
     return greatest(pieces(width, share.pack * share.packs), fewest)  # type: ignore[no-any-return]
 
 

@@ -90,6 +90,11 @@ class ArrayTrace:
         except (ArithmeticError, ValueError):  # tracing again will raise it, with the user's line
             return False
 
+    def rewritten(self, nodes: list[Node], shapes: list[Shape], moved: list[int]) -> "ArrayTrace":
+        """The trace with other nodes. `moved` has the position among them of each of its own."""
+        results, flags = (tuple(moved[k] for k in own) for own in (self.results, self.flags))
+        return replace(self, nodes=tuple(nodes), shapes=tuple(shapes), results=results, flags=flags)
+
     def at(self, shapes: Sequence[Any]) -> "ArrayTrace":
         """The trace on symbols of its own, which have their values in another call."""
         symbols = self.symbols.at(shapes)
